@@ -1,0 +1,28 @@
+# GSM8K on one GPU, with Unsloth and vLLM where they are installed. It downloads the data from the hub.
+model_name: Qwen/Qwen2.5-0.5B-Instruct
+load_in_4bit: false
+gpu_memory_utilization: 0.4
+train_data_path: openai/gsm8k
+eval_data_path: openai/gsm8k
+dataset_config: main
+output_dir: outputs/gsm8k-qwen2.5-0.5b
+
+# An example gives the format rewards something to pay for from the first step.
+examples:
+  - question: A crate holds 12 jars. A shop buys 4 crates and sells 15 jars. How many jars are left?
+    reasoning: |
+      The shop buys 4 * 12 = 48 jars.
+      After selling 15, it has 48 - 15 = 33.
+    answer: 33
+max_prompt_length: 512
+max_completion_length: 512
+
+lora_rank: 32
+lora_alpha: 32
+learning_rate: 5.0e-5
+
+# 8 prompts with 8 completions each, a step.
+num_generations: 8
+per_device_train_batch_size: 8
+gradient_accumulation_steps: 8
+max_steps: 300

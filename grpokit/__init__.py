@@ -1,0 +1,70 @@
+"""The library that the recipes share. The names in `__all__` are public; everything else is private.
+
+Each is imported on first use, so that importing this package loads no torch, and Unsloth can load before TRL.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from grpokit.answers.format import AnswerFormat, completion_text
+    from grpokit.answers.judge import is_correct
+    from grpokit.checks.preflight import preflight
+    from grpokit.config.keys import List, SharedConfig
+    from grpokit.config.reading import read_command_line, read_config
+    from grpokit.data.dataset import load_dataset, split_dataset
+    from grpokit.errors import InputError, exit_on_error
+    from grpokit.models.adapters import save_adapter
+    from grpokit.models.backends import load_model
+    from grpokit.models.libraries import set_up
+    from grpokit.runs.run import Run
+    from grpokit.training.arguments import grpo_arguments
+    from grpokit.training.grpo import GroupTrainer
+    from grpokit.training.rewards import FromRewards, load_rewards
+
+_HOMES = {
+    "answers.format": ("AnswerFormat", "completion_text"),
+    "answers.judge": ("is_correct",),
+    "checks.preflight": ("preflight",),
+    "config.keys": ("List", "SharedConfig"),
+    "config.reading": ("read_command_line", "read_config"),
+    "data.dataset": ("load_dataset", "split_dataset"),
+    "errors": ("InputError", "exit_on_error"),
+    "models.adapters": ("save_adapter",),
+    "models.backends": ("load_model",),
+    "models.libraries": ("set_up",),
+    "runs.run": ("Run",),
+    "training.arguments": ("grpo_arguments",),
+    "training.grpo": ("GroupTrainer",),
+    "training.rewards": ("FromRewards", "load_rewards"),
+}
+
+__all__ = [
+    "AnswerFormat",
+    "FromRewards",
+    "GroupTrainer",
+    "InputError",
+    "List",
+    "Run",
+    "SharedConfig",
+    "completion_text",
+    "exit_on_error",
+    "grpo_arguments",
+    "is_correct",
+    "load_dataset",
+    "load_model",
+    "load_rewards",
+    "preflight",
+    "read_command_line",
+    "read_config",
+    "save_adapter",
+    "set_up",
+    "split_dataset",
+]
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"grpokit.{module}"), name)
+    raise AttributeError(f"module 'grpokit' has no attribute {name!r}")

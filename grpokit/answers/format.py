@@ -1,0 +1,72 @@
+"""The layout that a completion is asked for, and where its answer lies.
+
+Everything here takes time linear in the text, whatever a model writes.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+BOXED = "boxed"
+
+
+def completion_text(completion: Any) -> str:
+    """The text of a completion, which is a string or a list of messages."""
+    if isinstance(completion, str):
+        return completion
+    replies = [message.get("content") or "" for message in completion if message.get("role", "assistant") == "assistant"]
+    reply = replies[-1] if replies else ""
+    return reply if isinstance(reply, str) else "".join(part.get("text", "") for part in reply)
+
+
+def boxed_contents(text: str) -> list[str]:
+    """What each outermost, closed \\boxed{...} holds."""
+    contents = []
+    start, depth = 0, 0
+    for match in re.finditer(r"\\boxed ?\{|\\[{}]|[{}]", text):
+        mark = match.group()
+        if depth == 0 and mark.startswith("\\boxed"):
+            start, depth = match.end(), 1
+        elif depth and mark not in ("\\{", "\\}"):
+            depth += -1 if mark == "}" else 1
+            if depth == 0:
+                contents.append(text[start : match.start()].strip())
+    return contents
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """A reasoning block, then the answer: in a tag of its own, or in \\boxed{} where `answer_tag` is "boxed"."""
+
+    reasoning_tag: str = "reasoning"
+    answer_tag: str = "answer"
+
+    @property
+    def tags(self) -> list[str]:
+        """The tags of a well-formed completion, in order."""
+        names = [self.reasoning_tag] if self.answer_tag == BOXED else [self.reasoning_tag, self.answer_tag]
+        return [tag for name in names for tag in (f"<{name}>", f"</{name}>")]
+
+    @property
+    def instruction(self) -> str:
+        return "Respond in the following format:\n" + self.write("...", "...")
+
+    def write(self, reasoning: str, answer: str) -> str:
+        """Lay out a well-formed completion."""
+        tag = self.answer_tag
+        ending = f"\\boxed{{{answer}}}" if tag == BOXED else f"<{tag}>\n{answer}\n</{tag}>"
+        return f"<{self.reasoning_tag}>\n{reasoning}\n</{self.reasoning_tag}>\n{ending}"
+
+    def answers(self, text: str) -> list[str]:
+        """Every answer that the text marks as one. An answer tag need not be closed."""
+        if self.answer_tag == BOXED:
+            return boxed_contents(text)
+        return [part.partition(f"</{self.answer_tag}>")[0].strip() for part in text.split(f"<{self.answer_tag}>")[1:]]
+
+    def matches(self, text: str) -> bool:
+        """Whether a reasoning block is followed by an answer, with any white space and any number of lines."""
+        after_opening = text.partition(f"<{self.reasoning_tag}>")[2]
+        if self.answer_tag == BOXED:
+            return bool(boxed_contents(after_opening.partition(f"</{self.reasoning_tag}>")[2]))
+        joint = re.search(rf"</{self.reasoning_tag}>\s*<{self.answer_tag}>", after_opening)
+        return joint is not None and f"</{self.answer_tag}>" in after_opening[joint.end() :]

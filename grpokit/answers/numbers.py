@@ -1,0 +1,73 @@
+"""Read a number as people and models write it, exactly and at any size."""
+
+import decimal
+import re
+import unicodedata
+from dataclasses import dataclass
+from decimal import Decimal
+
+# Decimals multiply and compare exactly here, and 1e999999999 is never written out.
+_EXACT = decimal.Context(prec=decimal.MAX_PREC, Emax=decimal.MAX_EMAX, Emin=decimal.MIN_EMIN)
+
+_DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
+NUMBER = re.compile(
+    rf"(?P<minus>(?<![\da-z)])-\s?)?(?:(?P<whole>\d+) (?=\d+/\d))?(?P<top>{_DECIMAL})"
+    rf"(?:e(?P<exponent>[-+]?\d{{1,9}})(?!\d)| ?/ ?(?P<bottom>-?{_DECIMAL}))?"
+    r"(?: ?(?P<scale>hundred|thousand|million|billion|trillion)\b)?(?P<percent> ?(?:%|per ?cent\b))?"
+)
+_SCALES = {None: 0, "hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"[−–]", "-"),
+        (r"⁄", "/"),
+        (r"\\(?:boxed|text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}", r" \1 "),
+        (r"(-?)\\[dt]?frac ?\{ ?(-?[\d.,]+) ?\} ?\{ ?(-?[\d.,]+) ?\}", r" \1\2/\3"),
+        (r"--(?=\d)", ""),
+        (r"\{,\}|,\\!", ","),
+        (r"\^ ?\{?\\circ\}?|°", " "),
+        (r"\\[,;! ]|\\[()\[\]]|~", " "),
+        (r"\\?[$€£¥₹]|\*\*|__|`", ""),
+        (r"\\%", "%"),
+        (r"\s+", " "),
+        (r"^ ?\\boxed ?\{([^{}]*)\}", r"\1"),
+        (r"\b(mm|cm|m|km|in|ft|yd|mi|units?) ?\^\{?[23]\}?", r"\1"),
+    ]
+]
+_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])(?<!\d )\d{1,3}(?:[ '’]\d{3})+(?![\d/])")
+
+
+def normalise(text: str) -> str:
+    """Lower case, plain digits and single spaces, without markup or currency signs."""
+    if not text.isascii():
+        # Before NFKC, which would turn 3² into 32 and 1½ into 11/2.
+        text = re.sub(r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power.group().translate(_SUPERSCRIPTS)}}}", text)
+        text = unicodedata.normalize("NFKC", re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text))
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    text = _SPACED_THOUSANDS.sub(lambda number: re.sub(r"\D", "", number.group()), text)
+    return text.casefold().strip(" *_\"'“”").rstrip(".。 ")
+
+
+@dataclass(frozen=True)
+class Number:
+    top: Decimal
+    bottom: Decimal
+    percent: bool
+
+    @classmethod
+    def from_match(cls, match: re.Match[str]) -> "Number":
+        top, bottom = (Decimal((match[part] or "1").replace(",", "")) for part in ("top", "bottom"))
+        if match["whole"]:
+            top = _EXACT.fma(Decimal(match["whole"]), bottom, top)
+        top = _EXACT.scaleb(top, int(match["exponent"] or 0) + _SCALES[match["scale"]])
+        return cls(top.copy_negate() if match["minus"] else top, bottom, bool(match["percent"]))
+
+    def equals(self, other: "Number") -> bool:
+        """25% equals both 25 and 0.25, because data sets write it both ways."""
+        if not self.bottom or not other.bottom:
+            return False
+        mine, theirs = _EXACT.multiply(self.top, other.bottom), _EXACT.multiply(other.top, self.bottom)
+        return mine == theirs or _EXACT.scaleb(mine, 2 * (other.percent - self.percent)) == theirs

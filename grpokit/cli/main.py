@@ -1,0 +1,30 @@
+"""The `grpokit` command."""
+
+import os
+import sys
+from importlib import import_module
+
+from grpokit.errors import InputError, exit_on_error, suggest
+
+COMMANDS = {
+    "init": "write an editable recipe, rewards, configs and data into a folder",
+    "check": "find what would spoil a run, before any weights load",
+    "train": "train from a config",
+    "data": "print each row of a file as training will read it",
+    "score": "run the rewards on a file of completions",
+}
+USAGE = "usage: grpokit COMMAND [--help]\n\n" + "\n".join(f"  {name:7}{summary}" for name, summary in COMMANDS.items())
+
+
+def main(arguments: list[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    with exit_on_error():
+        if command in ("-h", "--help"):
+            print(USAGE)
+        elif command not in COMMANDS:
+            raise InputError(f"There is no command {command}.{suggest(command, COMMANDS)} See grpokit --help.")
+        else:
+            try:
+                import_module(f"grpokit.cli.{command}").main(rest)
+            except BrokenPipeError:  # as in `grpokit data FILE | head`
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,255 @@
+"""The config keys that all recipes share."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from grpokit.answers.format import AnswerFormat
+from grpokit.console import note, world_size
+
+DEFAULT_PROMPT_LENGTH = 512
+DEFAULT_TARGET_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+T = TypeVar("T")
+List = Annotated[list[T], BeforeValidator(_as_list)]  # also takes one value, or several with commas between
+Count = Annotated[int, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Tag = Annotated[str, Field(pattern=r"^[\w-]+$")]
+
+
+class Keys(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class Example(Keys):
+    """A worked example for the prompt."""
+
+    question: Name
+    reasoning: str
+    answer: Name
+
+
+class SharedConfig(Keys):
+    config_version: int = Field(1, ge=1, le=1)
+    """The version of this file format."""
+
+    # Model
+    model_name: Name
+    """A hub name or a local folder."""
+    init_adapter: Name | None = None
+    """An adapter or a run folder to start from."""
+    backend: Literal["auto", "unsloth", "transformers"] = "auto"
+    """auto: Unsloth where it is installed."""
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    """auto: the fastest type that the hardware really supports."""
+    load_in_4bit: bool = False
+    """Quantise the frozen base model to NF4."""
+    lora_rank: Count = 16
+    """The rank of the adapter."""
+    lora_alpha: Count = 16
+    """The adapter's output is scaled by lora_alpha / lora_rank."""
+    lora_dropout: Fraction = 0.0
+    """Dropout on the adapter's input."""
+    lora_target_modules: List[Name] = Field(DEFAULT_TARGET_MODULES, min_length=1)
+    """The layers that get an adapter."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations to save memory. Unset: on for a GPU."""
+    trust_remote_code: bool = False
+    """Allow a model's own Python code, and pickled weights."""
+    seed: int = Field(3407, ge=0, lt=2**31)
+    """Seeds the adapter, the data order, the held-out split and sampling."""
+
+    # Prompts
+    system_prompt: str | None = AnswerFormat().instruction
+    """The default asks for the two tags below. null: no system prompt."""
+    examples: list[Example] = []
+    """Worked examples (question, reasoning, answer), shown before every question."""
+    reasoning_tag: Tag = "reasoning"
+    """The tag around the reasoning, such as think."""
+    answer_tag: Tag = "answer"
+    """The tag around the answer. boxed: \\boxed{...}."""
+    max_prompt_length: Count | None = None
+    """Longer prompts are left out, with a warning. Unset: what max_seq_length leaves, or 512."""
+    max_completion_length: Count = 256
+    """Completions are cut off at this many tokens."""
+    max_seq_length: Count | None = None
+    """The limit on prompt plus completion. Unset: the sum of their limits."""
+
+    # Rollouts
+    rollout_engine: Literal["auto", "vllm", "native", "hf"] = "auto"
+    """auto: vLLM on a GPU that has it, else our own engine, else the model's generate."""
+    use_vllm: bool | None = None
+    """false rules vLLM out of auto; true demands it."""
+    gpu_memory_utilization: float = Field(0.5, gt=0, le=1)
+    """The share of GPU memory that vLLM takes."""
+    temperature: float = Field(1.0, gt=0, lt=10)
+    """The sampling temperature. Evaluation is greedy."""
+    top_k: int = Field(0, ge=-1)
+    """Sample among this many likeliest tokens. 0: all."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that hold this much probability."""
+    min_p: Fraction = 0.0
+    """Never sample a token below this share of the likeliest one's probability."""
+    suppress_tokens: List[Annotated[int, Field(ge=0)]] = []
+    """Token ids that are never generated."""
+
+    # Optimiser
+    learning_rate: Positive = 2e-5
+    """The peak rate. LoRA wants 1e-5 to 1e-4."""
+    lr_scheduler_type: Name = "cosine"
+    """One of transformers' schedules, such as constant_with_warmup or linear."""
+    warmup_ratio: float = Field(0.1, ge=0, lt=1)
+    """The share of the steps over which the rate rises."""
+    optim: Name = "adamw_torch_fused"
+    """One of transformers' optimisers, such as paged_adamw_8bit."""
+    adam_beta1: Fraction = 0.9
+    """Adam's decay for the mean of the gradient."""
+    adam_beta2: Fraction = 0.99
+    """Adam's decay for its square."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled weight decay."""
+    max_grad_norm: NonNegative = 1.0
+    """Gradients are clipped to this norm. 0: never."""
+
+    # Schedule
+    per_device_train_batch_size: Count = 8
+    """Completions per forward pass."""
+    gradient_accumulation_steps: Count = 2
+    """Forward passes per optimiser step."""
+    max_tokens_per_pass: Count | None = None
+    """The token budget of a packed pass. Unset: what per_device_train_batch_size allows, at most 768 on a CPU."""
+    num_train_epochs: Positive = 1.0
+    """Passes over the data, where max_steps is not set."""
+    max_steps: int = Field(-1, ge=-1)
+    """Optimiser steps. -1: as num_train_epochs says."""
+    logging_steps: Count = 1
+    """Steps between lines of metrics.jsonl."""
+    save_steps: Count = 50
+    """Steps between checkpoints."""
+    save_total_limit: Count | None = 2
+    """How many of the newest checkpoints to keep. null: all."""
+
+    # Data
+    train_data_path: Name | list[Name]
+    """A file, a folder, a list of files, or a data set on the hub."""
+    eval_data_path: Name | list[Name] | None = None
+    """Held-out problems, scored before and after training."""
+    eval_fraction: Fraction = 0.0
+    """Hold out this share of the training data instead."""
+    question_column: List[Name] | None = None
+    """The question's column, or several to join. Unset: recognised by name."""
+    answer_column: Name | None = None
+    """The gold answer's column. Unset: recognised by name."""
+    decimal_mark: Literal[".", ","] | None = None
+    """How gold answers in a table write decimals. Needed only where a number could be read both ways."""
+    skip_bad_rows: bool = False
+    """Leave out rows that cannot be read, and count them, instead of stopping."""
+    dataset_config: Name | None = None
+    """The subset of a hub data set."""
+    dataset_train_split: Name = "train"
+    """The split of a hub data set to train on."""
+    dataset_test_split: Name = "test"
+    """The split of a hub data set to hold out."""
+
+    # Output
+    output_dir: Name = "outputs/run"
+    """The run folder."""
+    save_path: Name | None = None
+    """Where the adapter goes. Unset: adapter/ in the run folder."""
+    overwrite: bool = False
+    """Replace the run that output_dir holds."""
+    report_to: List[Name] = []
+    """Trackers, such as tensorboard or wandb."""
+    verbose: bool = False
+    """Show the libraries' own logs and warnings."""
+    trl_options: dict[str, Any] = {}
+    """Any other option of TRL's config."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_trl_options(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A TRL option that is also a key of ours sets that key, so that the two cannot disagree."""
+        if not isinstance(values.get("trl_options"), dict):
+            return values
+        values, options = dict(values), dict(values["trl_options"])
+        generation = options["generation_kwargs"] = dict(options.get("generation_kwargs") or {})
+        for source in (options, generation):
+            for key in [key for key in source if key in cls.model_fields]:
+                value = source.pop(key)
+                if key in values:
+                    raise ValueError(f"{key} is set both as a key and in trl_options. Remove it from trl_options")
+                values[key] = value
+        if not generation:
+            del options["generation_kwargs"]
+        return values | {"trl_options": options}
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _no_tracker(cls, value: Any) -> Any:
+        names = _as_list(value or [])
+        return [name for name in names if str(name).lower() not in ("none", "no", "off", "false")]
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _dtype_alias(cls, value: Any) -> str:
+        name = str(value).lower().removeprefix("torch.")
+        return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(name, name)
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        if self.max_steps == 0:
+            raise ValueError("max_steps is 0, so nothing would train. Give a positive number, or -1 to use epochs")
+        if self.eval_data_path and self.eval_fraction:
+            raise ValueError("eval_data_path and eval_fraction both name held-out data. Remove one")
+        if self.rollout_engine != "auto" and self.use_vllm not in (None, self.rollout_engine == "vllm"):
+            raise ValueError(f"use_vllm contradicts rollout_engine: {self.rollout_engine}. Remove one")
+        if self.max_prompt_length is None:
+            spare = (self.max_seq_length or 0) - self.max_completion_length
+            self.max_prompt_length = max(spare, 1) if self.max_seq_length else DEFAULT_PROMPT_LENGTH
+        total = self.max_prompt_length + self.max_completion_length
+        self.max_seq_length = self.max_seq_length or total
+        if total > self.max_seq_length:
+            raise ValueError(
+                f"max_prompt_length ({self.max_prompt_length}) plus max_completion_length "
+                f"({self.max_completion_length}) is more than max_seq_length ({self.max_seq_length}). "
+                f"Raise max_seq_length to {total} or more"
+            )
+        if self.system_prompt == AnswerFormat().instruction:
+            self.system_prompt = self.answer_format.instruction
+        self.save_path = self.save_path or str(self.default_save_path)
+        return self
+
+    @property
+    def answer_format(self) -> AnswerFormat:
+        return AnswerFormat(self.reasoning_tag, self.answer_tag)
+
+    @property
+    def default_save_path(self) -> Path:
+        return Path(self.output_dir) / "adapter"
+
+    def with_whole_groups(self, group_size: int) -> Self:
+        """A copy whose accumulation is raised, if need be, so that every step holds whole groups."""
+        per_pass = self.per_device_train_batch_size * world_size()
+        unit = group_size // math.gcd(group_size, per_pass)
+        steps = math.ceil(self.gradient_accumulation_steps / unit) * unit
+        if steps == self.gradient_accumulation_steps or {"generation_batch_size", "steps_per_generation"} & set(self.trl_options):
+            return self
+        note(
+            f"gradient_accumulation_steps: raised from {self.gradient_accumulation_steps} to {steps}, "
+            f"so that a step's {per_pass * steps} completions make whole groups of {group_size}."
+        )
+        return self.model_copy(update={"gradient_accumulation_steps": steps})

@@ -1,0 +1,79 @@
+"""Recognise which columns hold the question and the answer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from grpokit.config.keys import SharedConfig
+from grpokit.errors import InputError, suggest
+
+QUESTIONS = ("question", "problem", "prompt", "query", "instruction", "input", "text")
+ANSWERS = ("answer", "solution", "target", "output", "response", "label", "gold", "final_answer", "ground_truth")
+CONVERSATIONS = ("messages", "conversations", "conversation")
+CONTEXTS = ("body", "context", "passage", "story")  # a question beside one of these is not whole without it
+CHOICES = ("choices", "options")
+
+
+def plain_name(name: str) -> str:
+    return "_".join(name.casefold().split())
+
+
+def header_names(config: SharedConfig) -> set[str]:
+    """The names that mark a row of a table as its header."""
+    configured = [*(config.question_column or []), config.answer_column or ""]
+    return {*QUESTIONS, *ANSWERS, *(plain_name(name) for name in configured if name and not name.isdigit())}
+
+
+@dataclass(frozen=True)
+class Columns:
+    question: tuple[str, ...]  # joined in this order; empty where there are messages
+    messages: str | None
+    answer: str | None  # None: the conversation's last reply
+
+
+class MissingColumnError(InputError):
+    """The row lacks a column. Among rows that have it, that is a fault of the row alone."""
+
+
+def recognise(cells: dict[str, Any], config: SharedConfig, place: str) -> Columns:
+    """Choose the columns, or say which key decides where the names leave it open."""
+    names = {plain_name(name): name for name in cells}
+    found = f"The columns are: {', '.join(cells) or 'none'}."
+
+    def present(candidates: tuple[str, ...]) -> list[str]:
+        return [name for name in cells if plain_name(name) in candidates]
+
+    def configured(name: str, key: str) -> str:
+        if name not in cells and plain_name(name) not in names:
+            raise MissingColumnError(f"{place}: {key} names {name}, which is not there.{suggest(name, cells)} {found}")
+        return name if name in cells else names[plain_name(name)]
+
+    def only(candidates: list[str], what: str) -> str:
+        if not candidates:
+            raise MissingColumnError(f"{place}: no column is known to hold the {what}. {found} Set {what}_column.")
+        if len(candidates) > 1:
+            raise InputError(f"{place}: the {what} could be {' or '.join(candidates)}. {found} Set {what}_column.")
+        return candidates[0]
+
+    def holds_messages(name: str) -> bool:
+        value = cells[name]
+        return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+    answer: str | None = configured(config.answer_column, "answer_column") if config.answer_column else None
+    if config.question_column:
+        question = [configured(name, "question_column") for name in config.question_column]
+    elif conversations := [name for name in present(("prompt", *CONVERSATIONS)) if holds_messages(name)]:
+        question = present(("prompt",)) if "prompt" in map(plain_name, conversations) else conversations[:1]
+    else:
+        candidates = [name for name in present(QUESTIONS) if name != answer]
+        if sorted(map(plain_name, candidates)) == ["input", "instruction"]:  # Alpaca
+            question = [names["instruction"], names["input"]]
+        else:
+            question = [*present(CONTEXTS), only(candidates, "question"), *present(CHOICES)]
+
+    messages = question[0] if len(question) == 1 and holds_messages(question[0]) else None
+    if answer is None:
+        # Beside a column that is called "answer", a solution or a label is something else.
+        candidates = present(("answer",)) or [name for name in present(ANSWERS) if name not in question]
+        if candidates or messages is None or plain_name(messages) == "prompt":
+            answer = only(candidates, "answer")
+    return Columns(() if messages else tuple(question), messages, answer)

@@ -1,0 +1,117 @@
+"""Rows from JSON Lines, and from JSON documents in their usual shapes."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+
+from grpokit.data.row import MAX_JSON_DOCUMENT_CHARS, MAX_NESTING, MAX_ROW_CHARS, Row, bounded_lines
+from grpokit.errors import InputError
+
+_TOO_DEEP = f"more than {MAX_NESTING} levels of nesting. Flatten the row"
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    cells = dict(pairs)
+    if len(cells) < len(pairs) and (clashes := [key for key, value in pairs if cells[key] != value]):
+        raise ValueError(f"the key {clashes[0]!r} appears twice")
+    return cells
+
+
+def _integer(digits: str) -> int | str:
+    return int(digits) if len(digits) < 19 else digits  # as text past 64 bits, which a table column cannot hold
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer, strict=False)
+
+
+def _is_too_deep(value: Any, depth: int = 0) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return depth >= MAX_NESTING or any(_is_too_deep(item, depth + 1) for item in items if isinstance(item, dict | list))
+
+
+def _row(place: str, value: Any) -> Row:
+    if not isinstance(value, dict):
+        return Row(place, {}, 'expected an object. Write {"question": ..., "answer": ...}')
+    return Row(place, {}, _TOO_DEEP) if _is_too_deep(value) else Row(place, value)
+
+
+def _unwrap(value: Any, path: Path) -> list[Any] | None:
+    """The rows in {"data": [...]}, or in a table stored by column. None if the value is itself a row."""
+    if not isinstance(value, dict) or not value:
+        return None
+    if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
+        return [dict(zip(value["columns"], cells, strict=False)) for cells in value["data"]]
+    lists = {
+        key: items
+        for key, items in value.items()
+        if isinstance(items, list) and items and isinstance(items[0], dict) and not {"role", "from"} & set(items[0])
+    }
+    if lists and not {"question", "prompt", "problem", "answer", "messages", "conversations"} & set(map(str.lower, value)):
+        if len(lists) > 1:
+            raise InputError(f"{path} holds several lists of rows ({', '.join(lists)}). Save each in its own file.")
+        return next(iter(lists.values()))
+    columns = list(value.values())
+    if len(columns) > 1 and all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns):
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    if all(isinstance(column, dict) for column in columns):
+        by_column = all(key.isdigit() for key in columns[0])
+        return [{name: column.get(key) for name, column in value.items()} for key in columns[0]] if by_column else columns
+    return None
+
+
+def _is_json_lines(first_line: str, path: Path) -> bool:
+    if not first_line.startswith("{") or first_line == "{" or len(first_line) >= MAX_ROW_CHARS:
+        return False
+    try:
+        return _unwrap(json.loads(first_line), path) is None
+    except (ValueError, RecursionError):
+        return ".jsonl" in path.suffixes
+
+
+def _read_lines(file: IO[str], path: Path) -> Iterator[Row]:
+    for number, line in enumerate(bounded_lines(file, path), start=1):
+        if text := line.strip().lstrip("\ufeff").rstrip(",\x1a"):
+            place = f"{path}, line {number}"
+            try:
+                yield _row(place, _DECODER.decode(text))
+            except RecursionError:
+                yield Row(place, {}, _TOO_DEEP)
+            except ValueError as error:
+                yield Row(place, {}, f"not valid JSON ({getattr(error, 'msg', error)}). Write one object a line")
+
+
+def _read_document(file: IO[str], path: Path) -> Iterator[Row]:
+    """Walk an array, or objects that follow one another, value by value, to know each row's line."""
+    text = file.read(MAX_JSON_DOCUMENT_CHARS + 1)
+    if len(text) > MAX_JSON_DOCUMENT_CHARS:
+        raise InputError(f"{path}: a JSON document is limited to {MAX_JSON_DOCUMENT_CHARS:,} characters. Use JSON Lines.")
+    text = text.rstrip()
+    in_array = text.lstrip().startswith("[")
+    if in_array and not text.endswith("]"):
+        raise InputError(f"{path}, line {text.count(chr(10)) + 1}: the array is not closed. Is the file cut short?")
+    position, end = (text.index("[") + 1, len(text) - 1) if in_array else (0, len(text))
+    line, counted = 1, 0
+    while (position := _BETWEEN_VALUES.match(text, position).end()) < end:  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = _DECODER.raw_decode(text, position)
+        except RecursionError:
+            raise InputError(f"{path}, line {line}: {_TOO_DEEP}.") from None
+        except ValueError as error:
+            line, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
+            raise InputError(f"{path}, line {line}: not valid JSON ({cause}). Mend it there.") from None
+        if in_array or (rows := _unwrap(value, path)) is None:
+            yield _row(f"{path}, line {line}", value)
+        else:
+            yield from (_row(f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def read_json(file: IO[str], path: Path) -> Iterator[Row]:
+    first_line = next((line for line in iter(lambda: file.readline(MAX_ROW_CHARS), "") if line.strip()), "")
+    file.seek(0)
+    is_lines = len(first_line) < MAX_ROW_CHARS and _is_json_lines(first_line.strip(), path)
+    is_one_long_line = len(first_line) >= MAX_ROW_CHARS and ".jsonl" in path.suffixes
+    return _read_lines(file, path) if is_lines or is_one_long_line else _read_document(file, path)

@@ -1,0 +1,136 @@
+"""Turn rows into problems: a prompt, a question, a gold answer, and the other columns."""
+
+import os
+import random
+import re
+from collections.abc import Iterator, Sequence
+from string import ascii_uppercase
+from typing import Any
+
+from grpokit.answers.judge import gold_answer
+from grpokit.config.keys import SharedConfig
+from grpokit.console import note, warn
+from grpokit.data.columns import CHOICES, Columns, MissingColumnError, plain_name, recognise
+from grpokit.data.prompts import Messages, as_messages, preamble, with_preamble
+from grpokit.data.sources import Table, read_tables
+from grpokit.errors import InputError
+
+Problem = dict[str, Any]
+Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+# The trainer gives these names a meaning of its own, so a column called so gets the prefix "data_".
+_TAKEN = {"prompt", "question", "answer", "prompts", "completion", "completions", "completion_ids", "image", "images"}
+_TAKEN |= {"trainer_state", "log_extra", "log_metric", "reasoning_tag", "answer_tag", "max_completion_length"}
+_COMMA_DECIMAL = re.compile(r"-?(\d{1,3}(?:[. ]\d{3})+|\d+)(,\d+)?")
+_ENGLISH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
+
+
+def _question_part(name: str, value: Any, gold: str) -> str:
+    if isinstance(value, list) and plain_name(name) in CHOICES:
+        if gold.upper() not in set(ascii_uppercase[: len(value)]) and gold not in map(str, value):
+            raise ValueError(f"the answer {gold[:40]!r} is not one of the {name}. Give its letter, from A on")
+        return "\n".join(f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, value, strict=False))
+    if isinstance(value, list | dict):
+        raise ValueError(f"{name} is not text. Set question_column to a column of text")
+    return "" if value is None else str(value).strip()
+
+
+def _with_decimal_point(gold: str, mark: str | None, separator: str | None) -> str:
+    """Read 2,5 as 2.5 where the table means that. Semicolons between cells are the sign of a decimal comma."""
+    number = _COMMA_DECIMAL.fullmatch(gold)
+    if not number or mark == "." or (mark is None and separator is None):
+        return gold
+    if mark is None:
+        if separator == ";" and re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", gold):
+            raise ValueError(f"the answer {gold} could be a decimal or a number of thousands. Set decimal_mark")
+        if _ENGLISH_THOUSANDS.fullmatch(gold) or (separator != ";" and not number[2]):
+            return gold
+        if separator != ";":
+            raise ValueError(f"the answer {gold} could be a decimal or a list. Set decimal_mark")
+    return re.sub(r"[. ]", "", gold).replace(",", ".")
+
+
+def _problem(cells: dict[str, Any], columns: Columns, before: Messages, mark: str | None, separator: str | None) -> Problem:
+    """Raises ValueError, with the cause and the fix, for a row that cannot be trained on."""
+    conversation = as_messages(cells[columns.messages]) if columns.messages else []
+    is_ready = plain_name(columns.messages or "") == "prompt"
+    ends_in_reply = bool(conversation) and not is_ready and conversation[-1]["role"] == "assistant"
+    reply = conversation.pop()["content"] if ends_in_reply else None
+    gold = gold_answer(cells[columns.answer] if columns.answer else reply)
+    if not gold:
+        raise ValueError("the gold answer is empty or unreadable. Give the row one")
+    gold = _with_decimal_point(gold, mark, separator)
+
+    if columns.messages:
+        question = next((turn["content"] for turn in reversed(conversation) if turn["role"] == "user"), "")
+    else:
+        question = "\n".join(filter(None, (_question_part(name, cells[name], gold) for name in columns.question)))
+        conversation = [{"role": "user", "content": question}]
+    if not question.strip():
+        raise ValueError("the question is empty. Give the row one")
+    if not (question + gold).isascii() and re.search(r"[\ud800-\udfff]", question + gold):
+        raise ValueError("the text holds half of a Unicode surrogate pair. Remove it")
+
+    problem = {"prompt": conversation if is_ready else with_preamble(before, conversation)}
+    problem |= {"question": question, "answer": gold}  # type: ignore[dict-item]
+    sole_question = columns.question[0] if len(columns.question) == 1 else columns.messages
+    for name, value in cells.items():
+        if name not in (columns.answer, sole_question) and not (name == "question" and value == question):
+            problem[f"data_{name}" if name in _TAKEN else name] = value
+    return problem
+
+
+def _table_problems(table: Table, config: SharedConfig, faults: list[str]) -> Iterator[Problem]:
+    before = preamble(config)
+    known: dict[tuple[Any, ...], Columns] = {}
+    for place, cells, fault in table.rows:
+        try:
+            if fault:
+                raise ValueError(fault)
+            shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in cells.items())
+            if shape not in known:
+                columns = recognise(cells, config, place)
+                if len(columns.question) > 1 and not config.question_column and not known:
+                    note(f"{table.name}: the question is joined from {' and '.join(columns.question)}.")
+                known[shape] = columns
+            yield _problem(cells, known[shape], before, config.decimal_mark, table.separator)
+        except ValueError as error:
+            if isinstance(error, InputError) and not (config.skip_bad_rows and isinstance(error, MissingColumnError)):
+                raise
+            message = str(error) if isinstance(error, InputError) else f"{place}: {error}."
+            if not config.skip_bad_rows:
+                raise InputError(f"{message} To leave such rows out, set skip_bad_rows: true.") from None
+            faults.append(message)
+
+
+def read_problems(source: Source, config: SharedConfig, split: str | None = None) -> list[Problem]:
+    """Read a file, a folder, a list of files or a hub data set. `split` is the hub's."""
+    names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
+    faults: list[str] = []
+    tables = read_tables(names, config, split or config.dataset_train_split)
+    problems = [problem for table in tables for problem in _table_problems(table, config, faults)]
+    if not problems:
+        raise InputError(faults[0] if faults else f"{', '.join(names)} holds no problems. Give a file with rows.")
+    if faults:
+        warn(f"Skipped {len(faults):,} bad rows of {len(faults) + len(problems):,}. The first: {faults[0]}")
+    return problems
+
+
+def question_key(problem: Problem) -> str:
+    """Equal for two problems that ask the same, whatever their case and spacing."""
+    return " ".join(problem["question"].casefold().split())
+
+
+def hold_out(problems: list[Problem], config: SharedConfig) -> tuple[list[Problem], list[Problem]]:
+    """Return the problems to train on, and the held-out ones that the config names."""
+    if config.eval_data_path:
+        return problems, read_problems(config.eval_data_path, config, config.dataset_test_split)
+    if not config.eval_fraction:
+        return problems, []
+    # By question, so that two copies of one never end up on both sides.
+    questions = list(dict.fromkeys(map(question_key, problems)))
+    count = max(1, round(config.eval_fraction * len(questions)))
+    if count >= len(questions):
+        raise InputError(f"eval_fraction {config.eval_fraction} leaves no problem to train on. Lower it.")
+    chosen = set(random.Random(config.seed).sample(questions, count))
+    return [p for p in problems if question_key(p) not in chosen], [p for p in problems if question_key(p) in chosen]

@@ -1,0 +1,39 @@
+"""Build the messages that the model is asked with."""
+
+from typing import Any
+
+from grpokit.config.keys import SharedConfig
+
+Messages = list[dict[str, Any]]
+_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+
+
+def preamble(config: SharedConfig) -> Messages:
+    """The system prompt and the worked examples, which come before every question."""
+    messages = [{"role": "system", "content": config.system_prompt}] if config.system_prompt else []
+    for example in config.examples:
+        reply = config.answer_format.write(example.reasoning.strip(), example.answer.strip())
+        messages += [{"role": "user", "content": example.question.strip()}, {"role": "assistant", "content": reply}]
+    return messages
+
+
+def as_messages(turns: list[Any]) -> Messages:
+    """Check chat messages, and turn ShareGPT's turns into them."""
+    messages = []
+    for turn in turns:
+        if isinstance(turn, dict) and "from" in turn:
+            turn = {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
+        if not isinstance(turn, dict) or not isinstance(turn.get("role"), str) or not isinstance(turn.get("content"), str):
+            raise ValueError("a message lacks its role or its text. Give each a role and a content")
+        messages.append(turn)
+    return messages
+
+
+def with_preamble(before: Messages, conversation: Messages) -> Messages:
+    """Put the preamble first. A conversation's own system prompt is kept, ahead of ours."""
+    if conversation[0]["role"] != "system":
+        return before + conversation
+    own, *rest = conversation
+    if before and before[0]["role"] == "system":
+        own, before = own | {"content": f"{own['content']}\n\n{before[0]['content']}"}, before[1:]
+    return [own, *before, *rest]

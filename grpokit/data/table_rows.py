@@ -1,0 +1,118 @@
+"""Rows from CSV and TSV, as spreadsheets and people save them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from grpokit.console import note
+from grpokit.data.columns import plain_name
+from grpokit.data.row import MAX_ROW_CHARS, Row, bounded_lines
+from grpokit.errors import InputError
+
+SEPARATORS = "\t,;|"
+HEAD_RECORDS = 50  # the header and the separator are sought in this many
+
+Record = tuple[int, list[str]]  # its first line, and its cells
+
+
+def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> Iterator[Record]:
+    """The records that are not blank, without the empty cells at their ends."""
+    file.seek(0)
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    lines = (re.sub(r'"[ ]+$', '"', line) for line in bounded_lines(file, path))
+    reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
+    line = 1
+    try:
+        for raw in reader:
+            cells = [cell.strip().strip("\ufeff\x1a") for cell in raw]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells and not (line == 1 and cells[0].lower().startswith("sep=")):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise csv.Error(f"{path}, line {line}: {error}. Close the quote, and double any quote inside it.") from None
+
+
+def _head(file: IO[str], path: Path, separator: str) -> list[Record]:
+    head: list[Record] = []
+    try:
+        head.extend(islice(_records(file, path, separator), HEAD_RECORDS))
+    except csv.Error:
+        if separator == "\t":
+            return list(islice(_records(file, path, separator, quoted=False), HEAD_RECORDS))
+    return head
+
+
+def _named_header(head: list[Record], names: Collection[str]) -> Record | None:
+    """The record with the most known column names."""
+
+    def known(record: Record) -> int:
+        return sum(plain_name(cell) in names for cell in record[1]) if len(record[1]) > 1 else 0
+
+    best = max(head, key=known, default=None)
+    return best if best and known(best) and not _looks_like_data(best[1]) else None
+
+
+def _looks_like_data(cells: list[str]) -> bool:
+    return any(re.fullmatch(r"[-$]?\d[\d.,]*", cell) or len(cell) > 40 or cell.endswith(("?", "？")) for cell in cells)
+
+
+def _usual_width(head: list[Record]) -> tuple[int, int]:
+    """The commonest number of cells above one, and how many records have it."""
+    return next(iter(Counter(len(cells) for _, cells in head if len(cells) > 1).most_common(1)), (0, 0))
+
+
+def _has_valid_quotes(file: IO[str], path: Path, separator: str) -> bool:
+    try:
+        return all(_records(file, path, separator))
+    except csv.Error:
+        return False
+
+
+def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Iterator[Row], str]:
+    """Return the rows and the separator. `names` are the column names that would mark a header."""
+    heads = {separator: _head(file, path, separator) for separator in SEPARATORS}
+    separator = max(heads, key=lambda s: (_named_header(heads[s], names) is not None, _usual_width(heads[s])[1]))
+    head = heads[separator]
+    width = _usual_width(head)[0]
+    if not width:
+        if head:
+            raise InputError(f"{path} has one column only. Put a comma or a tab between question and answer.")
+        return iter(()), separator
+
+    header = _named_header(head, names)
+    first = header or next(record for record in head if len(record[1]) > 1)
+    if header or not _looks_like_data(first[1]):
+        columns, start = first[1], first[0] + 1
+        repeated = [name for name, count in Counter(filter(None, columns)).items() if count > 1]
+        if repeated:
+            raise InputError(f"{path}, line {first[0]}: two columns are called {repeated[0]}. Rename one.")
+    else:
+        columns, start = ["question", "answer"] if width == 2 else [str(n + 1) for n in range(width)], first[0]
+        note(f"{path} has no header: from line {start} on, its columns are read as {', '.join(columns)}.")
+
+    # Many TSV files have no quoting, and a quotation mark in them is just text.
+    quoted = separator != "\t" or _has_valid_quotes(file, path, separator)
+
+    def rows() -> Iterator[Row]:
+        try:
+            for line, cells in _records(file, path, separator, quoted):
+                place = f"{path}, line {line}"
+                if line < start or cells == columns:  # a title, or the header of a file that was appended
+                    continue
+                if len(cells) > len(columns):
+                    fix = f"Quote any text that holds {separator!r}"
+                    yield Row(place, {}, f"{len(cells)} cells for {len(columns)} columns. {fix}")
+                else:
+                    padded = cells + [""] * (len(columns) - len(cells))
+                    yield Row(place, {name: cell for name, cell in zip(columns, padded, strict=True) if name})
+        except csv.Error as error:
+            raise InputError(str(error)) from None
+
+    return rows(), separator

@@ -1,0 +1,93 @@
+"""Describe, load and save LoRA adapters, in PEFT's standard format."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from grpokit.config.keys import DEFAULT_TARGET_MODULES, SharedConfig
+from grpokit.console import is_main_rank, note
+from grpokit.errors import InputError, first_line, suggest
+
+WEIGHTS = "adapter_model.safetensors"
+# What else decides an adapter's shape and arithmetic.
+_INHERITED = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "modules_to_save")
+
+
+def find_adapter(path: str) -> Path:
+    """The adapter in a folder, or the one that a run folder's run saved."""
+    folder = Path(path)
+    places = [folder, folder / "adapter"]
+    if (folder / "run.json").is_file():
+        saved = json.loads((folder / "run.json").read_text(encoding="utf-8")).get("save_path")
+        places += [Path(saved)] if saved else []
+    for place in places:
+        if (place / WEIGHTS).is_file() and (place / "adapter_config.json").is_file():
+            return place
+    raise InputError(
+        f"init_adapter: {path} holds no {WEIGHTS} with its adapter_config.json. "
+        "Name a PEFT adapter saved as safetensors, a checkpoint, or a finished run's folder."
+    )
+
+
+def _target_modules(model: Any, wanted: list[str]) -> list[str]:
+    head = model.get_output_embeddings()
+    paths = [
+        path
+        for path, module in model.named_modules()
+        if module is not head and type(module).__name__ in ("Linear", "Linear4bit", "Conv1D")
+    ]
+    names = sorted({path.rpartition(".")[2] for path in paths})
+    missing = [name for name in wanted if not any(f".{path}".endswith(f".{name}") for path in paths)]
+    if wanted == ["all-linear"]:
+        return names
+    if missing and wanted == DEFAULT_TARGET_MODULES:
+        note(f"lora_target_modules: this model names its projections differently, so these are used: {', '.join(names)}.")
+        return names
+    if missing:
+        raise InputError(
+            f"lora_target_modules: {missing[0]} is not a layer that can take an adapter.{suggest(missing[0], names)} "
+            f"Choose among: {', '.join(names)}."
+        )
+    return wanted
+
+
+def lora_options(model: Any, config: SharedConfig) -> dict[str, Any]:
+    """The arguments that PEFT's `LoraConfig` and Unsloth's `get_peft_model` have in common."""
+    options: dict[str, Any] = {"lora_dropout": config.lora_dropout, "bias": "none"}
+    if not config.init_adapter:
+        targets = _target_modules(model, config.lora_target_modules)
+        return options | {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": targets}
+    file = find_adapter(config.init_adapter) / "adapter_config.json"
+    try:
+        saved = json.loads(file.read_text(encoding="utf-8"))
+        options |= {key: saved[key] for key in ("r", "lora_alpha", "target_modules")}
+    except (ValueError, KeyError) as error:
+        raise InputError(f"{file} does not describe a LoRA adapter ({first_line(error)}). Name one that does.") from None
+    note(f"init_adapter: rank {saved['r']}, alpha {saved['lora_alpha']} and the target modules come from {file}.")
+    return options | {key: saved[key] for key in _INHERITED if saved.get(key)}
+
+
+def load_adapter_weights(model: Any, folder: Path) -> None:
+    """Load weights into the model's adapter, all of them or none."""
+    from peft import get_peft_model_state_dict, set_peft_model_state_dict
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        weights = load_file(folder / WEIGHTS)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{folder / WEIGHTS} is damaged ({first_line(error)}). Use a whole copy.") from None
+    expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    for name in expected.keys() | weights.keys():
+        if name not in weights or name not in expected or weights[name].shape != expected[name].shape:
+            raise InputError(f"{folder} is an adapter for another model ({name} differs). Set model_name to its base.")
+    set_peft_model_state_dict(model, weights)
+
+
+def save_adapter(model: Any, tokenizer: Any, path: str | Path) -> None:
+    """Save the trained adapter and the tokenizer, for plain PEFT to load."""
+    if is_main_rank():
+        # Not the frozen copy that serves as the KL reference.
+        model.save_pretrained(str(path), selected_adapters=["default"], save_embedding_layers=False)
+        tokenizer.save_pretrained(str(path))
+        note(f"Saved the adapter to {path}.")

@@ -1,0 +1,93 @@
+"""Load a model with a LoRA adapter, through Unsloth or through transformers and PEFT."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, set_seed
+
+from grpokit.config.keys import SharedConfig
+from grpokit.errors import InputError
+from grpokit.models.adapters import find_adapter, load_adapter_weights, lora_options
+from grpokit.models.libraries import hushed
+from grpokit.models.plan import WITHOUT_VLLM, Plan
+from grpokit.models.source import explained_loading, read_model_config
+from grpokit.rollout.vllm import explained_vllm_start
+from grpokit.upstream import keep_4bit_weights_trainable
+
+
+def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
+    quantization = BitsAndBytesConfig(  # the same settings as Unsloth's
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=plan.torch_dtype
+    )
+    with explained_loading(config):
+        tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+        model = AutoModelForCausalLM.from_pretrained(
+            config.model_name,
+            dtype=plan.torch_dtype,
+            device_map={"": plan.torch_device},
+            trust_remote_code=config.trust_remote_code,
+            use_safetensors=None if config.trust_remote_code else True,
+            **({"quantization_config": quantization} if config.load_in_4bit else {}),
+        )
+    options = lora_options(model, config)
+    set_seed(config.seed)
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options)), tokenizer
+
+
+def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
+    from unsloth import FastLanguageModel
+
+    use_vllm = plan.rollout_engine == "vllm"
+    checkpointing = "unsloth" if plan.gradient_checkpointing else False
+    with explained_loading(config), explained_vllm_start():
+        model, tokenizer = FastLanguageModel.from_pretrained(
+            model_name=config.model_name,
+            use_exact_model_name=True,
+            max_seq_length=config.max_seq_length,
+            dtype=plan.torch_dtype,
+            load_in_4bit=config.load_in_4bit,
+            fast_inference=use_vllm,
+            gpu_memory_utilization=config.gpu_memory_utilization,
+            max_lora_rank=_vllm_rank(config),
+            use_gradient_checkpointing=checkpointing,
+            random_state=config.seed,
+            trust_remote_code=config.trust_remote_code,
+            use_safetensors=None if config.trust_remote_code else True,
+            **({"device_map": {"": plan.torch_device.index}} if plan.device == "cuda" else {}),
+        )
+    # Unsloth drops what it cannot do, and only prints a line about it.
+    if use_vllm and not hasattr(model, "vllm_engine"):
+        raise InputError(f"Unsloth could not start vLLM on this GPU. {WITHOUT_VLLM}")
+    if config.load_in_4bit and not getattr(model, "is_loaded_in_4bit", False):
+        raise InputError("load_in_4bit: Unsloth could not quantise this model here. Set load_in_4bit: false.")
+    options = lora_options(model, config)
+    model = FastLanguageModel.get_peft_model(
+        model, use_gradient_checkpointing=checkpointing, random_state=config.seed, **options
+    )
+    return model, tokenizer
+
+
+def _vllm_rank(config: SharedConfig) -> int:
+    """vLLM reserves room for adapters of a few ranks only."""
+    rank = LoraConfig.from_pretrained(str(find_adapter(config.init_adapter))).r if config.init_adapter else config.lora_rank
+    return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), 512)
+
+
+def load_model(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
+    """Return the model, with a fresh adapter or `init_adapter`, and its tokenizer."""
+    read_model_config(config)
+    adapter: Path | None = find_adapter(config.init_adapter) if config.init_adapter else None
+    load = _load_with_unsloth if plan.backend == "unsloth" else _load_with_transformers
+    with hushed(config.verbose):
+        model, tokenizer = load(config, plan)
+    if adapter:
+        load_adapter_weights(model, adapter)
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0  # the policy that is trained must be the one that sampled
+    keep_4bit_weights_trainable(model)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return model, tokenizer

@@ -1,0 +1,86 @@
+"""Import the heavy libraries in the order that they need, and keep them quiet."""
+
+import contextlib
+import ctypes
+import io
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from grpokit.config.keys import SharedConfig
+from grpokit.console import note, warn
+from grpokit.errors import InputError, first_line
+from grpokit.models.plan import Plan, make_plan
+
+_LIBRARIES = "transformers|trl|peft|torch|torchao|accelerate|datasets|bitsandbytes|huggingface_hub|unsloth|unsloth_zoo"
+
+
+@contextlib.contextmanager
+def hushed(verbose: bool) -> Iterator[None]:
+    """Hold back what libraries print. If the block fails unexpectedly, their output may say why, so show it."""
+    output = io.StringIO()
+    try:
+        with contextlib.redirect_stdout(sys.stderr if verbose else output):
+            yield
+    except InputError:
+        raise
+    except Exception:
+        note(output.getvalue())
+        raise
+
+
+def _quieten() -> None:
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    warnings.filterwarnings("ignore", module=rf"({_LIBRARIES})(\.|$)")
+    for name in _LIBRARIES.split("|"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default it returns each to the system, and every tensor pays page faults."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
+        m_trim_threshold, m_mmap_threshold = -1, -3
+        mallopt(m_trim_threshold, 2**31 - 1)
+        mallopt(m_mmap_threshold, 2**30)
+
+
+def _import_unsloth(verbose: bool) -> None:
+    if "unsloth" not in sys.modules and "trl" in sys.modules:
+        warn("trl was imported before Unsloth, which may miss its speed-ups. Import trl after loading the model.")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grpokit"
+    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(cache / "unsloth_compiled_cache"))
+    os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
+    os.environ.setdefault("UNSLOTH_AUTO_INSTALL", "0")
+    try:
+        with hushed(verbose):
+            import unsloth  # noqa: F401
+    except Exception as error:
+        raise InputError(
+            f"backend: Unsloth fails to import ({first_line(error)}). "
+            "Install the versions in constraints.txt, or set backend: transformers."
+        ) from None
+
+
+def set_up(config: SharedConfig) -> Plan:
+    """Choose the backend, type and engine for this machine, and import the libraries that they need."""
+    plan = make_plan(config)
+    if not config.verbose:
+        _quieten()
+    if plan.backend == "unsloth":
+        _import_unsloth(config.verbose)  # before transformers, peft and trl, which it patches
+    if plan.device == "cpu":
+        _keep_freed_memory()
+    if not config.verbose:
+        import datasets
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        datasets.disable_progress_bars()
+        _quieten()  # some libraries reset their level on import
+    for line in plan.notes:
+        note(line)
+    return plan

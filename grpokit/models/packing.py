@@ -1,0 +1,144 @@
+"""Run many sequences through a model as one row, with no padding and each shared prefix once.
+
+The row is the sequences' prefix tree in depth-first order, and a token attends to its ancestors.
+That shares the system prompt, each group's prompt, and whatever a group's completions start with.
+The model's own `forward` does the work; only its attention function is ours.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+ATTENTION_NAME = "grpokit"
+MIN_BLOCK = 96  # queries in one attention call; below this, another call costs more than masked work does
+
+
+class UnsupportedModelError(Exception):
+    """The model does something that our attention cannot reproduce."""
+
+
+class Layout(Protocol):
+    """Knows which keys each query may see."""
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        """Take (batch, heads, tokens, dim) inputs and return (batch, tokens, heads, dim)."""
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    grpokit_layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    for feature in ("softcap", "s_aux", "position_bias"):
+        if kwargs.get(feature) is not None:
+            raise UnsupportedModelError(f"its attention uses {feature}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return grpokit_layout.attend(module, query, key.to(query.dtype), value.to(query.dtype), scale, sliding_window), None
+
+
+AttentionInterface.register(ATTENTION_NAME, _attention)
+
+
+@contextmanager
+def layout_attention(model: Any) -> Iterator[None]:
+    """Make the model attend by the `grpokit_layout` that its `forward` is given.
+
+    With gradient checkpointing the backward pass runs the layers again, so it belongs inside too.
+    """
+    config = model.config.get_text_config()
+    original = config._attn_implementation
+    config._attn_implementation = ATTENTION_NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = original
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def common_length(sequences: Sequence[Sequence[Any]]) -> int:
+    """The number of leading items that all the sequences share."""
+    return len(os.path.commonprefix(list(sequences)))
+
+
+class PackedRow:
+    """Sequences as one row of tokens. With `labels`, a token is shared only where its label is too."""
+
+    def __init__(
+        self, sequences: Sequence[Sequence[int]], device: torch.device, labels: Sequence[Sequence[int]] | None = None
+    ) -> None:
+        items = [tuple(zip(ids, labels[row] if labels else ids, strict=True)) for row, ids in enumerate(sequences)]
+        nodes: list[tuple[int, int]] = []
+        positions: list[int] = []
+        subtree_ends: dict[int, int] = {}
+        self.slots: list[list[int]] = [[] for _ in items]  # where in the row each sequence's tokens lie
+        self._block_sizes: list[int] = []
+        block_keys: list[list[int]] = []
+
+        path: list[int] = []
+        previous: tuple[tuple[int, int], ...] = ()
+        room = 0
+        for row in sorted(range(len(items)), key=items.__getitem__):
+            shared = common_length([previous, items[row]])
+            subtree_ends |= dict.fromkeys(path[shared:], len(nodes))
+            previous, path = items[row], path[:shared]
+            for item in previous[shared:]:
+                # A run of tokens can see only itself and its first token's ancestors. Runs grow with their
+                # depth, which keeps both masked work and copies of keys in proportion to the tokens.
+                if room == 0:
+                    room = max(MIN_BLOCK, len(path) // 3)
+                    self._block_sizes.append(0)
+                    block_keys.append(path.copy())
+                room -= 1
+                self._block_sizes[-1] += 1
+                block_keys[-1].append(len(nodes))
+                positions.append(len(path))
+                path.append(len(nodes))
+                nodes.append(item)
+            self.slots[row] = path
+
+        self.input_ids, self.labels = torch.tensor([nodes], device=device).permute(2, 0, 1).contiguous()
+        self.position_ids = torch.tensor([positions], device=device)
+        self._subtree_ends = torch.tensor([subtree_ends.get(slot, len(nodes)) for slot in range(len(nodes))], device=device)
+        self._key_counts = [len(keys) for keys in block_keys]
+        self._key_slots = torch.tensor([slot for keys in block_keys for slot in keys], device=device)
+        self._masks: dict[int | None, list[Tensor]] = {}
+
+    def _block_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
+        if window not in self._masks:
+            positions = self.position_ids[0]
+            self._masks[window] = []
+            for size, keys in zip(self._block_sizes, self._key_slots.split(self._key_counts), strict=True):
+                queries = keys[-size:, None]
+                visible = (keys <= queries) & (queries < self._subtree_ends[keys])
+                if window is not None:
+                    visible &= positions[queries] - positions[keys] < window
+                self._masks[window].append(additive_mask(visible, dtype))
+        return self._masks[window]
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if query.is_cuda:  # CUDA's memory-efficient kernel takes a mask or grouped heads, but not both
+            key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
+        # One gather and one split for all blocks, so that the backward pass is linear in the tokens.
+        queries = query.split(self._block_sizes, dim=2)
+        keys = key.index_select(2, self._key_slots).split(self._key_counts, dim=2)
+        values = value.index_select(2, self._key_slots).split(self._key_counts, dim=2)
+        outputs = [
+            torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not query.is_cuda)
+            for q, k, v, mask in zip(queries, keys, values, self._block_masks(window, query.dtype), strict=True)
+        ]
+        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)

@@ -1,0 +1,105 @@
+"""Decide what `auto` means on this machine, and refuse what cannot work, before any weights load."""
+
+import importlib.util
+import os
+from dataclasses import dataclass, field
+
+import torch
+
+from grpokit.config.keys import SharedConfig
+from grpokit.errors import InputError
+
+WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine auto."
+
+
+@dataclass
+class Plan:
+    device: str
+    backend: str
+    dtype: str
+    rollout_engine: str  # "native" may still give way to "hf" once the model is loaded
+    optim: str
+    gradient_checkpointing: bool
+    notes: list[str] = field(default_factory=list)  # each replaced setting, in a line
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return getattr(torch, self.dtype)
+
+    @property
+    def torch_device(self) -> torch.device:
+        return torch.device("cpu" if self.device == "cpu" else f"cuda:{os.environ.get('LOCAL_RANK', '0')}")
+
+
+def _installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def _fastest_dtype(device: str) -> str:
+    if device == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    # Without matrix units for it, a CPU is many times slower in bfloat16 than in float32.
+    return "bfloat16" if torch.cpu._is_amx_tile_supported() else "float32"
+
+
+def _choose_backend(config: SharedConfig) -> str:
+    if config.backend == "unsloth" and not _installed("unsloth"):
+        raise InputError("backend: Unsloth is not installed. Run pip install '.[unsloth]', or set backend: transformers.")
+    if config.backend == "auto":
+        return "unsloth" if _installed("unsloth") else "transformers"
+    return config.backend
+
+
+def _choose_dtype(config: SharedConfig, device: str, notes: list[str]) -> str:
+    fastest = _fastest_dtype(device)
+    if config.dtype == "float16" and device == "cpu":
+        notes.append(f"dtype: float16 needs a GPU, so this CPU uses {fastest}.")
+        return fastest
+    if config.dtype == "bfloat16" and fastest == "float16":
+        raise InputError("dtype: this GPU has no bfloat16. Set dtype: auto.")
+    if config.dtype == "bfloat16" and fastest == "float32":
+        notes.append("dtype: bfloat16 may be far slower than float32 on this CPU.")
+    return fastest if config.dtype == "auto" else config.dtype
+
+
+def _vllm_obstacle(config: SharedConfig, device: str, backend: str) -> str | None:
+    if device == "cpu":
+        return "vLLM needs a GPU, and none was found"
+    if not _installed("vllm"):
+        return "vLLM is not installed (pip install '.[vllm]' adds it)"
+    if backend == "transformers" and config.load_in_4bit:
+        return "vLLM on the transformers backend would merge the adapter into the 4-bit base (Unsloth does not)"
+    return None
+
+
+def _choose_engine(config: SharedConfig, device: str, backend: str, notes: list[str]) -> str:
+    demanded = config.use_vllm or config.rollout_engine == "vllm"
+    if not demanded and config.rollout_engine != "auto":
+        return config.rollout_engine
+    if config.use_vllm is False:
+        return "native"
+    obstacle = _vllm_obstacle(config, device, backend)
+    if obstacle and demanded:
+        raise InputError(f"{obstacle}. {WITHOUT_VLLM}")
+    if obstacle and device == "cuda":
+        notes.append(f"rollout_engine: {obstacle}, so auto leaves it out.")
+    return "native" if obstacle else "vllm"
+
+
+def make_plan(config: SharedConfig) -> Plan:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    notes: list[str] = []
+    backend = _choose_backend(config)
+    optim = config.optim
+    if device == "cpu" and any(word in optim for word in ("paged", "8bit")) and "adamw" in optim:
+        optim = "adamw_torch_fused"
+        notes.append(f"optim: {config.optim} needs a GPU, so this CPU uses {optim}.")
+    return Plan(
+        device=device,
+        backend=backend,
+        dtype=_choose_dtype(config, device, notes),
+        rollout_engine=_choose_engine(config, device, backend, notes),
+        optim=optim,
+        gradient_checkpointing=device == "cuda" if config.gradient_checkpointing is None else config.gradient_checkpointing,
+        notes=notes,
+    )

@@ -1,0 +1,150 @@
+"""The key-value cache of our engine: preallocated, shared within a group, and free of finished rows."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from grpokit.models.packing import PackedRow, additive_mask, common_length
+
+
+@dataclass
+class _Layer:
+    shared_keys: Tensor  # (groups * kv heads, dim, shared tokens)
+    shared_values: Tensor  # (groups * kv heads, shared tokens, dim)
+    own_keys: Tensor  # (rows, kv heads, capacity, dim)
+    own_values: Tensor
+
+
+def _left_pad(slots: list[list[int]], device: torch.device) -> Tensor:
+    width = max(map(len, slots))
+    return torch.tensor([[-1] * (width - len(row)) + row for row in slots], dtype=torch.long, device=device)
+
+
+class Cache:
+    """Serves one prefill over the packed prompts, then one token for each live row at a time.
+
+    It starts with one row a prompt, and `branch` adds and drops rows. A row's keys lie in two places:
+    those that it shares with its group, and its own. Where prompts will branch, a group is the rows
+    of one prompt. Otherwise they all form one group, which shares their common prefix.
+    """
+
+    def __init__(self, packed: PackedRow, max_rows: int, max_tokens: int) -> None:
+        self._packed = packed
+        self._max_rows, self._max_tokens = max_rows, max_tokens
+        self._device = device = packed.input_ids.device
+        self._layers: dict[object, _Layer] = {}
+        self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self._grids: dict[int, tuple[Tensor, Tensor]] = {}
+        self._prefilling = True
+
+        paths = packed.slots
+        cut = max(map(len, paths)) if max_rows >= 2 * len(paths) else common_length(paths)
+        groups: dict[tuple[int, ...], int] = {}
+        self._group_of_row = [groups.setdefault(tuple(path[:cut]), len(groups)) for path in paths]
+        self._shared_slots = _left_pad([list(path) for path in groups], device)
+        self._own_slots = _left_pad([path[cut:] for path in paths], device)
+        self._length = self._own_slots.shape[1]
+
+        # The position of every cached token; -1 marks padding.
+        position_of_slot = torch.cat([packed.position_ids[0], packed.position_ids.new_tensor([-1])])
+        future = torch.tensor([len(path) for path in paths])[:, None] + torch.arange(max_tokens)
+        self._shared_positions = position_of_slot[self._shared_slots][self._group_of_row]
+        self._own_positions = torch.cat([position_of_slot[self._own_slots], future.to(device)], dim=1)
+
+    def advance(self) -> Tensor:
+        """Make room for one more token in each row, and return its position, shaped (rows, 1)."""
+        self._prefilling = False
+        self._masks.clear()
+        self._length += 1
+        return self._own_positions[:, self._length - 1 : self._length]
+
+    def branch(self, parents: list[int]) -> list[int]:
+        """Replace the rows by new ones that each continue a parent row, and return where each new row lies.
+
+        A parent's first child stays in its place if it can, so that few rows are copied.
+        """
+        heirs = {parent: child for child, parent in reversed(list(enumerate(parents))) if parent < len(parents)}
+        gaps = (place for place in range(len(parents)) if place not in heirs)
+        places = [parent if heirs.get(parent) == child else next(gaps) for child, parent in enumerate(parents)]
+        sources = [parent for _, parent in sorted(zip(places, parents, strict=True))]
+        if sources == list(range(len(self._group_of_row))):
+            return places
+        moves = [(place, parent) for place, parent in enumerate(sources) if place != parent]
+        if moves and self._length:
+            targets, origins = torch.tensor(moves, device=self._device).T
+            for layer in self._layers.values():
+                for own in (layer.own_keys, layer.own_values):
+                    own[targets, :, : self._length] = own[origins, :, : self._length]
+        self._group_of_row = [self._group_of_row[row] for row in sources]
+        self._shared_positions = self._shared_positions[sources]
+        self._own_positions = self._own_positions[sources]
+        self._grids.clear()
+        return places
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        if self._prefilling:
+            self._layers[layer] = self._allocate(key[0], value[0])
+            return self._packed.attend(layer, query, key, value, scale, window)
+
+        cached, length = self._layers[layer], self._length
+        rows, kv_heads, _, dim = key.shape
+        own_keys, own_values = cached.own_keys[:rows, :, :length], cached.own_values[:rows, :, :length]
+        own_keys[:, :, -1:], own_values[:, :, -1:] = key, value
+        to_grid, from_grid = self._grid(kv_heads)
+        shared_mask, own_mask = self._row_masks(window, kv_heads, query.dtype)
+
+        def times_shared(per_row: Tensor, shared: Tensor) -> Tensor:
+            """Multiply each row by its group's matrix, reading that matrix once."""
+            heads = per_row.shape[1]
+            grid = per_row.index_select(0, to_grid).view(len(shared), len(to_grid) // len(shared) * heads, -1)
+            return torch.bmm(grid, shared).view(len(to_grid), heads, -1).index_select(0, from_grid)
+
+        query = query.reshape(rows * kv_heads, -1, dim) * scale  # the query heads of one kv head lie together
+        own_scores = torch.baddbmm(own_mask, query, own_keys.flatten(0, 1).mT)
+        if not shared_mask.shape[-1]:
+            output = torch.bmm(own_scores.softmax(-1), own_values.flatten(0, 1))
+        else:
+            shared_scores = times_shared(query, cached.shared_keys).add_(shared_mask)
+            weights = torch.cat([shared_scores, own_scores], dim=-1).softmax(-1)
+            output = times_shared(weights[..., :-length], cached.shared_values)
+            output.baddbmm_(weights[..., -length:], own_values.flatten(0, 1))
+        return output.view(rows, 1, -1, output.shape[-1])
+
+    def _allocate(self, keys: Tensor, values: Tensor) -> _Layer:
+        def shared(packed: Tensor) -> Tensor:
+            return packed[:, self._shared_slots].transpose(0, 1).flatten(0, 1)
+
+        def own(packed: Tensor) -> Tensor:
+            rows, filled = self._own_slots.shape
+            store = packed.new_empty(self._max_rows, len(packed), filled + self._max_tokens, packed.shape[-1])
+            store[:rows, :, :filled] = packed[:, self._own_slots].transpose(0, 1)
+            return store
+
+        return _Layer(shared(keys).mT.contiguous(), shared(values).contiguous(), own(keys), own(values))
+
+    def _grid(self, kv_heads: int) -> tuple[Tensor, Tensor]:
+        """Indices from (row, kv head) to (group, kv head, member) and back. Empty cells borrow row 0."""
+        if kv_heads not in self._grids:
+            sizes = [0] * len(self._shared_slots)
+            members = []
+            for group in self._group_of_row:
+                members.append(sizes[group])
+                sizes[group] += 1
+            head_of_group = torch.tensor(self._group_of_row)[:, None] * kv_heads + torch.arange(kv_heads)
+            from_grid = (head_of_group * max(sizes) + torch.tensor(members)[:, None]).flatten()
+            to_grid = torch.zeros(len(sizes) * kv_heads * max(sizes), dtype=torch.long)
+            to_grid[from_grid] = torch.arange(len(from_grid))
+            self._grids[kv_heads] = to_grid.to(self._device), from_grid.to(self._device)
+        return self._grids[kv_heads]
+
+    def _row_masks(self, window: int | None, kv_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        if window not in self._masks:
+            own = self._own_positions[:, : self._length]
+            oldest = 0 if window is None else (own[:, -1:] - window + 1).clamp(min=0)
+            shared_mask, own_mask = (
+                additive_mask(positions >= oldest, dtype).repeat_interleave(kv_heads, dim=0)[:, None]
+                for positions in (self._shared_positions, own)
+            )
+            self._masks[window] = shared_mask, own_mask
+        return self._masks[window]

@@ -1,0 +1,58 @@
+"""The interface that every rollout engine offers."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import torch
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw completions. These settings alone decide; the model's own defaults never apply."""
+
+    max_tokens: int
+    end_tokens: tuple[int, ...]
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    suppress_tokens: tuple[int, ...] = ()
+    extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
+
+    def greedy(self) -> "Sampling":
+        """The settings for evaluation."""
+        return replace(self, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, extra={})
+
+    def trim(self, token_ids: list[int]) -> list[int]:
+        """Cut after the first end token."""
+        ends = (index + 1 for index, token in enumerate(token_ids) if token in self.end_tokens)
+        return token_ids[: next(ends, len(token_ids))]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Sampled tokens, with the end token unless the completion was cut off."""
+
+    token_ids: list[int]
+    logprobs: list[float] | None = None  # at the sampling temperature, where the engine reports them
+
+
+class Engine(Protocol):
+    name: str
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+        """Draw one completion a prompt from the model's current weights. Repeat a prompt to get a group."""
+
+
+@contextmanager
+def inference(model: torch.nn.Module) -> Iterator[None]:
+    """Turn off dropout and gradients, and put the model back in its mode afterwards."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)

@@ -1,0 +1,50 @@
+"""The fallback engine: the model's own `generate`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from grpokit.rollout.engine import Completion, Sampling, inference
+
+MAX_ROWS = 32
+
+
+class GenerateEngine:
+    name = "hf"
+
+    def __init__(self, model: Any, pad_token_id: int) -> None:
+        self.model = model
+        self._pad = pad_token_id
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+        options: dict[str, Any] = {"do_sample": False}
+        if sampling.temperature:
+            options = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p}
+            options |= {"top_k": max(sampling.top_k, 0), "min_p": sampling.min_p or None}
+        settings = GenerationConfig(
+            max_new_tokens=sampling.max_tokens,
+            eos_token_id=list(sampling.end_tokens) or None,
+            pad_token_id=self._pad,
+            suppress_tokens=list(sampling.suppress_tokens) or None,
+            use_cache=True,
+            disable_compile=True,
+            **options | sampling.extra,
+        )
+        # `generate` fills whatever is unset from the model's own defaults, such as a repetition penalty.
+        base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        defaults, base.generation_config = base.generation_config, settings
+        try:
+            with inference(self.model):
+                batches = (prompts[start : start + MAX_ROWS] for start in range(0, len(prompts), MAX_ROWS))
+                return [Completion(sampling.trim(ids)) for batch in batches for ids in self._batch(batch, settings)]
+        finally:
+            base.generation_config = defaults
+
+    def _batch(self, prompts: Sequence[Sequence[int]], settings: GenerationConfig) -> list[list[int]]:
+        width, device = max(map(len, prompts)), self.model.device
+        input_ids = torch.tensor([[self._pad] * (width - len(ids)) + list(ids) for ids in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
+        output = self.model.generate(input_ids=input_ids, attention_mask=mask, generation_config=settings)
+        return output[:, width:].tolist()

@@ -1,0 +1,72 @@
+"""Prompts in, text out: an engine with its tokenizer and its settings."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from grpokit.config.keys import SharedConfig
+from grpokit.console import note
+from grpokit.data.tokens import PromptCodec
+from grpokit.errors import InputError
+from grpokit.models.plan import Plan
+from grpokit.rollout.agreement import find_obstacle
+from grpokit.rollout.engine import Engine, Sampling
+from grpokit.rollout.generate import GenerateEngine
+from grpokit.rollout.native import NativeEngine
+from grpokit.rollout.vllm import VllmEngine
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
+    """Every token that the model or its tokenizer calls an end."""
+    declared = (tokenizer.eos_token_id, model.generation_config.eos_token_id)
+    tokens = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
+    return tuple(dict.fromkeys(token for token in tokens if token is not None))
+
+
+def make_sampling(config: SharedConfig, model: Any, tokenizer: Any) -> Sampling:
+    vocabulary = model.config.get_text_config().vocab_size
+    if any(token >= vocabulary for token in config.suppress_tokens):
+        raise InputError(f"suppress_tokens: this model's token ids end at {vocabulary - 1}. Remove the larger ones.")
+    extra = dict(config.trl_options.get("generation_kwargs") or {})
+    if config.trl_options.get("repetition_penalty", 1) != 1:
+        extra["repetition_penalty"] = config.trl_options["repetition_penalty"]
+    return Sampling(
+        max_tokens=config.max_completion_length,
+        end_tokens=_end_tokens(model, tokenizer),
+        temperature=config.temperature,
+        top_k=config.top_k,
+        top_p=config.top_p,
+        min_p=config.min_p,
+        suppress_tokens=tuple(config.suppress_tokens),
+        extra=extra,
+    )
+
+
+@dataclass
+class Sampler:
+    engine: Engine
+    sampling: Sampling
+    codec: PromptCodec
+    obstacle: str | None  # why our attention cannot serve the model; None where it can
+
+    def text(self, prompt_ids: list[int], completion_ids: list[int]) -> str:
+        return self.codec.decode(prompt_ids, completion_ids if self.is_cut_off(completion_ids) else completion_ids[:-1])
+
+    def is_cut_off(self, completion_ids: list[int]) -> bool:
+        return not completion_ids or completion_ids[-1] not in self.sampling.end_tokens
+
+
+def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, vllm_generation: Any = None) -> Sampler:
+    """Settle the engine, now that the model can be tried."""
+    sampling = make_sampling(config, model, tokenizer)
+    obstacle = find_obstacle(model, tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12])
+    refusal = obstacle or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
+    engine: Engine = GenerateEngine(model, tokenizer.pad_token_id)
+    if vllm_generation is not None:
+        engine = VllmEngine(vllm_generation)
+    elif plan.rollout_engine != "hf" and not refusal:
+        engine = NativeEngine(model)
+    elif config.rollout_engine == "native":
+        raise InputError(f"rollout_engine: our engine cannot serve this run: {refusal}. Set rollout_engine: hf.")
+    elif plan.rollout_engine != "hf":
+        note(f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}.")
+    return Sampler(engine, sampling, PromptCodec(tokenizer, config), obstacle)

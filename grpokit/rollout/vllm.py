@@ -1,0 +1,52 @@
+"""vLLM, as TRL runs it: colocated, or inside Unsloth's `fast_inference`."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from grpokit.errors import InputError, first_line
+from grpokit.models.plan import WITHOUT_VLLM
+from grpokit.rollout.engine import Completion, Sampling
+
+
+@contextmanager
+def explained_vllm_start() -> Iterator[None]:
+    """If a failure came from vLLM or from the code that starts it, name the ways out."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        files = [frame.filename for frame in frames if frame.filename != __file__]
+        if isinstance(error, InputError) or not any("vllm" in text.lower() for text in [str(error), *files]):
+            raise
+        raise InputError(
+            f"vLLM failed to start ({first_line(error)}). If memory is the cause, change gpu_memory_utilization "
+            f"or lower max_seq_length. {WITHOUT_VLLM}"
+        ) from error
+
+
+class VllmEngine:
+    name = "vllm"
+
+    def __init__(self, generation: Any) -> None:
+        self._generation = generation  # TRL's VLLMGeneration
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+        generation = self._generation
+        generation.sync_weights()  # every time, so that neither a step nor a resume leaves it stale
+        generation.generation_kwargs = {  # these override TRL's own sampling parameters
+            "max_tokens": sampling.max_tokens,
+            "stop_token_ids": list(sampling.end_tokens),
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "repetition_penalty": 1.0,
+            "logit_bias": dict.fromkeys(sampling.suppress_tokens, -100.0) or None,  # the lowest that vLLM takes
+            **sampling.extra,
+        }
+        _, token_ids, logprobs, _ = generation.generate(prompts=[list(ids) for ids in prompts], images=None, num_generations=1)
+        return [
+            Completion(list(ids), [candidates[0] for candidates in row]) for ids, row in zip(token_ids, logprobs, strict=True)
+        ]

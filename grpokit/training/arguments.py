@@ -1,0 +1,87 @@
+"""Translate a config into TRL's training arguments, with the same meaning on both backends."""
+
+import dataclasses
+from typing import Any
+
+from transformers import SchedulerType
+from transformers.integrations import get_available_reporting_integrations
+from transformers.training_args import OptimizerNames
+
+from grpokit.config.keys import SharedConfig
+from grpokit.errors import InputError, first_line, suggest
+from grpokit.models.libraries import hushed
+from grpokit.models.plan import Plan
+
+_SAME_NAME = """output_dir seed learning_rate lr_scheduler_type adam_beta1 adam_beta2 weight_decay max_grad_norm
+per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps logging_steps save_steps
+save_total_limit report_to trust_remote_code""".split()
+# Options that would do nothing, or fight our own keys, and what to use instead.
+_REFUSED = {
+    "bf16": "dtype",
+    "fp16": "dtype",
+    "use_cpu": "CUDA_VISIBLE_DEVICES=''",
+    "model_init_kwargs": "the model keys",
+    "vllm_mode": "rollout_engine",
+    "cache_implementation": "rollout_engine",
+    "use_transformers_continuous_batching": "rollout_engine",
+    "use_transformers_paged": "rollout_engine",
+    "resume_from_checkpoint": "the same command again, which resumes",
+}
+
+
+def _check_choice(key: str, value: str, known: list[str], fix: str = "") -> None:
+    if value not in known:
+        raise InputError(f"{key}: {value} is not available.{suggest(value, known) or fix or ' Choose among ' + ', '.join(known) + '.'}")
+
+
+def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
+    """Build `cls`, one of TRL's configs, from the shared keys, the recipe's own options and `trl_options`."""
+    _check_choice("optim", plan.optim, [name.value for name in OptimizerNames])
+    _check_choice("lr_scheduler_type", config.lr_scheduler_type, [name.value for name in SchedulerType])
+    for tracker in config.report_to:
+        _check_choice("report_to", tracker, get_available_reporting_integrations(), " Install it, or set report_to: none.")
+
+    # Unsloth changes TRL's defaults, so every one of them is passed explicitly.
+    fields = [field for field in dataclasses.fields(cls) if field.init]
+    options = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+    for key in config.trl_options:
+        _check_choice("trl_options", key, [field.name for field in fields], f" See TRL's {cls.__name__} for its options.")
+        if key in _REFUSED:
+            raise InputError(f"trl_options: {key} cannot be set here. Use {_REFUSED[key]}.")
+    options |= {key: getattr(config, key) for key in _SAME_NAME}
+    options |= {
+        "optim": plan.optim,
+        "warmup_steps": config.warmup_ratio,  # below 1, transformers reads it as a share
+        "gradient_checkpointing": plan.gradient_checkpointing,
+        "bf16": plan.dtype == "bfloat16",
+        "fp16": plan.dtype == "float16",
+        "use_cpu": plan.device == "cpu",
+        "dataloader_pin_memory": False,  # the batches are text
+        "ddp_find_unused_parameters": False,
+        "logging_nan_inf_filter": False,
+        "disable_tqdm": True,
+    }
+    options |= recipe_options | config.trl_options
+    try:
+        with hushed(config.verbose):
+            arguments = cls(**options)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"TRL refuses the settings ({first_line(error)}). Mend that key, or trl_options.") from None
+    if "scale_rewards" in options:
+        arguments.scale_rewards = options["scale_rewards"]  # Unsloth overrules it for dr_grpo
+    return arguments
+
+
+def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
+    """Build TRL's `GRPOConfig`. The sampling and vLLM options come from the shared keys."""
+    from trl import GRPOConfig
+
+    rollout = {
+        "max_completion_length": config.max_completion_length,
+        "temperature": config.temperature,
+        "use_vllm": plan.rollout_engine == "vllm",
+        "vllm_gpu_memory_utilization": config.gpu_memory_utilization,
+        "vllm_max_model_length": config.max_seq_length,
+        "vllm_importance_sampling_mode": "token_truncate",  # TRL's default drops whole sequences
+    }
+    return training_arguments(GRPOConfig, config, plan, **rollout | recipe_options)

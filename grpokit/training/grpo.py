@@ -1,0 +1,148 @@
+"""TRL's `GRPOTrainer`, with our rollouts, our metrics and our guards."""
+
+import time
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from transformers import PrinterCallback
+
+from grpokit.answers.judge import is_correct
+from grpokit.config.keys import SharedConfig
+from grpokit.console import note
+from grpokit.data.tokens import PromptCodec, fitting_rows
+from grpokit.errors import InputError
+from grpokit.models.libraries import hushed
+from grpokit.models.plan import Plan
+from grpokit.models.source import prompt_limit
+from grpokit.rollout.sampler import make_sampler
+from grpokit.rollout.vllm import explained_vllm_start
+from grpokit.training.passes import Batch
+from grpokit.training.rewards import RewardError
+from grpokit.training.update import RegroupingTrainer
+from grpokit.upstream import adapter_precision_kept, load_checkpoint_adapter, supply_logprob_function
+
+CPU_TOKEN_BUDGET = 768  # a larger pass is hardly faster on a CPU, and takes more memory
+
+
+class GroupTrainer(RegroupingTrainer):
+    """Takes a config and a plan, and then the arguments of TRL's `GRPOTrainer`."""
+
+    def __init__(
+        self, config: SharedConfig, plan: Plan, *, model: Any, processing_class: Any, args: Any, train_dataset: Any, **trl: Any
+    ) -> None:
+        self.run_config = config
+        self.latest_samples: list[dict[str, Any]] = []  # of the rollouts since someone last cleared this
+        lengths = PromptCodec(processing_class, config).lengths(list(train_dataset["prompt"]))
+        train_dataset = train_dataset.select(fitting_rows(lengths, prompt_limit(config, model.config), "training"))
+        if len(train_dataset) < (needed := args.generation_batch_size // args.num_generations):
+            raise InputError(
+                f"One rollout takes {needed} prompts, and the data has {len(train_dataset)}. "
+                "Add problems, or lower per_device_train_batch_size or gradient_accumulation_steps."
+            )
+
+        supply_logprob_function(model.device)
+        with hushed(config.verbose), explained_vllm_start(), adapter_precision_kept(model):
+            super().__init__(model=model, processing_class=processing_class, args=args, train_dataset=train_dataset, **trl)
+        self.remove_callback(PrinterCallback)
+        self.sampler = make_sampler(config, plan, model, processing_class, getattr(self, "vllm_generation", None))
+        self.token_budget = self._choose_token_budget(plan)
+        note(
+            f"Training on {plan.device} with backend {plan.backend}, dtype {plan.dtype}"
+            f"{', a 4-bit base' if config.load_in_4bit else ''} and rollout_engine {self.sampler.engine.name}."
+        )
+
+    def _choose_token_budget(self, plan: Plan) -> int | None:
+        config = self.run_config
+        if type(self).compute_loss.__module__.startswith("Unsloth"):
+            return None  # its GPU trainer packs sequences itself
+        if obstacle := self.sampler.obstacle or (not self.can_regroup and "the loss has an entropy or router term"):
+            note(f"The update takes TRL's plain, padded path, because {obstacle}.")
+            return None
+        allowed = config.per_device_train_batch_size * (config.max_seq_length or 0)
+        return config.max_tokens_per_pass or (min(allowed, CPU_TOKEN_BUDGET) if plan.device == "cpu" else allowed)
+
+    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
+        return self.sampler.codec.encode(prompts), None, {}
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        started = time.perf_counter()
+        with hushed(self.run_config.verbose):
+            completions = self.sampler.engine.generate(prompt_ids, self.sampler.sampling)
+        self._metrics["train"]["time/rollout"].append(time.perf_counter() - started)
+        self._texts = [self.sampler.text(ids, done.token_ids) for ids, done in zip(prompt_ids, completions, strict=True)]
+        logprobs = [done.logprobs for done in completions]
+        return [done.token_ids for done in completions], None if None in logprobs else logprobs
+
+    def _calculate_rewards(self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], ids: Any) -> Tensor:
+        started = time.perf_counter()
+        # Our text, not TRL's, so that rewards and evaluation judge the same thing.
+        replies = [
+            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+            for prompt, text in zip(prompts, self._texts, strict=True)
+        ]
+        try:
+            rewards = super()._calculate_rewards(inputs, prompts, replies, ids)  # (completions of all ranks, rewards)
+        except RewardError as error:
+            self._save_checkpoint(self.model, None)
+            raise RewardError(f"{error} The run is saved at step {self.state.global_step}; the same command continues it.") from error
+        layout = self.run_config.answer_format
+        samples = gather_object(
+            [
+                {
+                    "step": self.state.global_step + 1,
+                    "prompt": row["prompt"],
+                    "completion": text,
+                    "answer": row.get("answer"),
+                    "correct": is_correct(text, row.get("answer"), layout.answer_tag),
+                    "formatted": layout.matches(text),
+                }
+                for row, text in zip(inputs, self._texts, strict=True)
+            ]
+        )
+        for sample, values in zip(samples, rewards.tolist(), strict=True):
+            sample["rewards"] = {name: None if value != value else value for name, value in zip(self.reward_func_names, values, strict=True)}
+        self._rollout_samples, self._rollout_rewards = samples, rewards
+        self._metrics["train"]["time/reward"].append(time.perf_counter() - started)
+        return rewards
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
+        batch = super()._generate_and_score_completions(inputs)
+        samples, rewards = self._rollout_samples, self._rollout_rewards
+        totals = (rewards * self.reward_weights.to(rewards.device)).nansum(1).view(-1, self.num_generations)
+        has_signal = (totals != totals[:, :1]).any(1)
+        if self.multi_objective_aggregation == "sum_then_normalize":
+            # The mean of equal rewards can be off by a rounding error, which scaling would blow up.
+            own_rows = has_signal.repeat_interleave(self.num_generations).view(self.accelerator.num_processes, -1)
+            batch["advantages"] = batch["advantages"] * own_rows[self.accelerator.process_index]
+
+        advantages = self.accelerator.gather(batch["advantages"]).tolist()
+        for sample, total, advantage in zip(samples, totals.flatten().tolist(), advantages, strict=True):
+            sample |= {"reward": total, "advantage": advantage}
+        self.latest_samples += samples
+        correct = totals.new_tensor([sample["correct"] for sample in samples]).view_as(totals)
+        for name, values in {
+            "accuracy": correct,
+            "format_rate": totals.new_tensor([sample["formatted"] for sample in samples]),
+            "signal_rate": has_signal.float(),
+            "all_wrong_signal_rate": (has_signal & (correct.sum(1) == 0)).float(),
+        }.items():
+            self._metrics["train"][name].append(values.mean().item())
+        return batch
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        """Runs just before the optimiser's step. In float16, the gradient scaler skips such steps itself."""
+        grad_norm = super()._get_grad_norm(model, grad_norm)
+        if self.accelerator.scaler is None and not torch.as_tensor(grad_norm).isfinite():
+            raise FloatingPointError(
+                f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. "
+                "Lower learning_rate, or use a wider dtype."
+            )
+        return grad_norm
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        load_checkpoint_adapter(self.model, resume_from_checkpoint)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL would write a README.md into the run folder, over any that is there."""

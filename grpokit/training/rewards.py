@@ -1,0 +1,132 @@
+"""Find the user's reward functions, and hold them to their contract."""
+
+import asyncio
+import inspect
+import math
+from collections import ChainMap
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from grpokit.config.keys import SharedConfig
+from grpokit.errors import InputError, first_line, suggest
+from grpokit.user_code import INSTALLED, import_file, import_folder, user_line
+
+CONFIG_PARAMETERS = ("reasoning_tag", "answer_tag", "max_completion_length")  # given to a reward that names them
+
+
+class RewardError(InputError):
+    """A reward raised, or returned something other than one number or None a completion."""
+
+
+def _folder_functions(folder: Path) -> dict[str, Callable[..., Any]]:
+    functions: dict[str, Callable[..., Any]] = {}
+    for module in import_folder(folder):
+        for name, value in vars(module).items():
+            wanted = name.endswith("_reward_func") or name in ("extract_xml_answer", "count_xml")
+            if wanted and callable(value) and not name.startswith("_") and functions.setdefault(name, value) is not value:
+                raise InputError(f"{module.__file__} defines {name}, and so does another file there. Rename one.")
+    return functions
+
+
+def reward_library() -> dict[str, Callable[..., Any]]:
+    """The functions of the installed rewards/, overlaid by those of rewards/ in the working directory."""
+    # The user's folder is imported first, so that the name `rewards` means it wherever it can.
+    folders = [folder for folder in (Path("rewards").resolve(), INSTALLED / "rewards") if folder.is_dir()]
+    return dict(ChainMap(*map(_folder_functions, folders)))
+
+
+class FromRewards:
+    """A static method that is the function of the same name in rewards/, looked up on first use."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        return reward_library()[self._name]
+
+
+class Reward:
+    """A reward function with its options. It takes TRL's keyword arguments, and checks what comes back."""
+
+    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any], config: SharedConfig) -> None:
+        self.__name__ = name
+        self._function = function
+        parameters = inspect.signature(function).parameters
+        self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._parameters = {key for key, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
+        for key in set(options) - self._parameters:
+            hint = suggest(key, self._parameters) or " Name it in the function's signature."
+            raise InputError(f"reward_options: {name} has no parameter {key}.{hint}")
+        self._options = {key: getattr(config, key) for key in CONFIG_PARAMETERS if key in parameters} | options
+
+    def _call(self, arguments: dict[str, Any]) -> Any:
+        wanted = {key: value for key, value in arguments.items() if self._takes_any or key in self._parameters}
+        result = self._function(**wanted | self._options)
+        if inspect.iscoroutine(result):
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
+                return thread.submit(asyncio.run, result).result()
+        return result
+
+    def _failing_row(self, arguments: dict[str, Any]) -> int:
+        """Call the function on one row at a time, to find one that raises."""
+        for row in range(len(arguments["completions"])):
+            try:
+                self._call({key: value[row : row + 1] if isinstance(value, list) else value for key, value in arguments.items()})
+            except Exception:
+                return row
+        return 0
+
+    def _error(self, arguments: dict[str, Any], row: int, fault: str, fix: str) -> RewardError:
+        question = str((arguments.get("question") or arguments["prompts"])[row])
+        return RewardError(f"The reward {self.__name__} {fault}, on row {row} of the batch: {question[:200]!r}. {fix}.")
+
+    def __call__(self, **arguments: Any) -> list[float | None]:
+        try:
+            values = self._call(arguments)
+        except Exception as error:
+            fault = f"raised {first_line(error)} ({user_line(error)})"
+            raise self._error(arguments, self._failing_row(arguments), fault, "Mend the function") from error
+        values = values.tolist() if hasattr(values, "tolist") else values
+        count = len(arguments["completions"])
+        if not isinstance(values, list | tuple) or len(values) != count:
+            got = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
+            raise self._error(arguments, 0, f"returned {got} for {count} completions", "Return a list with one for each")
+        for row, value in enumerate(values):
+            if value is not None and not (hasattr(value, "__float__") and math.isfinite(value) and abs(value) < 1e18):
+                raise self._error(arguments, row, f"returned {value!r}", "Return a finite number, or None to abstain")
+        return [None if value is None else float(value) for value in values]
+
+
+def _find(spec: str, library: dict[str, Callable[..., Any]]) -> tuple[str, Callable[..., Any]]:
+    file, _, name = spec.rpartition(":")
+    if not file:
+        known = [key for key in library if key.endswith("_reward_func")]
+        if name not in known:
+            raise InputError(
+                f"reward_funcs: rewards/ has no {name}.{suggest(name, known)} "
+                "Name a public *_reward_func there, or write path/to/file.py:function."
+            )
+        return name, library[name]
+    path = Path(file).expanduser()
+    if not path.is_file() or path.suffix != ".py":
+        raise InputError(f"reward_funcs: {file} is not a Python file. Relative paths start at {Path.cwd()}.")
+    functions = {key: value for key, value in vars(import_file(path)).items() if callable(value)}
+    if name not in functions:
+        raise InputError(f"reward_funcs: {file} defines no function {name}.{suggest(name, functions)}")
+    return name, functions[name]
+
+
+def load_rewards(specs: list[str], options: dict[str, dict[str, Any]], config: SharedConfig) -> list[Reward]:
+    """Load the rewards that `reward_funcs` names, each with its entry of `reward_options`."""
+    library = reward_library()
+    rewards: dict[str, Reward] = {}
+    for spec in specs:
+        name, function = _find(spec, library)
+        if name in rewards:
+            raise InputError(f"reward_funcs names two rewards called {name}. Rename one, or use reward_weights.")
+        rewards[name] = Reward(name, function, options.get(spec, options.get(name, {})), config)
+    for name in set(options) - set(rewards) - set(specs):
+        raise InputError(f"reward_options names {name}, which is not in reward_funcs.{suggest(name, rewards)}")
+    return list(rewards.values())

@@ -1,0 +1,46 @@
+"""Rewards for the answer itself."""
+
+import re
+from typing import Any
+
+from grpokit import AnswerFormat, completion_text, is_correct
+
+INTEGER = re.compile(r"[-+−]?(?:\d{1,3}(?:,\d{3})+|\d+)")
+
+
+def extract_xml_answer(text: str, answer_tag: str = "answer") -> str:
+    """What follows the last <answer>, closed or not. With no tag, the whole text."""
+    answers = AnswerFormat(answer_tag=answer_tag).answers(text)
+    return answers[-1] if answers else text.strip()
+
+
+def correctness_reward_func(
+    prompts: list[Any], completions: list[Any], answer: list[Any], answer_tag: str = "answer", **kwargs: Any
+) -> list[float | None]:
+    """2.0 where the answer has the gold answer's value. Answers that disagree earn nothing."""
+    return [
+        2.0 if is_correct(completion_text(completion), gold, answer_tag) else 0.0
+        for completion, gold in zip(completions, answer, strict=True)
+    ]
+
+
+def int_reward_func(completions: list[Any], answer_tag: str = "answer", **kwargs: Any) -> list[float | None]:
+    """0.5 where the answer is one integer, negative or with thousands separators too."""
+
+    def is_integer(text: str) -> bool:
+        answers = set(AnswerFormat(answer_tag=answer_tag).answers(text)) or {text.strip()}
+        return len(answers) == 1 and INTEGER.fullmatch(answers.pop()) is not None
+
+    return [0.5 if is_integer(completion_text(completion)) else 0.0 for completion in completions]
+
+
+def choice_reward_func(
+    completions: list[Any], answer: list[Any], answer_tag: str = "answer", **kwargs: Any
+) -> list[float | None]:
+    """2.0 for the right letter, as B, (B) or "B. Paris". None where the gold answer is not a letter from A to J."""
+    return [
+        2.0 * is_correct(completion_text(completion), gold, answer_tag)
+        if re.fullmatch(r"\(?[A-Ja-j]\)?", str(gold).strip())
+        else None
+        for completion, gold in zip(completions, answer, strict=True)
+    ]

@@ -1,0 +1,150 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from scipy.stats import chisquare
+
+from conf_train import load_config
+from grpokit import InputError
+from grpokit.models.plan import make_plan
+from grpokit.rollout import native
+from grpokit.rollout.agreement import find_obstacle
+from grpokit.rollout.engine import Sampling
+from grpokit.rollout.generate import GenerateEngine
+from grpokit.rollout.native import NativeEngine
+from grpokit.rollout.sampler import make_sampler
+from tests.tiny import make_model, make_tokenizer
+
+ENDS = tuple(range(100, 130))
+PREFIX = [1, 40, 41, 42]
+UNEQUAL = [[*PREFIX, *range(start, start + length)] for start, length in [(50, 1), (60, 9), (200, 20), (300, 4)]]
+BATCHES = {
+    "a common prefix": UNEQUAL,
+    "groups": [UNEQUAL[0]] * 3 + [UNEQUAL[2]] * 2 + [UNEQUAL[1], UNEQUAL[0]],
+    "nothing in common": [[7], [8, 9, 10], list(range(200, 215))],
+    "one inside another": [PREFIX, UNEQUAL[1], PREFIX[:1]],
+    "one row": UNEQUAL[:1],
+}
+ENGINES = {"native": NativeEngine, "hf": lambda model: GenerateEngine(model, 0)}
+
+
+def stock_greedy(model, prompt, max_tokens=24):
+    output = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=max_tokens, do_sample=False, eos_token_id=list(ENDS))
+    return output[0, len(prompt) :].tolist()
+
+
+def token_ids(engine, prompts, sampling):
+    return [completion.token_ids for completion in engine.generate(prompts, sampling)]
+
+
+def with_adapter(model, **options):
+    return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)).eval()
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"])
+def test_greedy_tokens_equal_generates(architecture):
+    model = with_adapter(make_model(architecture), fan_in_fan_out=architecture == "gpt2")
+    assert find_obstacle(model, UNEQUAL[1]) is None
+    for prompts in BATCHES.values():
+        expected = [stock_greedy(model, prompt) for prompt in prompts]
+        assert token_ids(NativeEngine(model), prompts, Sampling(24, ENDS, 0.0)) == expected
+
+
+def test_waves_and_late_looks_for_finished_rows_change_nothing(monkeypatch):
+    model = make_model()
+    expected = [stock_greedy(model, prompt) for prompt in BATCHES["groups"]]
+    assert len(set(map(len, expected))) > 1
+    monkeypatch.setattr(native, "MAX_ROWS", 4)
+    monkeypatch.setitem(native.SYNC_EVERY, "cpu", 5)
+    assert token_ids(NativeEngine(model), BATCHES["groups"], Sampling(24, ENDS, 0.0)) == expected
+
+
+def test_each_history_runs_once_and_finished_rows_are_dropped():
+    model = make_model()
+    tokens_per_call = []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, out: tokens_per_call.append(ids[0].numel()))
+    torch.manual_seed(0)
+    completions = token_ids(NativeEngine(model), [UNEQUAL[1]] * 8 + [UNEQUAL[2]] * 8, Sampling(24, ENDS, 0.3))
+    assert tokens_per_call[0] == len(UNEQUAL[1]) + len(UNEQUAL[2]) - len(PREFIX)
+    histories = {(row // 8, *ids[:length]) for row, ids in enumerate(completions) for length in range(1, len(ids))}
+    assert sum(tokens_per_call[1:]) == len(histories) < sum(len(ids) - 1 for ids in completions)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_sampled_logprobs_are_the_models_after_rows_have_moved(architecture):
+    model = with_adapter(make_model(architecture))
+    prompts = BATCHES["groups"] * 3
+    torch.manual_seed(0)
+    for prompt, done in zip(prompts, NativeEngine(model).generate(prompts, Sampling(24, ENDS, 0.8)), strict=True):
+        logits = model(torch.tensor([prompt + done.token_ids])).logits[0, len(prompt) - 1 : -1]
+        expected = (logits / 0.8).log_softmax(-1)[range(len(logits)), done.token_ids]
+        assert done.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_sampled_tokens_follow_the_models_distribution(engine):
+    model = make_model()
+    model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=5.0, temperature=0.1)  # must be ignored
+    prompt, count = UNEQUAL[0], 4000
+    with torch.no_grad():
+        first = (model(torch.tensor([prompt])).logits[0, -1].double() / 0.7).softmax(-1)
+        continued = torch.tensor([[*prompt, token] for token in range(384)])
+        second = first @ (model(continued).logits[:, -1].double() / 0.7).softmax(-1)
+    torch.manual_seed(0)
+    drawn = torch.tensor(token_ids(ENGINES[engine](model), [prompt] * count, Sampling(2, (), 0.7)))
+    for position, probabilities in enumerate([first, second]):
+        bins = probabilities.argsort().argsort() // 24  # 16 bins of tokens that are about as likely
+        observed = torch.bincount(bins[drawn[:, position]], minlength=16)
+        assert chisquare(observed, torch.bincount(bins, probabilities) * count).pvalue > 0.001
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_filters_and_suppressed_tokens(engine):
+    model = make_model()
+    probabilities, ranked = model(torch.tensor([UNEQUAL[0]])).logits[0, -1].softmax(-1).sort(descending=True)
+    ranked = ranked.tolist()
+
+    def drawn(**options):
+        torch.manual_seed(0)
+        return {ids[0] for ids in token_ids(ENGINES[engine](model), [UNEQUAL[0]] * 200, Sampling(1, ENDS, **options))}
+
+    assert drawn(top_k=3) == set(ranked[:3])
+    assert drawn(top_p=probabilities[:3].sum().item() - 1e-4) == set(ranked[:3])
+    assert drawn(min_p=(probabilities[2] / probabilities[0]).item() - 1e-4) == set(ranked[:3])
+    assert drawn(top_k=2, suppress_tokens=(ranked[0],)) == set(ranked[1:3])
+    assert drawn(temperature=0.0, suppress_tokens=(ranked[0],)) == {ranked[1]}
+
+
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"use_rslora": True}])
+def test_rollouts_use_fresh_weights_and_leave_the_model_as_it_was(options):
+    model = with_adapter(make_model(), **options).train()
+    engine, sampling = NativeEngine(model), Sampling(8, ENDS, 0.0)
+    first = token_ids(engine, UNEQUAL, sampling)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.mul_(-1 if "lora_B" in name else 1)
+    before = {name: value.clone() for name, value in model.state_dict().items()}
+    second = token_ids(engine, UNEQUAL, sampling)
+    assert model.training
+    assert model.config._attn_implementation == "sdpa"
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert first != second == [stock_greedy(model.eval(), prompt, 8) for prompt in UNEQUAL]
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "bloom"])
+def test_auto_falls_back_and_says_so(architecture, keys, capsys):
+    model, config = make_model(architecture), load_config(**keys())
+    sampler = make_sampler(config, make_plan(config), model, make_tokenizer())
+    assert sampler.engine.name == "hf"
+    assert "auto falls back to hf" in capsys.readouterr().err
+    assert token_ids(sampler.engine, UNEQUAL, Sampling(24, ENDS, 0.0)) == [stock_greedy(model, p) for p in UNEQUAL]
+
+    config = load_config(**keys(rollout_engine="native"))
+    with pytest.raises(InputError, match="Set rollout_engine: hf"):
+        make_sampler(config, make_plan(config), model, make_tokenizer())
+
+
+def test_the_start_up_check_catches_a_patch_that_drops_positions():
+    model = make_model()
+    forward = model.model.forward
+    model.model.forward = lambda **arguments: forward(**arguments | {"position_ids": None})
+    assert "differ" in find_obstacle(model, UNEQUAL[1])

@@ -1,0 +1,87 @@
+"""Tiny random models, and small configs to train them with."""
+
+import json
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+ROOT = Path(__file__).parents[1]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = SHAPE | {"num_key_value_heads": 2}
+WINDOW = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+ARCHITECTURES = {
+    "llama": ("LlamaConfig", GROUPED),
+    "qwen2": ("Qwen2Config", GROUPED),
+    "qwen3": ("Qwen3Config", GROUPED | {"head_dim": 16}),
+    "mistral": ("MistralConfig", GROUPED | {"sliding_window": 6}),
+    "gemma2": ("Gemma2Config", GROUPED | WINDOW | {"head_dim": 16}),
+    "gemma3": ("Gemma3TextConfig", GROUPED | WINDOW | {"head_dim": 16}),
+    "gpt2": ("GPT2Config", {"n_embd": 64, "n_layer": 2, "n_head": 4}),
+    "bloom": ("BloomConfig", {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
+}
+
+
+@cache
+def _trained_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=384, special_tokens=["<pad>", "<s>", "</s>"], initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train([str(ROOT / "data/train.jsonl")], trainer)
+    return tokenizer.to_str()
+
+
+def make_tokenizer(**options):
+    options = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "chat_template": CHAT_TEMPLATE} | options
+    return hf.PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(_trained_tokenizer()), **options)
+
+
+def make_model(architecture="llama", **options):
+    """Weights large enough for attention to matter, and so many end tokens that completions differ in length."""
+    name, shape = ARCHITECTURES[architecture]
+    tokens = {"vocab_size": 384, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    torch.manual_seed(0)
+    model = hf.AutoModelForCausalLM.from_config(getattr(hf, name)(**shape | tokens | options, initializer_range=0.15))
+    model.generation_config.eos_token_id = [2, *range(100, 130)]
+    return model.eval()
+
+
+def save_model(folder, architecture="llama", **options):
+    make_model(architecture, **options).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def settings(model, folder, **overrides):
+    """The keys of a run that takes a moment, with a reward that differs within groups."""
+    return {
+        "model_name": model,
+        "backend": "transformers",
+        "dtype": "float32",
+        "train_data_path": str(ROOT / "data/test.jsonl"),
+        "output_dir": str(folder / "run"),
+        "system_prompt": "Count.",
+        "reward_funcs": [f"{ROOT / 'tests/toy_rewards.py'}:checksum"],
+        "num_generations": 4,
+        "per_device_train_batch_size": 4,
+        "gradient_accumulation_steps": 2,
+        "max_completion_length": 12,
+        "learning_rate": 1e-2,
+        "warmup_ratio": 0,
+        "lora_rank": 4,
+        "max_steps": 2,
+    } | overrides
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]

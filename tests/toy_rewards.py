@@ -1,0 +1,28 @@
+"""Rewards that a random model can earn."""
+
+
+def checksum(completion_ids, **kwargs):
+    return [sum(ids) % 7 / 7 for ids in completion_ids]
+
+
+def checksum_of_sums(completion_ids, operation, **kwargs):
+    """Only the groups that add or multiply have a signal."""
+    signal = checksum(completion_ids)
+    return [value if name in ("add", "multiply") else 0.1 for value, name in zip(signal, operation, strict=True)]
+
+
+def constant(completions, **kwargs):
+    return [0.1] * len(completions)
+
+
+def high_tokens(completion_ids, **kwargs):
+    return [sum(token >= 256 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def fails_at_step(completion_ids, trainer_state, flag, **kwargs):
+    """Raises on the third step, for as long as the file `flag` exists."""
+    import os
+
+    if trainer_state.global_step == 2 and os.path.exists(flag):
+        raise KeyError("boom")
+    return checksum(completion_ids)

@@ -1,0 +1,131 @@
+"""On the same completions, our update equals stock TRL's."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import grpokit
+from conf_train import load_config
+from grpokit.rollout.engine import Completion
+from tests.tiny import ROOT, make_tokenizer
+from tests.training.stock_gradients import DATASET, Recorder, fixed_completions, lora_model, reward
+from train_grpo import ModelTrainer
+
+STOCK_TRL = Path(sys.prefix) / "peers" / "trl-1.14.2"  # `make test` puts it there
+COMMON = {
+    "num_generations": 4,
+    "per_device_train_batch_size": 4,
+    "gradient_accumulation_steps": 4,
+    "max_completion_length": 12,
+    "max_steps": 2,
+    "optim": "sgd",
+    "learning_rate": 0.05,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0,
+    "logging_steps": 1,
+    "gradient_checkpointing": False,
+    "seed": 3,
+}
+OFF_POLICY = {"num_iterations": 2, "epsilon": 0.05}
+CASES = {
+    **{loss: {"loss_type": loss} for loss in ("dapo", "grpo", "dr_grpo")},
+    **{f"{loss} twice": {"loss_type": loss, **OFF_POLICY} for loss in ("dapo", "grpo", "dr_grpo", "sapo", "vespo")},
+    "cispo": {"loss_type": "cispo", "epsilon_high": 1.05, **OFF_POLICY},
+    "bnpo": {"loss_type": "bnpo", "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1, **OFF_POLICY},
+    "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", **OFF_POLICY, "epsilon": 0.01},
+    "kl": {"beta": 0.5},
+    "kl twice": {"beta": 0.5, "loss_type": "grpo", **OFF_POLICY},
+    "asymmetric, two-sided": {"epsilon_high": 0.1, "delta": 1.15, **OFF_POLICY},
+    "one row a pass": {"loss_type": "grpo", "per_device_train_batch_size": 1, "gradient_accumulation_steps": 8},
+    "a rollout for two steps": {"loss_type": "grpo", "steps_per_generation": 8},
+    "two rollouts a step": {"steps_per_generation": 2},
+    "whole steps with no signal": {"gradient_accumulation_steps": 1, "max_steps": 8},
+    "masked and unscaled": {"mask_truncated_completions": True, "scale_rewards": "none", "temperature": 0.7},
+    "checkpointing": {"gradient_checkpointing": True},
+    "entropy bonus": {"entropy_coef": 0.1},
+    "sliding window": {"architecture": "gemma3"},
+    "plain path": {"architecture": "gemma2", "loss_type": "grpo"},
+}
+
+
+class FixedEngine:
+    def generate(self, prompts, sampling):
+        return [Completion(ids) for ids in fixed_completions(prompts)]
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    if not STOCK_TRL.is_dir():
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{STOCK_TRL} is missing: run `make test`")
+    folder = tmp_path_factory.mktemp("stock")
+    cases = json.dumps({name: COMMON | options for name, options in CASES.items()})
+    command = [sys.executable, "-m", "tests.training.stock_gradients", cases, folder]
+    subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(STOCK_TRL)})
+    results = torch.load(folder / "stock.pt")
+    assert results["version"] == "1.14.2"
+    return results
+
+
+def run_ours(folder, options, engine=None, **keys):
+    options = COMMON | options
+    recorder, model = Recorder(), lora_model(options.pop("architecture", "llama"))
+    keys = {"model_name": "-", "train_data_path": "-", "backend": "transformers", "dtype": "float32", "warmup_ratio": 0} | keys
+    recipe = ModelTrainer(load_config(output_dir=folder, trl_options=options, **keys))
+    trainer = grpokit.GroupTrainer(
+        recipe.config,
+        recipe.plan,
+        model=model,
+        processing_class=make_tokenizer(),
+        reward_funcs=[reward],
+        args=recipe.trl_config(),
+        train_dataset=DATASET,
+        callbacks=[recorder],
+    )
+    trainer.sampler.engine = engine(model) if engine else FixedEngine()
+    trainer.train()
+    return recorder, trainer
+
+
+@pytest.mark.parametrize("budget", [40, 4096])
+@pytest.mark.parametrize("case", CASES)
+def test_gradients_and_losses_match_stock_trl(case, budget, stock, tmp_path):
+    ours, trainer = run_ours(tmp_path, CASES[case], max_tokens_per_pass=budget)
+    assert (trainer.token_budget is None) == (case in ("entropy bonus", "plain path"))
+    assert any(gradient.norm() > 0 for gradient in ours.gradients)
+    for gradient, expected in zip(ours.gradients, stock[case]["gradients"], strict=True):
+        assert (gradient - expected).norm() <= 1e-4 * expected.norm()
+    assert ours.losses == pytest.approx(stock[case]["losses"], abs=1e-5)
+
+
+def test_groups_with_no_signal_are_skipped_unless_there_is_a_kl_term(tmp_path):
+    def skipped(options):
+        history = run_ours(tmp_path, options)[1].state.log_history
+        return sum(entry.get("skipped_ratio", 0) for entry in history) / 2
+
+    assert skipped({}) >= 0.25
+    assert skipped({"beta": 0.1}) == 0
+
+
+@pytest.mark.parametrize(("gap", "weight"), [(0.5, 1.6487), (2.0, 3.0)])
+def test_a_sampler_gap_is_recorded_and_corrected_with_a_truncated_weight(gap, weight, stock, tmp_path):
+    class OffEngine:
+        def __init__(self, model):
+            self.model = model
+
+        @torch.no_grad()
+        def generate(self, prompts, sampling):
+            completions = []
+            for prompt, ids in zip(prompts, fixed_completions(prompts), strict=True):
+                logprobs = self.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
+                completions.append(Completion(ids, (logprobs[range(len(ids)), ids] - gap).tolist()))
+            return completions
+
+    ours, trainer = run_ours(tmp_path, {"max_steps": 1}, OffEngine)
+    expected = weight * stock["dapo"]["gradients"][0]
+    assert (ours.gradients[0] - expected).norm() <= 1e-3 * expected.norm()
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] == pytest.approx(gap, abs=1e-4)
