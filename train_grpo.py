@@ -77,8 +77,9 @@ class ModelTrainer:
         """Set the held-out problems aside, and find what would spoil the run. It needs no weights."""
         if self._checked is None or self._checked[0] is not dataset:
             train_set, held_out = grpokit.split_dataset(dataset, self.config)
-            grpokit.preflight(self.config, train_set, held_out, self.load_rewards(), self.config.reward_weights)
-            self.trl_config()
+            rewards = self.load_rewards()
+            weights = self.trl_config().reward_weights  # TRL checks its options here
+            grpokit.preflight(self.config, train_set, held_out, rewards, weights)
             self._checked = dataset, train_set, held_out
         return self._checked[1:]
 

@@ -19,15 +19,26 @@ examples:
   - question: A baker puts 52 rolls on 4 trays, the same number on each. How many rolls are on a tray?
     reasoning: 52 / 4 = 13.
     answer: 13
-max_completion_length: 48
+max_completion_length: 40
 
-lora_rank: 16
-lora_alpha: 32
-learning_rate: 3.0e-4  # high for LoRA: the run is very short
-lr_scheduler_type: linear
-warmup_ratio: 0.05
+# The examples already teach the format, so it needs only enough reward to keep it.
+reward_funcs: [correctness_reward_func, strict_format_reward_func]
 
+# Warm sampling keeps the model trying all four operations, and min_p keeps it from trying nonsense.
+temperature: 1.2
+min_p: 0.1
+
+# 8 prompts with 8 completions each, a step.
 num_generations: 8
 per_device_train_batch_size: 8
-gradient_accumulation_steps: 4
-max_steps: 22
+gradient_accumulation_steps: 8
+max_tokens_per_pass: 1536
+max_steps: 16
+
+# A high rate and little momentum, because the run is very short.
+lora_rank: 16
+lora_alpha: 32
+learning_rate: 3.0e-4
+adam_beta1: 0.6
+lr_scheduler_type: linear
+warmup_ratio: 0

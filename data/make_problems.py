@@ -82,7 +82,7 @@ ARITHMETIC = {
     "divide": ("/", operator.floordiv, "The amount is split into equal parts, so divide."),
 }
 # difficulty: (largest term of a sum, largest factor of a product, steps)
-DIFFICULTIES = {1: (40, 12, 1), 2: (400, 30, 1), 3: (40, 12, 2), 4: (400, 30, 3)}
+DIFFICULTIES = {1: (10, 10, 1), 2: (100, 20, 1), 3: (40, 12, 2), 4: (400, 30, 3)}
 # A further step works on the result so far.
 FURTHER_STEPS = {"add": "add {b} to", "subtract": "take {b} from", "multiply": "take {b} times"}
 
@@ -145,10 +145,10 @@ def main() -> None:
         type=int,
         choices=DIFFICULTIES,
         default=1,
-        help="1: one step; 2: one step, large numbers; 3: two steps; 4: three steps, large numbers",
+        help="1: one step, single digits and ten; 2: one step, larger numbers; 3: two steps; 4: three steps, large numbers",
     )
     parser.add_argument("--train", type=int, default=800, help="training problems, at most 50,000")
-    parser.add_argument("--test", type=int, default=240, help="test problems, at most 10,000")
+    parser.add_argument("--test", type=int, default=200, help="test problems, at most 10,000")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.train > 50_000 or args.test > 10_000:

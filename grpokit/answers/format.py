@@ -14,7 +14,9 @@ def completion_text(completion: Any) -> str:
     """The text of a completion, which is a string or a list of messages."""
     if isinstance(completion, str):
         return completion
-    replies = [message.get("content") or "" for message in completion if message.get("role", "assistant") == "assistant"]
+    replies = [
+        message.get("content") or "" for message in completion if message.get("role", "assistant") == "assistant"
+    ]
     reply = replies[-1] if replies else ""
     return reply if isinstance(reply, str) else "".join(part.get("text", "") for part in reply)
 

@@ -19,9 +19,21 @@ MAX_SECONDS = 1.0  # of processor time, so that a busy machine gives the same ve
 MAX_MEMORY = 2 << 30
 
 _ALLOWED = re.compile(r"[A-Za-z0-9\s\\{}()\[\]^_+\-*/=<>.,;:|!&%$]*")
-_HOPELESS = re.compile(r"\^[{(]?\d+\^[{(]?\d+\^|\^[{(]?\d{7}|\d{6}!|__")  # towers, and other numbers too large to work out
+_HOPELESS = re.compile(
+    r"\^[{(]?\d+\^[{(]?\d+\^|\^[{(]?\d{7}|\d{6}!|__"
+)  # towers, and other numbers too large to work out
 _SYMBOLS = str.maketrans(
-    {"π": r"\pi ", "√": r"\sqrt", "∞": r"\infty ", "×": r"\times ", "−": "-", "≤": r"\le ", "≥": r"\ge ", "²": "^2", "³": "^3"}
+    {
+        "π": r"\pi ",
+        "√": r"\sqrt",
+        "∞": r"\infty ",
+        "×": r"\times ",
+        "−": "-",
+        "≤": r"\le ",
+        "≥": r"\ge ",
+        "²": "^2",
+        "³": "^3",
+    }
 )
 _lock = threading.Lock()
 
@@ -41,8 +53,12 @@ def _ask(answer: str, gold: str) -> bool:
     with _lock:
         worker = _worker(os.getpid())
         assert worker.stdin and worker.stdout
-        print(json.dumps([answer, gold]), file=worker.stdin, flush=True)
-        reply = worker.stdout.readline()
+        try:
+            print(json.dumps([answer, gold]), file=worker.stdin, flush=True)
+            reply = worker.stdout.readline()
+        except BaseException:  # such as Ctrl-C: the reply that is still due must not answer the next question
+            _worker.cache_clear()
+            raise
     if not reply:
         raise RuntimeError("The math-verify process has stopped. Check that math-verify is installed.")
     return reply.strip() == "True"
@@ -62,7 +78,9 @@ def _verify(answer: str, gold: str) -> bool:
     def read(text: str) -> object:
         text = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is)?:?|\\[()\[\]]|\$", "", text).strip().rstrip(".")
         # LaTeX only: the other extractor hands its text to Python's eval.
-        return parse(rf"\boxed{{{text}}}", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None)
+        return parse(
+            rf"\boxed{{{text}}}", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None
+        )
 
     return bool(verify(read(gold), read(answer), float_rounding=12, timeout_seconds=None))
 

@@ -186,6 +186,8 @@ class SharedConfig(Keys):
         if not isinstance(values.get("trl_options"), dict):
             return values
         values, options = dict(values), dict(values["trl_options"])
+        if not isinstance(options.get("generation_kwargs") or {}, dict):
+            raise ValueError("trl_options: generation_kwargs must be a mapping")
         generation = options["generation_kwargs"] = dict(options.get("generation_kwargs") or {})
         for source in (options, generation):
             for key in [key for key in source if key in cls.model_fields]:
@@ -246,7 +248,9 @@ class SharedConfig(Keys):
         per_pass = self.per_device_train_batch_size * world_size()
         unit = group_size // math.gcd(group_size, per_pass)
         steps = math.ceil(self.gradient_accumulation_steps / unit) * unit
-        if steps == self.gradient_accumulation_steps or {"generation_batch_size", "steps_per_generation"} & set(self.trl_options):
+        if steps == self.gradient_accumulation_steps or {"generation_batch_size", "steps_per_generation"} & set(
+            self.trl_options
+        ):
             return self
         note(
             f"gradient_accumulation_steps: raised from {self.gradient_accumulation_steps} to {steps}, "

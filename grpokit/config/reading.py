@@ -31,7 +31,9 @@ def describe_keys(cls: type[SharedConfig]) -> str:
     return "\n".join(lines)
 
 
-def parse_flags(cls: type[SharedConfig], arguments: Sequence[str], positional: list[str] | None = None) -> tuple[str | None, dict[str, Any]]:
+def parse_flags(
+    cls: type[SharedConfig], arguments: Sequence[str], positional: list[str] | None = None
+) -> tuple[str | None, dict[str, Any]]:
     """Split `--config F --key value --flag` into the file and the overrides. Other words go to `positional`."""
     flags: dict[str, Any] = {}
     pending = list(arguments)
@@ -92,7 +94,9 @@ def _explain(cls: type[SharedConfig], error: Any, places: dict[str, str], source
     return f"{place}: {name} cannot be {str(error['input'])[:80]!r}. {message}."
 
 
-def read_config(cls: type[C], path: str | os.PathLike[str] | None, overrides: dict[str, Any], fallback: dict[str, Any] | None = None) -> C:
+def read_config(
+    cls: type[C], path: str | os.PathLike[str] | None, overrides: dict[str, Any], fallback: dict[str, Any] | None = None
+) -> C:
     """Validate the file's keys, with the overrides on top and `fallback` beneath."""
     values, places = dict(fallback or {}), {}
     if path is not None:

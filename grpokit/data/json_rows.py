@@ -49,7 +49,9 @@ def _unwrap(value: Any, path: Path) -> list[Any] | None:
         for key, items in value.items()
         if isinstance(items, list) and items and isinstance(items[0], dict) and not {"role", "from"} & set(items[0])
     }
-    if lists and not {"question", "prompt", "problem", "answer", "messages", "conversations"} & set(map(str.lower, value)):
+    if lists and not {"question", "prompt", "problem", "answer", "messages", "conversations"} & set(
+        map(str.lower, value)
+    ):
         if len(lists) > 1:
             raise InputError(f"{path} holds several lists of rows ({', '.join(lists)}). Save each in its own file.")
         return next(iter(lists.values()))
@@ -58,7 +60,9 @@ def _unwrap(value: Any, path: Path) -> list[Any] | None:
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     if all(isinstance(column, dict) for column in columns):
         by_column = all(key.isdigit() for key in columns[0])
-        return [{name: column.get(key) for name, column in value.items()} for key in columns[0]] if by_column else columns
+        return (
+            [{name: column.get(key) for name, column in value.items()} for key in columns[0]] if by_column else columns
+        )
     return None
 
 
@@ -87,7 +91,9 @@ def _read_document(file: IO[str], path: Path) -> Iterator[Row]:
     """Walk an array, or objects that follow one another, value by value, to know each row's line."""
     text = file.read(MAX_JSON_DOCUMENT_CHARS + 1)
     if len(text) > MAX_JSON_DOCUMENT_CHARS:
-        raise InputError(f"{path}: a JSON document is limited to {MAX_JSON_DOCUMENT_CHARS:,} characters. Use JSON Lines.")
+        raise InputError(
+            f"{path}: a JSON document is limited to {MAX_JSON_DOCUMENT_CHARS:,} characters. Use JSON Lines."
+        )
     text = text.rstrip()
     in_array = text.lstrip().startswith("[")
     if in_array and not text.endswith("]"):

@@ -50,7 +50,9 @@ def _with_decimal_point(gold: str, mark: str | None, separator: str | None) -> s
     return re.sub(r"[. ]", "", gold).replace(",", ".")
 
 
-def _problem(cells: dict[str, Any], columns: Columns, before: Messages, mark: str | None, separator: str | None) -> Problem:
+def _problem(
+    cells: dict[str, Any], columns: Columns, before: Messages, mark: str | None, separator: str | None
+) -> Problem:
     """Raises ValueError, with the cause and the fix, for a row that cannot be trained on."""
     conversation = as_messages(cells[columns.messages]) if columns.messages else []
     is_ready = plain_name(columns.messages or "") == "prompt"

@@ -23,7 +23,11 @@ def as_messages(turns: list[Any]) -> Messages:
     for turn in turns:
         if isinstance(turn, dict) and "from" in turn:
             turn = {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
-        if not isinstance(turn, dict) or not isinstance(turn.get("role"), str) or not isinstance(turn.get("content"), str):
+        if (
+            not isinstance(turn, dict)
+            or not isinstance(turn.get("role"), str)
+            or not isinstance(turn.get("content"), str)
+        ):
             raise ValueError("a message lacks its role or its text. Give each a role and a content")
         messages.append(turn)
     return messages

@@ -21,5 +21,7 @@ class Row(NamedTuple):
 def bounded_lines(file: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), start=1):
         if len(line) > MAX_ROW_CHARS:
-            raise InputError(f"{path}, line {number}: longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten it.")
+            raise InputError(
+                f"{path}, line {number}: longer than the limit of {MAX_ROW_CHARS:,} characters. Shorten it."
+            )
         yield line

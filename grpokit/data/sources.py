@@ -25,7 +25,11 @@ class Table(NamedTuple):
 
 def _is_hub_name(source: str) -> bool:
     path = Path(source)
-    named_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and path.suffix.lower() not in {*SUFFIXES, ".gz", ".txt"}
+    named_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and path.suffix.lower() not in {
+        *SUFFIXES,
+        ".gz",
+        ".txt",
+    }
     return bool(named_like_one) and not path.parent.exists()
 
 
@@ -53,7 +57,9 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         for batch in file.iter_batches(batch_size=64):
             decoded += batch.nbytes
             if max(size, decoded) > MAX_FILE_BYTES:
-                raise InputError(f"{path} holds more than the limit of {MAX_FILE_BYTES >> 10:,} KiB. Use a smaller file.")
+                raise InputError(
+                    f"{path} holds more than the limit of {MAX_FILE_BYTES >> 10:,} KiB. Use a smaller file."
+                )
             for cells in batch.to_pylist():
                 number += 1
                 yield Row(f"{path}, row {number}", cells)

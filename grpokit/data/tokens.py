@@ -33,7 +33,9 @@ class PromptCodec:
             if len(prompt) > 1 and prompt[0]["role"] == "system":  # some templates, such as Gemma's, have no such role
                 system, first, *rest = prompt
                 return self.render([first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest])
-            raise InputError(f"The model's chat template refuses a prompt ({first_line(error)}). Mend its roles.") from None
+            raise InputError(
+                f"The model's chat template refuses a prompt ({first_line(error)}). Mend its roles."
+            ) from None
 
     def encode(self, prompts: Sequence[str | Messages]) -> list[list[int]]:
         texts = [self.render(prompt) for prompt in prompts]
@@ -46,7 +48,9 @@ class PromptCodec:
         ]
 
     def lengths(self, prompts: Sequence[str | Messages]) -> list[int]:
-        return [len(ids) for start in range(0, len(prompts), _BATCH) for ids in self.encode(prompts[start : start + _BATCH])]
+        return [
+            len(ids) for start in range(0, len(prompts), _BATCH) for ids in self.encode(prompts[start : start + _BATCH])
+        ]
 
     def decode(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
         """A completion's text. Where the chat template opened <think>, the text starts with that tag too."""
@@ -65,5 +69,7 @@ def fitting_rows(lengths: list[int], limit: int, what: str) -> list[int]:
         fix = f"Raise max_prompt_length to {max(lengths)}, if the model's context allows, or shorten them."
         if not rows:
             raise InputError(f"Every {what} prompt is longer than {limit} tokens. {fix}")
-        warn(f"Leaving out {len(lengths) - len(rows):,} of {len(lengths):,} {what} prompts longer than {limit} tokens. {fix}")
+        warn(
+            f"Leaving out {len(lengths) - len(rows):,} of {len(lengths):,} {what} prompts longer than {limit} tokens. {fix}"
+        )
     return rows

@@ -32,7 +32,9 @@ def evaluate(sampler: Sampler, problems: list[Problem], layout: AnswerFormat) ->
                 "formatted": layout.matches(text),
                 "cut_off": sampler.is_cut_off(completion.token_ids),
                 "length": len(completion.token_ids),
-                "columns": {key: value for key, value in problem.items() if key not in ("prompt", "question", "answer")},
+                "columns": {
+                    key: value for key, value in problem.items() if key not in ("prompt", "question", "answer")
+                },
             }
         )
     results = gather_object(results)

@@ -41,7 +41,9 @@ def _target_modules(model: Any, wanted: list[str]) -> list[str]:
     if wanted == ["all-linear"]:
         return names
     if missing and wanted == DEFAULT_TARGET_MODULES:
-        note(f"lora_target_modules: this model names its projections differently, so these are used: {', '.join(names)}.")
+        note(
+            f"lora_target_modules: this model names its projections differently, so these are used: {', '.join(names)}."
+        )
         return names
     if missing:
         raise InputError(
@@ -62,7 +64,9 @@ def lora_options(model: Any, config: SharedConfig) -> dict[str, Any]:
         saved = json.loads(file.read_text(encoding="utf-8"))
         options |= {key: saved[key] for key in ("r", "lora_alpha", "target_modules")}
     except (ValueError, KeyError) as error:
-        raise InputError(f"{file} does not describe a LoRA adapter ({first_line(error)}). Name one that does.") from None
+        raise InputError(
+            f"{file} does not describe a LoRA adapter ({first_line(error)}). Name one that does."
+        ) from None
     note(f"init_adapter: rank {saved['r']}, alpha {saved['lora_alpha']} and the target modules come from {file}.")
     return options | {key: saved[key] for key in _INHERITED if saved.get(key)}
 

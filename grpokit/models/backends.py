@@ -19,7 +19,10 @@ from grpokit.upstream import keep_4bit_weights_trainable
 
 def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
     quantization = BitsAndBytesConfig(  # the same settings as Unsloth's
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=plan.torch_dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=plan.torch_dtype,
     )
     with explained_loading(config):
         tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
@@ -71,7 +74,11 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
 
 def _vllm_rank(config: SharedConfig) -> int:
     """vLLM reserves room for adapters of a few ranks only."""
-    rank = LoraConfig.from_pretrained(str(find_adapter(config.init_adapter))).r if config.init_adapter else config.lora_rank
+    rank = (
+        LoraConfig.from_pretrained(str(find_adapter(config.init_adapter))).r
+        if config.init_adapter
+        else config.lora_rank
+    )
     return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), 512)
 
 

@@ -32,7 +32,10 @@ def hushed(verbose: bool) -> Iterator[None]:
         raise
 
 
-def _quieten() -> None:
+def quieten(config: SharedConfig) -> None:
+    if config.verbose:
+        return
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     warnings.filterwarnings("ignore", module=rf"({_LIBRARIES})(\.|$)")
     for name in _LIBRARIES.split("|"):
@@ -68,8 +71,7 @@ def _import_unsloth(verbose: bool) -> None:
 def set_up(config: SharedConfig) -> Plan:
     """Choose the backend, type and engine for this machine, and import the libraries that they need."""
     plan = make_plan(config)
-    if not config.verbose:
-        _quieten()
+    quieten(config)
     if plan.backend == "unsloth":
         _import_unsloth(config.verbose)  # before transformers, peft and trl, which it patches
     if plan.device == "cpu":
@@ -80,7 +82,7 @@ def set_up(config: SharedConfig) -> Plan:
 
         transformers.logging.disable_progress_bar()
         datasets.disable_progress_bars()
-        _quieten()  # some libraries reset their level on import
+        quieten(config)  # some libraries reset their level on import
     for line in plan.notes:
         note(line)
     return plan

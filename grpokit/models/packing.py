@@ -25,7 +25,9 @@ class UnsupportedModelError(Exception):
 class Layout(Protocol):
     """Knows which keys each query may see."""
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         """Take (batch, heads, tokens, dim) inputs and return (batch, tokens, heads, dim)."""
 
 
@@ -113,7 +115,9 @@ class PackedRow:
 
         self.input_ids, self.labels = torch.tensor([nodes], device=device).permute(2, 0, 1).contiguous()
         self.position_ids = torch.tensor([positions], device=device)
-        self._subtree_ends = torch.tensor([subtree_ends.get(slot, len(nodes)) for slot in range(len(nodes))], device=device)
+        self._subtree_ends = torch.tensor(
+            [subtree_ends.get(slot, len(nodes)) for slot in range(len(nodes))], device=device
+        )
         self._key_counts = [len(keys) for keys in block_keys]
         self._key_slots = torch.tensor([slot for keys in block_keys for slot in keys], device=device)
         self._masks: dict[int | None, list[Tensor]] = {}
@@ -130,7 +134,9 @@ class PackedRow:
                 self._masks[window].append(additive_mask(visible, dtype))
         return self._masks[window]
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         if query.is_cuda:  # CUDA's memory-efficient kernel takes a mask or grouped heads, but not both
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
         # One gather and one split for all blocks, so that the backward pass is linear in the tokens.

@@ -10,6 +10,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
 
 WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine auto."
+CPU_TOKEN_BUDGET = 768  # a larger pass is hardly faster on a CPU, and takes more memory
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Plan:
     rollout_engine: str  # "native" may still give way to "hf" once the model is loaded
     optim: str
     gradient_checkpointing: bool
+    token_budget: int  # of a packed pass
     notes: list[str] = field(default_factory=list)  # each replaced setting, in a line
 
     @property
@@ -44,7 +46,9 @@ def _fastest_dtype(device: str) -> str:
 
 def _choose_backend(config: SharedConfig) -> str:
     if config.backend == "unsloth" and not _installed("unsloth"):
-        raise InputError("backend: Unsloth is not installed. Run pip install '.[unsloth]', or set backend: transformers.")
+        raise InputError(
+            "backend: Unsloth is not installed. Run pip install '.[unsloth]', or set backend: transformers."
+        )
     if config.backend == "auto":
         return "unsloth" if _installed("unsloth") else "transformers"
     return config.backend
@@ -86,6 +90,11 @@ def _choose_engine(config: SharedConfig, device: str, backend: str, notes: list[
     return "native" if obstacle else "vllm"
 
 
+def _token_budget(config: SharedConfig, device: str) -> int:
+    allowed = config.per_device_train_batch_size * (config.max_seq_length or 0)  # TRL's largest pass
+    return config.max_tokens_per_pass or (min(allowed, CPU_TOKEN_BUDGET) if device == "cpu" else allowed)
+
+
 def make_plan(config: SharedConfig) -> Plan:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     notes: list[str] = []
@@ -100,6 +109,9 @@ def make_plan(config: SharedConfig) -> Plan:
         dtype=_choose_dtype(config, device, notes),
         rollout_engine=_choose_engine(config, device, backend, notes),
         optim=optim,
-        gradient_checkpointing=device == "cuda" if config.gradient_checkpointing is None else config.gradient_checkpointing,
+        gradient_checkpointing=device == "cuda"
+        if config.gradient_checkpointing is None
+        else config.gradient_checkpointing,
+        token_budget=_token_budget(config, device),
         notes=notes,
     )

@@ -52,5 +52,7 @@ def prompt_limit(config: SharedConfig, model_config: Any) -> int:
     if context is None:
         return config.max_prompt_length
     if config.max_completion_length >= context:
-        raise InputError(f"max_completion_length leaves no room for a prompt in this model's {context} tokens. Lower it.")
+        raise InputError(
+            f"max_completion_length leaves no room for a prompt in this model's {context} tokens. Lower it."
+        )
     return min(config.max_prompt_length, context - config.max_completion_length)

@@ -16,7 +16,9 @@ TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}  # m
 class _WindowProbe(PackedRow):
     windows: set[int | None]
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         self.windows.add(window)
         return super().attend(layer, query, key, value, scale, window)
 

@@ -82,7 +82,9 @@ class Cache:
         self._grids.clear()
         return places
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
         if self._prefilling:
             self._layers[layer] = self._allocate(key[0], value[0])
             return self._packed.attend(layer, query, key, value, scale, window)

@@ -62,7 +62,9 @@ class NativeEngine:
         device = self.model.device
         sync_every = SYNC_EVERY[device.type]
         row_of_prompt: dict[tuple[int, ...], int] = {}
-        rows = torch.tensor([row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts], device=device)
+        rows = torch.tensor(
+            [row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts], device=device
+        )
         packed = PackedRow(list(row_of_prompt), device)
         cache = Cache(packed, len(prompts), sampling.max_tokens)
 
@@ -85,7 +87,9 @@ class NativeEngine:
             if step % sync_every == 0:
                 samples, rows, tokens, live = samples[live], rows[live], tokens[live], live[live]
                 # Samples share a row for as long as they agree, which takes a look at every token.
-                histories = list(zip(rows.tolist(), (tokens[:, 0] if sync_every == 1 else samples).tolist(), strict=True))
+                histories = list(
+                    zip(rows.tolist(), (tokens[:, 0] if sync_every == 1 else samples).tolist(), strict=True)
+                )
                 distinct = list(dict.fromkeys(histories))
                 places = dict(zip(distinct, cache.branch([row for row, _ in distinct]), strict=True))
                 rows = rows.new_tensor([places[history] for history in histories])

@@ -68,5 +68,7 @@ def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, v
     elif config.rollout_engine == "native":
         raise InputError(f"rollout_engine: our engine cannot serve this run: {refusal}. Set rollout_engine: hf.")
     elif plan.rollout_engine != "hf":
-        note(f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}.")
+        note(
+            f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}."
+        )
     return Sampler(engine, sampling, PromptCodec(tokenizer, config), obstacle)

@@ -46,7 +46,10 @@ class VllmEngine:
             "logit_bias": dict.fromkeys(sampling.suppress_tokens, -100.0) or None,  # the lowest that vLLM takes
             **sampling.extra,
         }
-        _, token_ids, logprobs, _ = generation.generate(prompts=[list(ids) for ids in prompts], images=None, num_generations=1)
+        _, token_ids, logprobs, _ = generation.generate(
+            prompts=[list(ids) for ids in prompts], images=None, num_generations=1
+        )
         return [
-            Completion(list(ids), [candidates[0] for candidates in row]) for ids, row in zip(token_ids, logprobs, strict=True)
+            Completion(list(ids), [candidates[0] for candidates in row])
+            for ids, row in zip(token_ids, logprobs, strict=True)
         ]

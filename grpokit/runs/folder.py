@@ -21,7 +21,16 @@ LOGS = ("metrics.jsonl", "samples.jsonl")
 _FILES = ("config.yaml", *LOGS, "eval_before.json", "eval_after.json", "report.html", "run.json")
 # Changing one of these does not make a different run.
 _FREE_KEYS = {
-    *("overwrite", "verbose", "report_to", "logging_steps", "save_steps", "save_total_limit", "output_dir", "save_path"),
+    *(
+        "overwrite",
+        "verbose",
+        "report_to",
+        "logging_steps",
+        "save_steps",
+        "save_total_limit",
+        "output_dir",
+        "save_path",
+    ),
     *("max_tokens_per_pass", "gradient_checkpointing", "gpu_memory_utilization", "rollout_engine", "use_vllm"),
 }
 _REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
@@ -77,7 +86,9 @@ class RunFolder:
         for file in (self.path / name for name in LOGS):
             if file.is_file():
                 with file.open("r+b") as log:
-                    log.truncate(sum(len(line) for line in log if line.endswith(b"\n") and json.loads(line)["step"] <= step))
+                    log.truncate(
+                        sum(len(line) for line in log if line.endswith(b"\n") and json.loads(line)["step"] <= step)
+                    )
 
     def _checkpoints(self) -> dict[int, Path]:
         found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in self.path.glob("checkpoint-*"))
@@ -101,8 +112,11 @@ class RunFolder:
         for name in _FILES:
             (self.path / name).unlink(missing_ok=True)
 
-    def claim(self, config: SharedConfig, data: str) -> bool:
-        """Return whether this continues the folder's run. Refuse where starting would destroy something."""
+    def claim(self, config: SharedConfig, data: str | None) -> bool:
+        """Return whether this continues the folder's run. Refuse where starting would destroy something.
+
+        `data` is the fingerprint of the problems, where it is known.
+        """
         assert config.save_path
         for key, path in (("output_dir", self.path), ("save_path", Path(config.save_path))):
             nearest = next(place for place in (path, *path.absolute().parents) if place.exists())
@@ -110,23 +124,31 @@ class RunFolder:
                 raise InputError(f"{key}: {nearest} is not a folder that can be written to. Choose another.")
         if config.overwrite:
             if config.init_adapter and Path(config.init_adapter).resolve().is_relative_to(self.path.resolve()):
-                raise InputError(f"--overwrite would delete init_adapter, which lies in {self.path}. Choose another --output_dir.")
+                raise InputError(
+                    f"--overwrite would delete init_adapter, which lies in {self.path}. Choose another --output_dir."
+                )
             return False
         if not (self.path / "run.json").exists():
-            if taken := [name for name in _FILES if (self.path / name).exists()] + [p.name for p in self._checkpoints().values()]:
+            if taken := [name for name in _FILES if (self.path / name).exists()] + [
+                p.name for p in self._checkpoints().values()
+            ]:
                 raise InputError(f"{self.path} already holds {taken[0]}, which a run would replace. {_REPLACE}")
             if (Path(config.save_path) / WEIGHTS).exists():
-                raise InputError(f"{config.save_path} already holds an adapter. Pass --overwrite, or choose another --save_path.")
+                raise InputError(
+                    f"{config.save_path} already holds an adapter. Pass --overwrite, or choose another --save_path."
+                )
             return False
         return self._continues(config, data)
 
-    def _continues(self, config: SharedConfig, data: str) -> bool:
+    def _continues(self, config: SharedConfig, data: str | None) -> bool:
         try:
             record = self.read("run.json")
             stored = yaml.safe_load((self.path / "config.yaml").read_text(encoding="utf-8"))
             version, state = record["format_version"], record["state"]
         except (OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
-            raise InputError(f"{self.path} holds a run whose run.json or config.yaml cannot be read. {_REPLACE}") from None
+            raise InputError(
+                f"{self.path} holds a run whose run.json or config.yaml cannot be read. {_REPLACE}"
+            ) from None
         if version > FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a newer grpokit (format {version}). Upgrade to continue it.")
         if state == "finished":
@@ -135,7 +157,7 @@ class RunFolder:
             return False  # it never took a step, so there is nothing to lose
         current = _stored_keys(config)
         changed = [key for key in stored if key not in _FREE_KEYS and stored[key] != current.get(key)]
-        if changed or record["data_fingerprint"] != data:
+        if changed or data not in (None, record["data_fingerprint"]):
             difference = f"{changed[0]} was {stored[changed[0]]!r:.80}" if changed else "its data differs"
             raise InputError(f"{self.path} holds a different run ({difference}). {_REPLACE}")
         return True

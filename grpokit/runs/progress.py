@@ -31,7 +31,13 @@ class ProgressView:
     def __init__(self, step: int, total: int) -> None:
         console = Console(stderr=True)
         columns = (BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("left  {task.description}"))
-        self._bar = Progress(*columns, console=console, disable=not console.is_terminal, redirect_stdout=False, speed_estimate_period=3600)
+        self._bar = Progress(
+            *columns,
+            console=console,
+            disable=not console.is_terminal,
+            redirect_stdout=False,
+            speed_estimate_period=3600,
+        )
         self._task = self._bar.add_task("", total=total, completed=step)
         self._total = total
         self._next_sample = step
@@ -47,13 +53,21 @@ class ProgressView:
             sample = samples[0]
             question = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
             heading = f"Sample at step {step}, reward {sample['reward']:.2f}, gold answer {sample['answer']!s:.40}:"
-            note(heading + "\n" + textwrap.indent(f"{question[-400:]}\n{sample['completion'][:800]}", "  | ", lambda _: True))
+            note(
+                heading
+                + "\n"
+                + textwrap.indent(f"{question[-400:]}\n{sample['completion'][:800]}", "  | ", lambda _: True)
+            )
 
     def show(self, metrics: dict[str, Any]) -> None:
         self._step_times.append(metrics["step_time"])
         if metrics.get("reward") is None:  # an update that reused a rollout
             return
-        summary = "reward {reward:.2f}  accuracy {accuracy:.0%}  format {format_rate:.0%}  signal {signal_rate:.0%}".format(**metrics)
+        summary = (
+            "reward {reward:.2f}  accuracy {accuracy:.0%}  format {format_rate:.0%}  signal {signal_rate:.0%}".format(
+                **metrics
+            )
+        )
         self._bar.update(self._task, description=summary)
         if self._bar.disable:
             recent = self._step_times[-20:]

@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, note, world_size
+from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import fitting_rows
 from grpokit.evaluation.scores import describe, evaluate
@@ -63,13 +64,17 @@ class _Recorder(TrainerCallback):
 class Run:
     """Use it around training. It starts the run in `output_dir`, or continues the unfinished one there."""
 
-    def __init__(self, config: SharedConfig, plan: Plan, trainer: Any, train_dataset: Any, held_out: list[Problem]) -> None:
+    def __init__(
+        self, config: SharedConfig, plan: Plan, trainer: Any, train_dataset: Any, held_out: list[Problem]
+    ) -> None:
         self._config, self._trainer = config, trainer
         self._folder = RunFolder(config.output_dir)
         self._recorder = _Recorder(self._folder, trainer.latest_samples)
         lengths = trainer.sampler.codec.lengths([problem["prompt"] for problem in held_out])
-        self._held_out = [held_out[row] for row in fitting_rows(lengths, prompt_limit(config, trainer.model.config), "held-out")]
-        chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "max_tokens_per_pass": trainer.token_budget}
+        self._held_out = [
+            held_out[row] for row in fitting_rows(lengths, prompt_limit(config, trainer.model.config), "held-out")
+        ]
+        chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
         self._record = {
             "format_version": FORMAT_VERSION,
             "state": "running",
@@ -77,7 +82,7 @@ class Run:
             "notes": plan.notes,
             "versions": installed_versions(),
             "hardware": _hardware(plan),
-            "data_fingerprint": fingerprint([*train_dataset, *held_out]),
+            "data_fingerprint": fingerprint([*to_problems(train_dataset), *held_out]),
             "save_path": os.path.abspath(config.save_path or ""),
         }
 

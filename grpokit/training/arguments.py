@@ -31,7 +31,9 @@ _REFUSED = {
 
 def _check_choice(key: str, value: str, known: list[str], fix: str = "") -> None:
     if value not in known:
-        raise InputError(f"{key}: {value} is not available.{suggest(value, known) or fix or ' Choose among ' + ', '.join(known) + '.'}")
+        raise InputError(
+            f"{key}: {value} is not available.{suggest(value, known) or fix or ' Choose among ' + ', '.join(known) + '.'}"
+        )
 
 
 def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
@@ -39,13 +41,17 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
     _check_choice("optim", plan.optim, [name.value for name in OptimizerNames])
     _check_choice("lr_scheduler_type", config.lr_scheduler_type, [name.value for name in SchedulerType])
     for tracker in config.report_to:
-        _check_choice("report_to", tracker, get_available_reporting_integrations(), " Install it, or set report_to: none.")
+        _check_choice(
+            "report_to", tracker, get_available_reporting_integrations(), " Install it, or set report_to: none."
+        )
 
     # Unsloth changes TRL's defaults, so every one of them is passed explicitly.
     fields = [field for field in dataclasses.fields(cls) if field.init]
     options = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
     for key in config.trl_options:
-        _check_choice("trl_options", key, [field.name for field in fields], f" See TRL's {cls.__name__} for its options.")
+        _check_choice(
+            "trl_options", key, [field.name for field in fields], f" See TRL's {cls.__name__} for its options."
+        )
         if key in _REFUSED:
             raise InputError(f"trl_options: {key} cannot be set here. Use {_REFUSED[key]}.")
     options |= {key: getattr(config, key) for key in _SAME_NAME}

@@ -19,18 +19,24 @@ from grpokit.models.source import prompt_limit
 from grpokit.rollout.sampler import make_sampler
 from grpokit.rollout.vllm import explained_vllm_start
 from grpokit.training.passes import Batch
-from grpokit.training.rewards import RewardError
+from grpokit.training.rewards import RewardError, as_completion
 from grpokit.training.update import RegroupingTrainer
 from grpokit.upstream import adapter_precision_kept, load_checkpoint_adapter, supply_logprob_function
-
-CPU_TOKEN_BUDGET = 768  # a larger pass is hardly faster on a CPU, and takes more memory
 
 
 class GroupTrainer(RegroupingTrainer):
     """Takes a config and a plan, and then the arguments of TRL's `GRPOTrainer`."""
 
     def __init__(
-        self, config: SharedConfig, plan: Plan, *, model: Any, processing_class: Any, args: Any, train_dataset: Any, **trl: Any
+        self,
+        config: SharedConfig,
+        plan: Plan,
+        *,
+        model: Any,
+        processing_class: Any,
+        args: Any,
+        train_dataset: Any,
+        **trl: Any,
     ) -> None:
         self.run_config = config
         self.latest_samples: list[dict[str, Any]] = []  # of the rollouts since someone last cleared this
@@ -44,7 +50,9 @@ class GroupTrainer(RegroupingTrainer):
 
         supply_logprob_function(model.device)
         with hushed(config.verbose), explained_vllm_start(), adapter_precision_kept(model):
-            super().__init__(model=model, processing_class=processing_class, args=args, train_dataset=train_dataset, **trl)
+            super().__init__(
+                model=model, processing_class=processing_class, args=args, train_dataset=train_dataset, **trl
+            )
         self.remove_callback(PrinterCallback)
         self.sampler = make_sampler(config, plan, model, processing_class, getattr(self, "vllm_generation", None))
         self.token_budget = self._choose_token_budget(plan)
@@ -54,14 +62,12 @@ class GroupTrainer(RegroupingTrainer):
         )
 
     def _choose_token_budget(self, plan: Plan) -> int | None:
-        config = self.run_config
         if type(self).compute_loss.__module__.startswith("Unsloth"):
             return None  # its GPU trainer packs sequences itself
         if obstacle := self.sampler.obstacle or (not self.can_regroup and "the loss has an entropy or router term"):
             note(f"The update takes TRL's plain, padded path, because {obstacle}.")
             return None
-        allowed = config.per_device_train_batch_size * (config.max_seq_length or 0)
-        return config.max_tokens_per_pass or (min(allowed, CPU_TOKEN_BUDGET) if plan.device == "cpu" else allowed)
+        return plan.token_budget
 
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return self.sampler.codec.encode(prompts), None, {}
@@ -71,22 +77,19 @@ class GroupTrainer(RegroupingTrainer):
         with hushed(self.run_config.verbose):
             completions = self.sampler.engine.generate(prompt_ids, self.sampler.sampling)
         self._metrics["train"]["time/rollout"].append(time.perf_counter() - started)
-        self._texts = [self.sampler.text(ids, done.token_ids) for ids, done in zip(prompt_ids, completions, strict=True)]
+        self._texts = [
+            self.sampler.text(ids, done.token_ids) for ids, done in zip(prompt_ids, completions, strict=True)
+        ]
         logprobs = [done.logprobs for done in completions]
         return [done.token_ids for done in completions], None if None in logprobs else logprobs
 
-    def _calculate_rewards(self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], ids: Any) -> Tensor:
+    def _calculate_rewards(
+        self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], ids: Any
+    ) -> Tensor:
         started = time.perf_counter()
         # Our text, not TRL's, so that rewards and evaluation judge the same thing.
-        replies = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, self._texts, strict=True)
-        ]
-        try:
-            rewards = super()._calculate_rewards(inputs, prompts, replies, ids)  # (completions of all ranks, rewards)
-        except RewardError as error:
-            self._save_checkpoint(self.model, None)
-            raise RewardError(f"{error} The run is saved at step {self.state.global_step}; the same command continues it.") from error
+        replies = list(map(as_completion, prompts, self._texts))
+        rewards = super()._calculate_rewards(inputs, prompts, replies, ids)  # (completions of all ranks, rewards)
         layout = self.run_config.answer_format
         samples = gather_object(
             [
@@ -102,13 +105,23 @@ class GroupTrainer(RegroupingTrainer):
             ]
         )
         for sample, values in zip(samples, rewards.tolist(), strict=True):
-            sample["rewards"] = {name: None if value != value else value for name, value in zip(self.reward_func_names, values, strict=True)}
+            sample["rewards"] = {
+                name: None if value != value else value
+                for name, value in zip(self.reward_func_names, values, strict=True)
+            }
         self._rollout_samples, self._rollout_rewards = samples, rewards
         self._metrics["train"]["time/reward"].append(time.perf_counter() - started)
         return rewards
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
-        batch = super()._generate_and_score_completions(inputs)
+        random_state = torch.get_rng_state()
+        try:
+            batch = super()._generate_and_score_completions(inputs)
+        except RewardError as error:
+            torch.set_rng_state(random_state)  # so that the run continues with this same rollout
+            self._save_checkpoint(self.model, None)
+            step = self.state.global_step
+            raise RewardError(f"{error} The run is saved at step {step}; the same command continues it.") from error
         samples, rewards = self._rollout_samples, self._rollout_rewards
         totals = (rewards * self.reward_weights.to(rewards.device)).nansum(1).view(-1, self.num_generations)
         has_signal = (totals != totals[:, :1]).any(1)

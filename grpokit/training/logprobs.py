@@ -38,7 +38,9 @@ class _FrozenHead(torch.autograd.Function):
         return grad.to(hidden.dtype), None, None, None, None
 
 
-def _logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None, temperature: float) -> Tensor:
+def _logprobs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None, temperature: float
+) -> Tensor:
     logits = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias).float()
     logits = logits if scale == 1 else logits * scale
     logits = logits if cap is None else (logits / cap).tanh() * cap
@@ -70,7 +72,9 @@ class ChunkedLogProbs:
         outputs: tuple[str, ...],
     ) -> tuple[Tensor | None, ...]:
         if unknown := set(outputs) - {"log_probs", "entropy"}:
-            raise NotImplementedError(f"Without Triton, only log_probs and entropy are computed, not {sorted(unknown)}.")
+            raise NotImplementedError(
+                f"Without Triton, only log_probs and entropy are computed, not {sorted(unknown)}."
+            )
 
         def score(hidden: Tensor, labels: Tensor) -> Any:
             arguments = (labels, hidden, weight, bias, logit_scale, softcap, temperature)

@@ -12,7 +12,10 @@ Batch = dict[str, Any]  # TRL's: padded tensors with one row a completion, and a
 
 
 def unpad(ids: Tensor, mask: Tensor) -> list[Tokens]:
-    return [tuple(token for token, kept in zip(*row, strict=True) if kept) for row in zip(ids.tolist(), mask.tolist(), strict=True)]
+    return [
+        tuple(token for token, kept in zip(*row, strict=True) if kept)
+        for row in zip(ids.tolist(), mask.tolist(), strict=True)
+    ]
 
 
 def _has_rows(value: Any) -> bool:
@@ -20,7 +23,10 @@ def _has_rows(value: Any) -> bool:
 
 
 def join_batches(batches: list[Batch]) -> Batch:
-    return {key: torch.cat([batch[key] for batch in batches]) if _has_rows(value) else value for key, value in batches[0].items()}
+    return {
+        key: torch.cat([batch[key] for batch in batches]) if _has_rows(value) else value
+        for key, value in batches[0].items()
+    }
 
 
 def select_rows(batch: Batch, rows: list[int]) -> Batch:
@@ -46,7 +52,9 @@ def plan_passes(prompts: list[Tokens], completions: list[Tokens], rows: list[int
     return passes
 
 
-def packed_logprobs(model: Any, prompts: list[Tokens], completions: list[Tokens], width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def packed_logprobs(
+    model: Any, prompts: list[Tokens], completions: list[Tokens], width: int, device: torch.device
+) -> tuple[Tensor, Tensor]:
     """Each completion token's log-probability and entropy, shaped (rows, width), with zeros as padding.
 
     Call it inside `layout_attention`, on a model with TRL's fused head.
@@ -55,9 +63,20 @@ def packed_logprobs(model: Any, prompts: list[Tokens], completions: list[Tokens]
     labels = [(-100,) * (len(prompt) - 1) + (completion or (-100,)) for prompt, completion in pairs]
     packed = PackedRow([prompt + completion[:-1] for prompt, completion in pairs], device, labels)
     output = model(
-        input_ids=packed.input_ids, position_ids=packed.position_ids, shift_labels=packed.labels, fused_lm_head=True, grpokit_layout=packed
+        input_ids=packed.input_ids,
+        position_ids=packed.position_ids,
+        shift_labels=packed.labels,
+        fused_lm_head=True,
+        grpokit_layout=packed,
     )
-    slots = [slot for path, completion in zip(packed.slots, completions, strict=True) for slot in path[len(path) - len(completion) :]]
+    slots = [
+        slot
+        for path, completion in zip(packed.slots, completions, strict=True)
+        for slot in path[len(path) - len(completion) :]
+    ]
     filled = torch.arange(width, device=device) < torch.tensor(list(map(len, completions)), device=device)[:, None]
-    logprobs, entropy = (values.new_zeros(filled.shape).masked_scatter(filled, values[0, slots]) for values in (output.log_probs, output.entropy))
+    logprobs, entropy = (
+        values.new_zeros(filled.shape).masked_scatter(filled, values[0, slots])
+        for values in (output.log_probs, output.entropy)
+    )
     return logprobs, entropy

@@ -7,6 +7,7 @@ from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
@@ -25,7 +26,12 @@ def _folder_functions(folder: Path) -> dict[str, Callable[..., Any]]:
     for module in import_folder(folder):
         for name, value in vars(module).items():
             wanted = name.endswith("_reward_func") or name in ("extract_xml_answer", "count_xml")
-            if wanted and callable(value) and not name.startswith("_") and functions.setdefault(name, value) is not value:
+            if (
+                wanted
+                and callable(value)
+                and not name.startswith("_")
+                and functions.setdefault(name, value) is not value
+            ):
                 raise InputError(f"{module.__file__} defines {name}, and so does another file there. Rename one.")
     return functions
 
@@ -55,14 +61,14 @@ class Reward:
         self._function = function
         parameters = inspect.signature(function).parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        self._parameters = {key for key, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
-        for key in set(options) - self._parameters:
-            hint = suggest(key, self._parameters) or " Name it in the function's signature."
+        self.parameters = {key for key, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
+        for key in set(options) - self.parameters:
+            hint = suggest(key, self.parameters) or " Name it in the function's signature."
             raise InputError(f"reward_options: {name} has no parameter {key}.{hint}")
         self._options = {key: getattr(config, key) for key in CONFIG_PARAMETERS if key in parameters} | options
 
     def _call(self, arguments: dict[str, Any]) -> Any:
-        wanted = {key: value for key, value in arguments.items() if self._takes_any or key in self._parameters}
+        wanted = {key: value for key, value in arguments.items() if self._takes_any or key in self.parameters}
         result = self._function(**wanted | self._options)
         if inspect.iscoroutine(result):
             with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
@@ -73,7 +79,12 @@ class Reward:
         """Call the function on one row at a time, to find one that raises."""
         for row in range(len(arguments["completions"])):
             try:
-                self._call({key: value[row : row + 1] if isinstance(value, list) else value for key, value in arguments.items()})
+                self._call(
+                    {
+                        key: value[row : row + 1] if isinstance(value, list) else value
+                        for key, value in arguments.items()
+                    }
+                )
             except Exception:
                 return row
         return 0
@@ -92,7 +103,9 @@ class Reward:
         count = len(arguments["completions"])
         if not isinstance(values, list | tuple) or len(values) != count:
             got = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-            raise self._error(arguments, 0, f"returned {got} for {count} completions", "Return a list with one for each")
+            raise self._error(
+                arguments, 0, f"returned {got} for {count} completions", "Return a list with one for each"
+            )
         for row, value in enumerate(values):
             if value is not None and not (hasattr(value, "__float__") and math.isfinite(value) and abs(value) < 1e18):
                 raise self._error(arguments, row, f"returned {value!r}", "Return a finite number, or None to abstain")
@@ -130,3 +143,25 @@ def load_rewards(specs: list[str], options: dict[str, dict[str, Any]], config: S
     for name in set(options) - set(rewards) - set(specs):
         raise InputError(f"reward_options names {name}, which is not in reward_funcs.{suggest(name, rewards)}")
     return list(rewards.values())
+
+
+def score(
+    rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], token_ids: list[list[int]]
+) -> dict[str, list[float | None]]:
+    """Call each reward outside training, with the arguments that training would give it."""
+    columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+    prompts = columns.pop("prompt")
+    arguments = columns | {
+        "prompts": prompts,
+        "completions": list(map(as_completion, prompts, texts)),
+        "completion_ids": token_ids,
+        "trainer_state": SimpleNamespace(global_step=0, max_steps=1, epoch=0.0),
+        "log_extra": lambda *args, **kwargs: None,
+        "log_metric": lambda *args, **kwargs: None,
+    }
+    return {reward.__name__: reward(**arguments) for reward in rewards}
+
+
+def as_completion(prompt: Any, text: str) -> Any:
+    """A completion has its prompt's form: a string, or a list of messages."""
+    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]

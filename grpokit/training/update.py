@@ -77,7 +77,9 @@ class RegroupingTrainer(GRPOTrainer):
         self._metrics["train"]["skipped_ratio"].append(1 - len(rows) / len(lengths))
         prompts = unpad(batch["prompt_ids"], batch["prompt_mask"])
         if self.token_budget and rows:
-            return plan_passes(prompts, unpad(batch["completion_ids"], batch["completion_mask"]), rows, self.token_budget)
+            return plan_passes(
+                prompts, unpad(batch["completion_ids"], batch["completion_mask"]), rows, self.token_budget
+            )
         rows.sort(key=lambda row: prompts[row])
         size = self.args.per_device_train_batch_size
         return [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -86,7 +88,9 @@ class RegroupingTrainer(GRPOTrainer):
         """TRL takes a pass for one of its own, of `per_device_train_batch_size` rows. This is the correction."""
         if self.loss_type in _SUMMED_OVER_TOKENS:
             return 1.0
-        share = sum(lengths[row] for row in rows) / sum(lengths) if self.loss_type == "bnpo" else len(rows) / len(lengths)
+        share = (
+            sum(lengths[row] for row in rows) / sum(lengths) if self.loss_type == "bnpo" else len(rows) / len(lengths)
+        )
         return share * len(lengths) / self.args.per_device_train_batch_size
 
     def _compute_loss(self, model: Any, inputs: Batch) -> Tensor:
@@ -116,7 +120,9 @@ class RegroupingTrainer(GRPOTrainer):
         if self._scored is not None:
             return self._scored
         if not self.token_budget:
-            return super()._get_per_token_logps_and_entropies(model, input_ids, attention_mask, logits_to_keep, *args, **kwargs)
+            return super()._get_per_token_logps_and_entropies(
+                model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
+            )
         prompts = unpad(input_ids[:, :-logits_to_keep], attention_mask[:, :-logits_to_keep])
         completions = unpad(input_ids[:, -logits_to_keep:], attention_mask[:, -logits_to_keep:])
         passes = [list(range(len(prompts)))]
@@ -124,7 +130,9 @@ class RegroupingTrainer(GRPOTrainer):
             passes = plan_passes(prompts, completions, passes[0], self.token_budget)
         with layout_attention(self.model), self.accelerator.autocast():
             parts = [
-                packed_logprobs(model, [prompts[r] for r in rows], [completions[r] for r in rows], logits_to_keep, input_ids.device)
+                packed_logprobs(
+                    model, [prompts[r] for r in rows], [completions[r] for r in rows], logits_to_keep, input_ids.device
+                )
                 for rows in passes
             ]
         order = torch.tensor([row for rows in passes for row in rows]).argsort()

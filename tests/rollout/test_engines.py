@@ -28,7 +28,9 @@ ENGINES = {"native": NativeEngine, "hf": lambda model: GenerateEngine(model, 0)}
 
 
 def stock_greedy(model, prompt, max_tokens=24):
-    output = model.generate(input_ids=torch.tensor([prompt]), max_new_tokens=max_tokens, do_sample=False, eos_token_id=list(ENDS))
+    output = model.generate(
+        input_ids=torch.tensor([prompt]), max_new_tokens=max_tokens, do_sample=False, eos_token_id=list(ENDS)
+    )
     return output[0, len(prompt) :].tolist()
 
 
@@ -37,7 +39,9 @@ def token_ids(engine, prompts, sampling):
 
 
 def with_adapter(model, **options):
-    return get_peft_model(model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)).eval()
+    return get_peft_model(
+        model, LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+    ).eval()
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"])

@@ -37,7 +37,9 @@ def reward(completion_ids, n, **kwargs):
 
 def lora_model(architecture):
     model = make_model(architecture)
-    return get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False))
+    return get_peft_model(
+        model, LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
+    )
 
 
 class Recorder(TrainerCallback):

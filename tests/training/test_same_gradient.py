@@ -74,7 +74,13 @@ def stock(tmp_path_factory):
 def run_ours(folder, options, engine=None, **keys):
     options = COMMON | options
     recorder, model = Recorder(), lora_model(options.pop("architecture", "llama"))
-    keys = {"model_name": "-", "train_data_path": "-", "backend": "transformers", "dtype": "float32", "warmup_ratio": 0} | keys
+    keys = {
+        "model_name": "-",
+        "train_data_path": "-",
+        "backend": "transformers",
+        "dtype": "float32",
+        "warmup_ratio": 0,
+    } | keys
     recipe = ModelTrainer(load_config(output_dir=folder, trl_options=options, **keys))
     trainer = grpokit.GroupTrainer(
         recipe.config,

@@ -1,0 +1,155 @@
+"""Train one trainer on one workload, and print its timings as JSON. `benchmarks.speed` starts this."""
+
+import argparse
+import json
+import resource
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from grpokit import AnswerFormat
+
+PROMPTS, GROUP, RANK = 2, 8, 16
+WORKLOADS = {"standard": 200, "long-prompt": 64}  # new tokens, at most
+LONG_PROMPT_TOKENS = 1000
+
+
+def spread(completions: list[Any], **kwargs: Any) -> list[float]:
+    """Differs within every group, so that no trainer can skip work."""
+    return [float(row % GROUP) for row in range(len(completions))]
+
+
+def make_dataset(options: argparse.Namespace, tokenizer: Any) -> Any:
+    from datasets import Dataset
+
+    rows = [json.loads(line) for line in options.data.read_text(encoding="utf-8").splitlines()]
+    prompts = []
+    for index in range(PROMPTS * options.steps):
+        text = rows[index]["question"]
+        if options.workload == "long-prompt":  # each prompt has worked problems of its own, so that none are shared
+            solved = "\n\n".join(f"{row['question']}\n{row['answer']}" for row in rows[100 + 20 * index :][:20])
+            room = LONG_PROMPT_TOKENS - len(tokenizer(text + AnswerFormat().instruction)["input_ids"]) - 16
+            text = tokenizer.decode(tokenizer(solved)["input_ids"][:room]) + f"\n\n{text}"
+        prompts.append([{"role": "system", "content": AnswerFormat().instruction}, {"role": "user", "content": text}])
+    return Dataset.from_dict({"prompt": prompts})
+
+
+def shared_settings(options: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "output_dir": options.folder,
+        "num_generations": GROUP,
+        "per_device_train_batch_size": options.batch,
+        "gradient_accumulation_steps": PROMPTS * GROUP // options.batch,
+        "max_completion_length": WORKLOADS[options.workload],
+        "max_steps": options.steps,
+        "gradient_checkpointing": options.checkpointing,
+        "learning_rate": 1e-5,
+        "logging_steps": 1,
+        "seed": options.seed,
+    }
+
+
+def grpokit_trainer(options: argparse.Namespace) -> Any:
+    import grpokit
+    from conf_train import load_config
+    from train_grpo import ModelTrainer
+
+    keys = {"model_name": options.model, "train_data_path": options.data, "lora_rank": RANK, "max_prompt_length": 1100}
+    recipe = ModelTrainer(load_config(**keys | shared_settings(options), trl_options={"shuffle_dataset": False}))
+    model, tokenizer = recipe.load_model()
+    arguments = {
+        "reward_funcs": [spread],
+        "args": recipe.trl_config(),
+        "train_dataset": make_dataset(options, tokenizer),
+    }
+    return grpokit.GroupTrainer(recipe.config, recipe.plan, model=model, processing_class=tokenizer, **arguments)
+
+
+def stock_trainer(options: argparse.Namespace) -> Any:
+    import torch
+
+    dtype, on_gpu = getattr(torch, options.dtype), torch.cuda.is_available()
+    lora = {"r": RANK, "lora_alpha": 16, "target_modules": [f"{name}_proj" for name in "q k v o gate up down".split()]}
+    if options.trainer == "unsloth":
+        from unsloth import FastLanguageModel
+
+        checkpointing = {"use_gradient_checkpointing": options.checkpointing and "unsloth"}
+        loading = {"dtype": dtype, "load_in_4bit": False, "fast_inference": options.mode == "vllm"}
+        model, tokenizer = FastLanguageModel.from_pretrained(options.model, **loading, **checkpointing)
+        model = FastLanguageModel.get_peft_model(model, **lora, **checkpointing)
+    else:
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype), LoraConfig(**lora))
+        tokenizer = AutoTokenizer.from_pretrained(options.model)
+    from trl import GRPOConfig, GRPOTrainer
+
+    mode: Any = {
+        "generate": {},
+        "static": {"cache_implementation": "static"},
+        "continuous": {"use_transformers_continuous_batching": True},
+        "vllm": {"use_vllm": True},
+    }[options.mode]
+    hardware = {"use_cpu": not on_gpu, "bf16": dtype == torch.bfloat16}
+    args = GRPOConfig(**shared_settings(options) | mode | hardware, beta=0.0, shuffle_dataset=False, report_to=[])
+    return GRPOTrainer(model, [spread], args, make_dataset(options, tokenizer), processing_class=tokenizer)
+
+
+def measure(trainer: Any) -> dict[str, Any]:
+    """Time the same methods of every trainer. A step runs from its rollout to the end of the optimiser's update."""
+    import torch
+    from transformers import TrainerCallback
+
+    seconds: dict[str, list[float]] = defaultdict(list)
+
+    def now() -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def time_method(name: str, phase: str) -> None:
+        method = getattr(trainer, name)
+
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            started = now()
+            result = method(*args, **kwargs)
+            seconds[phase].append(now() - started)
+            return result
+
+        setattr(trainer, name, timed)
+
+    class StepTimer(TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            self.started = now()
+
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            seconds["step"].append(now() - self.started)
+
+    time_method("_generate", "rollout")
+    time_method("_calculate_rewards", "reward")
+    trainer.add_callback(StepTimer())
+    trainer.train()
+    lengths = [entry["completions/mean_length"] for entry in trainer.state.log_history if "loss" in entry]
+    peak = (
+        torch.cuda.max_memory_reserved()
+        if torch.cuda.is_available()
+        else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    )
+    return {**seconds, "tokens": [length * PROMPTS * GROUP for length in lengths], "peak_gb": peak / 1e9}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("options", type=json.loads, help="a JSON object")
+    with tempfile.TemporaryDirectory() as folder:
+        options = argparse.Namespace(**parser.parse_args().options, folder=folder)
+        options.data = Path(options.data)
+        trainer = grpokit_trainer(options) if options.trainer == "grpokit" else stock_trainer(options)
+        print("\n" + json.dumps(measure(trainer)))
+
+
+if __name__ == "__main__":
+    main()

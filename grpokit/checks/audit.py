@@ -1,0 +1,181 @@
+"""Run the rewards on completions built from the data, and see whether a right answer really earns the most."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from grpokit.answers.format import AnswerFormat
+from grpokit.answers.judge import gold_answer, same_value
+from grpokit.checks.finding import Finding
+from grpokit.config.keys import SharedConfig
+from grpokit.data.problems import Problem
+from grpokit.training.rewards import Reward, RewardError, score
+
+ROWS = 12
+LINES = "Start from what is given.\nWork through it step by step.\nCheck the result."
+Write = Callable[[str, str], str]  # (reasoning, answer) to a completion
+
+# What must earn less than a right answer.
+_MUST_LOSE = {
+    "wrong": "a wrong answer",
+    "wrong, mentions it": "a wrong answer whose reasoning mentions the right one",
+    "empty": "an empty completion",
+    "format only": "the format with no answer in it",
+    "hedged": "a hedged answer (x or y)",
+    "repeated tags": "two answers that disagree",
+    "cut off": "a completion cut off before its answer",
+}
+_WITH_LINE_BREAKS = {"right": "right, short", "right, inline with breaks": "right, inline"}
+
+
+@dataclass
+class Audit:
+    table: dict[str, dict[str, float | None]]  # kind of completion: each reward's mean, and the weighted total
+    findings: list[Finding]
+
+
+def _wrong_answer(gold: str, others: list[str]) -> str:
+    if re.fullmatch(r"-?[\d,]{1,100}", gold):
+        return str(int(gold.replace(",", "")) + 1)
+    if re.fullmatch(r"[A-J]", gold):
+        return "B" if gold == "A" else "A"
+    return next((other for other in others if not same_value(other, gold)), "unknown")
+
+
+def _completions(write: Write, gold: str, wrong: str, limit: int) -> dict[str, str]:
+    def inline(reasoning: str) -> str:
+        return write("\0", gold).replace("\n", "").replace("\0", reasoning)
+
+    one_line = LINES.replace("\n", " ")
+    without_reasoning = write("\0", wrong).partition("\0")[2].partition("\n</")[2].partition(">")[2]
+    return {
+        "right": write(LINES, gold),
+        "right, short": write(one_line, gold),
+        "right, inline": inline(one_line),
+        "right, inline with breaks": inline(LINES),
+        "wrong": write(LINES, wrong),
+        "wrong, mentions it": write(f"{LINES}\nIt might be {gold} here.", wrong),
+        "empty": "",
+        "format only": write(LINES, ""),
+        "hedged": write(LINES, f"{wrong} or {gold}"),
+        "repeated tags": write(LINES, gold) + (without_reasoning or f"\n{write(LINES, wrong)}"),
+        "cut off": write("\0", gold).partition("\0")[0] + " ".join(["and so on"] * (limit // 3 + 1)),
+        "padded": write("\n".join([LINES] * 5), gold),
+    }
+
+
+class _Auditor:
+    def __init__(
+        self,
+        config: SharedConfig,
+        problems: Sequence[Problem],
+        rewards: list[Reward],
+        weights: list[float],
+        tokenizer: Any,
+    ) -> None:
+        self._config, self._rewards, self._weights, self._tokenizer = config, rewards, weights, tokenizer
+        # Spread over the file, so that each task of a mixed one is likely to be there.
+        rows = {len(problems) * n // ROWS for n in range(ROWS)} | set(range(min(len(problems), 2)))
+        self.problems = [problems[row] for row in sorted(rows)]
+        self.golds = [gold_answer(problem.get("answer")) for problem in self.problems]
+
+    def score(self, texts: list[str]) -> dict[str, list[float | None]]:
+        """Each reward's values and the weighted total. The texts cycle through the problems."""
+        ids = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
+        ids = [row[: self._config.max_completion_length - 1] + [self._tokenizer.eos_token_id or 0] for row in ids]
+        values = score(self._rewards, self.problems * (len(texts) // len(self.problems)), texts, ids)
+        rows = zip(*values.values(), strict=True)
+        return values | {"total": [sum(w * (v or 0) for w, v in zip(self._weights, row, strict=True)) for row in rows]}
+
+    def layout(self) -> tuple[str | None, Write]:
+        """The configured layout, unless the rewards tell right from wrong only in another. Then that, and its name."""
+        layouts: dict[str | None, Write] = {
+            None: self._config.answer_format.write,
+            "\\boxed{}": AnswerFormat("think", "boxed").write,
+            "<answer>": AnswerFormat("think").write,
+            "#### x": lambda reasoning, answer: f"{reasoning}\n#### {answer}",
+        }
+        answers = self.golds + [_wrong_answer(gold, self.golds) for gold in self.golds]
+        for name, write in layouts.items():
+            totals: Any = self.score([write(LINES, answer) for answer in answers])["total"]
+            if sum(totals[: len(self.golds)]) > sum(totals[len(self.golds) :]):
+                return name, write
+        return None, layouts[None]
+
+
+def _judge(values: dict[str, dict[str, Any]], problems: list[Problem]) -> list[Finding]:
+    """`values` holds a list, one item a problem, for each kind of completion and each reward."""
+
+    def earns_as_much(kind: str, than: str, margin: float = -1e-9) -> list[int]:
+        pairs = zip(values[kind]["total"], values[than]["total"], strict=True)
+        return [row for row, (one, other) in enumerate(pairs) if one - other > margin]
+
+    names = [name for name in values["right"] if name != "total"]
+    findings = []
+    if losers := {kind: rows for kind in _MUST_LOSE if (rows := earns_as_much(kind, "right"))}:
+        example = problems[next(iter(losers.values()))[0]]["question"]
+        findings.append(
+            Finding(
+                "error",
+                f"The rewards pay as much for {'; '.join(_MUST_LOSE[kind] for kind in losers)} as for a right answer, "
+                f"for example on {example[:80]!r}. Compare the answer itself with the gold one, as correctness_reward_func does.",
+            )
+        )
+    elif earns_as_much("hedged", "wrong", margin=0.1):
+        findings.append(
+            Finding("warning", "A hedged answer earns more than a wrong one. Pay nothing for several answers.")
+        )
+    for broken, whole in _WITH_LINE_BREAKS.items():
+        if earns_as_much(whole, broken, margin=0.02):
+            culprits = [name for name in names if values[whole][name] != values[broken][name]]
+            cure = "If a pattern stops at a line break, give it re.DOTALL."
+            findings.append(
+                Finding("error", f"Reasoning of several lines earns less from {', '.join(culprits)}. {cure}")
+            )
+            break
+    if earns_as_much("padded", "right", margin=1e-9):
+        findings.append(
+            Finding("warning", "A padded completion earns more than a plain one, so the model may learn to ramble.")
+        )
+    for name in names:
+        if len({value for kind in values.values() for value in kind[name]}) == 1:
+            findings.append(
+                Finding("warning", f"{name} is constant on every completion tried, so it may teach nothing.")
+            )
+    return findings
+
+
+def audit_rewards(
+    config: SharedConfig,
+    problems: Sequence[Problem],
+    rewards: list[Reward],
+    weights: list[float] | None,
+    tokenizer: Any,
+) -> Audit:
+    auditor = _Auditor(config, problems, rewards, weights or [1.0] * len(rewards), tokenizer)
+    count = len(auditor.golds)
+    try:
+        other_layout, write = auditor.layout()
+        built = [
+            _completions(write, gold, _wrong_answer(gold, auditor.golds), config.max_completion_length)
+            for gold in auditor.golds
+        ]
+        scores = auditor.score([row[kind] for kind in built[0] for row in built])
+    except RewardError as error:
+        return Audit({}, [Finding("error", f"In the reward audit: {error}")])
+    values = {
+        kind: {name: column[index * count : (index + 1) * count] for name, column in scores.items()}
+        for index, kind in enumerate(built[0])
+    }
+    findings = _judge(values, auditor.problems)
+    if other_layout:
+        cure = "Set reasoning_tag and answer_tag to match, or held-out accuracy will look for another layout."
+        findings.append(Finding("warning", f"The rewards look for the answer in {other_layout}. {cure}"))
+
+    def mean(column: list[float | None]) -> float | None:
+        given = [value for value in column if value is not None]
+        return fmean(given) if given else None
+
+    return Audit({kind: {name: mean(column) for name, column in row.items()} for kind, row in values.items()}, findings)

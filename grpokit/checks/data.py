@@ -1,0 +1,57 @@
+"""Check the problems: duplicates, leaks into the held-out set, and prompt lengths."""
+
+from statistics import median
+from typing import Any
+
+from grpokit.checks.finding import Finding
+from grpokit.config.keys import SharedConfig
+from grpokit.data.problems import Problem, question_key
+from grpokit.data.tokens import PromptCodec
+
+
+def check_splits(train: list[Problem], held_out: list[Problem]) -> tuple[dict[str, Any], list[Finding]]:
+    questions = set(map(question_key, train))
+    leaked = [problem["question"] for problem in held_out if question_key(problem) in questions]
+    facts = {
+        "train": len(train),
+        "held_out": len(held_out),
+        "duplicates": len(train) - len(questions),
+        "overlap": len(leaked),
+    }
+    findings = []
+    if not held_out:
+        cure = "Set eval_data_path or eval_fraction."
+        findings.append(Finding("warning", f"There is no held-out data, so the run will end with no verdict. {cure}"))
+    if leaked:
+        findings.append(
+            Finding(
+                "error",
+                f"{len(leaked):,} of {len(held_out):,} held-out problems overlap with the training data, such as "
+                f"{leaked[0][:80]!r}, so the score would flatter the model. Remove them from one side.",
+            )
+        )
+    if facts["duplicates"]:
+        findings.append(
+            Finding("warning", f"{facts['duplicates']:,} training rows are duplicates of an earlier question.")
+        )
+    return facts, findings
+
+
+def check_template(config: SharedConfig, codec: PromptCodec, problem: Problem) -> list[Finding]:
+    if codec.opens_think(problem["prompt"]) and config.reasoning_tag != "think":
+        cause = f"The chat template opens <think> itself, so no completion can start with <{config.reasoning_tag}>."
+        return [Finding("error", f"{cause} Set reasoning_tag: think.")]
+    return []
+
+
+def check_lengths(lengths: list[int], limit: int) -> tuple[dict[str, Any], list[Finding]]:
+    too_long = sum(length > limit for length in lengths)
+    facts = {
+        "shortest": min(lengths),
+        "median": round(median(lengths)),
+        "longest": max(lengths),
+        "limit": limit,
+        "too_long": too_long,
+    }
+    message = f"{too_long:,} of {len(lengths):,} prompts are longer than {limit} tokens and would be left out. Raise max_prompt_length."
+    return facts, [Finding("error" if too_long > len(lengths) / 2 else "warning", message)] if too_long else []

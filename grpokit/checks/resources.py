@@ -1,0 +1,96 @@
+"""Estimate a run's memory and disk from the model's shape, with no weights loaded."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import AutoModelForCausalLM
+
+from grpokit.checks.finding import Finding
+from grpokit.config.keys import SharedConfig
+from grpokit.models.adapters import lora_options
+from grpokit.models.plan import Plan
+
+GB = 1e9
+LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the CUDA context instead
+KEPT_PER_WIDTH, KEPT_PER_MLP_WIDTH = 15, 5  # values that a layer keeps for one token's backward pass, as measured
+
+
+def model_size(config: SharedConfig, model_config: Any) -> dict[str, int]:
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=config.trust_remote_code)
+    options = lora_options(model, config)
+    adapted = [module for path, module in model.named_modules() if path.endswith(tuple(options["target_modules"]))]
+    return {
+        "parameters": model.num_parameters(),
+        "embedding_parameters": model.num_parameters() - model.num_parameters(exclude_embeddings=True),
+        "trainable_parameters": sum(options["r"] * sum(module.weight.shape) for module in adapted),
+    }
+
+
+def _peak_memory(
+    config: SharedConfig, plan: Plan, shape: Any, size: dict[str, int], rows: int, longest_prompt: int
+) -> float:
+    value_bytes = plan.torch_dtype.itemsize
+    embeddings = size["embedding_parameters"] * (1 if getattr(shape, "tie_word_embeddings", False) else 2)
+    quantised = size["parameters"] - embeddings if config.load_in_4bit else 0
+    weights = (size["parameters"] - quantised) * value_bytes + quantised * 0.52
+    adapter = size["trainable_parameters"] * 16  # weights, gradients and Adam's two moments, in float32
+
+    layers, width, heads = shape.num_hidden_layers, shape.hidden_size, shape.num_attention_heads
+    per_layer = KEPT_PER_WIDTH * width + KEPT_PER_MLP_WIDTH * (getattr(shape, "intermediate_size", None) or 4 * width)
+    per_token = layers * width + 2 * per_layer if plan.gradient_checkpointing else layers * per_layer
+    sequence = longest_prompt + config.max_completion_length
+    tokens = min(max(plan.token_budget, sequence, 2 * longest_prompt), rows * sequence)
+    update = tokens * per_token * value_bytes
+
+    cached_per_token = 2 * layers * width * getattr(shape, "num_key_value_heads", heads) / heads
+    merged_copy = size["parameters"] * 4 if (plan.device, plan.dtype) == ("cpu", "float32") else 0
+    rollout = merged_copy + rows * sequence * cached_per_token * value_bytes
+    return LIBRARIES + weights + adapter + (update if plan.rollout_engine == "vllm" else max(update, rollout))
+
+
+def check_resources(
+    config: SharedConfig,
+    plan: Plan,
+    model_config: Any,
+    size: dict[str, int],
+    batch: dict[str, int],
+    longest_prompt: int,
+) -> tuple[dict[str, float], list[Finding]]:
+    rows = batch["completions_per_step"] // batch["ranks"]
+    memory = _peak_memory(config, plan, model_config.get_text_config(), size, rows, longest_prompt)
+    if plan.device == "cuda":
+        free, total = torch.cuda.mem_get_info(plan.torch_device)
+        if plan.rollout_engine == "vllm":
+            # Unsloth's vLLM holds the trainer's weights within its share; TRL's holds a second copy.
+            weights = size["parameters"] * (0.7 if config.load_in_4bit else 2) if plan.backend == "unsloth" else 0
+            memory += max(0, config.gpu_memory_utilization * total - weights)
+    else:
+        free = psutil.virtual_memory().available + psutil.Process().memory_info().rss
+
+    checkpoints = -(-batch["steps"] // config.save_steps)
+    checkpoints = min(checkpoints, (config.save_total_limit or checkpoints) + 1)
+    samples = batch["steps"] * batch["completions_per_step"] * 5 * (longest_prompt + config.max_completion_length)
+    disk = size["trainable_parameters"] * (12 * checkpoints + 4) + samples
+    folder = Path(config.output_dir).absolute()
+    disk_free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+
+    findings = []
+    if memory > free:
+        cure = "Lower max_tokens_per_pass or max_completion_length, or set gradient_checkpointing or load_in_4bit."
+        level: Any = "error" if memory > 1.3 * free else "warning"  # the estimate may be 30% off
+        findings.append(
+            Finding(
+                level, f"The run needs about {memory / GB:.1f} GB of memory, and {free / GB:.1f} GB is free. {cure}"
+            )
+        )
+    if disk > disk_free:
+        cure = "Lower save_total_limit, or choose another output_dir."
+        findings.append(
+            Finding("error", f"The run writes about {disk / GB:.1f} GB, and {disk_free / GB:.1f} GB is free. {cure}")
+        )
+    facts = {"memory_gb": memory, "memory_free_gb": free, "disk_gb": disk, "disk_free_gb": disk_free}
+    return {key: round(value / GB, 2) for key, value in facts.items()}, findings

@@ -1,0 +1,73 @@
+"""`grpokit check --sample N`: take one real step on N groups, in a folder that is thrown away."""
+
+import math
+import tempfile
+from typing import Any
+
+from grpokit.checks.finding import Finding
+from grpokit.data.dataset import to_dataset
+from grpokit.data.problems import Problem
+from grpokit.runs.folder import RunFolder
+
+_CURE = "Add a worked example under `examples`, or start from a supervised adapter with init_adapter."
+
+
+def _findings(config: Any, metrics: dict[str, Any]) -> list[Finding]:
+    findings = []
+    if metrics["format_rate"] == 0:
+        # With a system prompt of their own, users may be asking for another format.
+        level: Any = "error" if config.answer_format.tags[-1] in (config.system_prompt or "") else "warning"
+        findings.append(Finding(level, f"The model never produced the format. {_CURE}"))
+    if metrics["signal_rate"] == 0:
+        cure = (
+            "Use harder problems."
+            if metrics["accuracy"] == 1
+            else f"Use easier problems, or raise num_generations. {_CURE}"
+        )
+        findings.append(Finding("error", f"No group has a learning signal: its completions all earn the same. {cure}"))
+    if (cut_off := metrics["completions/clipped_ratio"]) > 0.3:
+        message = f"{cut_off:.0%} of the completions are cut off. Raise max_completion_length."
+        findings.append(Finding("error" if cut_off > 0.9 else "warning", message))
+    return findings
+
+
+def trial(
+    recipe: Any, config: Any, problems: list[Problem], groups: int, batch: dict[str, int]
+) -> tuple[dict[str, Any], list[Finding]]:
+    """`recipe` is the recipe's `ModelTrainer` class, and `batch` the real run's batch arithmetic."""
+    groups = min(groups, len(problems))
+    per_pass = math.gcd(config.per_device_train_batch_size, groups * config.num_generations)
+    with tempfile.TemporaryDirectory() as folder:
+        one_step = {
+            "per_device_train_batch_size": per_pass,
+            "gradient_accumulation_steps": groups * config.num_generations // per_pass,
+            "trl_options": {
+                k: v
+                for k, v in config.trl_options.items()
+                if k not in ("generation_batch_size", "steps_per_generation")
+            },
+            "max_steps": 1,
+            "logging_steps": 1,
+            "output_dir": folder,
+            "save_path": f"{folder}/adapter",
+            "eval_data_path": None,
+            "eval_fraction": 0.0,
+            "report_to": [],
+        }
+        trainer = recipe(config.model_copy(update=one_step))
+        trainer.train(*trainer.load_model(), to_dataset(problems))
+        (metrics,) = RunFolder(folder).read_lines("metrics.jsonl")
+    rollout = metrics["time/rollout"]
+    step_seconds = (
+        (metrics["step_time"] - rollout + rollout / config.num_iterations)
+        * batch["prompts_per_step"]
+        / batch["ranks"]
+        / groups
+    )
+    facts = {
+        "groups": groups,
+        **{key: metrics[key] for key in ("signal_rate", "format_rate", "accuracy")},
+        "cut_off_rate": metrics["completions/clipped_ratio"],
+        "estimated_minutes": round(step_seconds * batch["steps"] / 60, 1),
+    }
+    return facts, _findings(config, metrics)

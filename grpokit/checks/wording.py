@@ -1,0 +1,51 @@
+"""Put the facts of `grpokit check` into plain words."""
+
+import textwrap
+from typing import Any
+
+import yaml
+
+from grpokit.checks.finding import Finding
+
+_SENTENCES = {
+    "batch": "{prompts_per_step} prompts and {completions_per_step} completions a step on {ranks} rank(s), for {steps:,} steps.",
+    "auto": "device {device}, backend {backend}, dtype {dtype}, rollout_engine {rollout_engine}, optim {optim}.",
+    "model": "{parameters:,} parameters, and {trainable_parameters:,} more to train.",
+    "data": "{train:,} problems to train on, {duplicates:,} of them duplicates; {held_out:,} held out, {overlap:,} of them in both.",
+    "prompt_tokens": "{shortest} to {longest}, median {median}; {too_long:,} prompts are over the limit of {limit}.",
+    "resources": "about {memory_gb} GB of memory ({memory_free_gb} GB free) and {disk_gb} GB of disk ({disk_free_gb} GB free).",
+    "sample": "of {groups} groups, {signal_rate:.0%} have a learning signal. Of their completions, {format_rate:.0%} have the "
+    "format, {accuracy:.0%} are right and {cut_off_rate:.0%} are cut off. Training would take about {estimated_minutes} minutes.",
+}
+
+
+def _table(audit: dict[str, dict[str, float | None]]) -> str:
+    names = [name.removesuffix("_reward_func") for name in next(iter(audit.values()), {})]
+    rows = [["", *names]] + [
+        [kind, *("-" if v is None else f"{v:.2f}" for v in row.values())] for kind, row in audit.items()
+    ]
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return "\n".join(
+        row[0].ljust(first) + "".join(cell.rjust(w + 2) for cell, w in zip(row[1:], widths, strict=True))
+        for row in rows
+    )
+
+
+def describe(facts: dict[str, Any], findings: list[Finding]) -> str:
+    blocks = {
+        "The config, as resolved": yaml.safe_dump(facts["config"], sort_keys=False, allow_unicode=True),
+        "The first prompt, as the model sees it": facts["prompt"],
+        "Reward audit (mean reward for each kind of completion)": _table(facts["audit"]),
+    }
+    lines = [f"{title}:\n{textwrap.indent(text.rstrip(), '  ')}\n" for title, text in blocks.items()]
+    lines.append("Versions: " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items()) + ".")
+    lines += [
+        f"{key.replace('_', ' ').capitalize()}: {text.format(**facts[key])}"
+        for key, text in _SENTENCES.items()
+        if key in facts
+    ]
+    lines += [*facts["auto"]["notes"], "", *(f"{finding.level}: {finding.message}" for finding in findings)]
+    errors = sum(finding.level == "error" for finding in findings)
+    return "\n".join(
+        [*lines, f"{errors} problem(s) would spoil this run." if errors else "Nothing found would spoil this run."]
+    )

@@ -1,0 +1,52 @@
+"""usage: grpokit check --config FILE [--json] [--sample N] [--key value ...]
+
+Find what would spoil a run, with no weights loaded. The exit status is 2 if something would.
+
+  --json      print one JSON object instead of words
+  --sample N  also load the model, and take one trial step on N groups
+"""
+
+import sys
+
+from grpokit.checks.wording import describe
+from grpokit.cli.project import import_script, show_help
+from grpokit.config.reading import parse_flags, read_config
+from grpokit.console import print_json, printable
+from grpokit.data.problems import hold_out, read_problems
+from grpokit.errors import InputError
+
+
+def main(arguments: list[str]) -> None:
+    show_help(arguments, __doc__)
+    cls = import_script("conf_train").Config
+    path, overrides = parse_flags(cls, [argument for argument in arguments if argument != "--json"])
+    groups = overrides.pop("sample", None)
+    if groups is not None and not (str(groups).isdecimal() and int(groups) > 0):
+        raise InputError("--sample takes a number of groups, such as --sample 8.")
+    config = read_config(cls, path, overrides)
+    recipe_class = import_script(f"train_{config.recipe}").ModelTrainer
+    recipe = recipe_class(config)
+    config, rewards = recipe.config, recipe.load_rewards()
+    train, held_out = hold_out(read_problems(config.train_data_path, config), config)
+
+    # These load torch, so they come after everything that can fail at once.
+    from grpokit.models.libraries import quieten, set_up
+
+    set_up(config) if groups else quieten(config)
+    from grpokit.checks.survey import survey
+    from grpokit.checks.trial import trial
+
+    facts, findings = survey(config, train, held_out, rewards)
+    if groups:
+        facts["sample"], found = trial(recipe_class, config, train, int(groups), facts["batch"])
+        findings += found
+
+    ok = all(finding.level != "error" for finding in findings)
+    if "--json" in arguments:
+        print_json(
+            {"format_version": 1, "ok": ok, "findings": [finding._asdict() for finding in findings]} | facts, indent=1
+        )
+    else:
+        print(printable(describe(facts, findings)))
+    if not ok:
+        sys.exit(2)

@@ -1,0 +1,62 @@
+"""usage: grpokit score FILE [--config F] [--key value ...]
+
+Run the rewards on JSON Lines with `completion` and `answer`, and print one JSON object a line, with each
+reward's value under its name. Other fields reach the rewards as columns.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from grpokit.answers.format import completion_text
+from grpokit.answers.judge import gold_answer
+from grpokit.cli.project import file_and_config
+from grpokit.console import print_json
+from grpokit.data.json_rows import read_json
+from grpokit.data.prompts import as_messages, preamble
+from grpokit.data.row import MAX_FILE_BYTES
+from grpokit.errors import InputError
+from grpokit.text import open_text
+from grpokit.training.rewards import Reward, load_rewards, score
+
+
+def _read(path: Path, config: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    before = preamble(config)
+    with open_text(path, MAX_FILE_BYTES) as file:
+        for place, cells, fault in read_json(file, path):
+            completion, gold = cells.pop("completion", None), gold_answer(cells.get("answer"))
+            try:
+                if fault or not gold or not isinstance(completion, str | list):
+                    raise ValueError(fault or "the row needs a completion and a gold answer. Give it both")
+                text = completion_text(as_messages(completion) if isinstance(completion, list) else completion)
+            except ValueError as error:
+                raise InputError(f"{place}: {error}.") from None
+            prompt = [*before, {"role": "user", "content": cells.get("question", "")}]
+            yield {"prompt": prompt} | cells | {"answer": gold}, text
+
+
+def _token_ids(rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], config: Any) -> list[Any]:
+    """The tokenizer takes seconds to load, so it is used only for a reward that names `completion_ids`."""
+    given = [row.get("completion_ids") for row in rows]
+    needy = [reward.__name__ for reward in rewards if "completion_ids" in reward.parameters]
+    if not needy or None not in given:
+        return given
+    if config.model_name == "-":
+        raise InputError(
+            f"{needy[0]} needs tokens. Pass --model_name for its tokenizer, or give each row completion_ids."
+        )
+    from grpokit.models.source import read_tokenizer
+
+    return read_tokenizer(config)(texts, add_special_tokens=False)["input_ids"]
+
+
+def main(arguments: list[str]) -> None:
+    file, config = file_and_config(arguments, __doc__)
+    rewards = load_rewards(config.reward_funcs, config.reward_options, config)
+    pairs = list(_read(Path(file), config))
+    if not pairs:
+        raise InputError(f"{file} holds no rows. Give one JSON object a line.")
+    rows, texts = [row for row, _ in pairs], [text for _, text in pairs]
+    values = score(rewards, rows, texts, _token_ids(rewards, rows, texts, config))
+    for row in zip(*values.values(), strict=True):
+        print_json(dict(zip(values, row, strict=True)))

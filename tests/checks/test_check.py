@@ -1,0 +1,115 @@
+import json
+
+import pytest
+import yaml
+
+from grpokit.cli.main import main
+from tests.tiny import ROOT
+
+DEFAULTS = [f"{name}_reward_func" for name in ("xmlcount", "soft_format", "strict_format", "int", "correctness")]
+REWARDS = r"""
+import re
+def texts(completions): return [c[0]["content"] for c in completions]
+def one_line(completions, **kwargs):
+    return [0.5 * bool(re.match(r"<reasoning>\n.*?\n</reasoning>", text)) for text in texts(completions)]
+def one_line_inline(completions, **kwargs):
+    return [0.5 * bool(re.match(r"<reasoning>.*?</reasoning>\s*<answer>", text)) for text in texts(completions)]
+def mention(completions, answer, **kwargs): return [2.0 * (a in text) for text, a in zip(texts(completions), answer)]
+def last_answer(completions, answer, **kwargs):
+    return [2.0 * (re.findall(r"\d+", "0 " + text.split("<answer>")[-1])[-1] == a) for text, a in zip(texts(completions), answer)]
+def constant(completions, **kwargs): return [1.0] * len(completions)
+def longer(completions, **kwargs): return [min(len(text), 400) / 1e4 for text in texts(completions)]
+def hashes(completions, answer, **kwargs):
+    return [float(text.count("####") == 1 and text.endswith("#### " + a)) for text, a in zip(texts(completions), answer)]
+def broken(completions, **kwargs): return kwargs["no_such_column"]
+"""
+
+
+@pytest.fixture
+def check(tiny_model, tmp_path, capsys):
+    """Run `grpokit check --json`, and return its report with the messages by level."""
+    (tmp_path / "mine.py").write_text(REWARDS)
+
+    def run(*flags, rewards=DEFAULTS, **keys):
+        files = {
+            "train_data_path": str(ROOT / "data/test.jsonl"),
+            "output_dir": str(tmp_path / "run"),
+            "eval_fraction": 0.1,
+        }
+        funcs = [name if name.endswith("_func") else f"{tmp_path}/mine.py:{name}" for name in rewards]
+        config = {"model_name": tiny_model, "backend": "transformers", "reward_funcs": funcs} | files | keys
+        (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+        try:
+            main(["check", "--config", str(tmp_path / "c.yaml"), "--json", *flags])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        report = json.loads(capsys.readouterr().out)
+        for level in ("error", "warning"):
+            report[level] = " ".join(finding["message"] for finding in report["findings"] if finding["level"] == level)
+        assert status == (2 if report["error"] else 0)
+        assert not (tmp_path / "run").exists()
+        return report
+
+    return run
+
+
+def test_the_demo_passes(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(ROOT)
+    main(["check", "--config", "configs/demo.yaml", "--output_dir", str(tmp_path)])
+    words = capsys.readouterr().out
+    assert "134,515,008 parameters, and 4,884,480 more to train" in words
+    assert "<|im_start|>assistant" in words
+    assert words.endswith("Nothing found would spoil this run.\n")
+
+
+@pytest.mark.parametrize("keys", [{}, {"reasoning_tag": "think", "answer_tag": "boxed"}])
+def test_the_default_rewards_pass_the_audit(check, keys):
+    report = check(**keys)
+    assert not report["findings"]
+    totals = {kind: row["total"] for kind, row in report["audit"].items()}
+    assert (totals["right"] - totals["wrong"], totals["empty"]) == (2, 0)
+    assert report["batch"] == {"ranks": 1, "completions_per_step": 16, "prompts_per_step": 2, "steps": 90}
+
+
+@pytest.mark.parametrize(
+    ("rewards", "level", "message"),
+    [
+        (["one_line", "correctness_reward_func"], "error", "several lines earns less from one_line"),
+        (["one_line_inline", "correctness_reward_func"], "error", "several lines earns less from one_line_inline"),
+        ([*DEFAULTS[:4], "mention"], "error", "whose reasoning mentions the right one"),
+        (["last_answer"], "error", "a hedged answer"),
+        (["constant"], "error", "a wrong answer; "),
+        (DEFAULTS[:4], "error", "a wrong answer; "),
+        (["broken"], "error", "broken raised KeyError"),
+        ([*DEFAULTS, "constant"], "warning", "constant is constant"),
+        ([*DEFAULTS, "longer"], "warning", "A padded completion earns more"),
+        (["hashes"], "warning", "look for the answer in #### x"),
+    ],
+)
+def test_the_audit_catches_bad_rewards(check, rewards, level, message):
+    report = check(rewards=rewards)
+    assert message in report[level]
+    assert bool(report["error"]) == (level == "error")
+
+
+def test_the_audit_judges_the_weighted_total(check):
+    assert "a wrong answer" in check(reward_weights=[1, 1, 1, 1, 0])["error"]
+
+
+def test_leaks_lengths_and_memory(check):
+    leaked = check(eval_fraction=0, eval_data_path=str(ROOT / "data/test.jsonl"))
+    assert "200 of 200 held-out problems overlap" in leaked["error"]
+    assert "Raise max_prompt_length" in check(max_prompt_length=20)["error"]
+    assert "every completion would be cut off" in check(max_completion_length=8)["error"]
+    assert (
+        "GB of memory"
+        in check(per_device_train_batch_size=10**6, max_tokens_per_pass=10**9, num_generations=10**6)["error"]
+    )
+
+
+def test_a_sample_shows_a_model_that_never_produces_the_format(check):
+    report = check("--sample", "3", max_completion_length=64)
+    assert "never produced the format. Add a worked example" in report["error"]
+    assert (report["sample"]["groups"], report["sample"]["format_rate"]) == (3, 0)
+    assert report["sample"]["estimated_minutes"] > 0

@@ -1,0 +1,59 @@
+import pytest
+import torch
+
+from conf_train import load_config
+from grpokit import InputError
+from grpokit.models import plan
+from grpokit.versions import KNOWN_GOOD
+from tests.tiny import ROOT
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    """Make a plan for a described machine."""
+
+    def on(machine, **keys):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: "gpu" in machine)
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: "old" not in machine)
+        monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: "amx" in machine)
+        monkeypatch.setattr(plan, "_installed", lambda package: package in machine)
+        chosen = plan.make_plan(load_config(model_name="m", train_data_path="d", **keys))
+        return f"{chosen.backend} {chosen.dtype} {chosen.rollout_engine}"
+
+    return on
+
+
+@pytest.mark.parametrize(
+    ("machine", "keys", "expected"),
+    [
+        ("cpu", {}, "transformers float32 native"),
+        ("cpu amx unsloth vllm", {"dtype": "float16"}, "unsloth bfloat16 native"),
+        ("gpu unsloth vllm", {"load_in_4bit": True}, "unsloth bfloat16 vllm"),
+        ("gpu unsloth vllm", {"use_vllm": False}, "unsloth bfloat16 native"),
+        ("old gpu vllm", {}, "transformers float16 vllm"),
+        ("gpu vllm", {"load_in_4bit": True}, "transformers bfloat16 native"),
+        ("gpu vllm", {"rollout_engine": "hf"}, "transformers bfloat16 hf"),
+    ],
+)
+def test_what_auto_means(choose, machine, keys, expected):
+    assert choose(machine, **keys) == expected
+
+
+@pytest.mark.parametrize(
+    ("machine", "keys", "message"),
+    [
+        ("cpu vllm", {"use_vllm": True}, "needs a GPU.*--use_vllm false"),
+        ("gpu", {"rollout_engine": "vllm"}, "not installed"),
+        ("gpu vllm", {"use_vllm": True, "load_in_4bit": True}, "would merge the adapter into the 4-bit base"),
+        ("gpu", {"backend": "unsloth"}, "set backend: transformers"),
+        ("old gpu", {"dtype": "bfloat16"}, "has no bfloat16"),
+    ],
+)
+def test_what_was_asked_for_and_cannot_work_is_refused(choose, machine, keys, message):
+    with pytest.raises(InputError, match=message):
+        choose(machine, **keys)
+
+
+def test_the_known_good_versions_are_the_pinned_ones():
+    pins = (ROOT / "constraints.txt").read_text().split()
+    assert all(f"{package}=={version}" in pins for package, version in KNOWN_GOOD.items())

@@ -1,0 +1,92 @@
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from grpokit.console import printable
+from grpokit.runs import run as run_module
+from tests.tiny import ROOT, read_lines
+
+TOYS = ROOT / "tests/toy_rewards.py"
+
+
+def assert_same_adapter(one, other):
+    torch.testing.assert_close(
+        *(load_file(run / "adapter/adapter_model.safetensors") for run in (one, other)), rtol=0, atol=0
+    )
+
+
+@pytest.fixture
+def flaky(tmp_path):
+    """The keys of a run whose reward fails at step 3 while a file exists, and that file."""
+    flag = tmp_path / "flag"
+    flag.touch()
+    keys = {"reward_funcs": [f"{TOYS}:fails_at_step"], "reward_options": {"fails_at_step": {"flag": str(flag)}}}
+    return keys | {"max_steps": 4}, flag
+
+
+@pytest.mark.parametrize("beta", [0, 0.1])
+def test_a_failing_reward_saves_the_run_and_the_same_command_continues_it(train, refusal, flaky, tmp_path, beta):
+    keys, flag = flaky
+    message = refusal(train, **keys, beta=beta)
+    assert "The reward fails_at_step raised KeyError: 'boom'" in message
+    assert "toy_rewards.py, line" in message
+    assert "saved at step 2" in message
+    assert json.loads((tmp_path / "run/run.json").read_text())["state"] == "failed"
+    assert (tmp_path / "run/report.html").is_file()
+
+    assert "a different run (learning_rate was 0.01)" in refusal(train, **keys, beta=beta, learning_rate=0.5)
+    flag.unlink()
+    resumed = train(**keys, beta=beta)
+    assert [row["step"] for row in read_lines(resumed / "metrics.jsonl")] == [1, 2, 3, 4]
+    assert_same_adapter(resumed, train(**keys, beta=beta, output_dir=tmp_path / "unbroken"))
+
+
+def test_steps_after_the_last_whole_checkpoint_are_run_again_and_logged_once(train, refusal, flaky, tmp_path):
+    keys, flag = flaky
+    refusal(train, **keys, save_steps=1)
+    (tmp_path / "run/checkpoint-2/trainer_state.json").write_text("{")
+    flag.unlink()
+    run = train(**keys)
+    assert [row["step"] for row in read_lines(run / "metrics.jsonl")] == [1, 2, 3, 4]
+    assert len(read_lines(run / "samples.jsonl")) == 4 * 8
+
+
+def test_a_run_stopped_in_its_last_evaluation_takes_no_further_step(train, tmp_path, monkeypatch):
+    real = run_module.evaluate
+
+    def interrupt_after_training(*arguments):
+        if (tmp_path / "run/eval_before.json").exists():
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(run_module, "evaluate", interrupt_after_training)
+        with pytest.raises(SystemExit):
+            train(eval_fraction=0.02)
+    assert_same_adapter(train(eval_fraction=0.02), train(eval_fraction=0.02, output_dir=tmp_path / "unbroken"))
+
+
+def test_nothing_is_replaced_without_overwrite(train, refusal, tmp_path):
+    run = train(max_steps=3)
+    (run / "notes.txt").write_text("mine")
+    assert "holds a finished run. Pass --overwrite" in refusal(train, max_steps=3)
+    assert "already holds an adapter" in refusal(train, output_dir=tmp_path / "other", save_path=run / "adapter")
+    assert "would delete init_adapter" in refusal(train, overwrite=True, init_adapter=str(run))
+    train(overwrite=True)
+    assert len(read_lines(run / "metrics.jsonl")) == 2
+    assert not (run / "checkpoint-3").exists()
+    assert (run / "notes.txt").read_text() == "mine"
+
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/config.yaml").write_text("mine")
+    assert "already holds config.yaml" in refusal(train, output_dir=tmp_path / "project")
+
+
+def test_text_stays_text_in_the_report_and_the_terminal(train, tmp_path):
+    page = (train(output_dir=tmp_path / "<script>") / "report.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script" not in page
+    assert "<polyline" in page
+    assert printable("é\n\x1b[2J\r\x9b") == "é\n\\x1b[2J\\r\\x9b"

@@ -1,0 +1,98 @@
+"""Unsloth for real, on a CPU. It patches other libraries on import, so every run gets its own process."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from tests.tiny import ROOT, read_lines
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def run(script, folder, config):
+    folder.mkdir(exist_ok=True)
+    (folder / "c.yaml").write_text(yaml.safe_dump(config | {"output_dir": "run"}))
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, ROOT / script, "--config", "c.yaml"], cwd=folder, env=env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def adapter(folder):
+    return load_file(folder / "run/adapter/adapter_model.safetensors")
+
+
+def test_a_4bit_model_trains_on_gsm8k_and_plain_peft_loads_the_adapter(shared, tmp_path):
+    config = {
+        "model_name": SMOL,
+        "load_in_4bit": True,
+        "dtype": "float32",
+        "gradient_checkpointing": True,
+        "train_data_path": str(shared / "data/gsm8k/train.jsonl"),
+        "reward_funcs": ["correctness_reward_func", f"{ROOT}/tests/toy_rewards.py:checksum"],
+        "num_generations": 4,
+        "per_device_train_batch_size": 2,
+        "max_completion_length": 24,
+        "max_steps": 2,
+    }
+    done = run("train_grpo.py", tmp_path, config)
+    assert "backend unsloth, dtype float32, a 4-bit base and rollout_engine native" in done.stderr
+    assert not done.stdout
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c.yaml", "run"]
+    assert all(
+        row["sampling/sampling_logp_difference/mean"] < 0.02 for row in read_lines(tmp_path / "run/metrics.jsonl")
+    )
+    assert all(value.dtype == torch.float32 and value.any() for value in adapter(tmp_path).values())
+    assert json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())["base_model_name_or_path"] == SMOL
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(SMOL), tmp_path / "run/adapter")
+    assert all(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name)
+
+
+def test_a_config_means_the_same_on_both_backends(keys, tmp_path):
+    config = keys(load_in_4bit=True, beta=0.1, loss_type="dr_grpo", num_iterations=2, max_steps=4, optim="sgd")
+    for backend in ("unsloth", "transformers"):
+        run("train_grpo.py", tmp_path / backend, config | {"backend": backend})
+    assert all(value.any() for value in adapter(tmp_path / "unsloth").values())
+    torch.testing.assert_close(adapter(tmp_path / "unsloth"), adapter(tmp_path / "transformers"), atol=1e-6, rtol=1e-4)
+
+
+def test_unsloths_gpu_trainer_takes_a_step_with_our_rewards_and_settings(keys, tmp_path):
+    config = keys(
+        reward_funcs=[f"{ROOT}/tests/toy_rewards.py:checksum_of_sums", f"{ROOT}/tests/toy_rewards.py:constant"],
+        reward_weights=[1, 2],
+        loss_type="dr_grpo",  # for which Unsloth would turn reward scaling off
+        gradient_accumulation_steps=4,
+        optim="sgd",
+        max_grad_norm=0,
+        temperature=0.8,
+        max_steps=1,
+    )
+    run("tests/stack/simulated_gpu.py", tmp_path / "unsloth", config)
+    seen = json.loads((tmp_path / "unsloth/seen.json").read_text())
+    assert seen["loss_from"] == "UnslothGRPOTrainer"
+    expected = {"beta": 0, "learning_rate": 0.01, "optim": "sgd", "loss_type": "dr_grpo", "scale_rewards": "group"}
+    expected |= {"epsilon_high": 0.2, "mask_truncated_completions": False, "per_device_train_batch_size": 4}
+    expected |= {"temperature": 0.8, "weight_decay": 0, "vllm_importance_sampling_correction": True}
+    assert {key: seen["args"][key] for key in expected} == expected
+    assert not seen["unknown_loader_arguments"]
+
+    (metrics,) = read_lines(tmp_path / "unsloth/run/metrics.jsonl")
+    assert metrics["reward"] == pytest.approx(metrics["rewards/checksum_of_sums/mean"] + 0.2)
+    assert 0 < metrics["skipped_ratio"] < 1
+
+    run("train_grpo.py", tmp_path / "transformers", config)
+    ours, theirs = (
+        torch.cat([value.flatten() for name, value in adapter(tmp_path / side).items() if "lora_B" in name])
+        for side in ("transformers", "unsloth")
+    )
+    assert (ours - theirs).norm() < 1e-3 * ours.norm()

@@ -1,0 +1,73 @@
+"""Our vLLM engine, through TRL's real colocated code, against a stand-in that has the pinned vLLM's signatures."""
+
+import ast
+import os
+import sys
+import zipfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from trl.generation import vllm_generation
+
+from grpokit.models import plan
+from tests.tiny import read_lines
+
+
+def vllm_class(file, name):
+    (wheel,) = Path(sys.prefix, "peers").glob("vllm-*.whl")
+    module = ast.parse(zipfile.ZipFile(wheel).read(f"vllm/{file}"))
+    return next(node for node in module.body if isinstance(node, ast.ClassDef) and node.name == name)
+
+
+def fields(file, name):
+    return {node.target.id for node in vllm_class(file, name).body if isinstance(node, ast.AnnAssign)}
+
+
+@pytest.fixture
+def llm(monkeypatch):
+    """Stands in for `vllm.LLM`, and makes the plan choose it."""
+
+    def generate(prompts, sampling_params, **kwargs):
+        rows = [[200 + row, 2] for row in range(len(prompts))]
+        outputs = [
+            SimpleNamespace(token_ids=ids, logprobs=[{t: SimpleNamespace(rank=1, logprob=-6.0)} for t in ids])
+            for ids in rows
+        ]
+        return [SimpleNamespace(outputs=[output], **prompt) for prompt, output in zip(prompts, outputs, strict=True)]
+
+    stand_in = mock.Mock()
+    stand_in.return_value.generate.side_effect = generate
+    monkeypatch.setattr(plan, "_vllm_obstacle", lambda *arguments: None)
+    monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda: True)
+    monkeypatch.setattr(vllm_generation, "LLM", stand_in, raising=False)
+    monkeypatch.setattr(vllm_generation, "SamplingParams", dict, raising=False)
+    with mock.patch.dict(os.environ):  # TRL sets RANK and its kin
+        yield stand_in
+
+
+def test_our_settings_arrive_under_vllms_names_and_weights_are_synced_first(llm, train):
+    run = train(gpu_memory_utilization=0.37, temperature=0.6, suppress_tokens=[9], eval_fraction=0.02)
+    assert llm.call_args.kwargs["gpu_memory_utilization"] == 0.37
+    assert set(llm.call_args.kwargs) <= fields("engine/arg_utils.py", "EngineArgs")
+
+    calls = [call.kwargs["sampling_params"] for call in llm.return_value.generate.call_args_list]
+    assert [params["temperature"] for params in calls] == [0, 0.6, 0.6, 0]
+    for params in calls:
+        assert set(params) <= fields("sampling_params.py", "SamplingParams")
+        assert (params["max_tokens"], params["logit_bias"], params["stop_token_ids"]) == (
+            12,
+            {9: -100},
+            [2, *range(100, 130)],
+        )
+    order = [call[0] for call in llm.return_value.mock_calls if call[0] in ("generate", "reset_prefix_cache")]
+    assert order == ["reset_prefix_cache", "generate"] * 4  # a sync ends by resetting the cache
+    assert read_lines(run / "metrics.jsonl")[0]["sampling/importance_sampling_ratio/max"] <= 3
+
+
+def test_a_failed_start_names_the_way_to_run_without_it(llm, train, refusal):
+    llm.side_effect = RuntimeError("Engine core initialization failed")
+    message = refusal(train)
+    assert "vLLM failed to start (RuntimeError: Engine core" in message
+    assert "--use_vllm false" in message

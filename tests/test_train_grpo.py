@@ -1,0 +1,279 @@
+"""The recipe from end to end."""
+
+import json
+import math
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import train_grpo
+from conf_train import load_config
+from tests.tiny import ROOT, read_lines, save_model
+from train_grpo import ModelTrainer
+
+TOYS = ROOT / "tests/toy_rewards.py"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def adapter(run):
+    return load_file(run / "adapter/adapter_model.safetensors")
+
+
+def test_a_run_learns_and_fills_its_folder(train, capsys):
+    run = train(
+        reward_funcs=[f"{TOYS}:high_tokens"], max_steps=24, learning_rate=0.03, eval_fraction=0.05, save_steps=10
+    )
+    output = capsys.readouterr()
+    names = "adapter checkpoint-20 checkpoint-24 config.yaml eval_after.json eval_before.json metrics.jsonl report.html run.json samples.jsonl"
+    assert sorted(path.name for path in run.iterdir()) == names.split()
+
+    metrics = read_lines(run / "metrics.jsonl")
+    assert [row["step"] for row in metrics] == list(range(1, 25))
+    assert all(row["step_time"] > row["time/rollout"] > 0 and row["completions/mean_length"] >= 1 for row in metrics)
+    assert sum(row["reward"] for row in metrics[-5:]) / 5 > sum(row["reward"] for row in metrics[:5]) / 5 + 0.3
+
+    samples = read_lines(run / "samples.jsonl")
+    assert len(samples) == 24 * 8
+    assert sum(sample["rewards"]["high_tokens"] for sample in samples[:8]) / 8 == pytest.approx(metrics[0]["reward"])
+    before, after = (json.loads((run / f"eval_{when}.json").read_text()) for when in ("before", "after"))
+    assert (before["n"], before["format_rate"], len(after["problems"])) == (10, 0, 10)
+    assert not {p["question"] for p in after["problems"]} & {s["prompt"][-1]["content"] for s in samples}
+    assert before["problems"][0]["completion"] != after["problems"][0]["completion"]
+
+    record = json.loads((run / "run.json").read_text())
+    assert (record["format_version"], record["state"], record["chosen"]["rollout_engine"]) == (1, "finished", "native")
+    assert [line.split(":")[0] for line in output.out.splitlines()] == ["Before training", "After training"]
+    assert re.search(r"step 24/24 .* left  reward .* accuracy .* format ", output.err)
+    assert "Sample at step 1," in output.err
+    assert "\x1b" not in output.err
+
+
+def test_the_stored_config_reproduces_the_run(train, tmp_path):
+    first = train(num_generations=6, per_device_train_batch_size=1, gradient_accumulation_steps=1)
+    assert yaml.safe_load((first / "config.yaml").read_text())["gradient_accumulation_steps"] == 6
+    train_grpo.main(load_config(first / "config.yaml", output_dir=tmp_path / "again"))
+    torch.testing.assert_close(adapter(first), adapter(tmp_path / "again"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"rollout_engine": "hf", "top_k": 50},
+        {"load_in_4bit": True, "gradient_checkpointing": True},
+        {"dtype": "bfloat16"},
+        {"lora_dropout": 0.1, "num_iterations": 2, "loss_type": "cispo"},
+        {"trl_options": {"repetition_penalty": 1.2}},
+    ],
+    ids=str,
+)
+def test_variants_train_a_float32_adapter(train, overrides):
+    weights = adapter(train(**overrides))
+    assert all(value.dtype == torch.float32 and value.isfinite().all() and value.any() for value in weights.values())
+
+
+def test_a_model_with_other_layer_names_and_a_short_context(train, tmp_path, capsys):
+    run = train(model_name=save_model(tmp_path / "gpt2", "gpt2", n_positions=64))
+    errors = capsys.readouterr().err
+    assert "these are used: c_attn, c_fc, c_proj" in errors
+    assert re.search(r"Leaving out \d+ of 200 training prompts longer than 52 tokens", errors)
+    assert read_lines(run / "metrics.jsonl")[-1]["sampling/sampling_logp_difference/mean"] < 1e-4  # so dropout is off
+
+
+def test_the_keys_reach_the_trainer(keys):
+    wanted = {
+        "adam_beta1": 0.5,
+        "adam_beta2": 0.6,
+        "weight_decay": 0.3,
+        "max_grad_norm": 0.2,
+        "temperature": 0.7,
+        "beta": 0.1,
+    }
+    recipe = ModelTrainer(
+        load_config(**keys(**wanted, warmup_ratio=0.25, lora_alpha=7, trl_options={"adam_epsilon": 1e-5}))
+    )
+    args = recipe.trl_config()
+    assert {key: getattr(args, key) for key in wanted} == wanted
+    assert (args.get_warmup_steps(40), args.adam_epsilon) == (10, 1e-5)
+    lora = recipe.load_model()[0].peft_config["default"]
+    assert (lora.r, lora.lora_alpha, len(lora.target_modules)) == (4, 7, 7)
+
+
+def test_before_training_the_model_is_the_pretrained_one(keys, tiny_model):
+    model, _ = ModelTrainer(load_config(**keys())).load_model()
+    ids = torch.arange(20)[None]
+    assert torch.equal(model(ids).logits, AutoModelForCausalLM.from_pretrained(tiny_model)(ids).logits)
+
+
+def test_a_run_starts_from_an_adapter_with_no_kl(train, keys, tmp_path):
+    first = train()
+    overrides = {"init_adapter": str(first), "output_dir": tmp_path / "second", "beta": 0.1, "lora_rank": 8}
+    model, _ = ModelTrainer(load_config(**keys(**overrides))).load_model()
+    name = "base_model.model.model.layers.0.mlp.up_proj.lora_B"
+    assert torch.equal(model.get_parameter(f"{name}.default.weight"), adapter(first)[f"{name}.weight"])
+    second = train(**overrides)
+    kl = [row["kl"] for row in read_lines(second / "metrics.jsonl")]
+    assert abs(kl[0]) < 1e-7 < kl[1]
+    assert not (second / "adapter/ref").exists()
+
+
+def test_a_reward_gets_its_columns_and_options_and_tokens_are_suppressed(train, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import json\n"
+        "def spy(prompts, completions, completion_ids, operation, answer, log, **kwargs):\n"
+        "    open(log, 'w').write(json.dumps([prompts[0], completions[0], operation[0], answer[0], completion_ids]))\n"
+        "    return [1.0] * len(prompts)\n"
+    )
+    run = train(
+        reward_funcs=[f"{tmp_path}/mine.py:spy", f"{TOYS}:checksum"],
+        reward_weights=[3, 0],
+        reward_options={"spy": {"log": str(tmp_path / "log")}},
+        suppress_tokens=list(range(200, 384)),
+    )
+    prompt, completion, operation, answer, ids = json.loads((tmp_path / "log").read_text())
+    assert (prompt[0]["content"], completion[0]["role"]) == ("Count.", "assistant")
+    assert operation in ("add", "subtract", "multiply", "divide")
+    assert answer.isdigit()
+    assert max(map(max, ids)) < 200
+    assert read_lines(run / "metrics.jsonl")[-1]["reward"] == 3
+
+
+def test_a_programs_own_data_set_with_plain_string_prompts(keys):
+    from datasets import Dataset
+
+    recipe = ModelTrainer(load_config(**keys(reward_funcs=["correctness_reward_func", f"{TOYS}:checksum"])))
+    recipe.train(*recipe.load_model(), Dataset.from_dict({"prompt": ["One?", "T"] * 2, "answer": [1, 2] * 2}))
+    assert {sample["prompt"] for sample in read_lines(Path(recipe.config.output_dir) / "samples.jsonl")} == {
+        "One?",
+        "T",
+    }
+
+
+def test_alarms_sound_once(train, capsys):
+    train(reward_funcs=[f"{TOYS}:constant"], max_steps=5, suppress_tokens=[2, *range(100, 130)])
+    errors = capsys.readouterr().err
+    assert errors.count("No group has had a learning signal") == errors.count("Raise max_completion_length") == 1
+    assert errors.count("will end with no verdict") == 1
+
+
+def test_a_gradient_that_is_not_finite_is_never_applied(keys):
+    recipe = ModelTrainer(load_config(**keys()))
+    model, tokenizer = recipe.load_model()
+    weight = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+    weight.register_hook(lambda grad: grad * math.nan)
+    with pytest.raises(FloatingPointError, match="step 1"):
+        recipe.train(model, tokenizer, recipe.load_data(recipe.config.train_data_path))
+    assert weight.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"train_data_path": "missing.jsonl"}, "missing.jsonl: no such file"),
+        ({"eval_data_path": "data/missing"}, "data/missing: no such file"),
+        ({"model_name": "HuggingFaceTB/no-such-model"}, "cannot load HuggingFaceTB/no-such-model"),
+        ({"model_name": "./no/such/folder"}, "there is no such folder"),
+        ({"init_adapter": "nowhere"}, "nowhere holds no adapter_model.safetensors"),
+        ({"reward_funcs": ["corectness_reward_func"]}, "Did you mean correctness_reward_func?"),
+        ({"lora_target_modules": ["qproj"]}, "Did you mean q_proj?"),
+        ({"trl_options": {"adam_eps": 1}}, "Did you mean adam_epsilon?"),
+        ({"optim": "adamw_torc"}, "Did you mean adamw_torch?"),
+        ({"report_to": "wandbb"}, "report_to: wandbb is not available"),
+        ({"max_prompt_length": 5}, "Every training prompt is longer than 5 tokens"),
+        ({"gradient_accumulation_steps": 999}, "One rollout takes 999 prompts"),
+        ({"output_dir": str(ROOT / "LICENSE/run")}, "not a folder that can be written to"),
+    ],
+    ids=str,
+)
+def test_bad_input_gives_one_message_and_status_2(train, refusal, overrides, message):
+    assert message in refusal(train, **overrides)
+
+
+def test_pickled_weights_need_an_opt_in(train, refusal, tmp_path):
+    folder = Path(save_model(tmp_path / "pickled"))
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    assert "set trust_remote_code: true" in refusal(train, model_name=folder)
+    assert adapter(train(model_name=folder, trust_remote_code=True))
+
+
+def test_two_ranks_train_together(keys, tmp_path):
+    """One rank often has no group with a signal here, and the two have different numbers of passes."""
+    config = keys(reward_funcs=[f"{TOYS}:checksum_of_sums"], max_steps=4, max_tokens_per_pass=60, eval_fraction=0.035)
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc_per_node=2",
+    ]
+    done = subprocess.run(
+        [*launcher, ROOT / "train_grpo.py", "--config", tmp_path / "c.yaml"],
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("After training") == 1
+    assert len(read_lines(tmp_path / "run/samples.jsonl")) == 4 * 16
+    assert json.loads((tmp_path / "run/eval_after.json").read_text())["n"] == 7
+    assert all(value.any() for value in adapter(tmp_path / "run").values())
+
+
+def test_a_config_from_an_unsloth_script_trains_unchanged(shared, tmp_path):
+    (tmp_path / "shared").symlink_to(shared)
+    (tmp_path / "work").mkdir()
+    command = [
+        sys.executable,
+        ROOT / "train_grpo.py",
+        "--config",
+        shared / "cases/typical_config.yaml",
+        "--max_steps",
+        "2",
+    ]
+    done = subprocess.run(command, cwd=tmp_path / "work", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    if not torch.cuda.is_available():
+        assert "float16 needs a GPU" in done.stderr
+        assert "paged_adamw_8bit needs a GPU" in done.stderr
+    assert "raised from 1 to 6" in done.stderr
+    assert "Warning" not in done.stderr
+    assert all(
+        row["sampling/sampling_logp_difference/mean"] < 0.02
+        for row in read_lines(tmp_path / "work/outputs/metrics.jsonl")
+    )
+    assert (tmp_path / "work/outputs/lora/adapter_model.safetensors").is_file()
+
+
+def test_the_python_example_saves_an_adapter_that_plain_peft_loads(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    config = load_config(
+        "configs/demo.yaml",
+        output_dir=tmp_path,
+        eval_data_path=None,
+        max_steps=1,
+        warmup_ratio=0,
+        gradient_accumulation_steps=2,
+    )
+    trainer = ModelTrainer(config)
+    model, tokenizer = trainer.load_model()
+    dataset = trainer.load_data(config.train_data_path)
+    model = trainer.train(model, tokenizer, dataset)
+    trainer.save_model(model, tokenizer, config.save_path)
+
+    assert read_lines(tmp_path / "metrics.jsonl")[0]["sampling/sampling_logp_difference/mean"] < 0.02
+    ids = AutoTokenizer.from_pretrained(config.save_path)("Two and two make", return_tensors="pt")["input_ids"]
+    base = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    untrained = base(ids).logits
+    loaded = PeftModel.from_pretrained(base, config.save_path)(ids).logits
+    torch.testing.assert_close(loaded, model(ids.to(model.device)).logits.cpu(), atol=1e-3, rtol=0)
+    assert not torch.allclose(loaded, untrained, atol=1e-2)

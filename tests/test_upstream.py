@@ -1,0 +1,46 @@
+"""Each test shows that a workaround in grpokit/upstream.py is still needed. When one fails, remove the workaround."""
+
+import inspect
+
+import bitsandbytes as bnb
+import torch
+from datasets import Dataset
+from transformers import Trainer, TrainingArguments
+from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import utils
+
+from conf_train import load_config
+from tests.toy_rewards import constant
+from train_grpo import ModelTrainer
+
+
+def stock_trainer(keys, tmp_path, **overrides):
+    model, tokenizer = ModelTrainer(load_config(**keys(**overrides))).load_model()
+    args = GRPOConfig(tmp_path, use_cpu=True, bf16=False, beta=0.1, report_to=[])
+    return GRPOTrainer(model, constant, args, Dataset.from_dict({"prompt": ["a"]}), processing_class=tokenizer)
+
+
+def test_bitsandbytes_repacks_weights_on_some_cpus():
+    assert "self.support_avx512bf16_for_cpu" in inspect.getsource(bnb.nn.Linear4bit.forward)
+
+
+def test_trl_has_no_log_probability_function_without_triton():
+    assert "_ChunkedLogProbFunction = None" in inspect.getsource(utils)
+
+
+def test_trl_casts_the_adapter_of_a_quantised_model(keys, tmp_path):
+    model = stock_trainer(keys, tmp_path, load_in_4bit=True).model
+    assert {parameter.dtype for parameter in model.parameters() if parameter.requires_grad} == {torch.bfloat16}
+
+
+def test_transformers_skips_the_trained_adapter_beside_a_reference(keys, tmp_path):
+    model = stock_trainer(keys, tmp_path).model
+    model.save_pretrained(tmp_path / "checkpoint")
+    weight = next(parameter for parameter in model.parameters() if parameter.requires_grad)
+    weight.data.fill_(7)
+    Trainer(model, TrainingArguments(tmp_path, use_cpu=True))._load_from_checkpoint(tmp_path / "checkpoint")
+    assert (weight == 7).all()
+
+
+def test_trl_gathers_one_value_a_row_inside_its_loss():
+    assert "self.accelerator.gather(masked_seq_mean(" in inspect.getsource(GRPOTrainer._compute_loss)

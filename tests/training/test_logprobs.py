@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from grpokit.training import logprobs
+
+
+@pytest.mark.parametrize(("softcap", "train_head"), [(None, False), (None, True), (3.0, False)])
+def test_values_and_gradients_equal_the_whole_softmax(softcap, train_head, monkeypatch):
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * 50)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(11, 8, requires_grad=True), torch.randn(50, 8, requires_grad=train_head)
+    bias, labels, mix = torch.randn(50), torch.randint(50, (11,)), torch.randn(2, 11)
+    logits = 0.5 * (hidden @ weight.T + bias)
+    policy = torch.distributions.Categorical(logits=(softcap * (logits / softcap).tanh() if softcap else logits) / 0.7)
+    expected = torch.stack([policy.log_prob(labels), policy.entropy()])
+    ours = torch.stack(
+        logprobs.ChunkedLogProbs.apply(hidden, weight, bias, labels, 0.7, 0, softcap, 0.5, ("entropy",))[:2]
+    )
+    torch.testing.assert_close(ours, expected)
+    inputs = [hidden, weight] if train_head else [hidden]
+    torch.testing.assert_close(*(torch.autograd.grad((values * mix).sum(), inputs) for values in (ours, expected)))
