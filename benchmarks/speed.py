@@ -16,7 +16,10 @@ from benchmarks.speed_worker import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
 PEERS = ("trl-1.14.2", "trl-newest", "unsloth")
-HEADER = "| trainer | s a step (range) | rollout | reward | update | ms a token | peak GB | step ratio | rollout ratio | memory share |"
+HEADER = (
+    "| trainer | s a step (range) | rollout | reward | update | ms a token | peak GB "
+    "| step ratio | rollout ratio | memory share |"
+)
 
 
 def run_worker(trainer: str, options: dict[str, Any]) -> dict[str, Any] | None:

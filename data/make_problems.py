@@ -145,7 +145,7 @@ def main() -> None:
         type=int,
         choices=DIFFICULTIES,
         default=1,
-        help="1: one step, single digits and ten; 2: one step, larger numbers; 3: two steps; 4: three steps, large numbers",
+        help="1: one step with terms and factors up to 10; 2: larger numbers; 3: two steps; 4: three steps",
     )
     parser.add_argument("--train", type=int, default=800, help="training problems, at most 50,000")
     parser.add_argument("--test", type=int, default=200, help="test problems, at most 10,000")

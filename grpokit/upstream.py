@@ -1,4 +1,4 @@
-"""Every workaround for an upstream library. Each has a test in tests/test_upstream.py that fails once it is needless."""
+"""The workarounds for upstream libraries. Each has a test in tests/test_upstream.py that fails once it is needless."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +16,11 @@ def keep_4bit_weights_trainable(model: Any) -> None:
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+
+
+def use_one_gpu_a_process(arguments: Any) -> None:
+    """transformers 5.17 spreads one process over all visible GPUs with DataParallel, which TRL refuses."""
+    arguments._n_gpu = min(arguments.n_gpu, 1)
 
 
 def supply_logprob_function(device: torch.device) -> None:

@@ -32,7 +32,8 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
         reward_funcs=[f"{TOYS}:high_tokens"], max_steps=24, learning_rate=0.03, eval_fraction=0.05, save_steps=10
     )
     output = capsys.readouterr()
-    names = "adapter checkpoint-20 checkpoint-24 config.yaml eval_after.json eval_before.json metrics.jsonl report.html run.json samples.jsonl"
+    names = "adapter checkpoint-20 checkpoint-24 config.yaml eval_after.json eval_before.json "
+    names += "metrics.jsonl report.html run.json samples.jsonl"
     assert sorted(path.name for path in run.iterdir()) == names.split()
 
     metrics = read_lines(run / "metrics.jsonl")

@@ -44,3 +44,7 @@ def test_transformers_skips_the_trained_adapter_beside_a_reference(keys, tmp_pat
 
 def test_trl_gathers_one_value_a_row_inside_its_loss():
     assert "self.accelerator.gather(masked_seq_mean(" in inspect.getsource(GRPOTrainer._compute_loss)
+
+
+def test_trl_refuses_one_process_on_several_gpus():
+    assert "if args.n_gpu > 1:" in inspect.getsource(GRPOTrainer.__init__)

@@ -22,7 +22,8 @@ _HEDGE = re.compile(
 # Beside a number, these change its value: operators, variables and words for arithmetic.
 _ARITHMETIC = re.compile(
     r"[\\^*+√π∞×÷|]|(?<![a-z])[-/]|[万亿千百]|(?<![a-z'’])[xyzk]\b|\b(?:pi|sqrt|squared|cubed|factorial|dozen|half"
-    r"|twice|negative|minus|plus|log|ln|sin|cos|tan|and (?:one|two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty))\b"
+    r"|twice|negative|minus|plus|log|ln|sin|cos|tan"
+    r"|and (?:one|two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty))\b"
 )
 _LEAD_IN = re.compile(r"(?:the )?(?:final |correct )?(?:answer|option|choice)(?: is\b)? ?:? ?")
 _CHOICE = re.compile(r"(?:option )?\(?([a-j])(?:\)|[.:)] .*|\) .*)?")

@@ -13,15 +13,15 @@ import subprocess
 import sys
 import threading
 from functools import cache, lru_cache
+from typing import Any
 
 MAX_CHARS = 500
 MAX_SECONDS = 1.0  # of processor time, so that a busy machine gives the same verdict
 MAX_MEMORY = 2 << 30
 
 _ALLOWED = re.compile(r"[A-Za-z0-9\s\\{}()\[\]^_+\-*/=<>.,;:|!&%$]*")
-_HOPELESS = re.compile(
-    r"\^[{(]?\d+\^[{(]?\d+\^|\^[{(]?\d{7}|\d{6}!|__"
-)  # towers, and other numbers too large to work out
+# Towers of powers, and other numbers too large to work out.
+_HOPELESS = re.compile(r"\^[{(]?\d+\^[{(]?\d+\^|\^[{(]?\d{7}|\d{6}!|__")
 _SYMBOLS = str.maketrans(
     {
         "π": r"\pi ",
@@ -39,11 +39,11 @@ _lock = threading.Lock()
 
 
 @cache
-def _worker(owner_pid: int) -> "subprocess.Popen[str]":
+def _worker(owner_pid: int) -> Any:
     """One worker for each process: a forked child must not share its parent's pipes."""
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     # -P keeps this folder, with its numbers.py, off the worker's import path.
-    worker = subprocess.Popen([sys.executable, "-P", __file__], text=True, start_new_session=True, **pipes)  # type: ignore[call-overload]
+    command = [sys.executable, "-P", __file__]
+    worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True)
     atexit.register(worker.communicate)
     return worker
 
@@ -52,7 +52,6 @@ def _worker(owner_pid: int) -> "subprocess.Popen[str]":
 def _ask(answer: str, gold: str) -> bool:
     with _lock:
         worker = _worker(os.getpid())
-        assert worker.stdin and worker.stdout
         try:
             print(json.dumps([answer, gold]), file=worker.stdin, flush=True)
             reply = worker.stdout.readline()

@@ -84,7 +84,7 @@ class _Auditor:
     def score(self, texts: list[str]) -> dict[str, list[float | None]]:
         """Each reward's values and the weighted total. The texts cycle through the problems."""
         ids = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
-        ids = [row[: self._config.max_completion_length - 1] + [self._tokenizer.eos_token_id or 0] for row in ids]
+        ids = [[*row, self._tokenizer.eos_token_id or 0][: self._config.max_completion_length] for row in ids]
         values = score(self._rewards, self.problems * (len(texts) // len(self.problems)), texts, ids)
         rows = zip(*values.values(), strict=True)
         return values | {"total": [sum(w * (v or 0) for w, v in zip(self._weights, row, strict=True)) for row in rows]}
@@ -120,7 +120,8 @@ def _judge(values: dict[str, dict[str, Any]], problems: list[Problem]) -> list[F
             Finding(
                 "error",
                 f"The rewards pay as much for {'; '.join(_MUST_LOSE[kind] for kind in losers)} as for a right answer, "
-                f"for example on {example[:80]!r}. Compare the answer itself with the gold one, as correctness_reward_func does.",
+                f"for example on {example[:80]!r}. "
+                "Compare the answer itself with the gold one, as correctness_reward_func does.",
             )
         )
     elif earns_as_much("hedged", "wrong", margin=0.1):

@@ -53,5 +53,5 @@ def check_lengths(lengths: list[int], limit: int) -> tuple[dict[str, Any], list[
         "limit": limit,
         "too_long": too_long,
     }
-    message = f"{too_long:,} of {len(lengths):,} prompts are longer than {limit} tokens and would be left out. Raise max_prompt_length."
+    message = f"{too_long:,} prompts are longer than {limit} tokens and would be left out. Raise max_prompt_length."
     return facts, [Finding("error" if too_long > len(lengths) / 2 else "warning", message)] if too_long else []

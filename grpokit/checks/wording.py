@@ -8,14 +8,17 @@ import yaml
 from grpokit.checks.finding import Finding
 
 _SENTENCES = {
-    "batch": "{prompts_per_step} prompts and {completions_per_step} completions a step on {ranks} rank(s), for {steps:,} steps.",
+    "batch": "{steps:,} steps of {prompts_per_step} prompts and {completions_per_step} completions, {ranks} rank(s).",
     "auto": "device {device}, backend {backend}, dtype {dtype}, rollout_engine {rollout_engine}, optim {optim}.",
     "model": "{parameters:,} parameters, and {trainable_parameters:,} more to train.",
-    "data": "{train:,} problems to train on, {duplicates:,} of them duplicates; {held_out:,} held out, {overlap:,} of them in both.",
+    "data": "{train:,} to train on ({duplicates:,} duplicates), {held_out:,} held out ({overlap:,} in both).",
     "prompt_tokens": "{shortest} to {longest}, median {median}; {too_long:,} prompts are over the limit of {limit}.",
-    "resources": "about {memory_gb} GB of memory ({memory_free_gb} GB free) and {disk_gb} GB of disk ({disk_free_gb} GB free).",
-    "sample": "of {groups} groups, {signal_rate:.0%} have a learning signal. Of their completions, {format_rate:.0%} have the "
-    "format, {accuracy:.0%} are right and {cut_off_rate:.0%} are cut off. Training would take about {estimated_minutes} minutes.",
+    "resources": "about {memory_gb} GB of memory ({memory_free_gb} free), {disk_gb} GB of disk ({disk_free_gb} free).",
+    "sample": (
+        "of {groups} groups, {signal_rate:.0%} have a learning signal. Of their completions, {format_rate:.0%} have "
+        "the format, {accuracy:.0%} are right and {cut_off_rate:.0%} are cut off. "
+        "Training would take about {estimated_minutes} minutes."
+    ),
 }
 
 

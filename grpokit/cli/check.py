@@ -32,7 +32,8 @@ def main(arguments: list[str]) -> None:
     # These load torch, so they come after everything that can fail at once.
     from grpokit.models.libraries import quieten, set_up
 
-    set_up(config) if groups else quieten(config)
+    prepare = set_up if groups else quieten  # only a trial needs Unsloth, which is slow to import
+    prepare(config)
     from grpokit.checks.survey import survey
     from grpokit.checks.trial import trial
 

@@ -71,7 +71,7 @@ def _tidy(cls: type[SharedConfig], values: dict[str, Any]) -> dict[str, Any]:
     tidy = {}
     for key, value in values.items():
         field = cls.model_fields.get(key)
-        if field and value in (None, "None") and key != "scale_rewards":
+        if field and value in (None, "None") and "none" not in get_args(field.annotation):
             if type(None) in get_args(field.annotation):
                 tidy[key] = None
         else:

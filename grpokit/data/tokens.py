@@ -69,7 +69,6 @@ def fitting_rows(lengths: list[int], limit: int, what: str) -> list[int]:
         fix = f"Raise max_prompt_length to {max(lengths)}, if the model's context allows, or shorten them."
         if not rows:
             raise InputError(f"Every {what} prompt is longer than {limit} tokens. {fix}")
-        warn(
-            f"Leaving out {len(lengths) - len(rows):,} of {len(lengths):,} {what} prompts longer than {limit} tokens. {fix}"
-        )
+        count = f"{len(lengths) - len(rows):,} of {len(lengths):,}"
+        warn(f"Leaving out {count} {what} prompts longer than {limit} tokens. {fix}")
     return rows

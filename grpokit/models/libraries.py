@@ -10,6 +10,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.errors import InputError, first_line
@@ -76,6 +78,8 @@ def set_up(config: SharedConfig) -> Plan:
         _import_unsloth(config.verbose)  # before transformers, peft and trl, which it patches
     if plan.device == "cpu":
         _keep_freed_memory()
+    else:
+        torch.cuda.set_device(plan.torch_device)
     if not config.verbose:
         import datasets
         import transformers

@@ -5,7 +5,6 @@ That shares the system prompt, each group's prompt, and whatever a group's compl
 The model's own `forward` does the work; only its attention function is ours.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -72,9 +71,10 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
-def common_length(sequences: Sequence[Sequence[Any]]) -> int:
+def common_length(sequences: Sequence[Any]) -> int:
     """The number of leading items that all the sequences share."""
-    return len(os.path.commonprefix(list(sequences)))
+    first, last = min(sequences), max(sequences)
+    return next((n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
 
 
 class PackedRow:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from grpokit.config.keys import SharedConfig
+from grpokit.console import world_size
 from grpokit.errors import InputError
 
 WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine auto."
@@ -103,6 +104,10 @@ def make_plan(config: SharedConfig) -> Plan:
     if device == "cpu" and any(word in optim for word in ("paged", "8bit")) and "adamw" in optim:
         optim = "adamw_torch_fused"
         notes.append(f"optim: {config.optim} needs a GPU, so this CPU uses {optim}.")
+    if device == "cuda" and torch.cuda.device_count() > world_size() == 1:
+        notes.append(
+            f"This uses one GPU. To use all, start it with torchrun --nproc_per_node {torch.cuda.device_count()}."
+        )
     return Plan(
         device=device,
         backend=backend,

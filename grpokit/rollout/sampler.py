@@ -58,7 +58,8 @@ class Sampler:
 def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, vllm_generation: Any = None) -> Sampler:
     """Settle the engine, now that the model can be tried."""
     sampling = make_sampling(config, model, tokenizer)
-    obstacle = find_obstacle(model, tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12])
+    probe = tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12]
+    obstacle = "Unsloth and vLLM run it" if hasattr(model, "vllm_engine") else find_obstacle(model, probe)
     refusal = obstacle or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
     engine: Engine = GenerateEngine(model, tokenizer.pad_token_id)
     if vllm_generation is not None:

@@ -104,13 +104,18 @@ class RunFolder:
                 continue
         return 0, None
 
+    def _own_paths(self) -> list[Path]:
+        """What a run writes here, as far as it exists."""
+        paths = [*self._checkpoints().values(), *(self.path / name for name in ("adapter", *_FILES))]
+        return [path for path in paths if path.exists()]
+
     def clear(self) -> None:
         """Remove a run's own files, and nothing else."""
-        for folder in [*self._checkpoints().values(), self.path / "adapter"]:
-            if folder.is_dir():
-                shutil.rmtree(folder)
-        for name in _FILES:
-            (self.path / name).unlink(missing_ok=True)
+        for path in self._own_paths():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
 
     def claim(self, config: SharedConfig, data: str | None) -> bool:
         """Return whether this continues the folder's run. Refuse where starting would destroy something.
@@ -129,10 +134,8 @@ class RunFolder:
                 )
             return False
         if not (self.path / "run.json").exists():
-            if taken := [name for name in _FILES if (self.path / name).exists()] + [
-                p.name for p in self._checkpoints().values()
-            ]:
-                raise InputError(f"{self.path} already holds {taken[0]}, which a run would replace. {_REPLACE}")
+            if taken := self._own_paths():
+                raise InputError(f"{self.path} already holds {taken[0].name}, which a run would replace. {_REPLACE}")
             if (Path(config.save_path) / WEIGHTS).exists():
                 raise InputError(
                     f"{config.save_path} already holds an adapter. Pass --overwrite, or choose another --save_path."
@@ -153,7 +156,7 @@ class RunFolder:
             raise InputError(f"{self.path} was written by a newer grpokit (format {version}). Upgrade to continue it.")
         if state == "finished":
             raise InputError(f"{self.path} holds a finished run. {_REPLACE}")
-        if state == "failed" and not self.last_checkpoint()[1] and not self.read_lines("metrics.jsonl"):
+        if state != "running" and not self.last_checkpoint()[1] and not self.read_lines("metrics.jsonl"):
             return False  # it never took a step, so there is nothing to lose
         current = _stored_keys(config)
         changed = [key for key in stored if key not in _FREE_KEYS and stored[key] != current.get(key)]

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 import time
 from dataclasses import asdict
 from typing import Any, Self
@@ -114,8 +115,8 @@ class Run:
             self._folder.write(f"eval_{when}.json", scores)
             for shown in dict.fromkeys(["before", when]):
                 if earlier := self._folder.read(f"eval_{shown}.json"):
-                    line = f"{shown.title()} training: {describe(earlier)}."
-                    print(line, flush=True) if when == "after" else note(line)
+                    stream = sys.stdout if when == "after" else sys.stderr  # the result, or progress
+                    print(f"{shown.title()} training: {describe(earlier)}.", file=stream, flush=True)
 
     def train(self) -> None:
         """Train from the start, or from the newest checkpoint."""

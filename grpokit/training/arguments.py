@@ -11,6 +11,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.libraries import hushed
 from grpokit.models.plan import Plan
+from grpokit.upstream import use_one_gpu_a_process
 
 _SAME_NAME = """output_dir seed learning_rate lr_scheduler_type adam_beta1 adam_beta2 weight_decay max_grad_norm
 per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps logging_steps save_steps
@@ -25,15 +26,17 @@ _REFUSED = {
     "cache_implementation": "rollout_engine",
     "use_transformers_continuous_batching": "rollout_engine",
     "use_transformers_paged": "rollout_engine",
+    "eval_strategy": "eval_data_path",
+    "deepspeed": "torchrun, which replicates the model",
+    "fsdp": "torchrun, which replicates the model",
     "resume_from_checkpoint": "the same command again, which resumes",
 }
 
 
 def _check_choice(key: str, value: str, known: list[str], fix: str = "") -> None:
     if value not in known:
-        raise InputError(
-            f"{key}: {value} is not available.{suggest(value, known) or fix or ' Choose among ' + ', '.join(known) + '.'}"
-        )
+        hint = suggest(value, known) or fix or f" Choose among {', '.join(known)}."
+        raise InputError(f"{key}: {value} is not available.{hint}")
 
 
 def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
@@ -75,6 +78,7 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
         raise InputError(f"TRL refuses the settings ({first_line(error)}). Mend that key, or trl_options.") from None
     if "scale_rewards" in options:
         arguments.scale_rewards = options["scale_rewards"]  # Unsloth overrules it for dr_grpo
+    use_one_gpu_a_process(arguments)
     return arguments
 
 

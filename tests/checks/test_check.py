@@ -16,11 +16,11 @@ def one_line_inline(completions, **kwargs):
     return [0.5 * bool(re.match(r"<reasoning>.*?</reasoning>\s*<answer>", text)) for text in texts(completions)]
 def mention(completions, answer, **kwargs): return [2.0 * (a in text) for text, a in zip(texts(completions), answer)]
 def last_answer(completions, answer, **kwargs):
-    return [2.0 * (re.findall(r"\d+", "0 " + text.split("<answer>")[-1])[-1] == a) for text, a in zip(texts(completions), answer)]
+    return [2.0 * (re.findall(r"\d+", "0 " + t.split(">\n")[-1])[-1] == a) for t, a in zip(texts(completions), answer)]
 def constant(completions, **kwargs): return [1.0] * len(completions)
 def longer(completions, **kwargs): return [min(len(text), 400) / 1e4 for text in texts(completions)]
 def hashes(completions, answer, **kwargs):
-    return [float(text.count("####") == 1 and text.endswith("#### " + a)) for text, a in zip(texts(completions), answer)]
+    return [float(t.count("####") == 1 and t.endswith("#### " + a)) for t, a in zip(texts(completions), answer)]
 def broken(completions, **kwargs): return kwargs["no_such_column"]
 """
 

@@ -101,7 +101,7 @@ def test_a_hub_name_goes_to_datasets_with_its_subset_and_split(tmp_path, monkeyp
         lambda name, *a, **k: real({"o/n": str(tmp_path)}[name], *a, cache_dir=tmp_path / "c", **k),
     )
     assert pairs(hold_out([], config(eval_data_path="o/n", dataset_config="main"))[1]) == PAIRS
-    with pytest.raises(InputError, match="from the hub failed .*train"):
+    with pytest.raises(InputError, match=r"from the hub failed .*train"):
         read_problems("o/n", config(dataset_config="main"))
 
 
