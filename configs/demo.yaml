@@ -1,6 +1,8 @@
 # One-step word problems on a CPU, in under ten minutes. `make demo` runs this.
 model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+backend: transformers  # these three keep the demo the same on every machine
 dtype: float32
+use_vllm: false
 train_data_path: data/train.jsonl
 eval_data_path: data/test.jsonl
 output_dir: outputs/demo

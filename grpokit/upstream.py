@@ -1,4 +1,4 @@
-"""The workarounds for upstream libraries. Each has a test in tests/test_upstream.py that fails once it is needless."""
+"""The workarounds for upstream libraries. Each has a test that fails once it is needless."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from grpokit.models.adapters import load_adapter_weights
 from grpokit.training.logprobs import ChunkedLogProbs
@@ -53,3 +54,47 @@ def local_metrics(accelerator: Any) -> Iterator[None]:
         yield
     finally:
         del accelerator.gather, accelerator.reduce
+
+
+def average_gradients(model: Any) -> None:
+    """Unsloth 2026.10's GPU loss runs the model outside DDP, and averages in a `training_step` that we replace."""
+    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+    flat = torch.cat([gradient.flatten() for gradient in gradients]) / torch.distributed.get_world_size()
+    torch.distributed.all_reduce(flat)
+    for gradient, mean in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
+        gradient.copy_(mean.view_as(gradient))
+
+
+@contextmanager
+def starting_adapter_as_reference(model: Any, start: dict[Tensor, Tensor]) -> Iterator[None]:
+    """Unsloth 2026.10's GPU trainer measures KL with the adapter off. Where it is off, put the starting one in."""
+    layers = [module for module in model.modules() if getattr(module, "_disable_adapters", False)] if start else []
+
+    def swap(disabled: bool) -> None:
+        for layer in layers:
+            layer._disable_adapters = disabled
+        for parameter in start if layers else ():
+            parameter.data, start[parameter] = start[parameter], parameter.data
+
+    swap(disabled=False)
+    try:
+        yield
+    finally:
+        swap(disabled=True)
+
+
+def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """The weights for vLLM. TRL 1.15.0 merges the adapter in and out again, which makes a 16-bit base drift."""
+    base = model.get_base_model()
+    adapted = {name: module for name, module in base.named_modules() if hasattr(module, "base_layer")}
+    for name, parameter in base.named_parameters():
+        owner, marker, leaf = name.partition(".base_layer.")
+        if marker and leaf == "weight":
+            original = parameter.data.clone()
+            adapted[owner].merge()
+            merged = parameter.data.clone()
+            adapted[owner].unmerge()
+            parameter.data.copy_(original)
+            yield f"{owner}.weight", merged
+        elif model.prefix not in name and "original_module" not in name:
+            yield name.replace(".base_layer", "").replace("modules_to_save.default.", ""), parameter.data

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import train_grpo
 from conf_train import load_config
-from tests.tiny import ROOT, read_lines, save_model
+from tests.tiny import ROOT, TWO_RANKS, read_lines, save_model
 from train_grpo import ModelTrainer
 
 TOYS = ROOT / "tests/toy_rewards.py"
@@ -205,24 +205,23 @@ def test_pickled_weights_need_an_opt_in(train, refusal, tmp_path):
     assert adapter(train(model_name=folder, trust_remote_code=True))
 
 
-def test_two_ranks_train_together(keys, tmp_path):
+def test_two_ranks_stop_together_and_continue(keys, tmp_path):
     """One rank often has no group with a signal here, and the two have different numbers of passes."""
-    config = keys(reward_funcs=[f"{TOYS}:checksum_of_sums"], max_steps=4, max_tokens_per_pass=60, eval_fraction=0.035)
-    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc_per_node=2",
-    ]
-    done = subprocess.run(
-        [*launcher, ROOT / "train_grpo.py", "--config", tmp_path / "c.yaml"],
-        capture_output=True,
-        text=True,
-        timeout=300,
+    (tmp_path / "flag").touch()
+    config = keys(
+        reward_funcs=[f"{TOYS}:checksum_of_sums", f"{TOYS}:fails_at_step"],
+        reward_weights=[1, 0],
+        reward_options={"fails_at_step": {"flag": str(tmp_path / "flag"), "rank": "1"}},
+        max_steps=4,
+        max_tokens_per_pass=60,
+        eval_fraction=0.035,
     )
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
+    command = [*TWO_RANKS, ROOT / "train_grpo.py", "--config", tmp_path / "c.yaml"]
+    assert "saved at step 2" in subprocess.run(command, capture_output=True, text=True, timeout=300).stderr
+    (tmp_path / "flag").unlink()
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert "from step 2" in done.stderr
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("After training") == 1
     assert len(read_lines(tmp_path / "run/samples.jsonl")) == 4 * 16

@@ -1,5 +1,6 @@
 """Each test shows that a workaround in grpokit/upstream.py is still needed. When one fails, remove the workaround."""
 
+import copy
 import inspect
 
 import bitsandbytes as bnb
@@ -7,9 +8,11 @@ import torch
 from datasets import Dataset
 from transformers import Trainer, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer
+from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import utils
 
 from conf_train import load_config
+from grpokit.upstream import merged_weights
 from tests.toy_rewards import constant
 from train_grpo import ModelTrainer
 
@@ -48,3 +51,19 @@ def test_trl_gathers_one_value_a_row_inside_its_loss():
 
 def test_trl_refuses_one_process_on_several_gpus():
     assert "if args.n_gpu > 1:" in inspect.getsource(GRPOTrainer.__init__)
+
+
+def test_weights_for_vllm_are_merged_without_the_drift_of_trls_way(keys):
+    model, _ = ModelTrainer(load_config(**keys(dtype="bfloat16"))).load_model()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.1)
+    before = copy.deepcopy(model)
+    ours = dict(merged_weights(model))
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(ours, dict(copy.deepcopy(model).merge_and_unload().named_parameters()), rtol=0, atol=0)
+
+    assert "model.unmerge_adapter()" in inspect.getsource(VLLMGeneration._iter_named_params)
+    model.merge_adapter()
+    model.unmerge_adapter()
+    assert not all(map(torch.equal, model.parameters(), before.parameters()))

@@ -1,5 +1,7 @@
 """Rewards that a random model can earn."""
 
+import os
+
 
 def checksum(completion_ids, **kwargs):
     return [sum(ids) % 7 / 7 for ids in completion_ids]
@@ -19,10 +21,8 @@ def high_tokens(completion_ids, **kwargs):
     return [sum(token >= 256 for token in ids) / len(ids) for ids in completion_ids]
 
 
-def fails_at_step(completion_ids, trainer_state, flag, **kwargs):
+def fails_at_step(completion_ids, trainer_state, flag, rank="0", **kwargs):
     """Raises on the third step, for as long as the file `flag` exists."""
-    import os
-
-    if trainer_state.global_step == 2 and os.path.exists(flag):
+    if trainer_state.global_step == 2 and os.path.exists(flag) and os.environ.get("RANK", "0") == rank:
         raise KeyError("boom")
     return checksum(completion_ids)

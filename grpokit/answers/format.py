@@ -63,7 +63,10 @@ class AnswerFormat:
         """Every answer that the text marks as one. An answer tag need not be closed."""
         if self.answer_tag == BOXED:
             return boxed_contents(text)
-        return [part.partition(f"</{self.answer_tag}>")[0].strip() for part in text.split(f"<{self.answer_tag}>")[1:]]
+        *earlier, last = (part.partition(f"</{self.answer_tag}>") for part in text.split(f"<{self.answer_tag}>"))
+        # An unclosed tag with the end of the reasoning after it is only a mention of the tag.
+        given = [answer for answer, closed, _ in earlier[1:] if closed or not re.search(r"</\w+>", answer)]
+        return [answer.strip() for answer in [*given, last[0]]] if earlier else []
 
     def matches(self, text: str) -> bool:
         """Whether a reasoning block is followed by an answer, with any white space and any number of lines."""

@@ -21,11 +21,13 @@ _HEDGE = re.compile(
 )
 # Beside a number, these change its value: operators, variables and words for arithmetic.
 _ARITHMETIC = re.compile(
-    r"[\\^*+√π∞×÷|]|(?<![a-z])[-/]|[万亿千百]|(?<![a-z'’])[xyzk]\b|\b(?:pi|sqrt|squared|cubed|factorial|dozen|half"
+    r"[\\^*+√π∞×÷|]|-(?![a-z]{2})|/(?! ?[a-z]{2}| ?[hsm]\b)|[万亿百]|千(?![克米瓦])"
+    r"|(?<![a-z'’])[xyzk]\b|\b(?:pi|sqrt|squared|cubed|factorial|dozen|half"
     r"|twice|negative|minus|plus|log|ln|sin|cos|tan"
     r"|and (?:one|two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty))\b"
 )
 _LEAD_IN = re.compile(r"(?:the )?(?:final |correct )?(?:answer|option|choice)(?: is\b)? ?:? ?")
+_STATED = re.compile(r"(?i)the (?:final )?answer is:? *(.{1,200}?)\.?$", re.MULTILINE)
 _CHOICE = re.compile(r"(?:option )?\(?([a-j])(?:\)|[.:)] .*|\) .*)?")
 _UNITS = {
     spelling: spellings[0]
@@ -51,15 +53,20 @@ def gold_answer(answer: Any) -> str:
         return gold_answer(answer[0])
     if not isinstance(answer, str | bool | Decimal):
         return ""
-    text = str(answer)
-    if "####" in text:
-        text = text.rpartition("####")[2].strip().partition("\n")[0]
-    text = (AnswerFormat().answers(text) or boxed_contents(text) or [text])[-1].strip()
+    _, hashes, text = str(answer).rpartition("####")
+    marked = AnswerFormat().answers(text) or boxed_contents(text) or _STATED.findall(text)
+    text = (marked[-1] if marked else text.strip().partition("\n")[0] if hashes else text).strip()
     return text if re.search(r"\w|∞", text) and text.lower() not in ("nan", "null", "n/a", "#n/a") else ""
 
 
 def _unit(text: str) -> str | None:
     return _UNITS.get(text.strip().removesuffix("s"))
+
+
+def _is_algebra(text: str) -> bool:
+    """Whether a number has a variable or a factorial attached, as in 2n or 5!, and not a unit, as in 2m or 3rd."""
+    attached = re.findall(r"\d(!|[a-z]{1,2}\b(?<!e))", text)
+    return any(letters not in (*_UNITS, "s", "st", "nd", "rd", "th") for letters in attached)
 
 
 @lru_cache(maxsize=1024)
@@ -69,17 +76,19 @@ def _gold_number(gold: str) -> tuple[Number, str | None] | None:
     match = NUMBER.match(text)
     rest = text[match.end() :] if match else ""
     is_unit = re.fullmatch(r"(?: ?[^\W\d]{2,}[ /]?[^\W\d]*| ?[gmlsh]| ?[^\W\da-z])?", rest[:40]) and len(rest) <= 40
-    return (Number.from_match(match), _unit(rest)) if match and is_unit and not _ARITHMETIC.search(rest) else None
+    if not match or not is_unit or _ARITHMETIC.search(rest) or _is_algebra(text):
+        return None
+    return Number.from_match(match), _unit(rest)
 
 
 def _has_number(text: str, gold: Number, gold_unit: str | None, bare: bool) -> bool | None:
     """Whether the text states this one number. None where it is not a plain statement of a number."""
     working, _, result = text.rpartition("=")
-    if re.search(r"[,;] |\band\b", working) and "=" in working:  # x = 17, x = 18
+    if re.search(r"=.*(?:, |\band\b)|;|\d,? \d+(?![\d/])", working[-500:]):  # x = 17, x = 18
         return False
     matches = list(islice(NUMBER.finditer(result.strip().removeprefix("+")), MAX_ANSWERS + 1))
     words = NUMBER.sub(" ", result.strip().removeprefix("+"))
-    if not matches or _ARITHMETIC.search(words) or re.search(r"\d!", result):
+    if not matches or _ARITHMETIC.search(words) or _is_algebra(result):
         return None
     if len(matches) > MAX_ANSWERS or (bare and (working or re.search(r"\w", words))):
         return False
@@ -104,7 +113,7 @@ def same_value(answer: str, gold: str, bare: bool = False) -> bool:
         return False
     if re.fullmatch(r"\(?[a-j]\)?", gold_text):
         choice = _CHOICE.fullmatch(text)
-        others = choice and re.search(r"(?<![\w.])\(?[a-j][.)](?: |$)", text[choice.end(1) :])
+        others = choice and re.search(r"(?<![\w.])\(?[a-j][.)](?: |$)|(?:and|,|[.)]) \(?[b-j]$", text[choice.end(1) :])
         return bool(choice and choice[1] in gold_text and not others)
     if gold_number := _gold_number(gold):
         verdict = _has_number(text, *gold_number, bare)

@@ -11,6 +11,7 @@ ANSWERS = ("answer", "solution", "target", "output", "response", "label", "gold"
 CONVERSATIONS = ("messages", "conversations", "conversation")
 CONTEXTS = ("body", "context", "passage", "story")  # a question beside one of these is not whole without it
 CHOICES = ("choices", "options")
+OPTION_LETTERS = tuple("abcdefghij")  # one column for each option
 
 
 def plain_name(name: str) -> str:
@@ -49,7 +50,8 @@ def recognise(cells: dict[str, Any], config: SharedConfig, place: str) -> Column
 
     def only(candidates: list[str], what: str) -> str:
         if not candidates:
-            raise MissingColumnError(f"{place}: no column is known to hold the {what}. {found} Set {what}_column.")
+            fix = f"Set {what}_column, or add a header line to a table that has none."
+            raise MissingColumnError(f"{place}: no column is known to hold the {what}. {found} {fix}")
         if len(candidates) > 1:
             raise InputError(f"{place}: the {what} could be {' or '.join(candidates)}. {found} Set {what}_column.")
         return candidates[0]
@@ -64,11 +66,12 @@ def recognise(cells: dict[str, Any], config: SharedConfig, place: str) -> Column
     elif conversations := [name for name in present(("prompt", *CONVERSATIONS)) if holds_messages(name)]:
         question = present(("prompt",)) if "prompt" in map(plain_name, conversations) else conversations[:1]
     else:
+        lettered = present(OPTION_LETTERS) if {"A", "B"} <= set(cells) else []
         candidates = [name for name in present(QUESTIONS) if name != answer]
         if sorted(map(plain_name, candidates)) == ["input", "instruction"]:  # Alpaca
             question = [names["instruction"], names["input"]]
         else:
-            question = [*present(CONTEXTS), only(candidates, "question"), *present(CHOICES)]
+            question = [*present(CONTEXTS), only(candidates, "question"), *present(CHOICES), *lettered]
 
     messages = question[0] if len(question) == 1 and holds_messages(question[0]) else None
     if answer is None:

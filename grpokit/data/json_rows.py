@@ -43,7 +43,8 @@ def _unwrap(value: Any, path: Path) -> list[Any] | None:
     if not isinstance(value, dict) or not value:
         return None
     if isinstance(value.get("columns"), list) and isinstance(value.get("data"), list):
-        return [dict(zip(value["columns"], cells, strict=False)) for cells in value["data"]]
+        names = list(map(str, value["columns"]))
+        return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
     lists = {
         key: items
         for key, items in value.items()

@@ -25,11 +25,15 @@ _COMMA_DECIMAL = re.compile(r"-?(\d{1,3}(?:[. ]\d{3})+|\d+)(,\d+)?")
 _ENGLISH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 
 
-def _question_part(name: str, value: Any, gold: str) -> str:
+def _question_part(name: str, value: Any, answer: Any) -> str:
     if isinstance(value, list) and plain_name(name) in CHOICES:
-        if gold.upper() not in set(ascii_uppercase[: len(value)]) and gold not in map(str, value):
-            raise ValueError(f"the answer {gold[:40]!r} is not one of the {name}. Give its letter, from A on")
+        if isinstance(answer, str) and answer.strip() in map(str, value):
+            return "\n".join(f"- {choice}" for choice in value)  # no letters: the text is what is asked for
+        if str(answer).strip("() ").upper() not in set(ascii_uppercase[: len(value)]):  # a number may count from 0 or 1
+            raise ValueError(f"the answer {answer!s:.40} does not name one of the {name}. Give its letter, from A on")
         return "\n".join(f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, value, strict=False))
+    if name in set(ascii_uppercase) and value not in (None, ""):
+        return f"{name}. {value}"
     if isinstance(value, list | dict):
         raise ValueError(f"{name} is not text. Set question_column to a column of text")
     return "" if value is None else str(value).strip()
@@ -58,7 +62,8 @@ def _problem(
     is_ready = plain_name(columns.messages or "") == "prompt"
     ends_in_reply = bool(conversation) and not is_ready and conversation[-1]["role"] == "assistant"
     reply = conversation.pop()["content"] if ends_in_reply else None
-    gold = gold_answer(cells[columns.answer] if columns.answer else reply)
+    answer = cells[columns.answer] if columns.answer else reply
+    gold = gold_answer(answer)
     if not gold:
         raise ValueError("the gold answer is empty or unreadable. Give the row one")
     gold = _with_decimal_point(gold, mark, separator)
@@ -66,7 +71,7 @@ def _problem(
     if columns.messages:
         question = next((turn["content"] for turn in reversed(conversation) if turn["role"] == "user"), "")
     else:
-        question = "\n".join(filter(None, (_question_part(name, cells[name], gold) for name in columns.question)))
+        question = "\n".join(filter(None, (_question_part(name, cells[name], answer) for name in columns.question)))
         conversation = [{"role": "user", "content": question}]
     if not question.strip():
         raise ValueError("the question is empty. Give the row one")
@@ -115,6 +120,11 @@ def read_problems(source: Source, config: SharedConfig, split: str | None = None
         raise InputError(faults[0] if faults else f"{', '.join(names)} holds no problems. Give a file with rows.")
     if faults:
         warn(f"Skipped {len(faults):,} bad rows of {len(faults) + len(problems):,}. The first: {faults[0]}")
+    if wordy := [problem["answer"] for problem in problems if len(re.findall(r"[^\W\d]{2} ", problem["answer"])) > 3]:
+        warn(
+            f"{len(wordy):,} gold answers are sentences, which a completion would have to match word for word, such as "
+            f"{wordy[0][:80]!r}. End a worked solution with #### and its value, or set answer_column."
+        )
     return problems
 
 

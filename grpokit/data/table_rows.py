@@ -4,9 +4,9 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from grpokit.console import note
 from grpokit.data.columns import plain_name
@@ -16,11 +16,15 @@ from grpokit.errors import InputError
 SEPARATORS = "\t,;|"
 HEAD_RECORDS = 50  # the header and the separator are sought in this many
 
-Record = tuple[int, list[str]]  # its first line, and its cells
+
+class Record(NamedTuple):
+    line: int  # its first
+    cells: list[str]  # without the empty ones at the end
+    width: int  # with them
 
 
 def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> Iterator[Record]:
-    """The records that are not blank, without the empty cells at their ends."""
+    """The records that are not blank."""
     file.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -33,7 +37,7 @@ def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> 
             while cells and not cells[-1]:
                 cells.pop()
             if cells and not (line == 1 and cells[0].lower().startswith("sep=")):
-                yield line, cells
+                yield Record(line, cells, len(raw))
             line = reader.line_num + 1
     except csv.Error as error:
         raise csv.Error(f"{path}, line {line}: {error}. Close the quote, and double any quote inside it.") from None
@@ -53,10 +57,12 @@ def _named_header(head: list[Record], names: Collection[str]) -> Record | None:
     """The record with the most known column names."""
 
     def known(record: Record) -> int:
-        return sum(plain_name(cell) in names for cell in record[1]) if len(record[1]) > 1 else 0
+        return sum(plain_name(cell) in names for cell in record.cells) if len(record.cells) > 1 else 0
 
-    best = max(head, key=known, default=None)
-    return best if best and known(best) and not _looks_like_data(best[1]) else None
+    # One known name is too little to pass over rows that look like data; two outweigh a title with a date in it.
+    above_data = takewhile(lambda record: len(record.cells) < 2 or not _looks_like_data(record.cells), head)
+    best = max([*above_data, *(record for record in head if known(record) > 1)], key=known, default=None)
+    return best if best and known(best) else None
 
 
 def _looks_like_data(cells: list[str]) -> bool:
@@ -65,7 +71,7 @@ def _looks_like_data(cells: list[str]) -> bool:
 
 def _usual_width(head: list[Record]) -> tuple[int, int]:
     """The commonest number of cells above one, and how many records have it."""
-    return next(iter(Counter(len(cells) for _, cells in head if len(cells) > 1).most_common(1)), (0, 0))
+    return next(iter(Counter(len(record.cells) for record in head if len(record.cells) > 1).most_common(1)), (0, 0))
 
 
 def _has_valid_quotes(file: IO[str], path: Path, separator: str) -> bool:
@@ -87,28 +93,30 @@ def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Itera
         return iter(()), separator
 
     header = _named_header(head, names)
-    first = header or next(record for record in head if len(record[1]) > 1)
-    if header or not _looks_like_data(first[1]):
-        columns, start = first[1], first[0] + 1
+    first = header or next(record for record in head if len(record.cells) > 1)
+    if header or not _looks_like_data(first.cells):
+        columns, start = first.cells, first.line + 1
         repeated = [name for name, count in Counter(filter(None, columns)).items() if count > 1]
         if repeated:
-            raise InputError(f"{path}, line {first[0]}: two columns are called {repeated[0]}. Rename one.")
+            raise InputError(f"{path}, line {first.line}: two columns are called {repeated[0]}. Rename one.")
     else:
-        columns, start = ["question", "answer"] if width == 2 else [str(n + 1) for n in range(width)], first[0]
+        columns, start = ["question", "answer"] if width == 2 else [str(n + 1) for n in range(width)], first.line
         note(f"{path} has no header: from line {start} on, its columns are read as {', '.join(columns)}.")
 
     # Many TSV files have no quoting, and a quotation mark in them is just text.
     quoted = separator != "\t" or _has_valid_quotes(file, path, separator)
 
+    usual_width = Counter(record.width for record in head).most_common(1)[0][0]
+
     def rows() -> Iterator[Row]:
         try:
-            for line, cells in _records(file, path, separator, quoted):
+            for line, cells, width in _records(file, path, separator, quoted):
                 place = f"{path}, line {line}"
                 if line < start or cells == columns:  # a title, or the header of a file that was appended
                     continue
-                if len(cells) > len(columns):
+                if len(cells) > len(columns) or (width > max(usual_width, first.width) and len(cells) > 2):
                     fix = f"Quote any text that holds {separator!r}"
-                    yield Row(place, {}, f"{len(cells)} cells for {len(columns)} columns. {fix}")
+                    yield Row(place, {}, f"{width} cells for {len(columns)} columns. {fix}")
                 else:
                     padded = cells + [""] * (len(columns) - len(cells))
                     yield Row(place, {name: cell for name, cell in zip(columns, padded, strict=True) if name})

@@ -63,7 +63,7 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
     # Unsloth drops what it cannot do, and only prints a line about it.
     if use_vllm and not hasattr(model, "vllm_engine"):
         raise InputError(f"Unsloth could not start vLLM on this GPU. {WITHOUT_VLLM}")
-    if config.load_in_4bit and not getattr(model, "is_loaded_in_4bit", False):
+    if config.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
         raise InputError("load_in_4bit: Unsloth could not quantise this model here. Set load_in_4bit: false.")
     options = lora_options(model, config)
     model = FastLanguageModel.get_peft_model(

@@ -75,6 +75,8 @@ def set_up(config: SharedConfig) -> Plan:
     plan = make_plan(config)
     quieten(config)
     if plan.backend == "unsloth":
+        if plan.dtype == "float32":  # its GPU trainer would turn autocast on; this value, oddly, leaves it off
+            os.environ.setdefault("UNSLOTH_MIXED_PRECISION", "bfloat16")
         _import_unsloth(config.verbose)  # before transformers, peft and trl, which it patches
     if plan.device == "cpu":
         _keep_freed_memory()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from grpokit.errors import InputError
 from grpokit.rollout.engine import Completion, Sampling, inference
 
 MAX_ROWS = 32
@@ -23,15 +24,17 @@ class GenerateEngine:
         if sampling.temperature:
             options = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p}
             options |= {"top_k": max(sampling.top_k, 0), "min_p": sampling.min_p or None}
-        settings = GenerationConfig(
-            max_new_tokens=sampling.max_tokens,
-            eos_token_id=list(sampling.end_tokens) or None,
-            pad_token_id=self._pad,
-            suppress_tokens=list(sampling.suppress_tokens) or None,
-            use_cache=True,
-            disable_compile=True,
-            **options | sampling.extra,
-        )
+        options |= {
+            "max_new_tokens": sampling.max_tokens,
+            "eos_token_id": list(sampling.end_tokens) or None,
+            "pad_token_id": self._pad,
+            "suppress_tokens": list(sampling.suppress_tokens) or None,
+            "use_cache": True,
+            "disable_compile": True,
+        }
+        if refused := set(sampling.extra) & {*options, "stop_strings", "num_return_sequences"}:
+            raise InputError(f"trl_options: generation_kwargs cannot set {', '.join(sorted(refused))}. Remove it.")
+        settings = GenerationConfig(**options | sampling.extra)
         # `generate` fills whatever is unset from the model's own defaults, such as a repetition penalty.
         base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         defaults, base.generation_config = base.generation_config, settings

@@ -8,6 +8,7 @@ from typing import Any
 from grpokit.errors import InputError, first_line
 from grpokit.models.plan import WITHOUT_VLLM
 from grpokit.rollout.engine import Completion, Sampling
+from grpokit.upstream import merged_weights
 
 
 @contextmanager
@@ -31,6 +32,7 @@ class VllmEngine:
 
     def __init__(self, generation: Any) -> None:
         self._generation = generation  # TRL's VLLMGeneration
+        generation._iter_named_params = lambda: merged_weights(generation.model)
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
         generation = self._generation

@@ -133,15 +133,15 @@ class RunFolder:
                     f"--overwrite would delete init_adapter, which lies in {self.path}. Choose another --output_dir."
                 )
             return False
-        if not (self.path / "run.json").exists():
-            if taken := self._own_paths():
-                raise InputError(f"{self.path} already holds {taken[0].name}, which a run would replace. {_REPLACE}")
-            if (Path(config.save_path) / WEIGHTS).exists():
-                raise InputError(
-                    f"{config.save_path} already holds an adapter. Pass --overwrite, or choose another --save_path."
-                )
-            return False
-        return self._continues(config, data)
+        continues = False
+        if (self.path / "run.json").exists():
+            continues = self._continues(config, data)
+        elif taken := self._own_paths():
+            raise InputError(f"{self.path} already holds {taken[0].name}, which a run would replace. {_REPLACE}")
+        if (Path(config.save_path) / WEIGHTS).exists():
+            fix = "Pass --overwrite, or choose another --save_path."
+            raise InputError(f"{config.save_path} already holds an adapter. {fix}")
+        return continues
 
     def _continues(self, config: SharedConfig, data: str | None) -> bool:
         try:
@@ -154,7 +154,8 @@ class RunFolder:
             ) from None
         if version > FORMAT_VERSION:
             raise InputError(f"{self.path} was written by a newer grpokit (format {version}). Upgrade to continue it.")
-        if state == "finished":
+        # A run that finished but never saved its adapter continues, with no step left to take, and saves it.
+        if state == "finished" and ((Path(record["save_path"]) / WEIGHTS).exists() or (self.path / "adapter").exists()):
             raise InputError(f"{self.path} holds a finished run. {_REPLACE}")
         if state != "running" and not self.last_checkpoint()[1] and not self.read_lines("metrics.jsonl"):
             return False  # it never took a step, so there is nothing to lose

@@ -1,6 +1,7 @@
 """TRL's `GRPOTrainer`, with our rollouts, our metrics and our guards."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,9 +20,22 @@ from grpokit.models.source import prompt_limit
 from grpokit.rollout.sampler import make_sampler
 from grpokit.rollout.vllm import explained_vllm_start
 from grpokit.training.passes import Batch
-from grpokit.training.rewards import RewardError, as_completion
+from grpokit.training.rewards import Reward, RewardError, as_completion
 from grpokit.training.update import RegroupingTrainer
 from grpokit.upstream import adapter_precision_kept, load_checkpoint_adapter, supply_logprob_function
+
+
+def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:
+    """Hold a reward's fault until the ranks have met, so that all of them save and stop together."""
+
+    def call(**arguments: Any) -> Any:
+        try:
+            return reward(**arguments)
+        except RewardError as error:
+            faults.append(error)
+            return [0.0] * len(arguments["completions"])
+
+    return call
 
 
 class GroupTrainer(RegroupingTrainer):
@@ -62,8 +76,8 @@ class GroupTrainer(RegroupingTrainer):
         )
 
     def _choose_token_budget(self, plan: Plan) -> int | None:
-        if type(self).compute_loss.__module__.startswith("Unsloth"):
-            return None  # its GPU trainer packs sequences itself
+        if self.is_unsloths:
+            return None
         if obstacle := self.sampler.obstacle or (not self.can_regroup and "the loss has an entropy or router term"):
             note(f"The update takes TRL's plain, padded path, because {obstacle}.")
             return None
@@ -89,7 +103,15 @@ class GroupTrainer(RegroupingTrainer):
         started = time.perf_counter()
         # Our text, not TRL's, so that rewards and evaluation judge the same thing.
         replies = list(map(as_completion, prompts, self._texts))
-        rewards = super()._calculate_rewards(inputs, prompts, replies, ids)  # (completions of all ranks, rewards)
+        functions: list[Any] = self.reward_funcs
+        faults: list[RewardError] = []
+        self.reward_funcs: list[Any] = [_deferring(f, faults) if isinstance(f, Reward) else f for f in functions]
+        try:
+            rewards = super()._calculate_rewards(inputs, prompts, replies, ids)  # (completions of all ranks, rewards)
+        finally:
+            self.reward_funcs = functions
+        if messages := gather_object(list(map(str, faults))):
+            raise RewardError(messages[0]) from next(iter(faults), None)
         layout = self.run_config.answer_format
         samples = gather_object(
             [
@@ -120,6 +142,7 @@ class GroupTrainer(RegroupingTrainer):
         except RewardError as error:
             torch.set_rng_state(random_state)  # so that the run continues with this same rollout
             self._save_checkpoint(self.model, None)
+            self.accelerator.wait_for_everyone()
             step = self.state.global_step
             raise RewardError(f"{error} The run is saved at step {step}; the same command continues it.") from error
         samples, rewards = self._rollout_samples, self._rollout_rewards

@@ -15,7 +15,7 @@ from trl import GRPOTrainer
 from grpokit.models.linear import fused_adapters
 from grpokit.models.packing import layout_attention
 from grpokit.training.passes import Batch, join_batches, packed_logprobs, plan_passes, select_rows, unpad
-from grpokit.upstream import local_metrics
+from grpokit.upstream import average_gradients, local_metrics, starting_adapter_as_reference
 
 _SUMMED_OVER_TOKENS = ("dapo", "cispo", "vespo")  # TRL divides these by the tokens of the whole rollout
 
@@ -27,6 +27,13 @@ class RegroupingTrainer(GRPOTrainer):
         super().__init__(**arguments)
         self._waiting: list[Batch] = []
         self._scored: tuple[Tensor, Tensor, None] | None = None
+        needs_reference = self.is_unsloths and self.beta and "ref" not in self.model.peft_config
+        self._start = {p: p.data.clone() for p in self.model.parameters() if p.requires_grad and needs_reference}
+
+    @property
+    def is_unsloths(self) -> bool:
+        """Whether the base class is Unsloth's GPU rewrite, which has a loss and packing of its own."""
+        return self.compute_loss.__module__.startswith("Unsloth")
 
     @property
     def can_regroup(self) -> bool:
@@ -47,6 +54,8 @@ class RegroupingTrainer(GRPOTrainer):
         started = time.perf_counter()
         batch, self._waiting = join_batches(self._waiting), []
         loss = self._learn_from(model, batch)
+        if self.is_unsloths and self.accelerator.num_processes > 1 and self.accelerator.sync_gradients:
+            average_gradients(model)
         self._metrics["train"]["time/update"].append(time.perf_counter() - started)
         return loss
 
@@ -120,9 +129,9 @@ class RegroupingTrainer(GRPOTrainer):
         if self._scored is not None:
             return self._scored
         if not self.token_budget:
-            return super()._get_per_token_logps_and_entropies(
-                model, input_ids, attention_mask, logits_to_keep, *args, **kwargs
-            )
+            with starting_adapter_as_reference(self.model, self._start):
+                plain = super()._get_per_token_logps_and_entropies
+                return plain(model, input_ids, attention_mask, logits_to_keep, *args, **kwargs)
         prompts = unpad(input_ids[:, :-logits_to_keep], attention_mask[:, :-logits_to_keep])
         completions = unpad(input_ids[:, -logits_to_keep:], attention_mask[:, -logits_to_keep:])
         passes = [list(range(len(prompts)))]

@@ -1,9 +1,9 @@
 import json
 import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -34,6 +34,7 @@ EQUAL = [
     ("0.00001", 1e-5), ("The answer is Paris.", "paris"), ("(B)", "B"), ("B. Paris", "B"), ("yes.", "Yes"),
     ("2^{10}", "1024"), ("\\frac{\\sqrt{2}}{2}", "\\frac{1}{\\sqrt{2}}"), ("(x+1)^2", "x^2+2x+1"), ("2π", "2\\pi"),
     ("\\boxed{\\frac{1}{2}}", "0.5"), ("(1,2)", "(1, 2)"), ("1.2 \\times 10^{3}", "1200"), ("3²", "9"),
+    ("$18/hour", "18"), ("18 km / h", "18"), ("18千克", "18"), ("3rd", "3"), ("5m", "5"), ("a 5-year plan", "5"),
 ]
 DIFFERENT = [
     ("not 18", "18"), ("at least 18", "18"), ("maybe 18", "18"), ("18?", "18"), ("17-18", "18"), ("17\n18", "18"),
@@ -43,7 +44,8 @@ DIFFERENT = [
     ("0/0", "0"), ("0.333", "1/3"), ("Gemini 11", "Apollo 11"), ("Paris or Rome", "Paris"), ("A or B", "A"),
     ("A) one B) two", "A"), ("A, B", "A"), ("2", "2x"), ("2", "2\\pi"), ("x+2", "x+1"), ("(2,1)", "(1,2)"),
     ("\\boxed{17} \\boxed{18}", "18"), ("\\sqrt{2}, \\sqrt{3}", "\\sqrt{3}"), ("18 and nineteen", "18"), ("", ""),
-    ("nan", float("nan")), ("None", None), ("10:30", "10"),
+    ("nan", float("nan")), ("None", None), ("10:30", "10"), ("17 19 20 = 18", "18"), ("17; answer = 18", "18"),
+    ("2", "2xy"), ("2n", "2"), ("B. and C", "B"), ("18\n200", "18200"),
 ]
 # fmt: on
 
@@ -94,7 +96,12 @@ def test_lenient_accuracy_needs_no_tags():
     assert not is_leniently_correct("From 18 she takes 3, which leaves 15.", "18")
 
 
+def test_a_mention_of_the_tag_in_the_reasoning_is_no_answer():
+    assert is_correct(AnswerFormat().write("I put it in <answer> tags.", "18"), "18")
+
+
 def test_gold_answers():
+    assert gold_answer("So it is 3 + 4.\nThe answer is: 7") == gold_answer("#### Step 2\nSo \\boxed{7}") == "7"
     golds = ["So 6.\n#### 1,200\n", 18.0, "It is $\\boxed{\\frac{1}{2}}$.", tagged(3), ["4"], " ", "####", {}]
     assert list(map(gold_answer, golds)) == ["1,200", "18", "\\frac{1}{2}", "3", "4", "", "", ""]
 
@@ -107,14 +114,10 @@ def test_a_check_that_would_hang_is_stopped_in_any_thread_and_the_next_one_works
 
 
 def test_an_interrupted_check_leaves_no_stale_reply():
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.2)
-    with pytest.raises(KeyboardInterrupt):
-        latex.same_expression("(998!)!", "\\sqrt{7}")
-    signal.signal(signal.SIGALRM, previous)
+    worker = latex._worker(os.getpid())
+    interrupted = mock.Mock(readline=mock.Mock(side_effect=KeyboardInterrupt))
+    with mock.patch.object(worker, "stdout", interrupted), pytest.raises(KeyboardInterrupt):
+        latex.same_expression("\\sqrt{6}", "\\sqrt{7}")
     assert latex.same_expression("\\sqrt{28}/2", "\\sqrt{7}")
 
 

@@ -139,7 +139,7 @@ USER = {"role": "user", "content": "Q"}
         ({"instruction": "Add.", "input": "Q", "output": "4"}, {}, "Add.\nQ"),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "#### 4"}]}, {}, "Q"),
         ({"messages": [USER, {"role": "assistant", "content": "4"}]}, {}, "Q"),
-        ({"question": "Q", "choices": ["3", "4"], "answer": "4"}, {}, "Q\nA. 3\nB. 4"),
+        ({"question": "Q", "choices": ["3", "4"], "answer": "4"}, {}, "Q\n- 3\n- 4"),
         ({"a": "Q", "b": "R", "c": 4.0}, {"question_column": "b,A", "answer_column": "c"}, "R\nQ"),
     ],
 )
@@ -147,6 +147,20 @@ def test_the_usual_columns(read, row, keys, question):
     (problem,) = read("d.jsonl", [row], **keys)
     assert (problem["question"], problem["answer"]) == (question, "4")
     assert problem["prompt"] == [{"role": "system", "content": config().system_prompt}, USER | {"content": question}]
+
+
+def test_options_are_shown_with_their_letters(read):
+    listed = read("d.jsonl", [{"question": "Even?", "options": [3, 4], "answer": "B"}])
+    assert pairs(listed) == pairs(read("d.csv", "question,A,B,answer\nEven?,3,4,B")) == [("Even?\nA. 3\nB. 4", "B")]
+
+
+def test_a_known_name_among_the_data_is_no_header(read):
+    assert len(read("d.csv", "Two and two?,4\nSpell the word label,label\n")) == 2
+
+
+def test_a_gold_answer_that_is_a_sentence_is_pointed_out(read, capsys):
+    read("d.jsonl", [{"instruction": "Add.", "output": "The sum of one and two is 3."}])
+    assert "1 gold answers are sentences" in capsys.readouterr().err
 
 
 def test_examples_come_first_and_ready_messages_are_used_unchanged(read):
@@ -179,6 +193,9 @@ def test_mixed_types_and_missing_columns_load_as_they_are(read, tmp_path):
         ("d.jsonl", [{"q": "Q", "a": 1}], "The columns are: q, a. Set question_column"),
         ("d.jsonl", [{"question": "Q", "text": "T", "answer": 1}], "could be question or text"),
         ("d.jsonl", [{"question": "Q", "choices": ["x", "y"], "answer": 1}], "Give its letter"),
+        ("d.jsonl", [{"question": "Q", "choices": ["1", "2", "3"], "answer": 2}], "Give its letter"),
+        ("d.csv", "question,answer,source\nQ,1,a\nHow much?,1,200,\n", "line 3: 4 cells for 3 columns"),
+        ("d.json", '{"columns": ["question", "answer"], "data": [1, 2]}', "row 1: expected an object"),
         ("d.jsonl", '{"question": "Q", "answer": 1, "answer": 2}', "appears twice"),
         ("d.json", '[\n{"question": "Q", "answer": 1},\n{"question": "Q", "answer": NaN}]', "line 3: the gold answer"),
         ("d.json", json.dumps(ROWS)[:-9], "cut short"),

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -90,3 +91,8 @@ def test_text_stays_text_in_the_report_and_the_terminal(train, tmp_path):
     assert "<script" not in page
     assert "<polyline" in page
     assert printable("é\n\x1b[2J\r\x9b") == "é\n\\x1b[2J\\r\\x9b"
+
+
+def test_a_run_that_finished_but_could_not_save_is_saved_by_the_same_command(train, tmp_path):
+    shutil.rmtree(train() / "adapter")
+    assert_same_adapter(train(), train(output_dir=tmp_path / "unbroken"))

@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 os.environ.update(UNSLOTH_ALLOW_CPU="1", UNSLOTH_COMPILE_DISABLE="1", TORCHDYNAMO_DISABLE="1", TRITON_INTERPRET="1")
-os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_MIXED_PRECISION="bfloat16")  # the last means: no autocast
+os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_MIXED_PRECISION="bfloat16")  # as `set_up` does for float32
 
 
 class CudaToCpu(TorchFunctionMode):
@@ -62,6 +62,7 @@ def main():
         train(run)
         seen = {
             "loss_from": type(run._trainer).compute_loss.__module__,
+            "has_reference_adapter": "ref" in model.peft_config,
             "args": run._trainer.args.to_dict(),
             "unknown_loader_arguments": unknown_loader_arguments(recipe.config, recipe.plan, model),
         }

@@ -12,18 +12,17 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from tests.tiny import ROOT, read_lines
+from tests.tiny import ROOT, TWO_RANKS, read_lines
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def run(script, folder, config):
+def run(script, folder, config, ranks=1):
     folder.mkdir(exist_ok=True)
     (folder / "c.yaml").write_text(yaml.safe_dump(config | {"output_dir": "run"}))
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(
-        [sys.executable, ROOT / script, "--config", "c.yaml"], cwd=folder, env=env, capture_output=True, text=True
-    )
+    command = [*(TWO_RANKS if ranks == 2 else [sys.executable]), ROOT / script, "--config", "c.yaml"]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
 
@@ -93,6 +92,22 @@ def test_unsloths_gpu_trainer_takes_a_step_with_our_rewards_and_settings(keys, t
     run("train_grpo.py", tmp_path / "transformers", config)
     ours, theirs = (
         torch.cat([value.flatten() for name, value in adapter(tmp_path / side).items() if "lora_B" in name])
+        for side in ("transformers", "unsloth")
+    )
+    assert (ours - theirs).norm() < 1e-3 * ours.norm()
+
+
+def test_on_two_ranks_from_an_adapter_unsloths_gpu_trainer_learns_what_trl_does(train, keys, tmp_path):
+    """It needs our averaging of gradients, and our starting adapter as the KL reference."""
+    start = train(output_dir=tmp_path / "start") / "adapter"
+    config = keys(init_adapter=str(start), beta=0.5, optim="sgd", learning_rate=0.05, max_grad_norm=0)
+    run("tests/stack/simulated_gpu.py", tmp_path / "unsloth", config, ranks=2)
+    run("train_grpo.py", tmp_path / "transformers", config, ranks=2)
+    assert not json.loads((tmp_path / "unsloth/seen.json").read_text())["has_reference_adapter"]
+    assert abs(read_lines(tmp_path / "unsloth/run/metrics.jsonl")[0]["kl"]) < 1e-6
+    first = load_file(start / "adapter_model.safetensors")
+    ours, theirs = (
+        torch.cat([(value - first[name]).flatten() for name, value in adapter(tmp_path / side).items()])
         for side in ("transformers", "unsloth")
     )
     assert (ours - theirs).norm() < 1e-3 * ours.norm()
