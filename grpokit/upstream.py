@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,12 @@ def keep_4bit_weights_trainable(model: Any) -> None:
 def use_one_gpu_a_process(arguments: Any) -> None:
     """transformers 5.17 spreads one process over all visible GPUs with DataParallel, which TRL refuses."""
     arguments._n_gpu = min(arguments.n_gpu, 1)
+
+
+@cache
+def load_onto_numbered_cpus() -> None:
+    """transformers 5.17 resumes several CPU ranks onto "cpu:0", a place that `torch.load` does not know."""
+    torch.serialization.register_package(11, lambda _: None, lambda storage, at: storage if at == "cpu:0" else None)
 
 
 def supply_logprob_function(device: torch.device) -> None:

@@ -81,10 +81,10 @@ def test_variants_train_a_float32_adapter(train, overrides):
 
 
 def test_a_model_with_other_layer_names_and_a_short_context(train, tmp_path, capsys):
-    run = train(model_name=save_model(tmp_path / "gpt2", "gpt2", n_positions=64))
+    run = train(model_name=save_model(tmp_path / "gpt2", "gpt2", n_positions=84))
     errors = capsys.readouterr().err
     assert "these are used: c_attn, c_fc, c_proj" in errors
-    assert re.search(r"Leaving out \d+ of 200 training prompts longer than 52 tokens", errors)
+    assert re.search(r"Leaving out \d+ of 200 training prompts longer than 72 tokens", errors)
     assert read_lines(run / "metrics.jsonl")[-1]["sampling/sampling_logp_difference/mean"] < 1e-4  # so dropout is off
 
 

@@ -67,3 +67,7 @@ def test_weights_for_vllm_are_merged_without_the_drift_of_trls_way(keys):
     model.merge_adapter()
     model.unmerge_adapter()
     assert not all(map(torch.equal, model.parameters(), before.parameters()))
+
+
+def test_torch_cannot_load_onto_a_numbered_cpu():
+    assert torch.serialization._cpu_deserialize(torch.UntypedStorage(1), "cpu:0") is None

@@ -54,7 +54,7 @@ class PromptCodec:
 
     def decode(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
         """A completion's text. Where the chat template opened <think>, the text starts with that tag too."""
-        opened = _OPEN_THINK.search(self.tokenizer.decode(prompt_ids[-6:]))
+        opened = _OPEN_THINK.search(self.tokenizer.decode(prompt_ids[-12:]))
         text = self.tokenizer.decode(completion_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         return opened.group() + text if opened else text
 

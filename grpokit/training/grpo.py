@@ -22,7 +22,12 @@ from grpokit.rollout.vllm import explained_vllm_start
 from grpokit.training.passes import Batch
 from grpokit.training.rewards import Reward, RewardError, as_completion
 from grpokit.training.update import RegroupingTrainer
-from grpokit.upstream import adapter_precision_kept, load_checkpoint_adapter, supply_logprob_function
+from grpokit.upstream import (
+    adapter_precision_kept,
+    load_checkpoint_adapter,
+    load_onto_numbered_cpus,
+    supply_logprob_function,
+)
 
 
 def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:
@@ -178,6 +183,7 @@ class GroupTrainer(RegroupingTrainer):
         return grad_norm
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        load_onto_numbered_cpus()
         load_checkpoint_adapter(self.model, resume_from_checkpoint)
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
