@@ -68,7 +68,7 @@ def _tidy(cls: type[SharedConfig], values: dict[str, Any]) -> dict[str, Any]:
             return [as_path(item) for item in value]
         return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value
 
-    tidy = {}
+    tidy: dict[str, Any] = {}
     for key, value in values.items():
         field = cls.model_fields.get(key)
         if field and value in (None, "None") and "none" not in get_args(field.annotation):

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from grpokit.console import note
 from grpokit.data.columns import plain_name
@@ -27,7 +27,7 @@ def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> 
     """The records that are not blank."""
     file.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     lines = (re.sub(r'"[ ]+$', '"', line) for line in bounded_lines(file, path))
     reader = csv.reader(lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True)
     line = 1

@@ -45,7 +45,7 @@ def fingerprint(rows: Iterable[dict[str, Any]]) -> str:
 
 def _stored_keys(config: SharedConfig) -> dict[str, Any]:
     """Every key as resolved. The default save_path stays unset, so that it follows a new output_dir."""
-    keys = config.model_dump(mode="json") | {"overwrite": False}
+    keys: dict[str, Any] = config.model_dump(mode="json") | {"overwrite": False}
     return keys | {"save_path": None} if Path(keys["save_path"]) == config.default_save_path else keys
 
 

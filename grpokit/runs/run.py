@@ -76,7 +76,7 @@ class Run:
             held_out[row] for row in fitting_rows(lengths, prompt_limit(config, trainer.model.config), "held-out")
         ]
         chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
-        self._record = {
+        self._record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "state": "running",
             "chosen": {key: value for key, value in chosen.items() if key != "notes"},

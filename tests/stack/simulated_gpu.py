@@ -21,7 +21,8 @@ class CudaToCpu(TorchFunctionMode):
         def moved(value):
             return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
-        return function(*map(moved, args), **{key: moved(value) for key, value in (kwargs or {}).items()})
+        args = map(moved, args) if function is torch.Tensor.to else args
+        return function(*args, **{key: moved(value) for key, value in (kwargs or {}).items()})
 
 
 def unknown_loader_arguments(config, plan, model):
