@@ -29,7 +29,13 @@ def adapter(run):
 
 def test_a_run_learns_and_fills_its_folder(train, capsys):
     run = train(
-        reward_funcs=[f"{TOYS}:high_tokens"], max_steps=24, learning_rate=0.03, eval_fraction=0.05, save_steps=10
+        reward_funcs=[f"{TOYS}:high_tokens"],
+        max_steps=24,
+        num_generations=32,
+        per_device_train_batch_size=32,
+        max_completion_length=2,
+        eval_fraction=0.05,
+        save_steps=10,
     )
     output = capsys.readouterr()
     names = "adapter checkpoint-20 checkpoint-24 config.yaml eval_after.json eval_before.json "
@@ -42,8 +48,8 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
     assert sum(row["reward"] for row in metrics[-5:]) / 5 > sum(row["reward"] for row in metrics[:5]) / 5 + 0.3
 
     samples = read_lines(run / "samples.jsonl")
-    assert len(samples) == 24 * 8
-    assert sum(sample["rewards"]["high_tokens"] for sample in samples[:8]) / 8 == pytest.approx(metrics[0]["reward"])
+    assert len(samples) == 24 * 64
+    assert sum(sample["rewards"]["high_tokens"] for sample in samples[:64]) / 64 == pytest.approx(metrics[0]["reward"])
     before, after = (json.loads((run / f"eval_{when}.json").read_text()) for when in ("before", "after"))
     assert (before["n"], before["format_rate"], len(after["problems"])) == (10, 0, 10)
     assert not {p["question"] for p in after["problems"]} & {s["prompt"][-1]["content"] for s in samples}

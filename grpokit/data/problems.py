@@ -39,8 +39,12 @@ def _question_part(name: str, value: Any, answer: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _with_decimal_point(gold: str, mark: str | None, separator: str | None) -> str:
+def _as_table_means(gold: str, mark: str | None, separator: str | None) -> str:
     """Read 2,5 as 2.5 where the table means that. Semicolons between cells are the sign of a decimal comma."""
+    if separator and re.fullmatch(r"\(\d+(\.\d+)?\)|[\d.,]+-", gold):
+        raise ValueError(
+            f"the answer {gold} could be an accountant's negative number. Write it with a leading minus, or none"
+        )
     number = _COMMA_DECIMAL.fullmatch(gold)
     if not number or mark == "." or (mark is None and separator is None):
         return gold
@@ -66,7 +70,7 @@ def _problem(
     gold = gold_answer(answer)
     if not gold:
         raise ValueError("the gold answer is empty or unreadable. Give the row one")
-    gold = _with_decimal_point(gold, mark, separator)
+    gold = _as_table_means(gold, mark, separator)
 
     if columns.messages:
         question = next((turn["content"] for turn in reversed(conversation) if turn["role"] == "user"), "")

@@ -14,6 +14,7 @@ from grpokit.data.row import MAX_ROW_CHARS, Row, bounded_lines
 from grpokit.errors import InputError
 
 SEPARATORS = "\t,;|"
+_TOTALS = ("total", "totals", "grand total", "subtotal")
 HEAD_RECORDS = 50  # the header and the separator are sought in this many
 
 
@@ -36,7 +37,11 @@ def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> 
             cells = [cell.strip().strip("\ufeff\x1a") for cell in raw]
             while cells and not cells[-1]:
                 cells.pop()
-            if cells and not (line == 1 and cells[0].lower().startswith("sep=")):
+            if (
+                cells
+                and not re.fullmatch(r"```\w*", "".join(cells))
+                and not (line == 1 and cells[0].lower().startswith("sep="))
+            ):
                 yield Record(line, cells, len(raw))
             line = reader.line_num + 1
     except csv.Error as error:
@@ -114,7 +119,9 @@ def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Itera
                 place = f"{path}, line {line}"
                 if line < start or cells == columns:  # a title, or the header of a file that was appended
                     continue
-                if len(cells) > len(columns) or (width > max(usual_width, first.width) and len(cells) > 2):
+                if cells[0].casefold().rstrip(":") in _TOTALS:
+                    note(f"{place}: left out, as a spreadsheet's row of totals.")
+                elif len(cells) > len(columns) or (width > max(usual_width, first.width) and len(cells) > 2):
                     fix = f"Quote any text that holds {separator!r}"
                     yield Row(place, {}, f"{width} cells for {len(columns)} columns. {fix}")
                 else:

@@ -101,6 +101,7 @@ def test_on_two_ranks_from_an_adapter_unsloths_gpu_trainer_learns_what_trl_does(
     """It needs our averaging of gradients, and our starting adapter as the KL reference."""
     start = train(output_dir=tmp_path / "start") / "adapter"
     config = keys(init_adapter=str(start), beta=0.5, optim="sgd", learning_rate=0.05, max_grad_norm=0)
+    config["suppress_tokens"] = [0]  # Unsloth takes a sampled pad token for padding
     run("tests/stack/simulated_gpu.py", tmp_path / "unsloth", config, ranks=2)
     run("train_grpo.py", tmp_path / "transformers", config, ranks=2)
     assert not json.loads((tmp_path / "unsloth/seen.json").read_text())["has_reference_adapter"]
