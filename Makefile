@@ -30,6 +30,7 @@ bench: .venv/installed $(STOCK_TRL) .venv/peers/trl-newest
 	@echo "Installing into .venv. This takes a few minutes, once."
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(INSTALL) -c constraints.txt -e '.[$(EXTRAS)]'
+	.venv/bin/python -c 'import grpokit.training.grpo, grpokit.models.backends'  # proves the install, and compiles what is used
 	touch $@
 
 # Stock TRL, as the reference for the gradient tests and the benchmark. It runs on .venv's other packages.

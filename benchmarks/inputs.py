@@ -32,9 +32,8 @@ def pay(texts: list[str], golds: list[str]) -> float:
 def measure_rewards() -> None:
     write = AnswerFormat().write
     texts = [write("First this.\nThen that.", str(n + n % 2)) for n in range(50_000)]
-    print(
-        f"numeric answers, half of them wrong: {len(texts) / pay(texts, list(map(str, range(len(texts))))):,.0f} a second"
-    )
+    rate = len(texts) / pay(texts, list(map(str, range(len(texts)))))
+    print(f"numeric answers, half of them wrong: {rate:,.0f} a second")
 
     pieces = [
         "9",
@@ -59,7 +58,7 @@ def measure_rewards() -> None:
     print(f"the first LaTeX answer, which starts math-verify: {pay([write('', '2^3')], ['8']):.1f} s")
     cases = [(text, gold) for body in bodies for text in (body, write("", body)) for gold in ("18", "\\sqrt{2}")]
     seconds, text = max((pay([text], [gold]), text) for text, gold in cases)
-    print(f"the slowest of {len(cases)} hostile completions of up to 1 MB: {seconds:.2f} s, {text[:50]!r}")
+    print(f"the slowest of {len(cases)} hostile completions: {seconds:.2f} s, {text[:50]!r}")
 
 
 def measure_files(folder: Path) -> None:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
@@ -61,7 +61,7 @@ def parse_flags(
 
 
 def _tidy(cls: type[SharedConfig], values: dict[str, Any]) -> dict[str, Any]:
-    """Expand ~ in paths, read Python's None as null, and let null mean the default where it means nothing else."""
+    """Expand ~ in paths, take choices in any case, and let null or None mean the default unless it is a value."""
 
     def as_path(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -74,6 +74,8 @@ def _tidy(cls: type[SharedConfig], values: dict[str, Any]) -> dict[str, Any]:
         if field and value in (None, "None") and "none" not in get_args(field.annotation):
             if type(None) in get_args(field.annotation):
                 tidy[key] = None
+        elif field and get_origin(field.annotation) is Literal and isinstance(value, str):
+            tidy[key] = value.lower()
         else:
             tidy[key] = as_path(value) if key in _PATH_KEYS else value
     return tidy

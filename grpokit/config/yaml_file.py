@@ -66,7 +66,8 @@ def _as_text(loader: _Loader, node: yaml.Node) -> Any:
 def parse_yaml(text: str, source: str, untyped: Collection[str]) -> dict[str, tuple[Any, int]]:
     """Return each key's value and line. YAML guesses the types only under the keys in `untyped`."""
     try:
-        loader = _Loader(text)
+        # Text copied from a web page may come in a code fence, and with no-break spaces after its keys.
+        loader = _Loader(re.sub(r"(?m)^```\w*$", "", re.sub(r"(?m)^( *\w+:)\xa0", r"\1 ", text)))
         root = loader.get_single_node()
         if root is None:
             return {}

@@ -10,6 +10,7 @@ from grpokit.data.row import MAX_JSON_DOCUMENT_CHARS, MAX_NESTING, MAX_ROW_CHARS
 from grpokit.errors import InputError
 
 _TOO_DEEP = f"more than {MAX_NESTING} levels of nesting. Flatten the row"
+_REMARK = re.compile(r"^[ \t]*(?:#|//|```).*$", re.MULTILINE)  # a comment or a code fence, on a line of its own
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -24,7 +25,7 @@ def _integer(digits: str) -> int | str:
     return int(digits) if len(digits) < 19 else digits  # as text past 64 bits, which a table column cannot hold
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer)
 
 
 def _is_too_deep(value: Any, depth: int = 0) -> bool:
@@ -78,7 +79,7 @@ def _is_json_lines(first_line: str, path: Path) -> bool:
 
 def _read_lines(file: IO[str], path: Path) -> Iterator[Row]:
     for number, line in enumerate(bounded_lines(file, path), start=1):
-        if text := line.strip().lstrip("\ufeff").rstrip(",\x1a"):
+        if (text := line.strip().lstrip("\ufeff").rstrip(",\x1a")) and not _REMARK.match(text):
             place = f"{path}, line {number}"
             try:
                 yield _row(place, _DECODER.decode(text))
@@ -95,7 +96,7 @@ def _read_document(file: IO[str], path: Path) -> Iterator[Row]:
         raise InputError(
             f"{path}: a JSON document is limited to {MAX_JSON_DOCUMENT_CHARS:,} characters. Use JSON Lines."
         )
-    text = text.rstrip()
+    text = _REMARK.sub("", text).rstrip()
     in_array = text.lstrip().startswith("[")
     if in_array and not text.endswith("]"):
         raise InputError(f"{path}, line {text.count(chr(10)) + 1}: the array is not closed. Is the file cut short?")
@@ -117,7 +118,8 @@ def _read_document(file: IO[str], path: Path) -> Iterator[Row]:
 
 
 def read_json(file: IO[str], path: Path) -> Iterator[Row]:
-    first_line = next((line for line in iter(lambda: file.readline(MAX_ROW_CHARS), "") if line.strip()), "")
+    lines = iter(lambda: file.readline(MAX_ROW_CHARS), "")
+    first_line = next((line for line in lines if line.strip() and not _REMARK.match(line)), "")
     file.seek(0)
     is_lines = len(first_line) < MAX_ROW_CHARS and _is_json_lines(first_line.strip(), path)
     is_one_long_line = len(first_line) >= MAX_ROW_CHARS and ".jsonl" in path.suffixes

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpokit.models.linear import merged_layers
 from grpokit.models.packing import PackedRow, layout_attention
@@ -17,27 +17,27 @@ MAX_CACHED_TOKENS = 65_536  # for long sequences, fewer rows
 SYNC_EVERY = {"cpu": 1, "cuda": 16}  # tokens between looks for finished rows; each makes the host wait for a GPU
 
 
-def draw(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Pick one token a row. Its log-probability is the model's, before any token is filtered out."""
+def draw(logits: Tensor, rows: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Pick one token from each of `logits[rows]`. Its log-probability is the model's, before any is filtered out."""
     logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(-1)
-    scores = logprobs
+    scores: Any = logprobs
     if sampling.suppress_tokens:
-        scores = scores.index_fill(1, torch.tensor(sampling.suppress_tokens, device=scores.device), -torch.inf)
+        scores = scores.index_fill(1, rows.new_tensor(sampling.suppress_tokens), -torch.inf)
     if sampling.temperature == 0:
-        tokens = scores.argmax(-1, keepdim=True)
+        tokens = scores.argmax(-1, keepdim=True)[rows]
     else:
-        warpers: list[Any] = [
-            TopKLogitsWarper(sampling.top_k) if sampling.top_k > 0 else None,
-            TopPLogitsWarper(sampling.top_p) if sampling.top_p < 1 else None,
-            MinPLogitsWarper(sampling.min_p) if sampling.min_p > 0 else None,
-        ]
-        for warper in filter(None, warpers):
-            scores = warper(None, scores)
+        if sampling.top_k > 0:
+            scores = TopKLogitsWarper(sampling.top_k)(None, scores)
+        if sampling.top_p < 1:
+            scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+        probs = scores.softmax(-1)
+        if sampling.min_p > 0:
+            probs.masked_fill_(probs < sampling.min_p * probs.amax(-1, keepdim=True), 0)
         # Inverse CDF needs one random number a row, where `multinomial` draws one a token.
-        cumulative = scores.softmax(-1).cumsum_(-1)
+        cumulative = probs.cumsum_(-1)[rows]
         total = cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)  # in (0, total]
-    return tokens, logprobs.gather(1, tokens)
+    return tokens, logprobs[rows[:, None], tokens]
 
 
 def _waves(prompts: Sequence[Sequence[int]], max_tokens: int) -> Iterator[Sequence[Sequence[int]]]:
@@ -81,7 +81,7 @@ class NativeEngine:
         samples = torch.arange(len(prompts), device=device)  # those still running; `rows` holds each one's cache row
         live = torch.ones_like(samples, dtype=torch.bool)
         for step in range(sampling.max_tokens):
-            tokens, token_logprobs = draw(logits[rows], sampling)
+            tokens, token_logprobs = draw(logits, rows, sampling)
             token_ids[samples, step], logprobs[samples, step] = tokens[:, 0], token_logprobs[:, 0]
             live &= (tokens != end_tokens).all(-1)
             if step % sync_every == 0:

@@ -39,6 +39,10 @@ def test_any_usual_encoding(load, encoding):
     assert load("system_prompt: Réponds.\r\n", encoding=encoding).system_prompt == "Réponds."
 
 
+def test_a_choice_in_capitals_after_a_no_break_space(load):
+    assert load("loss_type:\xa0GRPO\n```").loss_type == "grpo"
+
+
 def test_overrides(load):
     flags = "--max-steps=3 --overwrite --reward_funcs a,b --reward_weights [1,-2] --eval_data_path null --beta 1e-2"
     config = load(

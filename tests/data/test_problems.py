@@ -52,6 +52,8 @@ FILES = {
     "wide.jsonl": JSONL.encode("utf-16"),
     "wide-no-mark.jsonl": JSONL.encode("utf-16-be"),
     "zipped.jsonl.gz": gzip.compress(JSONL.encode()),
+    "comment.jsonl": "# Problems\n" + JSONL,
+    "fenced.json": f"```json\n{json.dumps(ROWS, indent=1)}\n```",
     "lines.json": JSONL,
     "no-suffix": JSONL,
     "array.json": json.dumps(ROWS, indent=2),
