@@ -15,6 +15,7 @@ from grpokit.answers.numbers import NUMBER, Number, normalise
 MAX_ANSWERS = 4  # differently written answers in one completion
 MAX_ANSWER_CHARS = 10_000  # beyond twice the gold answer's length
 
+_PLAIN = re.compile(r"-?\d+(?:\.\d+)?")
 _HEDGE = re.compile(
     r"\b(?:or|either|maybe|perhaps|possibly|not|\w+n't|except|between|(?:more|less|greater|fewer) than(?= -?\d)"
     r"|at (?:least|most)|(?:over|under|above|below)(?= -?\d))\b|[<>≤≥≠±?]|\\(?:pm|neq?|[lg]eq?)\b|或"
@@ -104,6 +105,8 @@ def same_value(answer: str, gold: str, bare: bool = False) -> bool:
         return False
     if answer == gold:
         return True
+    if _PLAIN.fullmatch(answer) and _PLAIN.fullmatch(gold):  # the usual case, several times faster
+        return Decimal(answer) == Decimal(gold)
     text, gold_text = normalise(answer), normalise(gold)
     if not bare and (lead_in := _LEAD_IN.match(text)) and text != gold_text:
         text = text[lead_in.end() :].strip("*\"' ")
