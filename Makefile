@@ -12,10 +12,10 @@ demo: .venv/installed
 	.venv/bin/python train_grpo.py --config configs/demo.yaml $(ARGS)
 
 test: .venv/installed $(STOCK_TRL)
-	.venv/bin/python -m pytest --ignore tests/stack $(ARGS)
+	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest --ignore tests/stack $(ARGS)
 
 test-stack: .venv-stack/installed
-	.venv-stack/bin/python -m pytest tests/stack $(ARGS)
+	CUDA_VISIBLE_DEVICES= .venv-stack/bin/python -m pytest tests/stack $(ARGS)
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -47,6 +47,8 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
     assert all(row["step_time"] > row["time/rollout"] > 0 and row["completions/mean_length"] >= 1 for row in metrics)
     assert sum(row["reward"] for row in metrics[-5:]) / 5 > sum(row["reward"] for row in metrics[:5]) / 5 + 0.3
 
+    assert metrics[0]["all_wrong_signal_rate"] == metrics[0]["signal_rate"] == 1
+
     samples = read_lines(run / "samples.jsonl")
     assert len(samples) == 24 * 64
     assert sum(sample["rewards"]["high_tokens"] for sample in samples[:64]) / 64 == pytest.approx(metrics[0]["reward"])

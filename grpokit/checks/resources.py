@@ -15,7 +15,7 @@ from grpokit.models.plan import Plan
 
 GB = 1e9
 LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the CUDA context instead
-KEPT_PER_WIDTH, KEPT_PER_MLP_WIDTH = 15, 5  # values that a layer keeps for one token's backward pass, as measured
+KEPT_PER_WIDTH, KEPT_PER_MLP_WIDTH = 15, 5  # roughly what a layer keeps for one token's backward pass
 
 
 def model_size(config: SharedConfig, model_config: Any) -> dict[str, int]:

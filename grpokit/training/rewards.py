@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import os
 from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -48,9 +49,12 @@ class FromRewards:
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
+        self._found: dict[str, Callable[..., Any]] = {}  # by working directory
 
     def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
-        return reward_library()[self._name]
+        if (folder := os.getcwd()) not in self._found:
+            self._found[folder] = reward_library()[self._name]
+        return self._found[folder]
 
 
 class Reward:
