@@ -12,7 +12,7 @@ demo: .venv/installed
 	.venv/bin/python train_grpo.py --config configs/demo.yaml $(ARGS)
 
 test: .venv/installed $(STOCK_TRL)
-	CUDA_VISIBLE_DEVICES= .venv/bin/python -m pytest --ignore tests/stack $(ARGS)
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack $(ARGS)
 
 test-stack: .venv-stack/installed
 	CUDA_VISIBLE_DEVICES= .venv-stack/bin/python -m pytest tests/stack $(ARGS)
