@@ -39,6 +39,16 @@ class Config(SharedConfig):
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Divide advantages by the spread of the group, by that of the batch, or not at all."""
 
+    # Prompts that teach nothing
+    dynamic_sampling: bool = False
+    """Replace groups whose rewards are all equal with groups for other prompts."""
+    dynamic_sampling_rounds: int = Field(3, ge=1)
+    """How many further rollouts a step may spend on that."""
+    skip_prompts: bool = False
+    """Before the rollout, replace prompts whose recent groups had no signal."""
+    skip_prompts_exploration: float = Field(0.5, gt=0, le=1)
+    """After n such groups in a row, a prompt is still tried with this probability to the power n."""
+
     # Loss
     loss_type: Literal["dapo", "grpo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"] = "dapo"
     """Which of TRL's losses to use."""

@@ -83,8 +83,8 @@ class ModelTrainer:
             self._checked = dataset, train_set, held_out
         return self._checked[1:]
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any) -> Any:
-        """Train, or continue an unfinished run, with a held-out score before and after."""
+    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+        """Train, or continue a run, and judge the result. `progress` is called with each logged step's metrics."""
         train_set, held_out = self.check(dataset)
         trainer = grpokit.GroupTrainer(  # TRL's GRPOTrainer, with faster rollouts and the same gradient
             self.config,
@@ -95,7 +95,7 @@ class ModelTrainer:
             args=self.trl_config(),
             train_dataset=train_set,
         )
-        with grpokit.Run(self.config, self.plan, trainer, train_set, held_out) as run:
+        with grpokit.Run(self.config, self.plan, trainer, train_set, held_out, progress) as run:
             run.evaluate("before")
             run.train()
             run.evaluate("after")

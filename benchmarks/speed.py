@@ -7,40 +7,54 @@ at most 200 new tokens, LoRA rank 16 and beta 0. The long-prompt one has 1,000-t
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-from benchmarks.speed_worker import WORKLOADS
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks.speed_worker import GROUP, PROMPTS, WORKLOADS, fastest_dtype
+from grpokit.export.gguf_file import write_gguf
 
 ROOT = Path(__file__).parents[1]
 PEERS = ("trl-1.14.2", "trl-newest", "unsloth")
+MODES = ("generate", "static", "continuous")
 HEADER = (
     "| trainer | s a step (range) | rollout | reward | update | ms a token | peak GB "
     "| step ratio | rollout ratio | memory share |"
 )
 
 
-def run_worker(trainer: str, options: dict[str, Any]) -> dict[str, Any] | None:
+def run_worker(trainer: str, options: dict[str, Any], timeout: float | None = None) -> dict[str, Any] | None:
     python = ROOT / ".venv-stack/bin/python" if trainer == "unsloth" else Path(sys.executable)
     if not python.exists():
         print("unsloth is left out: `make test-stack` installs it.", file=sys.stderr)
         return None
     env = os.environ | ({"PYTHONPATH": f"{sys.prefix}/peers/{trainer}"} if trainer.startswith("trl") else {})
     command = [str(python), "-m", "benchmarks.speed_worker", json.dumps(options | {"trainer": trainer})]
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    try:
+        done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=timeout)
+    except subprocess.TimeoutExpired:
+        print(f"{trainer} with {options['mode']} took more than {timeout} s.", file=sys.stderr)
+        return None
     if done.returncode:
         print(f"{trainer} failed with status {done.returncode}:\n{done.stderr[-1000:]}", file=sys.stderr)
         return None
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def per_token(run: dict[str, Any], phase: str) -> float:
+    return sum(run[phase]) / sum(run["tokens"])
+
+
 def table_row(name: str, result: dict[str, Any], ours: dict[str, Any]) -> str:
     """Ratios are per completion token: how many times faster grpokit is, and its memory as a share of this row's."""
-
-    def per_token(run: dict[str, Any], phase: str) -> float:
-        return sum(run[phase]) / sum(run["tokens"])
 
     step, rollout, reward = (sum(result[phase]) / len(result["step"]) for phase in ("step", "rollout", "reward"))
     cells = [
@@ -57,40 +71,62 @@ def table_row(name: str, result: dict[str, Any], ours: dict[str, Any]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
+def fastest_mode(peer: str, options: dict[str, Any]) -> str:
+    """Try each way to sample on a quarter of a rollout. Where there is vLLM, that is the one."""
+    if torch.cuda.is_available() and find_spec("vllm"):
+        return "vllm"
+    short = options | {"trial": True, "tokens": options["tokens"] // 4}
+    trials = {mode: run_worker(peer, short | {"mode": mode}, timeout=options["patience"]) for mode in MODES}
+    seconds = {mode: trial["seconds"] for mode, trial in trials.items() if trial}
+    print(f"\nms a token in a trial of {peer}:", ", ".join(f"{mode} {1000 * s:.0f}" for mode, s in seconds.items()))
+    return min(seconds, key=seconds.__getitem__, default=MODES[0])
+
+
+def llama_cpp_line(options: dict[str, Any], ours: dict[str, Any]) -> str:
+    """It decodes as many tokens in as many rows, each group sharing its prompt, and does not sample."""
+    if not (program := shutil.which("llama-batched-bench")):
+        return "llama.cpp is left out: conda install -c conda-forge llama.cpp"
+    rows = PROMPTS * GROUP
+    length = round(fmean(ours["tokens"]) / rows)
+    with tempfile.TemporaryDirectory() as folder:
+        model, tokenizer = (cls.from_pretrained(options["model"]) for cls in (AutoModelForCausalLM, AutoTokenizer))
+        write_gguf(model, tokenizer, (tokenizer.eos_token_id,), file := Path(folder, "model.gguf"), torch.float16)
+        sizes = f"-npp {ours['prompt_length']} -ntg {length} -npl {rows} -c {rows * (ours['prompt_length'] + length)}"
+        flags = f"{sizes} -pps -kvu -t {torch.get_num_threads()} --output-format jsonl".split()
+        output = subprocess.run([program, "-m", file, *flags], capture_output=True, text=True, check=True).stdout
+    timing = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    theirs, own = (PROMPTS * timing["t_pp"] + timing["t_tg"]) / (rows * length), per_token(ours, "rollout")
+    return f"Rollouts alone: llama.cpp in float16 {1000 * theirs:.1f} ms a token, grpokit {1000 * own:.1f}."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", default="../shared/data/gsm8k/train.jsonl", help="GSM8K's train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument(
-        "--modes",
-        nargs="+",
-        choices=("generate", "static", "continuous", "vllm"),
-        default=["generate"],
-        help="how the peers sample",
-    )
-    parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), default="float32", help="the peers'; grpokit chooses its own"
-    )
-    parser.add_argument("--batch", type=int, choices=(1, 2, 4, 8, 16), default=8, help="per_device_train_batch_size")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--mode", choices=(*MODES, "vllm"), help="how the peers sample (default: the fastest)")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="the peers' (default: the fastest)")
     parser.add_argument("--checkpointing", action="store_true", help="gradient checkpointing, for every trainer")
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
-    options = vars(parser.parse_args())
-    if not Path(options["data"]).is_file():
-        parser.error(f"{options['data']} is missing: pass GSM8K's train.jsonl as --data")
+    parser.add_argument("--patience", type=int, default=300, help="seconds for the trial of one mode")
+    given = vars(parser.parse_args()) | {"trial": False}
+    if not Path(given["data"]).is_file():
+        parser.error(f"{given['data']} is missing: pass GSM8K's train.jsonl as --data")
+    given["dtype"] = given["dtype"] or fastest_dtype()
 
-    for workload in options["workloads"]:
-        ours = run_worker("grpokit", options | {"workload": workload}) or sys.exit(1)
-        print(
-            f"\n{workload}, {options['model']}\n\n{HEADER}\n{'|---' * 10}|\n{table_row('grpokit', ours, ours)}",
-            flush=True,
-        )
+    for workload in given["workloads"]:
+        options = given | {"workload": workload, **WORKLOADS[workload]}
+        # All the peers sample through the same release of transformers, so one trial serves them all.
+        options["mode"] = options["mode"] or fastest_mode(options["peers"][0], options)
+        ours = run_worker("grpokit", options) or sys.exit(1)
+        print(f"\n{workload}, {options['model']}; peers in {options['dtype']} with {options['mode']}\n")
+        print(HEADER, "|---" * 10 + "|", table_row("grpokit", ours, ours), sep="\n", flush=True)
         for peer in options["peers"]:
-            for mode in options["modes"]:
-                if result := run_worker(peer, options | {"workload": workload, "mode": mode}):
-                    print(table_row(f"{peer}, {mode}", result, ours), flush=True)
+            if result := run_worker(peer, options):
+                print(table_row(peer, result, ours), flush=True)
+        print(f"\n{llama_cpp_line(options, ours)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import json
 import resource
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from typing import Any
 from grpokit import AnswerFormat
 
 PROMPTS, GROUP, RANK = 2, 8, 16
-WORKLOADS = {"standard": 200, "long-prompt": 64}  # new tokens, at most
+# New tokens at most, and completions a pass: about as many tokens a pass in both.
+WORKLOADS = {"standard": {"tokens": 200, "batch": 8}, "long-prompt": {"tokens": 64, "batch": 2}}
 LONG_PROMPT_TOKENS = 1000
 
 
@@ -42,7 +44,7 @@ def shared_settings(options: argparse.Namespace) -> dict[str, Any]:
         "num_generations": GROUP,
         "per_device_train_batch_size": options.batch,
         "gradient_accumulation_steps": PROMPTS * GROUP // options.batch,
-        "max_completion_length": WORKLOADS[options.workload],
+        "max_completion_length": options.tokens,
         "max_steps": options.steps,
         "gradient_checkpointing": options.checkpointing,
         "learning_rate": 1e-5,
@@ -93,13 +95,13 @@ def stock_trainer(options: argparse.Namespace) -> Any:
         "continuous": {"use_transformers_continuous_batching": True},
         "vllm": {"use_vllm": True},
     }[options.mode]
-    hardware = {"use_cpu": not on_gpu, "bf16": dtype == torch.bfloat16}
+    hardware = {"use_cpu": not on_gpu, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
     args = GRPOConfig(**shared_settings(options) | mode | hardware, beta=0.0, shuffle_dataset=False, report_to=[])
     return GRPOTrainer(model, [spread], args, make_dataset(options, tokenizer), processing_class=tokenizer)
 
 
 def measure(trainer: Any) -> dict[str, Any]:
-    """Time the same methods of every trainer. A step runs from its rollout to the end of the optimiser's update."""
+    """A step runs from its rollout to the end of the optimiser's update."""
     import torch
     from transformers import TrainerCallback
 
@@ -110,8 +112,8 @@ def measure(trainer: Any) -> dict[str, Any]:
             torch.cuda.synchronize()
         return time.perf_counter()
 
-    def time_method(name: str, phase: str) -> None:
-        method = getattr(trainer, name)
+    def time_method(owner: Any, name: str, phase: str) -> None:
+        method = getattr(owner, name)
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             started = now()
@@ -119,7 +121,7 @@ def measure(trainer: Any) -> dict[str, Any]:
             seconds[phase].append(now() - started)
             return result
 
-        setattr(trainer, name, timed)
+        setattr(owner, name, timed)
 
     class StepTimer(TrainerCallback):
         def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
@@ -128,8 +130,12 @@ def measure(trainer: Any) -> dict[str, Any]:
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             seconds["step"].append(now() - self.started)
 
-    time_method("_generate", "rollout")
-    time_method("_calculate_rewards", "reward")
+    if hasattr(trainer, "sampler"):  # grpokit samples and scores before TRL's methods ask for either
+        time_method(trainer.sampler, "generate", "rollout")
+        time_method(trainer, "_score", "reward")
+    else:
+        time_method(trainer, "_generate", "rollout")
+        time_method(trainer, "_calculate_rewards", "reward")
     trainer.add_callback(StepTimer())
     trainer.train()
     lengths = [entry["completions/mean_length"] for entry in trainer.state.log_history if "loss" in entry]
@@ -138,7 +144,31 @@ def measure(trainer: Any) -> dict[str, Any]:
         if torch.cuda.is_available()
         else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     )
-    return {**seconds, "tokens": [length * PROMPTS * GROUP for length in lengths], "peak_gb": peak / 1e9}
+    tokens = [length * PROMPTS * GROUP for length in lengths]
+    prompt_length = (trainer.state.num_input_tokens_seen - sum(tokens)) / (len(tokens) * PROMPTS * GROUP)
+    return {**seconds, "tokens": tokens, "prompt_length": round(prompt_length), "peak_gb": peak / 1e9}
+
+
+def fastest_dtype() -> str:
+    """By a product of the size that training does."""
+    import torch
+
+    if torch.cuda.is_available():
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+
+    def seconds(dtype: str) -> float:
+        rows, weight = (torch.ones(size, 576, dtype=getattr(torch, dtype)) for size in (512, 1536))
+        return min(timeit.repeat(lambda: rows @ weight.T, number=1, repeat=10))
+
+    return min(("float32", "bfloat16"), key=seconds)
+
+
+def rollout_seconds(trainer: Any) -> float:
+    """For each token of one rollout, with no update."""
+    prompts = [row["prompt"] for row in trainer.train_dataset.select(range(PROMPTS)) for _ in range(GROUP)]
+    started = time.perf_counter()
+    completion_ids = trainer._generate(prompts)[1]
+    return (time.perf_counter() - started) / sum(map(len, completion_ids))
 
 
 def main() -> None:
@@ -148,7 +178,7 @@ def main() -> None:
         options = argparse.Namespace(**parser.parse_args().options, folder=folder)
         options.data = Path(options.data)
         trainer = grpokit_trainer(options) if options.trainer == "grpokit" else stock_trainer(options)
-        print("\n" + json.dumps(measure(trainer)))
+        print("\n" + json.dumps({"seconds": rollout_seconds(trainer)} if options.trial else measure(trainer)))
 
 
 if __name__ == "__main__":

@@ -13,10 +13,10 @@ if TYPE_CHECKING:
     from grpokit.config.keys import List, SharedConfig
     from grpokit.config.reading import read_command_line, read_config
     from grpokit.data.dataset import load_dataset, split_dataset
-    from grpokit.errors import InputError, exit_on_error
-    from grpokit.models.adapters import save_adapter
+    from grpokit.errors import InputError, RunError, exit_on_error
     from grpokit.models.backends import load_model
     from grpokit.models.libraries import set_up
+    from grpokit.models.weights import save_adapter
     from grpokit.runs.run import Run
     from grpokit.training.arguments import grpo_arguments
     from grpokit.training.grpo import GroupTrainer
@@ -29,10 +29,10 @@ _HOMES = {
     "config.keys": ("List", "SharedConfig"),
     "config.reading": ("read_command_line", "read_config"),
     "data.dataset": ("load_dataset", "split_dataset"),
-    "errors": ("InputError", "exit_on_error"),
-    "models.adapters": ("save_adapter",),
+    "errors": ("InputError", "RunError", "exit_on_error"),
     "models.backends": ("load_model",),
     "models.libraries": ("set_up",),
+    "models.weights": ("save_adapter",),
     "runs.run": ("Run",),
     "training.arguments": ("grpo_arguments",),
     "training.grpo": ("GroupTrainer",),
@@ -46,6 +46,7 @@ __all__ = [
     "InputError",
     "List",
     "Run",
+    "RunError",
     "SharedConfig",
     "completion_text",
     "exit_on_error",

@@ -1,15 +1,21 @@
 """Faults that the user can mend, and how a command reports them."""
 
 import difflib
+import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from grpokit.console import say
+from grpokit.console import is_main_rank, note, say
 
 
 class InputError(ValueError):
     """Bad input. The message names the place, the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A run cannot go on, for a cause that needs no traceback, such as a full disk. The message names the fix."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -26,12 +32,14 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Turn bad input into one message and exit status 2. Anything else keeps its traceback."""
+    """Turn bad input into one message and exit status 2, and a stopped run into status 1. The rest keeps its trace."""
     try:
         yield
-    except InputError as error:
+    except (InputError, RunError) as error:
+        if not is_main_rank() and "TORCHELASTIC_RUN_ID" in os.environ:
+            time.sleep(10)  # if the first rank has the same fault, it reports it and torchrun ends this one
         say(f"error: {error}")
-        sys.exit(2)
-    except KeyboardInterrupt:
-        say("Interrupted.")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt as stop:
+        note(str(stop) or "Interrupted.")
         sys.exit(1)

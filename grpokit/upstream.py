@@ -1,15 +1,19 @@
 """The workarounds for upstream libraries. Each has a test that fails once it is needless."""
 
-from collections.abc import Iterator
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from accelerate import DistributedType, PartialState
+from accelerate.utils import other
 from torch import Tensor
 
-from grpokit.models.adapters import load_adapter_weights
 from grpokit.training.logprobs import ChunkedLogProbs
 
 
@@ -48,9 +52,43 @@ def adapter_precision_kept(model: Any) -> Iterator[None]:
         parameter.data = data.to(parameter.device)
 
 
-def load_checkpoint_adapter(model: Any, checkpoint: str) -> None:
-    """transformers 5.17 skips a checkpoint's trained adapter when TRL's "ref" adapter lies beside it."""
-    load_adapter_weights(model, Path(checkpoint))
+@cache
+def shard_on_cpus() -> None:
+    """accelerate 1.16 starts FSDP and DeepSpeed on accelerators only. Have it take gloo ranks for GPUs."""
+    os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", DS_ACCELERATOR="cpu")
+    PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_GPU)
+
+
+def import_deepspeed() -> None:
+    """DeepSpeed 0.20 logs to standard output. On a CPU it compiles for a minute, for a shortcut that gloo can spare."""
+    import deepspeed
+
+    for handler in logging.getLogger("DeepSpeed").handlers:
+        if isinstance(handler, logging.StreamHandler):
+            handler.setStream(sys.stderr)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def leave_deepspeed_unimported() -> None:
+    """accelerate 1.16 imports DeepSpeed to unwrap any model, which takes seconds and prints a warning."""
+    other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
+
+
+class EpochSampler(torch.utils.data.Sampler):
+    """TRL 1.15.0's sampler counts epochs by its own random state, so a resumed run would repeat the first order."""
+
+    def __init__(self, sampler: Any, epoch: Callable[[], int]) -> None:
+        self._sampler, self._epoch = sampler, epoch
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[int]:
+        if self._sampler.shuffle:
+            generator = self._sampler.generator.manual_seed(self._sampler.seed)
+            for _ in range(self._epoch()):
+                torch.randperm(self._sampler.num_samples, generator=generator)
+        return iter(self._sampler)
 
 
 @contextmanager
@@ -92,7 +130,7 @@ def starting_adapter_as_reference(model: Any, start: dict[Tensor, Tensor]) -> It
 
 def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
     """The weights for vLLM. TRL 1.15.0 merges the adapter in and out again, which makes a 16-bit base drift."""
-    base = model.get_base_model()
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
     adapted = {name: module for name, module in base.named_modules() if hasattr(module, "base_layer")}
     for name, parameter in base.named_parameters():
         owner, marker, leaf = name.partition(".base_layer.")
@@ -103,5 +141,22 @@ def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
             adapted[owner].unmerge()
             parameter.data.copy_(original)
             yield f"{owner}.weight", merged
-        elif model.prefix not in name and "original_module" not in name:
+        elif "lora_" not in name and "original_module" not in name:
             yield name.replace(".base_layer", "").replace("modules_to_save.default.", ""), parameter.data
+
+
+@contextmanager
+def without_pickled_code(uses_deepspeed: bool) -> Iterator[None]:
+    """DeepSpeed 0.20 unpickles whatever its checkpoints hold. Allow only the classes that it writes there."""
+    if not uses_deepspeed:
+        yield
+        return
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    with (
+        torch.serialization.safe_globals([DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address]),
+        mock.patch.dict(os.environ, TORCH_FORCE_WEIGHTS_ONLY_LOAD="1"),
+    ):
+        yield

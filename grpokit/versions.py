@@ -10,6 +10,7 @@ KNOWN_GOOD = {
     "datasets": "4.8.5",
     "accelerate": "1.16.0",
     "bitsandbytes": "0.50.2",
+    "deepspeed": "0.20.3",
     "unsloth": "2026.10.9",
     "unsloth_zoo": "2026.10.9",
     "vllm": "0.31.0",

@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,17 @@ def shared():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{folder} is missing")
     return folder
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Find a program that some tests need, such as chromium."""
+
+    def find(name):
+        skip = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        return shutil.which(name) or skip(f"{name} is not on the PATH")
+
+    return find
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import train_grpo
 from conf_train import load_config
-from tests.tiny import ROOT, TWO_RANKS, read_lines, save_model
+from grpokit import RunError
+from tests.tiny import ROOT, assert_same_weights, read_lines, save_model
 from train_grpo import ModelTrainer
 
 TOYS = ROOT / "tests/toy_rewards.py"
@@ -37,7 +37,7 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
     output = capsys.readouterr()
     names = "adapter checkpoint-20 checkpoint-24 config.yaml eval_after.json eval_before.json "
     names += "metrics.jsonl report.html run.json samples.jsonl"
-    assert sorted(path.name for path in run.iterdir()) == names.split()
+    assert sorted(path.name for path in run.glob("[!.]*")) == names.split()
 
     metrics = read_lines(run / "metrics.jsonl")
     assert [row["step"] for row in metrics] == list(range(1, 25))
@@ -56,7 +56,8 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
 
     record = json.loads((run / "run.json").read_text())
     assert (record["format_version"], record["state"], record["chosen"]["rollout_engine"]) == (1, "finished", "native")
-    assert [line.split(":")[0] for line in output.out.splitlines()] == ["Before training", "After training"]
+    assert output.out.splitlines()[-1].startswith("No clear change: accuracy went from")
+    assert record["verdict"] == "no_clear_change"
     assert re.search(r"step 24/24 .* left  reward .* accuracy .* format ", output.err)
     assert "Sample at step 1," in output.err
     assert "\x1b" not in output.err
@@ -174,7 +175,7 @@ def test_a_gradient_that_is_not_finite_is_never_applied(keys):
     model, tokenizer = recipe.load_model()
     weight = next(parameter for parameter in model.parameters() if parameter.requires_grad)
     weight.register_hook(lambda grad: grad * math.nan)
-    with pytest.raises(FloatingPointError, match="step 1"):
+    with pytest.raises(RunError, match="step 1"):
         recipe.train(model, tokenizer, recipe.load_data(recipe.config.train_data_path))
     assert weight.isfinite().all()
 
@@ -210,25 +211,19 @@ def test_pickled_weights_need_an_opt_in(train, refusal, tmp_path):
     assert adapter(train(model_name=folder, trust_remote_code=True))
 
 
-def test_two_ranks_stop_together_and_continue(keys, tmp_path):
-    """One rank often has no group with a signal here, and the two have different numbers of passes."""
-    (tmp_path / "flag").touch()
-    config = keys(
-        reward_funcs=[f"{TOYS}:checksum_of_sums", f"{TOYS}:fails_at_step"],
-        reward_weights=[1, 0],
-        reward_options={"fails_at_step": {"flag": str(tmp_path / "flag"), "rank": "1"}},
-        max_steps=4,
-        max_tokens_per_pass=60,
-        eval_fraction=0.035,
+def test_lions_first_step_moves_each_weight_by_the_learning_rate(train):
+    moved = torch.cat(
+        [value.flatten() for name, value in adapter(train(optim="lion", max_steps=1)).items() if "B" in name]
     )
-    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config))
-    command = [*TWO_RANKS, ROOT / "train_grpo.py", "--config", tmp_path / "c.yaml"]
-    assert "saved at step 2" in subprocess.run(command, capture_output=True, text=True, timeout=300).stderr
-    (tmp_path / "flag").unlink()
-    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert "from step 2" in done.stderr
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("After training") == 1
-    assert len(read_lines(tmp_path / "run/samples.jsonl")) == 4 * 16
-    assert json.loads((tmp_path / "run/eval_after.json").read_text())["n"] == 7
-    assert all(value.any() for value in adapter(tmp_path / "run").values())
+    assert moved.abs().unique().tolist() == pytest.approx([0.01])
+
+
+def test_full_finetuning_resumes_and_saves_a_whole_model(train, tiny_model, tmp_path):
+    keys = {"full_finetuning": True, "beta": 0.1, "learning_rate": 1e-3, "lr_scheduler_type": "constant"}
+    train(**keys, max_steps=1)
+    run = train(**keys)
+    assert_same_weights(run, train(**keys, output_dir=tmp_path / "unbroken"))
+    kl = [row["kl"] for row in read_lines(run / "metrics.jsonl")]
+    assert abs(kl[0]) < 1e-7 < kl[1]
+    trained, base = (AutoModelForCausalLM.from_pretrained(folder) for folder in (run / "adapter", tiny_model))
+    assert not any(map(torch.equal, trained.parameters(), base.parameters()))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 ROOT = Path(__file__).parents[1]
@@ -94,3 +95,12 @@ def settings(model, folder, **overrides):
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def saved_weights(run):
+    (file,) = Path(run, "adapter").glob("*.safetensors")
+    return load_file(file)
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(saved_weights(one), saved_weights(other), rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """Rewards that a random model can earn."""
 
 import os
+import random
 
 
 def checksum(completion_ids, **kwargs):
@@ -25,4 +26,16 @@ def fails_at_step(completion_ids, trainer_state, flag, rank="0", **kwargs):
     """Raises on the third step, for as long as the file `flag` exists."""
     if trainer_state.global_step == 2 and os.path.exists(flag) and os.environ.get("RANK", "0") == rank:
         raise KeyError("boom")
+    return checksum(completion_ids)
+
+
+def noisy(completion_ids, **kwargs):
+    """Draws on Python's own random state, which a resume must restore too."""
+    return [value + random.random() / 10 for value in checksum(completion_ids)]
+
+
+def signals_itself(completion_ids, trainer_state, flag, number, rank="0", **kwargs):
+    """Sends its process a signal during the third step, for as long as the file `flag` exists."""
+    if trainer_state.global_step == 2 and os.path.exists(flag) and os.environ.get("RANK", "0") == rank:
+        os.kill(os.getpid(), number)
     return checksum(completion_ids)

@@ -1,16 +1,18 @@
 """The quick checks that training runs before any weights load."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from grpokit.checks.audit import audit_rewards
 from grpokit.checks.data import check_splits, check_template
 from grpokit.config.keys import SharedConfig
-from grpokit.console import warn
+from grpokit.console import is_main_rank, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec
 from grpokit.models.source import read_model_config, read_tokenizer
-from grpokit.runs.folder import RunFolder, fingerprint
+from grpokit.runs.claim import claim, locked, run_facts
+from grpokit.runs.folder import RunFolder
 from grpokit.training.rewards import Reward
 
 
@@ -19,7 +21,10 @@ def preflight(
 ) -> None:
     """Refuse a run that would destroy another. Warn of whatever `grpokit check` finds in the data and the rewards."""
     problems = to_problems(dataset)
-    RunFolder(config.output_dir).claim(config, fingerprint([*problems, *held_out]))
+    folder = RunFolder(config.output_dir)
+    if is_main_rank():
+        with locked(folder) if (folder.path / "run.json").exists() else nullcontext():
+            claim(folder, config, run_facts([*problems, *held_out], rewards))
     read_model_config(config)
     tokenizer = read_tokenizer(config)
     for finding in [

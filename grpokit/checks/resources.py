@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
+from grpokit.console import world_size
 from grpokit.models.adapters import lora_options
 from grpokit.models.plan import Plan
 
@@ -23,10 +24,11 @@ def model_size(config: SharedConfig, model_config: Any) -> dict[str, int]:
         model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=config.trust_remote_code)
     options = lora_options(model, config)
     adapted = [module for path, module in model.named_modules() if path.endswith(tuple(options["target_modules"]))]
+    adapter = sum(options["r"] * sum(module.weight.shape) for module in adapted)
     return {
         "parameters": model.num_parameters(),
         "embedding_parameters": model.num_parameters() - model.num_parameters(exclude_embeddings=True),
-        "trainable_parameters": sum(options["r"] * sum(module.weight.shape) for module in adapted),
+        "trainable_parameters": model.num_parameters() if config.full_finetuning else adapter,
     }
 
 
@@ -36,8 +38,10 @@ def _peak_memory(
     value_bytes = plan.torch_dtype.itemsize
     embeddings = size["embedding_parameters"] * (1 if getattr(shape, "tie_word_embeddings", False) else 2)
     quantised = size["parameters"] - embeddings if config.load_in_4bit else 0
-    weights = (size["parameters"] - quantised) * value_bytes + quantised * 0.52
-    adapter = size["trainable_parameters"] * 16  # weights, gradients and Adam's two moments, in float32
+    weights = 0 if config.full_finetuning else (size["parameters"] - quantised) * value_bytes + quantised * 0.52
+    # Weights, gradients and Adam's two moments, in float32. Any sharding splits at least the moments.
+    moments = 0 if config.offload else 8 / (1 if plan.sharding == "ddp" else world_size())
+    adapter = size["trainable_parameters"] * (8 + moments)
 
     layers, width, heads = shape.num_hidden_layers, shape.hidden_size, shape.num_attention_heads
     per_layer = KEPT_PER_WIDTH * width + KEPT_PER_MLP_WIDTH * (getattr(shape, "intermediate_size", None) or 4 * width)

@@ -14,6 +14,7 @@ from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.models.plan import make_plan
 from grpokit.models.source import prompt_limit, read_model_config, read_tokenizer
+from grpokit.runs.claim import claim
 from grpokit.runs.folder import RunFolder
 from grpokit.training.arguments import grpo_arguments
 from grpokit.training.rewards import Reward
@@ -68,7 +69,7 @@ def survey(
     if differing := mismatches():
         findings.append(Finding("warning", f"Untested versions: {', '.join(differing)}."))
     try:
-        RunFolder(config.output_dir).claim(config, data=None)
+        claim(RunFolder(config.output_dir), config, {})
     except InputError as error:
         findings.append(Finding("warning", f"Training would not start: {error}"))
 

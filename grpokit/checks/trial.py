@@ -52,6 +52,8 @@ def trial(
             "save_path": f"{folder}/adapter",
             "eval_data_path": None,
             "eval_fraction": 0.0,
+            "eval_steps": None,
+            "load_best_model_at_end": False,
             "report_to": [],
         }
         trainer = recipe(config.model_copy(update=one_step))

@@ -9,20 +9,17 @@ Find what would spoil a run, with no weights loaded. The exit status is 2 if som
 import sys
 
 from grpokit.checks.wording import describe
-from grpokit.cli.project import import_script, show_help
+from grpokit.cli.project import import_script, show_help, take_count
 from grpokit.config.reading import parse_flags, read_config
 from grpokit.console import print_json, printable
 from grpokit.data.problems import hold_out, read_problems
-from grpokit.errors import InputError
 
 
 def main(arguments: list[str]) -> None:
     show_help(arguments, __doc__)
     cls = import_script("conf_train").Config
     path, overrides = parse_flags(cls, [argument for argument in arguments if argument != "--json"])
-    groups = overrides.pop("sample", None)
-    if groups is not None and not (str(groups).isdecimal() and int(groups) > 0):
-        raise InputError("--sample takes a number of groups, such as --sample 8.")
+    groups = take_count(overrides, "sample")
     config = read_config(cls, path, overrides)
     recipe_class = import_script(f"train_{config.recipe}").ModelTrainer
     recipe = recipe_class(config)
@@ -39,7 +36,7 @@ def main(arguments: list[str]) -> None:
 
     facts, findings = survey(config, train, held_out, rewards)
     if groups:
-        facts["sample"], found = trial(recipe_class, config, train, int(groups), facts["batch"])
+        facts["sample"], found = trial(recipe_class, config, train, groups, facts["batch"])
         findings += found
 
     ok = all(finding.level != "error" for finding in findings)

@@ -10,10 +10,15 @@ COMMANDS = {
     "init": "write an editable recipe, rewards, configs and data into a folder",
     "check": "find what would spoil a run, before any weights load",
     "train": "train from a config",
+    "eval": "score a model on held-out problems",
+    "compare": "compare two evaluation files, and give a verdict",
+    "report": "write a run's report.html",
+    "export": "write a merged model or a GGUF file, for other programs",
+    "chat": "try a trained model",
     "data": "print each row of a file as training will read it",
     "score": "run the rewards on a file of completions",
 }
-USAGE = "usage: grpokit COMMAND [--help]\n\n" + "\n".join(f"  {name:7}{summary}" for name, summary in COMMANDS.items())
+USAGE = "usage: grpokit COMMAND [--help]\n\n" + "\n".join(f"  {name:9}{summary}" for name, summary in COMMANDS.items())
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,5 +1,6 @@
-"""Find the recipe and its config class: the user's edited copies in the working directory, or the installed ones."""
+"""What the commands share: finding the recipe and its config class, and reading their arguments."""
 
+import argparse
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -8,10 +9,12 @@ from typing import Any
 from grpokit.config.reading import describe_keys, parse_flags, read_config
 from grpokit.console import note
 from grpokit.errors import InputError
+from grpokit.runs.folder import RunFolder
 from grpokit.user_code import INSTALLED, import_file
 
 
 def import_script(name: str) -> ModuleType:
+    """The user's edited copy in the working directory, or the installed one."""
     path = Path(f"{name}.py").resolve()
     if not path.is_file():
         path = INSTALLED / f"{name}.py"
@@ -35,3 +38,31 @@ def file_and_config(arguments: list[str], usage: str | None) -> tuple[str, Any]:
     if len(files) != 1:
         raise InputError(f"Name one file. {str(usage).splitlines()[0]}")
     return files[0], read_config(cls, path, {"train_data_path": files[0]} | overrides, fallback={"model_name": "-"})
+
+
+def take_count(overrides: dict[str, Any], flag: str) -> int | None:
+    """Remove a command's own flag from the overrides."""
+    value = overrides.pop(flag, None)
+    if value is not None and not (str(value).isdecimal() and int(value) > 0):
+        raise InputError(f"--{flag} takes a number of at least 1, such as --{flag} 8.")
+    return value and int(value)
+
+
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path, help="a finished run's output_dir, or a checkpoint in one")
+    parser.add_argument("--trust_remote_code", action="store_true", help="allow the model's own code, and pickles")
+
+
+def open_run(path: Path, trusted: bool) -> tuple[RunFolder, Any]:
+    """A run and its config. The folder may be someone else's, so only the command line can grant trust."""
+    is_inside = not (path / "run.json").exists() and path.is_dir() and (path.resolve().parent / "run.json").exists()
+    run = RunFolder(path.resolve().parent if is_inside else path)
+    record = run.record()
+    config = read_config(import_script("conf_train").Config, run.path / "config.yaml", {"trust_remote_code": trusted})
+    for key in ("model_name", "train_data_path", "eval_data_path"):  # relative paths began where the run did
+        if (
+            isinstance(value := getattr(config, key), str)
+            and (place := Path(record.get("directory", ""), value)).exists()
+        ):
+            setattr(config, key, str(place))
+    return run, config

@@ -58,6 +58,8 @@ class SharedConfig(Keys):
     """auto: the fastest type that the hardware really supports."""
     load_in_4bit: bool = False
     """Quantise the frozen base model to NF4."""
+    full_finetuning: bool = False
+    """Train all the weights, in float32, with no adapter."""
     lora_rank: Count = 16
     """The rank of the adapter."""
     lora_alpha: Count = 16
@@ -94,6 +96,8 @@ class SharedConfig(Keys):
     """auto: vLLM on a GPU that has it, else our own engine, else the model's generate."""
     use_vllm: bool | None = None
     """false rules vLLM out of auto; true demands it."""
+    vllm_server_base_url: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    """Sample on a separate vLLM server, such as http://127.0.0.1:8000."""
     gpu_memory_utilization: float = Field(0.5, gt=0, le=1)
     """The share of GPU memory that vLLM takes."""
     temperature: float = Field(1.0, gt=0, lt=10)
@@ -115,7 +119,7 @@ class SharedConfig(Keys):
     warmup_ratio: float = Field(0.1, ge=0, lt=1)
     """The share of the steps over which the rate rises."""
     optim: Name = "adamw_torch_fused"
-    """One of transformers' optimisers, such as paged_adamw_8bit."""
+    """One of transformers' optimisers, such as paged_adamw_8bit or lion."""
     adam_beta1: Fraction = 0.9
     """Adam's decay for the mean of the gradient."""
     adam_beta2: Fraction = 0.99
@@ -141,7 +145,27 @@ class SharedConfig(Keys):
     save_steps: Count = 50
     """Steps between checkpoints."""
     save_total_limit: Count | None = 2
-    """How many of the newest checkpoints to keep. null: all."""
+    """How many of the newest checkpoints to keep, beside the best. null: all."""
+
+    # Several processes
+    sharding: Literal["ddp", "fsdp2", "zero1", "zero2", "zero3"] = "ddp"
+    """ddp keeps everything on every rank. The others split the optimiser, or more, between the ranks."""
+    offload: bool = False
+    """Keep what is sharded in main memory instead of on the GPU."""
+
+    # Evaluation
+    eval_steps: Count | None = None
+    """Steps between held-out scores. Unset: only before and after."""
+    eval_samples: int = Field(0, ge=0, le=1024)
+    """Sampled completions for each held-out problem, for pass@k and the majority vote."""
+    eval_columns: List[Name] | None = None
+    """The columns to break accuracy down by. Unset: those with few values."""
+    early_stopping_patience: Count | None = None
+    """Stop after this many held-out scores with no new best. It needs eval_steps."""
+    load_best_model_at_end: bool = False
+    """End with the checkpoint that scored best, not the last. It needs eval_steps."""
+    stop_on_alarm: bool = False
+    """Stop at the first alarm, such as a collapse of length."""
 
     # Data
     train_data_path: Name | list[Name]
@@ -172,6 +196,8 @@ class SharedConfig(Keys):
     """Where the adapter goes. Unset: adapter/ in the run folder."""
     overwrite: bool = False
     """Replace the run that output_dir holds."""
+    accept_changed_rewards: bool = False
+    """Continue a run although the code of its rewards has changed."""
     report_to: List[Name] = []
     """Trackers, such as tensorboard or wandb."""
     verbose: bool = False
@@ -210,6 +236,47 @@ class SharedConfig(Keys):
     def _dtype_alias(cls, value: Any) -> str:
         name = str(value).lower().removeprefix("torch.")
         return {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}.get(name, name)
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        shards_weights = self.sharding in ("fsdp2", "zero3")
+        conflicts = {
+            "full_finetuning cannot train a 4-bit base. Remove it or load_in_4bit": (
+                self.full_finetuning and self.load_in_4bit
+            ),
+            "full_finetuning has no adapter for init_adapter. Merge it with grpokit export, and set model_name": (
+                self.full_finetuning and self.init_adapter
+            ),
+            "Unsloth and its vLLM take neither sharding nor full_finetuning here. Set backend: transformers": (
+                self.backend == "unsloth" and (self.sharding != "ddp" or self.full_finetuning)
+            ),
+            f"sharding: {self.sharding} cannot split 4-bit weights. Use ddp or zero2, or remove load_in_4bit": (
+                shards_weights and self.load_in_4bit
+            ),
+            f"optim: {self.optim} cannot work on sharded weights. Use adamw_torch_fused, or sharding: ddp": (
+                self.sharding != "ddp" and ("8bit" in self.optim or "paged" in self.optim)
+            ),
+            "optim: lion cannot work with fsdp2 or offload. Use ZeRO without offload, or adamw_torch_fused": (
+                "lion" in self.optim and (self.sharding == "fsdp2" or self.offload)
+            ),
+            "offload needs something to offload. Set sharding, such as zero2": self.offload and self.sharding == "ddp",
+            "vllm_server_base_url needs backend: transformers, and rollout_engine: auto or vllm. Mend those": (
+                self.vllm_server_base_url
+                and (self.backend == "unsloth" or self.use_vllm is False or self.rollout_engine in ("native", "hf"))
+            ),
+            "eval_steps needs held-out problems. Set eval_data_path or eval_fraction": (
+                self.eval_steps and not (self.eval_data_path or self.eval_fraction)
+            ),
+            "early_stopping_patience and load_best_model_at_end need scores during training. Set eval_steps": (
+                (self.early_stopping_patience or self.load_best_model_at_end) and not self.eval_steps
+            ),
+            f"load_best_model_at_end cannot load into {self.sharding}'s shards. Remove it: the best is kept anyway": (
+                self.load_best_model_at_end and self.sharding != "ddp"
+            ),
+        }
+        for message in filter(conflicts.get, conflicts):
+            raise ValueError(message)
+        return self
 
     @model_validator(mode="after")
     def _resolve(self) -> Self:

@@ -32,9 +32,12 @@ def describe_keys(cls: type[SharedConfig]) -> str:
 
 
 def parse_flags(
-    cls: type[SharedConfig], arguments: Sequence[str], positional: list[str] | None = None
+    cls: type[SharedConfig], arguments: Sequence[str], positional: list[str] | None = None, valued: Sequence[str] = ()
 ) -> tuple[str | None, dict[str, Any]]:
-    """Split `--config F --key value --flag` into the file and the overrides. Other words go to `positional`."""
+    """Split `--config F --key value --flag` into the file and the overrides. Other words go to `positional`.
+
+    `valued` names a command's own flags that need a value.
+    """
     flags: dict[str, Any] = {}
     pending = list(arguments)
     while pending:
@@ -50,7 +53,7 @@ def parse_flags(
         if not equals and pending and not pending[0].startswith("--"):
             value = pending.pop(0)
         elif not equals:
-            if key == "config" or (field and bool not in (field.annotation, *get_args(field.annotation))):
+            if key in ("config", *valued) or (field and bool not in (field.annotation, *get_args(field.annotation))):
                 raise InputError(f"--{name} needs a value. Write --{name} VALUE.")
             value = "true"
         if value.startswith(("[", "{")) and key != "system_prompt":

@@ -150,3 +150,10 @@ def hold_out(problems: list[Problem], config: SharedConfig) -> tuple[list[Proble
         raise InputError(f"eval_fraction {config.eval_fraction} leaves no problem to train on. Lower it.")
     chosen = set(random.Random(config.seed).sample(questions, count))
     return [p for p in problems if question_key(p) not in chosen], [p for p in problems if question_key(p) in chosen]
+
+
+def read_held_out(config: SharedConfig) -> list[Problem]:
+    """The held-out problems alone. The training data is read only where they are a share of it."""
+    if not (config.eval_data_path or config.eval_fraction):
+        raise InputError("The config has no held-out problems. Set eval_data_path or eval_fraction.")
+    return hold_out(read_problems(config.train_data_path, config) if config.eval_fraction else [], config)[1]

@@ -19,6 +19,7 @@ class PromptCodec:
     def __init__(self, tokenizer: Any, config: SharedConfig) -> None:
         self.tokenizer = tokenizer
         self._template_options = config.trl_options.get("chat_template_kwargs") or {}
+        self.start_tokens = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
     def render(self, prompt: str | Messages) -> str:
         """The prompt exactly as the model sees it."""
@@ -41,7 +42,7 @@ class PromptCodec:
         texts = [self.render(prompt) for prompt in prompts]
         encoded = self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
         # A chat template writes the beginning-of-sequence token itself. Plain text gets it here, once.
-        start = [token for token in self.tokenizer("")["input_ids"][:1] if token == self.tokenizer.bos_token_id]
+        start = self.start_tokens
         return [
             ids if (self.tokenizer.chat_template and not isinstance(prompt, str)) or ids[:1] == start else start + ids
             for prompt, ids in zip(prompts, encoded, strict=True)

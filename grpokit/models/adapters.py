@@ -1,32 +1,42 @@
-"""Describe, load and save LoRA adapters, in PEFT's standard format."""
+"""Describe and load LoRA adapters, in PEFT's standard format."""
 
 import json
 from pathlib import Path
 from typing import Any
 
 from grpokit.config.keys import DEFAULT_TARGET_MODULES, SharedConfig
-from grpokit.console import is_main_rank, note
+from grpokit.console import note
 from grpokit.errors import InputError, first_line, suggest
+from grpokit.runs.folder import RunFolder
 
 WEIGHTS = "adapter_model.safetensors"
+WEIGHT_FILES = (WEIGHTS, "model.safetensors", "model.safetensors.index.json")  # an adapter's, or a whole model's
 # What else decides an adapter's shape and arithmetic.
 _INHERITED = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "modules_to_save")
 
 
-def find_adapter(path: str) -> Path:
-    """The adapter in a folder, or the one that a run folder's run saved."""
-    folder = Path(path)
+def _places(folder: Path) -> list[Path]:
+    """Where a folder's weights may lie: in it, or where the run in it saved them."""
     places = [folder, folder / "adapter"]
-    if (folder / "run.json").is_file():
-        saved = json.loads((folder / "run.json").read_text(encoding="utf-8")).get("save_path")
-        places += [Path(saved)] if saved else []
-    for place in places:
+    if (folder / "run.json").is_file() and (saved := RunFolder(folder).record().get("save_path")):
+        places.append(Path(saved))
+    return places
+
+
+def find_adapter(path: str, key: str = "init_adapter") -> Path:
+    for place in _places(Path(path)):
         if (place / WEIGHTS).is_file() and (place / "adapter_config.json").is_file():
             return place
     raise InputError(
-        f"init_adapter: {path} holds no {WEIGHTS} with its adapter_config.json. "
+        f"{key}: {path} holds no {WEIGHTS} with its adapter_config.json. "
         "Name a PEFT adapter saved as safetensors, a checkpoint, or a finished run's folder."
     )
+
+
+def find_weights(path: str, key: str) -> Path:
+    """The folder of a whole model, such as full fine-tuning saves, or else of an adapter."""
+    whole = (place for place in _places(Path(path)) if (place / "config.json").is_file())
+    return next((place for place in whole if not (place / WEIGHTS).exists()), None) or find_adapter(path, key)
 
 
 def _target_modules(model: Any, wanted: list[str]) -> list[str]:
@@ -86,12 +96,3 @@ def load_adapter_weights(model: Any, folder: Path) -> None:
         if name not in weights or name not in expected or weights[name].shape != expected[name].shape:
             raise InputError(f"{folder} is an adapter for another model ({name} differs). Set model_name to its base.")
     set_peft_model_state_dict(model, weights)
-
-
-def save_adapter(model: Any, tokenizer: Any, path: str | Path) -> None:
-    """Save the trained adapter and the tokenizer, for plain PEFT to load."""
-    if is_main_rank():
-        # Not the frozen copy that serves as the KL reference.
-        model.save_pretrained(str(path), selected_adapters=["default"], save_embedding_layers=False)
-        tokenizer.save_pretrained(str(path))
-        note(f"Saved the adapter to {path}.")

@@ -1,4 +1,4 @@
-"""Load a model with a LoRA adapter, through Unsloth or through transformers and PEFT."""
+"""Load a model to train, through Unsloth or through transformers and PEFT."""
 
 from pathlib import Path
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, set_seed
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
@@ -14,7 +15,7 @@ from grpokit.models.libraries import hushed
 from grpokit.models.plan import WITHOUT_VLLM, Plan
 from grpokit.models.source import explained_loading, read_model_config
 from grpokit.rollout.vllm import explained_vllm_start
-from grpokit.upstream import keep_4bit_weights_trainable
+from grpokit.upstream import keep_4bit_weights_trainable, leave_deepspeed_unimported
 
 
 def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
@@ -24,16 +25,19 @@ def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=plan.torch_dtype,
     )
+    unset_hf_deepspeed_config()  # load whole weights, whether or not ZeRO-3's arguments exist yet
     with explained_loading(config):
         tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
         model = AutoModelForCausalLM.from_pretrained(
             config.model_name,
-            dtype=plan.torch_dtype,
+            dtype=torch.float32 if config.full_finetuning else plan.torch_dtype,
             device_map={"": plan.torch_device},
             trust_remote_code=config.trust_remote_code,
             use_safetensors=None if config.trust_remote_code else True,
             **({"quantization_config": quantization} if config.load_in_4bit else {}),
         )
+    if config.full_finetuning:
+        return model, tokenizer
     options = lora_options(model, config)
     set_seed(config.seed)
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options)), tokenizer
@@ -83,8 +87,9 @@ def _vllm_rank(config: SharedConfig) -> int:
 
 
 def load_model(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
-    """Return the model, with a fresh adapter or `init_adapter`, and its tokenizer."""
+    """Return the model, with a fresh adapter, `init_adapter` or none, and its tokenizer."""
     read_model_config(config)
+    leave_deepspeed_unimported()
     adapter: Path | None = find_adapter(config.init_adapter) if config.init_adapter else None
     load = _load_with_unsloth if plan.backend == "unsloth" else _load_with_transformers
     with hushed(config.verbose):

@@ -2,14 +2,17 @@
 
 import contextlib
 import ctypes
-import io
 import logging
 import os
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import IO
 
+import psutil
 import torch
 
 from grpokit.config.keys import SharedConfig
@@ -20,17 +23,25 @@ from grpokit.models.plan import Plan, make_plan
 _LIBRARIES = "transformers|trl|peft|torch|torchao|accelerate|datasets|bitsandbytes|huggingface_hub|unsloth|unsloth_zoo"
 
 
+@cache
+def _held_output() -> IO[str]:
+    """A real file, because vLLM asks for its descriptor. It stays open, because loggers keep hold of it."""
+    return tempfile.TemporaryFile("a+", errors="replace")
+
+
 @contextlib.contextmanager
 def hushed(verbose: bool) -> Iterator[None]:
     """Hold back what libraries print. If the block fails unexpectedly, their output may say why, so show it."""
-    output = io.StringIO()
+    output = _held_output()
+    output.truncate(0)
     try:
         with contextlib.redirect_stdout(sys.stderr if verbose else output):
             yield
     except InputError:
         raise
     except Exception:
-        note(output.getvalue())
+        output.seek(0)
+        note(output.read())
         raise
 
 
@@ -53,11 +64,21 @@ def _keep_freed_memory() -> None:
         mallopt(m_mmap_threshold, 2**30)
 
 
+def _share_threads() -> None:
+    """Give each rank its share of the cores. torchrun gives it one thread, unless the user set a number."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    with contextlib.suppress(psutil.Error):
+        launcher = psutil.Process().parent()
+        if ranks > 1 and launcher and "OMP_NUM_THREADS" not in launcher.environ():
+            cores = min(psutil.cpu_count(logical=False) or 1, torch._utils.cpu_count() or 1)
+            torch.set_num_threads(max(1, cores // ranks))
+
+
 def _import_unsloth(verbose: bool) -> None:
     if "unsloth" not in sys.modules and "trl" in sys.modules:
         warn("trl was imported before Unsloth, which may miss its speed-ups. Import trl after loading the model.")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grpokit"
-    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(cache / "unsloth_compiled_cache"))
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grpokit"
+    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(folder / "unsloth_compiled_cache"))
     os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
     os.environ.setdefault("UNSLOTH_AUTO_INSTALL", "0")
     try:
@@ -80,6 +101,7 @@ def set_up(config: SharedConfig) -> Plan:
         _import_unsloth(config.verbose)  # before transformers, peft and trl, which it patches
     if plan.device == "cpu":
         _keep_freed_memory()
+        _share_threads()
     else:
         torch.cuda.set_device(plan.torch_device)
     if not config.verbose:

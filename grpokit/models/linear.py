@@ -10,46 +10,57 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+PANEL_WIDTHS = (48, 64, 32)  # output columns: the first that divides a layer's
+MAX_PANEL_ROWS = 512  # more, as in a prefill, repay the copy into one matrix
 
-class MergedLinear(nn.Module):
-    """Holds its weight as (in, out). With few rows, BLAS is up to twice as fast on that layout."""
+
+class PanelLinear(nn.Module):
+    """Holds its weight as panels of a few columns, which BLAS reads straight through, with no repacking.
+
+    With the few rows of a rollout, that is faster than one whole matrix.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.weight = weight.T  # some models read the dtype of a layer's weight
-        self._matrix = weight
-        self._bias = bias
+        self.weight = weight.new_empty(0)  # some models read the dtype of a layer's weight
+        width = next((width for width in PANEL_WIDTHS if len(weight) % width == 0), len(weight))
+        self._panels = weight.unflatten(0, (-1, width)).mT.contiguous()
+        self._bias = None if bias is None else bias.detach()
 
     def __call__(self, x: Tensor) -> Tensor:  # not `forward`: hook dispatch is a real cost at one token a call
-        output = x @ self._matrix
+        rows = x.flatten(0, -2)
+        if rows.shape[0] > MAX_PANEL_ROWS:
+            output = x @ self._panels.transpose(0, 1).flatten(1)
+        else:
+            by_panel = torch.bmm(rows.expand(self._panels.shape[0], -1, -1), self._panels)
+            output = by_panel.transpose(0, 1).reshape(*x.shape[:-1], -1)
         return output if self._bias is None else output.add_(self._bias)
 
 
-def _merge(layer: Any) -> MergedLinear:
-    base = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
-    weight = base.weight
+def merged_weight(layer: Any) -> Tensor:
+    """A plain layer's weight with its adapter added, shaped (out, in)."""
+    weight = layer.weight
     if getattr(weight, "quant_state", None) is not None:
         from bitsandbytes.functional import dequantize_4bit
 
-        weight = dequantize_4bit(weight.data, weight.quant_state)
-    matrix = torch.empty(base.in_features, base.out_features, dtype=torch.float32).copy_(weight.T)
+        weight = dequantize_4bit(weight.data, weight.quant_state).float()
     if isinstance(layer, LoraLayer) and not layer.disable_adapters:
-        for name in set(layer.active_adapters) & set(layer.lora_A):
-            matrix.addmm_(layer.lora_A[name].weight.T, layer.lora_B[name].weight.T, alpha=layer.scaling[name])
-    return MergedLinear(matrix, base.bias)
+        for name in sorted(set(layer.active_adapters) & set(layer.lora_A)):
+            weight = weight.addmm(layer.lora_B[name].weight, layer.lora_A[name].weight, alpha=layer.scaling[name])
+    return weight
 
 
-def _is_plain(layer: Any) -> bool:
+def is_plain(layer: Any) -> bool:
     """Whether the layer is a matrix product and nothing more."""
     if isinstance(layer, LoraLayer):
         plain_lora = not (layer.lora_variant or layer.merged or any(layer.lora_bias.values()))
-        return plain_lora and _is_plain(layer.get_base_layer())
-    return type(layer) is nn.Linear or type(layer).__name__ == "Linear4bit"
+        return plain_lora and is_plain(layer.get_base_layer())
+    return type(layer).__name__ in ("Linear", "FSDPLinear", "Linear4bit") and isinstance(layer, nn.Linear)
 
 
 def _plain_layers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
     for name, child in parent.named_children():
-        if _is_plain(child):
+        if is_plain(child):
             yield parent, name, child
         elif not hasattr(child, "base_layer"):  # any other kind of adapter keeps its own arithmetic
             yield from _plain_layers(child)
@@ -60,19 +71,19 @@ def _swappable_layers(model: Any) -> list[tuple[nn.Module, str, Any]]:
     return list(_plain_layers(model)) if embedding.is_cpu and embedding.dtype == torch.float32 else []
 
 
+def can_merge(model: Any) -> bool:
+    """Only in float32 on a CPU with memory to spare: 16 bits would round a small update away."""
+    copy_bytes = sum(4 * layer.in_features * layer.out_features for _, _, layer in _swappable_layers(model))
+    return 0 < copy_bytes < psutil.virtual_memory().available / 2
+
+
 @contextmanager
 def merged_layers(model: Any) -> Iterator[None]:
-    """For decoding: swap in copies with the adapter merged, and the untouched originals back afterwards.
-
-    Only in float32 on a CPU with memory to spare: 16 bits would round a small update away.
-    """
-    layers = _swappable_layers(model)
-    copy_bytes = sum(4 * layer.in_features * layer.out_features for _, _, layer in layers)
-    if copy_bytes > psutil.virtual_memory().available / 2:
-        layers = []
+    """For decoding: swap in copies with the adapter merged, and the untouched originals back afterwards."""
+    layers = _swappable_layers(model) if can_merge(model) else []
     try:
         for parent, name, layer in layers:
-            setattr(parent, name, _merge(layer))
+            setattr(parent, name, PanelLinear(merged_weight(layer), layer.bias))
         yield
     finally:
         for parent, name, layer in layers:

@@ -23,6 +23,7 @@ class Plan:
     optim: str
     gradient_checkpointing: bool
     token_budget: int  # of a packed pass
+    sharding: str = "ddp"
     notes: list[str] = field(default_factory=list)  # each replaced setting, in a line
 
     @property
@@ -51,11 +52,34 @@ def _choose_backend(config: SharedConfig) -> str:
             "backend: Unsloth is not installed. Run pip install '.[unsloth]', or set backend: transformers."
         )
     if config.backend == "auto":
-        return "unsloth" if _installed("unsloth") else "transformers"
+        suits_unsloth = config.sharding == "ddp" and not (config.full_finetuning or config.vllm_server_base_url)
+        return "unsloth" if suits_unsloth and _installed("unsloth") else "transformers"
     return config.backend
 
 
+def _choose_sharding(config: SharedConfig, notes: list[str]) -> str:
+    if config.sharding.startswith("zero") and not _installed("deepspeed"):
+        raise InputError("sharding: DeepSpeed is not installed. Run pip install '.[deepspeed]', or use fsdp2.")
+    if config.sharding != "ddp" and "LOCAL_RANK" not in os.environ:
+        notes.append(f"sharding: {config.sharding} applies under torchrun or --nproc. One process shards nothing.")
+        return "ddp"
+    return config.sharding
+
+
+def _choose_optimiser(config: SharedConfig, device: str, notes: list[str]) -> str:
+    optim = "lion_32bit" if config.optim == "lion" else config.optim
+    plain = "adamw_torch_fused" if "adamw" in optim else "lion_32bit" if "lion" in optim else optim
+    if device == "cpu" and plain != optim and ("paged" in optim or "8bit" in optim):
+        notes.append(f"optim: {optim} needs a GPU, so this CPU uses {plain}.")
+        return plain
+    return optim
+
+
 def _choose_dtype(config: SharedConfig, device: str, notes: list[str]) -> str:
+    if device == "cpu" and config.sharding != "ddp":
+        if config.dtype not in ("auto", "float32"):
+            raise InputError("dtype: sharding on a CPU works in float32 only. Set dtype: auto.")
+        return "float32"
     fastest = _fastest_dtype(device)
     if config.dtype == "float16" and device == "cpu":
         notes.append(f"dtype: float16 needs a GPU, so this CPU uses {fastest}.")
@@ -78,7 +102,7 @@ def _vllm_obstacle(config: SharedConfig, device: str, backend: str) -> str | Non
 
 
 def _choose_engine(config: SharedConfig, device: str, backend: str, notes: list[str]) -> str:
-    demanded = config.use_vllm or config.rollout_engine == "vllm"
+    demanded = config.use_vllm or config.rollout_engine == "vllm" or config.vllm_server_base_url
     if not demanded and config.rollout_engine != "auto":
         return config.rollout_engine
     if config.use_vllm is False:
@@ -100,10 +124,6 @@ def make_plan(config: SharedConfig) -> Plan:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     notes: list[str] = []
     backend = _choose_backend(config)
-    optim = config.optim
-    if device == "cpu" and any(word in optim for word in ("paged", "8bit")) and "adamw" in optim:
-        optim = "adamw_torch_fused"
-        notes.append(f"optim: {config.optim} needs a GPU, so this CPU uses {optim}.")
     if device == "cuda" and torch.cuda.device_count() > world_size() == 1:
         notes.append(
             f"This uses one GPU. To use all, start it with torchrun --nproc_per_node {torch.cuda.device_count()}."
@@ -113,10 +133,11 @@ def make_plan(config: SharedConfig) -> Plan:
         backend=backend,
         dtype=_choose_dtype(config, device, notes),
         rollout_engine=_choose_engine(config, device, backend, notes),
-        optim=optim,
+        optim=_choose_optimiser(config, device, notes),
         gradient_checkpointing=device == "cuda"
         if config.gradient_checkpointing is None
         else config.gradient_checkpointing,
         token_budget=_token_budget(config, device),
+        sharding=_choose_sharding(config, notes),
         notes=notes,
     )

@@ -23,40 +23,50 @@ class _WindowProbe(PackedRow):
         return super().attend(layer, query, key, value, scale, window)
 
 
-def _structural_obstacle(model: Any, prompt: list[int]) -> str | None:
+def _structural_obstacle(model: Any, windows: set[int | None]) -> str | None:
     """What a short probe could not show: layers whose mask differs only on long sequences."""
     config = model.config.get_text_config()
+    if not windows:
+        return "its forward pass bypasses transformers' attention interface"
     kinds = set(getattr(config, "layer_types", None) or ())
+    slides = getattr(config, "sliding_window", None) and (not kinds or "sliding_attention" in kinds)
+    return "its attention does not name its sliding window" if slides and windows == {None} else None
+
+
+def _disagreement(engine: NativeEngine, prompts: list[list[int]]) -> str | None:
+    """Hold both the engine and a packed pass against the model's plain forward pass."""
+    model = engine.model
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         return f"it has layers of type {', '.join(sorted(others))}"
-    probe = _WindowProbe([prompt], model.device)
+    completions = engine.generate(prompts, Sampling(3, (), 0.0))
+    sequences = [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
+    probe = _WindowProbe(sequences, model.device)
     probe.windows = set()
     with layout_attention(model):
-        model(input_ids=probe.input_ids, position_ids=probe.position_ids, use_cache=False, grpokit_layout=probe)
-    if not probe.windows:
-        return "its forward pass bypasses transformers' attention interface"
-    slides = getattr(config, "sliding_window", None) and (not kinds or "sliding_attention" in kinds)
-    return "its attention does not name its sliding window" if slides and probe.windows == {None} else None
+        inputs = {"input_ids": probe.input_ids, "position_ids": probe.position_ids}
+        packed = model(**inputs, use_cache=False, grpokit_layout=probe).logits[0]
+    gaps = []
+    for sequence, slots, completion in zip(sequences, probe.slots, completions, strict=True):
+        ids = torch.tensor([sequence], device=model.device)
+        plain, from_packed = (
+            logits[-4:-1].float().log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0].cpu()
+            for logits in (model(input_ids=ids, use_cache=False).logits[0], packed[slots])
+        )
+        gaps.append(torch.maximum((plain - from_packed).abs(), (plain - torch.tensor(completion.logprobs)).abs()))
+    gap = torch.cat(gaps).mean().item()
+    agrees = gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
+    return _structural_obstacle(model, probe.windows) or (
+        None if agrees else f"its log-probabilities differ by {gap:.3g}"
+    )
 
 
 def find_obstacle(model: Any, probe_ids: list[int]) -> str | None:
     """Say why our engine and packed passes cannot serve this model, or None if they agree with it."""
-    engine = NativeEngine(model)
-    prompts = [probe_ids, probe_ids, probe_ids[:2] + probe_ids[:-5:-1]]
     try:
         with inference(model):
-            if obstacle := _structural_obstacle(engine.model, probe_ids[:2]):
-                return obstacle
-            gaps = []
-            for prompt, completion in zip(prompts, engine.generate(prompts, Sampling(3, (), 0.0)), strict=True):
-                ids = torch.tensor([prompt + completion.token_ids], device=model.device)
-                logprobs = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float().log_softmax(-1)
-                expected = logprobs.gather(1, ids[0, len(prompt) :, None])[:, 0].cpu()
-                gaps.append((expected - torch.tensor(completion.logprobs)).abs())
+            return _disagreement(NativeEngine(model), [probe_ids, probe_ids, probe_ids[:2] + probe_ids[:-5:-1]])
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # an unknown architecture may fail in any way
         return first_line(error)
-    gap = torch.cat(gaps).mean().item()
-    agrees = gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
-    return None if agrees else f"its log-probabilities differ by {gap:.3g}"

@@ -10,9 +10,9 @@ from grpokit.models.packing import PackedRow, additive_mask, common_length
 
 @dataclass
 class _Layer:
-    shared_keys: Tensor  # (groups * kv heads, dim, shared tokens)
+    shared_keys: Tensor  # (groups * kv heads, dim, shared tokens), times the attention's scale
     shared_values: Tensor  # (groups * kv heads, shared tokens, dim)
-    own_keys: Tensor  # (rows, kv heads, capacity, dim)
+    own_keys: Tensor  # (rows * kv heads, capacity, dim)
     own_values: Tensor
 
 
@@ -52,6 +52,10 @@ class Cache:
         self._shared_positions = position_of_slot[self._shared_slots][self._group_of_row]
         self._own_positions = torch.cat([position_of_slot[self._own_slots], future.to(device)], dim=1)
 
+    @property
+    def rows(self) -> int:
+        return len(self._group_of_row)
+
     def advance(self) -> Tensor:
         """Make room for one more token in each row, and return its position, shaped (rows, 1)."""
         self._prefilling = False
@@ -68,14 +72,15 @@ class Cache:
         gaps = (place for place in range(len(parents)) if place not in heirs)
         places = [parent if heirs.get(parent) == child else next(gaps) for child, parent in enumerate(parents)]
         sources = [parent for _, parent in sorted(zip(places, parents, strict=True))]
-        if sources == list(range(len(self._group_of_row))):
+        if sources == list(range(self.rows)):
             return places
         moves = [(place, parent) for place, parent in enumerate(sources) if place != parent]
         if moves and self._length:
             targets, origins = torch.tensor(moves, device=self._device).T
             for layer in self._layers.values():
                 for own in (layer.own_keys, layer.own_values):
-                    own[targets, :, : self._length] = own[origins, :, : self._length]
+                    filled = own.unflatten(0, (self._max_rows, -1))[:, :, : self._length]
+                    filled.index_copy_(0, targets, filled.index_select(0, origins))
         self._group_of_row = [self._group_of_row[row] for row in sources]
         self._shared_positions = self._shared_positions[sources]
         self._own_positions = self._own_positions[sources]
@@ -86,34 +91,35 @@ class Cache:
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         if self._prefilling:
-            self._layers[layer] = self._allocate(key[0], value[0])
+            self._layers[layer] = self._allocate(key[0], value[0], scale)
             return self._packed.attend(layer, query, key, value, scale, window)
 
         cached, length = self._layers[layer], self._length
         rows, kv_heads, _, dim = key.shape
-        own_keys, own_values = cached.own_keys[:rows, :, :length], cached.own_values[:rows, :, :length]
-        own_keys[:, :, -1:], own_values[:, :, -1:] = key, value
-        to_grid, from_grid = self._grid(kv_heads)
+        own_keys = cached.own_keys[: rows * kv_heads, :length]
+        own_values = cached.own_values[: rows * kv_heads, :length]
+        own_keys.select(1, -1).view_as(key).copy_(key)
+        own_values.select(1, -1).view_as(value).copy_(value)
+        grid = self._grid(kv_heads)
         shared_mask, own_mask = self._row_masks(window, kv_heads, query.dtype)
 
         def times_shared(per_row: Tensor, shared: Tensor) -> Tensor:
             """Multiply each row by its group's matrix, reading that matrix once."""
-            heads = per_row.shape[1]
-            grid = per_row.index_select(0, to_grid).view(len(shared), len(to_grid) // len(shared) * heads, -1)
-            return torch.bmm(grid, shared).view(len(to_grid), heads, -1).index_select(0, from_grid)
+            (to_grid, from_grid), (_, heads, width) = grid, per_row.shape
+            product = torch.bmm(per_row.index_select(0, to_grid).view(shared.shape[0], -1, width), shared)
+            return product.view(-1, heads, shared.shape[2]).index_select(0, from_grid)
 
-        query = query.reshape(rows * kv_heads, -1, dim) * scale  # the query heads of one kv head lie together
-        own_scores = torch.baddbmm(own_mask, query, own_keys.flatten(0, 1).mT)
-        if not shared_mask.shape[-1]:
-            output = torch.bmm(own_scores.softmax(-1), own_values.flatten(0, 1))
+        query = query.reshape(rows * kv_heads, -1, dim)  # the query heads of one kv head lie together
+        own_scores = torch.baddbmm(own_mask, query, own_keys.mT, alpha=scale)
+        if shared_length := shared_mask.shape[-1]:
+            scores = torch.cat([times_shared(query, cached.shared_keys).add_(shared_mask), own_scores], -1)
+            shared_weights, own_weights = scores.softmax(-1).split_with_sizes([shared_length, length], -1)
+            output = times_shared(shared_weights, cached.shared_values).baddbmm_(own_weights, own_values)
         else:
-            shared_scores = times_shared(query, cached.shared_keys).add_(shared_mask)
-            weights = torch.cat([shared_scores, own_scores], dim=-1).softmax(-1)
-            output = times_shared(weights[..., :-length], cached.shared_values)
-            output.baddbmm_(weights[..., -length:], own_values.flatten(0, 1))
-        return output.view(rows, 1, -1, output.shape[-1])
+            output = torch.bmm(own_scores.softmax(-1), own_values)
+        return output.view(rows, 1, -1, value.shape[-1])
 
-    def _allocate(self, keys: Tensor, values: Tensor) -> _Layer:
+    def _allocate(self, keys: Tensor, values: Tensor, scale: float) -> _Layer:
         def shared(packed: Tensor) -> Tensor:
             return packed[:, self._shared_slots].transpose(0, 1).flatten(0, 1)
 
@@ -121,9 +127,9 @@ class Cache:
             rows, filled = self._own_slots.shape
             store = packed.new_empty(self._max_rows, len(packed), filled + self._max_tokens, packed.shape[-1])
             store[:rows, :, :filled] = packed[:, self._own_slots].transpose(0, 1)
-            return store
+            return store.flatten(0, 1)
 
-        return _Layer(shared(keys).mT.contiguous(), shared(values).contiguous(), own(keys), own(values))
+        return _Layer(shared(keys * scale).mT.contiguous(), shared(values).contiguous(), own(keys), own(values))
 
     def _grid(self, kv_heads: int) -> tuple[Tensor, Tensor]:
         """Indices from (row, kv head) to (group, kv head, member) and back. Empty cells borrow row 0."""
@@ -150,3 +156,17 @@ class Cache:
             )
             self._masks[window] = shared_mask, own_mask
         return self._masks[window]
+
+
+class JoinedCaches:
+    """Decodes the rows of several caches in one batch, so that the weights are read once for all of them."""
+
+    def __init__(self, caches: list[Cache]) -> None:
+        self._caches = caches
+
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        sizes = [cache.rows for cache in self._caches]
+        parts = zip(self._caches, query.split(sizes), key.split(sizes), value.split(sizes), strict=True)
+        return torch.cat([cache.attend(layer, q, k, v, scale, window) for cache, q, k, v in parts])

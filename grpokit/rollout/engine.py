@@ -1,6 +1,6 @@
 """The interface that every rollout engine offers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -20,6 +20,7 @@ class Sampling:
     min_p: float = 0.0
     suppress_tokens: tuple[int, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
+    watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
 
     def greedy(self) -> "Sampling":
         """The settings for evaluation."""

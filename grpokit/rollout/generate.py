@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 
 from grpokit.errors import InputError
 from grpokit.rollout.engine import Completion, Sampling, inference
+from grpokit.signals import stop_if_asked
 
 MAX_ROWS = 32
 
@@ -41,13 +42,32 @@ class GenerateEngine:
         try:
             with inference(self.model):
                 batches = (prompts[start : start + MAX_ROWS] for start in range(0, len(prompts), MAX_ROWS))
-                return [Completion(sampling.trim(ids)) for batch in batches for ids in self._batch(batch, settings)]
+                return [
+                    Completion(sampling.trim(ids))
+                    for batch in batches
+                    for ids in self._batch(batch, settings, sampling)
+                ]
         finally:
             base.generation_config = defaults
 
-    def _batch(self, prompts: Sequence[Sequence[int]], settings: GenerationConfig) -> list[list[int]]:
+    def _batch(
+        self, prompts: Sequence[Sequence[int]], settings: GenerationConfig, sampling: Sampling
+    ) -> list[list[int]]:
         width, device = max(map(len, prompts)), self.model.device
         input_ids = torch.tensor([[self._pad] * (width - len(ids)) + list(ids) for ids in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
-        output = self.model.generate(input_ids=input_ids, attention_mask=mask, generation_config=settings)
+
+        def after_each_token(ids: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+            stop_if_asked()
+            if sampling.watch:
+                sampling.watch(ids[0, width:].tolist())
+            return False
+
+        output = self.model.generate(
+            input_ids=input_ids,
+            attention_mask=mask,
+            generation_config=settings,
+            stopping_criteria=[after_each_token],
+            synced_gpus=False,  # the weights are whole here, so no rank needs another
+        )
         return output[:, width:].tolist()

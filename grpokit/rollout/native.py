@@ -1,51 +1,99 @@
-"""Our own rollout engine. It drives the model's `forward`, so it holds no copy of an architecture."""
+"""Our own rollout engine: one prefill for what prompts share, and a batch that refills as rows finish."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from grpokit.models.linear import merged_layers
-from grpokit.models.packing import PackedRow, layout_attention
-from grpokit.rollout.cache import Cache
+from grpokit.models.packing import PackedRow
+from grpokit.rollout.cache import Cache, JoinedCaches
+from grpokit.rollout.decoder import Decoder, decoder
 from grpokit.rollout.engine import Completion, Sampling, inference
+from grpokit.signals import stop_if_asked
 
-MAX_ROWS = 128  # decoded together
-MAX_CACHED_TOKENS = 65_536  # for long sequences, fewer rows
+MAX_ROWS = 128  # of one wave
+MAX_CACHED_TOKENS = 49_152  # of one wave: for long sequences, fewer rows
 SYNC_EVERY = {"cpu": 1, "cuda": 16}  # tokens between looks for finished rows; each makes the host wait for a GPU
 
 
 def draw(logits: Tensor, rows: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Pick one token from each of `logits[rows]`. Its log-probability is the model's, before any is filtered out."""
-    logprobs = (logits.float() / (sampling.temperature or 1.0)).log_softmax(-1)
-    scores: Any = logprobs
+    scores: Any = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    unfiltered, probs = scores, scores.softmax(-1)
     if sampling.suppress_tokens:
         scores = scores.index_fill(1, rows.new_tensor(sampling.suppress_tokens), -torch.inf)
     if sampling.temperature == 0:
-        tokens = scores.argmax(-1, keepdim=True)[rows]
+        tokens = scores.max(-1, keepdim=True).indices[rows]
     else:
         if sampling.top_k > 0:
             scores = TopKLogitsWarper(sampling.top_k)(None, scores)
         if sampling.top_p < 1:
             scores = TopPLogitsWarper(sampling.top_p)(None, scores)
-        probs = scores.softmax(-1)
+        weights = probs if scores is unfiltered else scores.softmax(-1)
         if sampling.min_p > 0:
-            probs.masked_fill_(probs < sampling.min_p * probs.amax(-1, keepdim=True), 0)
+            weights = weights.where(weights >= sampling.min_p * weights.amax(-1, keepdim=True), 0)
         # Inverse CDF needs one random number a row, where `multinomial` draws one a token.
-        cumulative = probs.cumsum_(-1)[rows]
+        cumulative = weights.cumsum(-1).index_select(0, rows)
         total = cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)  # in (0, total]
-    return tokens, logprobs[rows[:, None], tokens]
+    tokens.clamp_(max=logits.shape[1] - 1)  # NaN logits: the gradient check names the cause
+    return tokens[:, 0], probs[rows, tokens[:, 0]].clamp_(min=1e-37).log_()
 
 
-def _waves(prompts: Sequence[Sequence[int]], max_tokens: int) -> Iterator[Sequence[Sequence[int]]]:
-    """Split the prompts into batches of about equal size that fit the limits."""
+class _Wave:
+    """Prompts that start together, and so share a cache."""
+
+    def __init__(self, prompts: Sequence[Sequence[int]], sampling: Sampling, decode: Decoder, device: Any) -> None:
+        row_of_prompt: dict[tuple[int, ...], int] = {}
+        rows = [row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts]
+        packed = PackedRow(list(row_of_prompt), device)
+        self.cache = Cache(packed, len(prompts), sampling.max_tokens)
+        last_slots = torch.tensor([slots[-1] for slots in packed.slots], device=device)
+        self.logits = decode(packed.input_ids, packed.position_ids, self.cache, last_slots)
+
+        self._sampling, self._sync_every, self._step = sampling, SYNC_EVERY[device.type], 0
+        self._token_ids = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=device)
+        self._logprobs = torch.zeros(len(prompts), sampling.max_tokens, device=device)
+        self._end_tokens = torch.tensor(sampling.end_tokens, dtype=torch.long, device=device)
+        self._samples = torch.arange(len(prompts), device=device)  # those still running
+        self._rows = torch.tensor(rows, device=device)  # each one's row in the cache
+        self._live = torch.ones_like(self._samples, dtype=torch.bool)
+
+    def sample(self) -> bool:
+        """Draw the next tokens from `logits` into `input_ids`, and return whether any row goes on."""
+        tokens, logprobs = draw(self.logits, self._rows, self._sampling)
+        self._token_ids[self._samples, self._step], self._logprobs[self._samples, self._step] = tokens, logprobs
+        self._live &= (tokens[:, None] != self._end_tokens).all(-1)
+        if self._step % self._sync_every == 0:
+            tokens = self._drop_finished(tokens)
+        self._step += 1
+        if self._sampling.watch:
+            self._sampling.watch(self._sampling.trim(self._token_ids[0, : self._step].tolist()))
+        self.input_ids = tokens.new_empty(self.cache.rows).index_put_((self._rows,), tokens)[:, None]
+        return self.cache.rows > 0 and self._step < self._sampling.max_tokens
+
+    def _drop_finished(self, tokens: Tensor) -> Tensor:
+        live = self._live
+        self._samples, rows, tokens, self._live = self._samples[live], self._rows[live], tokens[live], live[live]
+        # Samples share a row for as long as they agree, which takes a look at every token.
+        histories = list(zip(rows.tolist(), (tokens if self._sync_every == 1 else self._samples).tolist(), strict=True))
+        distinct = list(dict.fromkeys(histories))
+        places = dict(zip(distinct, self.cache.branch([row for row, _ in distinct]), strict=True))
+        self._rows = rows.new_tensor([places[history] for history in histories])
+        return tokens
+
+    def completions(self) -> list[Completion]:
+        trimmed = map(self._sampling.trim, self._token_ids.tolist())
+        return [Completion(ids, row[: len(ids)]) for ids, row in zip(trimmed, self._logprobs.tolist(), strict=True)]
+
+
+def _wave_size(prompts: Sequence[Sequence[int]], max_tokens: int) -> int:
+    """The size of about equal waves that fit the limits."""
     rows = max(1, min(MAX_ROWS, MAX_CACHED_TOKENS // (max(map(len, prompts)) + max_tokens)))
-    count = -(-len(prompts) // rows)
-    size = -(-len(prompts) // count)
-    return (prompts[start : start + size] for start in range(0, len(prompts), size))
+    return -(-len(prompts) // -(-len(prompts) // rows))
 
 
 class NativeEngine:
@@ -55,47 +103,27 @@ class NativeEngine:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        with inference(self.model), merged_layers(self.model), layout_attention(self.model):
-            return [done for wave in _waves(prompts, sampling.max_tokens) for done in self._decode(wave, sampling)]
+        size = _wave_size(prompts, sampling.max_tokens)
+        waiting = deque(range(0, len(prompts), size))
+        running: dict[int, _Wave] = {}  # by the index of its first prompt
+        finished: dict[int, list[Completion]] = {}
+        with inference(self.model), decoder(self.model) as decode:
+            while waiting or running:
+                stop_if_asked()
+                # The next wave joins once half the rows are free. Two caches at most bound the memory.
+                if waiting and len(running) < 2 and sum(wave.cache.rows for wave in running.values()) <= size / 2:
+                    start = waiting.popleft()
+                    running[start] = _Wave(prompts[start : start + size], sampling, decode, self.model.device)
+                for start in [start for start, wave in running.items() if not wave.sample()]:
+                    finished[start] = running.pop(start).completions()
+                if running:
+                    _advance(list(running.values()), decode)
+        return [completion for start in sorted(finished) for completion in finished[start]]
 
-    def _decode(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        device = self.model.device
-        sync_every = SYNC_EVERY[device.type]
-        row_of_prompt: dict[tuple[int, ...], int] = {}
-        rows = torch.tensor(
-            [row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts], device=device
-        )
-        packed = PackedRow(list(row_of_prompt), device)
-        cache = Cache(packed, len(prompts), sampling.max_tokens)
 
-        def forward(input_ids: Tensor, position_ids: Tensor, keep: Tensor | int = 0) -> Tensor:
-            arguments = {"input_ids": input_ids, "position_ids": position_ids, "logits_to_keep": keep}
-            return self.model(**arguments, use_cache=False, grpokit_layout=cache).logits.flatten(0, 1)
-
-        last_slots = torch.tensor([slots[-1] for slots in packed.slots], device=device)
-        logits = forward(packed.input_ids, packed.position_ids, last_slots)
-
-        token_ids = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=device)
-        logprobs = torch.zeros(len(prompts), sampling.max_tokens, device=device)
-        end_tokens = torch.tensor(sampling.end_tokens, dtype=torch.long, device=device)
-        samples = torch.arange(len(prompts), device=device)  # those still running; `rows` holds each one's cache row
-        live = torch.ones_like(samples, dtype=torch.bool)
-        for step in range(sampling.max_tokens):
-            tokens, token_logprobs = draw(logits, rows, sampling)
-            token_ids[samples, step], logprobs[samples, step] = tokens[:, 0], token_logprobs[:, 0]
-            live &= (tokens != end_tokens).all(-1)
-            if step % sync_every == 0:
-                samples, rows, tokens, live = samples[live], rows[live], tokens[live], live[live]
-                # Samples share a row for as long as they agree, which takes a look at every token.
-                histories = list(
-                    zip(rows.tolist(), (tokens[:, 0] if sync_every == 1 else samples).tolist(), strict=True)
-                )
-                distinct = list(dict.fromkeys(histories))
-                places = dict(zip(distinct, cache.branch([row for row, _ in distinct]), strict=True))
-                rows = rows.new_tensor([places[history] for history in histories])
-            if not distinct or step + 1 == sampling.max_tokens:
-                break
-            logits = forward(tokens.new_empty(len(distinct), 1).index_put_((rows,), tokens), cache.advance())
-
-        trimmed = map(sampling.trim, token_ids.tolist())
-        return [Completion(ids, row[: len(ids)]) for ids, row in zip(trimmed, logprobs.tolist(), strict=True)]
+def _advance(waves: list[_Wave], decode: Decoder) -> None:
+    caches = [wave.cache for wave in waves]
+    input_ids, positions = torch.cat([wave.input_ids for wave in waves]), torch.cat([c.advance() for c in caches])
+    logits = decode(input_ids, positions, JoinedCaches(caches) if len(caches) > 1 else caches[0], None)
+    for wave, own in zip(waves, logits.split([cache.rows for cache in caches]), strict=True):
+        wave.logits = own

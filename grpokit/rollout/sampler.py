@@ -1,5 +1,6 @@
 """Prompts in, text out: an engine with its tokenizer and its settings."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,13 @@ from grpokit.console import note
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
+from grpokit.models.weights import whole_weights
 from grpokit.rollout.agreement import find_obstacle
-from grpokit.rollout.engine import Engine, Sampling
+from grpokit.rollout.engine import Completion, Engine, Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
 from grpokit.rollout.vllm import VllmEngine
+from grpokit.signals import Stopped, stop_together
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
@@ -43,10 +46,18 @@ def make_sampling(config: SharedConfig, model: Any, tokenizer: Any) -> Sampling:
 
 @dataclass
 class Sampler:
+    model: Any
     engine: Engine
     sampling: Sampling
     codec: PromptCodec
     obstacle: str | None  # why our attention cannot serve the model; None where it can
+
+    def generate(self, prompts: list[list[int]], sampling: Sampling | None = None) -> list[Completion]:
+        """Every rank calls this at the same time, each with as many prompts of its own."""
+        with whole_weights(self.model), suppress(Stopped):
+            completions = self.engine.generate(prompts, sampling or self.sampling)
+        stop_together()
+        return completions
 
     def text(self, prompt_ids: list[int], completion_ids: list[int]) -> str:
         return self.codec.decode(prompt_ids, completion_ids if self.is_cut_off(completion_ids) else completion_ids[:-1])
@@ -72,4 +83,4 @@ def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, v
         note(
             f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}."
         )
-    return Sampler(engine, sampling, PromptCodec(tokenizer, config), obstacle)
+    return Sampler(model, engine, sampling, PromptCodec(tokenizer, config), obstacle)

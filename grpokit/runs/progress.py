@@ -9,15 +9,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from grpokit.console import note
 
 SAMPLE_EVERY = 10  # steps
-PATIENCE = 3  # logged steps in a row before an alarm
-_ALARMS = {
-    "signal_rate": (
-        0.0,
-        "No group has had a learning signal for {n} steps: its completions all earn the same. If the format rate is 0, "
-        "add a worked example under `examples`, or start from a supervised adapter with init_adapter.",
-    ),
-    "completions/clipped_ratio": (1.0, "Every completion has been cut off for {n} steps. Raise max_completion_length."),
-}
 
 
 def _clock(seconds: float) -> str:
@@ -42,7 +33,6 @@ class ProgressView:
         self._total = total
         self._next_sample = step
         self._step_times: list[float] = []
-        self._streaks = dict.fromkeys(_ALARMS, 0)
         if not self._bar.disable:
             self._bar.start()
 
@@ -61,6 +51,9 @@ class ProgressView:
 
     def show(self, metrics: dict[str, Any]) -> None:
         self._step_times.append(metrics["step_time"])
+        if "eval_accuracy" in metrics:
+            held_out = "held-out accuracy {eval_accuracy:.1%} ({eval_lenient_accuracy:.1%} with tags ignored)"
+            note(f"step {metrics['step']}: {held_out.format(**metrics)}")
         if metrics.get("reward") is None:  # an update that reused a rollout
             return
         summary = (
@@ -73,11 +66,6 @@ class ProgressView:
             recent = self._step_times[-20:]
             left = _clock(sum(recent) / len(recent) * (self._total - metrics["step"]))
             note(f"step {metrics['step']}/{self._total}  {left} left  {summary}")
-        for key, (bad_value, message) in _ALARMS.items():
-            if self._streaks[key] < PATIENCE:  # each alarm sounds once
-                self._streaks[key] = self._streaks[key] + 1 if metrics[key] == bad_value else 0
-                if self._streaks[key] == PATIENCE:
-                    note("warning: " + message.format(n=PATIENCE))
 
     def close(self) -> None:
         if not self._bar.disable:

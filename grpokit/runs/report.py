@@ -1,34 +1,150 @@
-"""Write report.html: one file, with no script, that needs no network."""
+"""Write report.html: one file that needs no network, and stays small however long the run."""
 
+import base64
+import hashlib
+from collections.abc import Iterator
+from functools import cache
+from itertools import groupby, islice
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
-from grpokit.runs.folder import RunFolder
+from grpokit.console import printable
+from grpokit.errors import InputError
+from grpokit.evaluation.comparison import compare, explain, pair_up
+from grpokit.evaluation.file import measures, read_scores
+from grpokit.files import write_text
+from grpokit.runs.alarms import Alarms
+from grpokit.runs.charts import chart
+from grpokit.runs.folder import RunFolder, parse_line
 
-CURVES = ("reward", "accuracy", "format_rate", "signal_rate", "completions/mean_length", "step_time")
-MAX_POINTS = 500
+MAX_PROBLEMS, MAX_GROUPS, MAX_COMPLETIONS, MAX_CHARS = 300, 120, 1000, 1500
+MAX_TEXT_BYTES = 3_000_000  # of the problems, and again of the groups
+_CURVES = {
+    "reward": "Reward",
+    "eval_accuracy": "Held-out accuracy",
+    "accuracy": "Accuracy of samples",
+    "format_rate": "Format rate",
+    "signal_rate": "Groups with a signal",
+    "completions/mean_length": "Length in tokens",
+    "kl": "KL",
+    "entropy": "Entropy",
+    "loss": "Loss",
+    "learning_rate": "Learning rate",
+}
+_SHARES = ("eval_accuracy", "accuracy", "format_rate", "signal_rate")
 
 
-def _curve(metrics: list[dict[str, Any]], key: str) -> dict[str, Any] | None:
-    points = [(row["step"], row[key]) for row in metrics if row.get(key) is not None]
-    if not points:
-        return None
-    last_step, low, high = points[-1][0], min(value for _, value in points), max(value for _, value in points)
-    path = " ".join(
-        f"{300 * step / last_step:.1f},{100 - 100 * (value - low) / (high - low or 1):.1f}"
-        for step, value in points[:: len(points) // MAX_POINTS + 1]
+def _shown(value: Any) -> str:
+    """Text from a user or a model, without control characters, and with its middle left out if it is long."""
+    text = printable(str(value))
+    return text if len(text) <= MAX_CHARS else f"{text[: MAX_CHARS // 2]} […] {text[-MAX_CHARS // 2 :]}"
+
+
+def _size(*texts: Any) -> int:
+    """At most this many bytes on the page, where an escaped character takes up to five."""
+    return sum(len(text.encode()) + 4 * sum(map(text.count, "<>&\"'")) for text in map(_shown, texts))
+
+
+def _groups(file: Path) -> Iterator[list[dict[str, Any]]]:
+    """Groups from all through the log, found by seeking: it may hold gigabytes."""
+    size = file.stat().st_size if file.is_file() else 0
+    seen, completions, used = set(), 0, 0
+    # Any first few of these places are spread evenly, so a limit that cuts the list short favours no part of the run.
+    for place in (index * 0.618034 % 1 for index in range(MAX_GROUPS if size else 0)):
+        with file.open("rb") as log:
+            log.seek(int(place * size))
+            found = groupby(filter(None, map(parse_line, log)), lambda row: (row["step"], row.get("group")))
+            for key, rows in islice(found, bool(place), bool(place) + 1):  # the first may have lost its start
+                group = list(islice(rows, MAX_COMPLETIONS))
+                if key not in seen:
+                    seen.add(key)
+                    completions += len(group)
+                    used += _size(group[0]["prompt"], *(row["completion"] for row in group))
+                    if completions > MAX_COMPLETIONS or used > MAX_TEXT_BYTES:
+                        return
+                    yield group
+
+
+def _problems(before: Any, after: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Those that changed come first."""
+    used = 0
+    for old, new in sorted(pair_up(before, after), key=lambda pair: pair[0]["correct"] == pair[1]["correct"]):
+        if (
+            used := used + _size(old["question"], old["answer"], old["completion"], new["completion"])
+        ) > MAX_TEXT_BYTES:
+            return
+        yield old, new
+
+
+def _seconds(metrics: list[dict[str, Any]]) -> dict[str, float]:
+    """Where the time went. A row holds means over the steps since the row before."""
+    steps = [row["step"] - earlier["step"] for earlier, row in zip([{"step": 0}, *metrics], metrics, strict=False)]
+
+    def total(key: str) -> float:
+        return sum((row.get(key) or 0) * count for row, count in zip(metrics, steps, strict=True))
+
+    parts = {"rollouts": total("time/rollout"), "rewards": total("time/reward"), "updates": total("time/update")}
+    parts["the rest of the steps"] = max(0, total("step_time") - sum(parts.values()))
+    parts["held-out scores between steps"] = sum(row.get("time/eval") or 0 for row in metrics)
+    return {name: seconds for name, seconds in parts.items() if seconds}
+
+
+def _run(folder: RunFolder) -> dict[str, Any]:
+    record, metrics = folder.record(), folder.read_lines("metrics.jsonl")
+    files = {when: folder.path / f"eval_{when}.json" for when in ("before", "after")}
+    scores = {when: read_scores(file) for when, file in files.items() if file.is_file()}
+    comparison = compare(*scores.values()) if len(scores) == 2 else None
+    ends = zip(("before", "after"), (0, metrics[-1]["step"] if metrics else 0), strict=True)
+    held_out = [{"step": step, "eval_accuracy": scores[when]["accuracy"]} for when, step in ends if when in scores]
+    if scores.get("after", {}).get("chosen_on_these_problems"):
+        held_out.pop()  # it is not the last step's
+    return {
+        "name": folder.path.resolve().name,
+        "record": record,
+        "metrics": metrics,
+        "curves": sorted([*metrics, *held_out], key=lambda row: row["step"]),
+        "scores": scores,
+        "comparison": comparison,
+        "explanation": explain(comparison) if comparison else [],
+        "alarms": list(Alarms(metrics).raised.values()),
+    }
+
+
+@cache
+def _template() -> Any:
+    environment = Environment(loader=PackageLoader("grpokit.runs", ""), autoescape=True, trim_blocks=True)
+    environment.filters["shown"] = _shown
+    script = (Path(__file__).parent / "report.js").read_text(encoding="utf-8")
+    checksum = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return environment.get_template("report.html.jinja", globals={"script": script, "script_checksum": checksum})
+
+
+def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
+    """The report of the first run, with the curves and verdicts of the others laid over it."""
+    out = out or folders[0].path / "report.html"
+    if out.is_dir() or not out.parent.is_dir():
+        raise InputError(f"{out} cannot be written. Name a file in a folder that exists.")
+    runs = list(map(_run, folders))
+    if len({run["name"] for run in runs}) < len(runs):
+        runs = [run | {"name": str(folder.path)} for run, folder in zip(runs, folders, strict=True)]
+    first, curves = runs[0], [run["curves"] for run in runs]
+    logged = dict.fromkeys(key for run in runs for row in run["metrics"][:10] for key in row)
+    rewards = {key: key.split("/")[1] for key in logged if key.startswith("rewards/") and key.endswith("/mean")}
+    charts = [
+        chart(title, key, curves, ".0%" if key in _SHARES else ".5g") for key, title in (_CURVES | rewards).items()
+    ]
+    tables = {when: measures(scores) for when, scores in first["scores"].items()}
+    html = _template().render(
+        runs=runs,
+        run=first,
+        tables=tables,
+        labels=dict.fromkeys(label for table in tables.values() for label in table),
+        charts=list(filter(None, charts)),
+        seconds=_seconds(first["metrics"]),
+        problems=list(islice(_problems(*first["scores"].values()), MAX_PROBLEMS)) if first["comparison"] else [],
+        groups=sorted(_groups(folders[0].path / "samples.jsonl"), key=lambda group: group[0]["step"]),
     )
-    return {"name": key, "low": low, "high": high, "last_step": last_step, "path": path}
-
-
-def write_report(folder: RunFolder) -> None:
-    metrics = folder.read_lines("metrics.jsonl")
-    page = Environment(loader=PackageLoader("grpokit.runs", ""), autoescape=True).get_template("report.html.jinja")
-    html = page.render(
-        name=folder.path.resolve().name,
-        run=folder.read("run.json"),
-        scores={when: scores for when in ("before", "after") if (scores := folder.read(f"eval_{when}.json"))},
-        curves=[curve for key in CURVES if (curve := _curve(metrics, key))],
-    )
-    folder.write_text("report.html", html)
+    write_text(out, html)
+    return out

@@ -1,27 +1,34 @@
-"""A run in progress: it fills the run folder, and shows its progress."""
+"""A run in progress: it holds the run folder, starts or continues training, and judges the result."""
 
 import os
 import platform
-import sys
-import time
+import re
+import uuid
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
 from typing import Any, Self
 
 import torch
-from transformers import TrainerCallback
+from accelerate.utils import gather_object
 
 from grpokit.config.keys import SharedConfig
-from grpokit.console import is_main_rank, note, world_size
+from grpokit.console import is_main_rank, note, warn, world_size
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
-from grpokit.data.tokens import fitting_rows
-from grpokit.evaluation.scores import describe, evaluate
+from grpokit.errors import InputError, RunError, first_line
+from grpokit.evaluation.comparison import compare, explain
+from grpokit.evaluation.file import Scores, describe
+from grpokit.evaluation.scores import evaluate, usable_problems
 from grpokit.models.libraries import hushed
 from grpokit.models.plan import Plan
-from grpokit.models.source import prompt_limit
-from grpokit.runs.folder import FORMAT_VERSION, RunFolder, fingerprint
-from grpokit.runs.progress import ProgressView
+from grpokit.models.weights import load_weights
+from grpokit.runs.checkpoints import read_manifest
+from grpokit.runs.claim import changed_rewards, claim, locked, questions_fingerprint, run_facts, saved_weights
+from grpokit.runs.folder import FORMAT_VERSION, RunFolder
+from grpokit.runs.recorder import Judge, Progress, Recorder
 from grpokit.runs.report import write_report
+from grpokit.signals import deferred_signals
+from grpokit.training.rewards import RewardError
 from grpokit.versions import installed_versions
 
 
@@ -31,51 +38,35 @@ def _hardware(plan: Plan) -> dict[str, Any]:
     return {"gpu": gpu, "cpu": cpu, "threads": torch.get_num_threads(), "ranks": world_size()}
 
 
-class _Recorder(TrainerCallback):
-    """Writes the logs and moves the progress bar. It runs on the main rank only."""
-
-    def __init__(self, folder: RunFolder, samples: list[dict[str, Any]]) -> None:
-        self._folder = folder
-        self._samples = samples
-        self._step_times: list[float] = []
-        self.view: ProgressView | None = None
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.view = ProgressView(state.global_step, state.max_steps)
-
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._started = time.perf_counter()
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        assert self.view
-        self._folder.append("samples.jsonl", self._samples)
-        self.view.advance(state.global_step, self._samples)
-        self._samples.clear()
-        self._step_times.append(time.perf_counter() - self._started)
-
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        assert self.view
-        if self._step_times and "loss" in logs:
-            metrics = {"step": state.global_step, **logs, "step_time": sum(self._step_times) / len(self._step_times)}
-            self._step_times.clear()
-            self._folder.append("metrics.jsonl", [metrics])
-            self.view.show(metrics)
+def _explained(error: BaseException | None) -> BaseException | None:
+    is_full = isinstance(error, RuntimeError) and re.search(r"(?i)out of memory|can't allocate memory", str(error))
+    if error is None or not (is_full or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+        return error
+    return RunError(
+        f"Memory ran out ({first_line(error)}). Lower max_tokens_per_pass or gpu_memory_utilization, or set "
+        "gradient_checkpointing; a run continues with those changed. For a new run, lower max_completion_length."
+    )
 
 
 class Run:
     """Use it around training. It starts the run in `output_dir`, or continues the unfinished one there."""
 
     def __init__(
-        self, config: SharedConfig, plan: Plan, trainer: Any, train_dataset: Any, held_out: list[Problem]
+        self,
+        config: SharedConfig,
+        plan: Plan,
+        trainer: Any,
+        train_dataset: Any,
+        held_out: list[Problem],
+        progress: Progress | None = None,
     ) -> None:
         self._config, self._trainer = config, trainer
         self._folder = RunFolder(config.output_dir)
-        self._recorder = _Recorder(self._folder, trainer.latest_samples)
-        lengths = trainer.sampler.codec.lengths([problem["prompt"] for problem in held_out])
-        self._held_out = [
-            held_out[row] for row in fitting_rows(lengths, prompt_limit(config, trainer.model.config), "held-out")
-        ]
+        self._held_out = usable_problems(trainer.sampler, held_out, config)
+        self._recorder = Recorder(config, self._folder, trainer.latest_samples, progress)
+        self._judge = Judge(config, trainer, self._score, questions_fingerprint(self._held_out))
         chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
+        self._facts = run_facts([*to_problems(train_dataset), *held_out], trainer.rewards)
         self._record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "state": "running",
@@ -83,55 +74,96 @@ class Run:
             "notes": plan.notes,
             "versions": installed_versions(),
             "hardware": _hardware(plan),
-            "data_fingerprint": fingerprint([*to_problems(train_dataset), *held_out]),
             "save_path": os.path.abspath(config.save_path or ""),
+            "directory": os.getcwd(),
+            "start_id": uuid.uuid4().hex,
+            **self._facts,
         }
 
     def __enter__(self) -> Self:
-        folder = self._folder
-        continues = folder.claim(self._config, self._record["data_fingerprint"])
-        self._step, self._checkpoint = folder.last_checkpoint() if continues else (0, None)
-        self._trainer.accelerator.wait_for_everyone()  # all ranks have looked before one writes
-        if is_main_rank():
-            folder.path.mkdir(parents=True, exist_ok=True)
-            if continues:
-                note(f"Continuing the run in {folder.path} from step {self._step}.")
-                folder.rewind(self._step)
-            else:
-                folder.clear()
-            folder.write_config(self._config)
-            folder.write("run.json", self._record)
-            self._trainer.add_callback(self._recorder)
+        with ExitStack() as stack:
+            if is_main_rank():
+                stack.enter_context(locked(self._folder))
+            self._checkpoint, start_id = gather_object([self._open() if is_main_rank() else None])[0]
+            list(self._folder.path.glob("*"))  # refreshes a network file system's view of the folder
+            if not all(gather_object([(self._folder.read("run.json") or {}).get("start_id") == start_id])):
+                raise InputError("output_dir: the machines do not see one folder. Put it on a shared file system.")
+            stack.enter_context(deferred_signals())
+            self._held = stack.pop_all()
+        self._trainer.add_callback(self._recorder)
+        self._trainer.add_callback(self._judge)
         return self
 
+    def _open(self) -> tuple[Any, str]:
+        """Make the folder ready, and return the checkpoint to go on from."""
+        folder, checkpoint = self._folder, None
+        if claim(folder, self._config, self._facts):
+            earlier = folder.record()
+            step, checkpoint = folder.checkpoints.newest_whole()
+            note(f"Continuing the run in {folder.path} from step {step}.")
+            for name in changed_rewards(earlier, self._facts):
+                warn(f"The code of the reward {name} has changed. The run goes on with the new code.")
+            folder.rewind(step)
+            self._record |= {"steps": earlier.get("steps", 0), "outdated_weights": saved_weights(earlier["save_path"])}
+        else:
+            folder.clear()
+        folder.write("run.json", self._record)  # first: it marks the other files as a run's
+        folder.write_config(self._config)
+        (folder.path / "eval_after.json").unlink(missing_ok=True)
+        return checkpoint, self._record["start_id"]
+
+    def _score(self) -> Scores:
+        with hushed(self._config.verbose):
+            return evaluate(self._trainer.sampler, self._held_out, self._config)
+
     def evaluate(self, when: str) -> None:
-        """Score the model on the held-out problems, and write eval_before.json or eval_after.json."""
+        """Write eval_before.json or eval_after.json. After training, print the verdict."""
         if not self._held_out or (when == "before" and self._checkpoint):
             return
-        note(f"Scoring {len(self._held_out):,} held-out problems {when} training...")
-        with hushed(self._config.verbose):
-            scores = evaluate(self._trainer.sampler, self._held_out, self._config.answer_format)
+        scores = self._judge.last_scores
+        best = self._folder.checkpoints.best() if self._config.load_best_model_at_end else None
+        if best:
+            note(f"Ending with {best.name}, which has the best held-out accuracy.")
+            load_weights(self._trainer.model, best)
+        if best or not scores:
+            note(f"Scoring {len(self._held_out):,} held-out problems {when} training...")
+            scores = self._score() | {"chosen_on_these_problems": bool(best)}
         if is_main_rank():
             self._folder.write(f"eval_{when}.json", scores)
-            for shown in dict.fromkeys(["before", when]):
-                if earlier := self._folder.read(f"eval_{shown}.json"):
-                    stream = sys.stdout if when == "after" else sys.stderr  # the result, or progress
-                    print(f"{shown.title()} training: {describe(earlier)}.", file=stream, flush=True)
+            if when == "before":
+                note(f"Before training: {describe(scores)}.")
+            else:
+                self._announce(self._folder.read("eval_before.json"), scores)
+
+    def _announce(self, before: Scores | None, after: Scores) -> None:
+        lines = [f"After training: {describe(after)}."]
+        if before:
+            comparison = compare(before, after)
+            lines = [*explain(comparison), comparison["sentence"]]
+            self._folder.write("run.json", self._folder.record() | {"verdict": comparison["verdict"]})
+        print(*lines, sep="\n", flush=True)
 
     def train(self) -> None:
-        """Train from the start, or from the newest checkpoint."""
-        state = RunFolder(self._checkpoint).read("trainer_state.json") if self._checkpoint else None
+        """Train from the start, or from the newest whole checkpoint."""
+        args, manifest = self._trainer.args, read_manifest(self._checkpoint) if self._checkpoint else {}
         try:
-            if state and self._step >= state["max_steps"]:  # it stopped during the last evaluation
-                self._trainer._load_from_checkpoint(str(self._checkpoint))
+            if manifest.get("ends_run_of") == [args.max_steps, args.num_train_epochs]:  # no step is left
+                load_weights(self._trainer.model, self._checkpoint)
             else:
                 self._trainer.train(resume_from_checkpoint=self._checkpoint and str(self._checkpoint))
         finally:
-            if self._recorder.view:
-                self._recorder.view.close()
+            self._recorder.close()
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if is_main_rank():
-            state = "finished" if kind is None else "interrupted" if kind is KeyboardInterrupt else "failed"
-            self._folder.write("run.json", self._record | {"state": state})
-            write_report(self._folder)
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
+        fault = _explained(error)
+        ending: dict[str, Any] = {"state": "finished"}
+        if fault:
+            state = "interrupted" if isinstance(fault, KeyboardInterrupt) else "failed"
+            ending = {"state": state, "cause": str(fault)[:1000], "reward_fault": isinstance(fault, RewardError)}
+        with self._held, suppress(*([RunError] if fault else [])):  # a full disk must not hide the first cause
+            if is_main_rank():
+                self._folder.write("run.json", self._folder.record() | ending)
+                write_report([self._folder])
+        if isinstance(fault, RunError):
+            kept = [path.name for path in self._folder.checkpoints.by_step().values()]
+            raise RunError(f"{fault} {kept[-1]} is intact." if kept else str(fault)) from error

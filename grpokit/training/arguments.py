@@ -11,24 +11,29 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.libraries import hushed
 from grpokit.models.plan import Plan
-from grpokit.upstream import use_one_gpu_a_process
+from grpokit.upstream import import_deepspeed, shard_on_cpus, use_one_gpu_a_process
 
 _SAME_NAME = """output_dir seed learning_rate lr_scheduler_type adam_beta1 adam_beta2 weight_decay max_grad_norm
 per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps logging_steps save_steps
-save_total_limit report_to trust_remote_code""".split()
+report_to trust_remote_code""".split()
 # Options that would do nothing, or fight our own keys, and what to use instead.
 _REFUSED = {
     "bf16": "dtype",
     "fp16": "dtype",
     "use_cpu": "CUDA_VISIBLE_DEVICES=''",
     "model_init_kwargs": "the model keys",
-    "vllm_mode": "rollout_engine",
+    "vllm_mode": "vllm_server_base_url",
     "cache_implementation": "rollout_engine",
     "use_transformers_continuous_batching": "rollout_engine",
     "use_transformers_paged": "rollout_engine",
-    "eval_strategy": "eval_data_path",
-    "deepspeed": "torchrun, which replicates the model",
-    "fsdp": "torchrun, which replicates the model",
+    "eval_strategy": "eval_steps",
+    "save_strategy": "save_steps",
+    "save_only_model": "save_total_limit",
+    "save_on_each_node": "an output_dir that all machines share",
+    "ignore_data_skip": "--overwrite",
+    "push_to_hub": "`hf upload` on the adapter",
+    "deepspeed": "sharding",
+    "fsdp": "sharding",
     "resume_from_checkpoint": "the same command again, which resumes",
 }
 
@@ -37,6 +42,27 @@ def _check_choice(key: str, value: str, known: list[str], fix: str = "") -> None
     if value not in known:
         hint = suggest(value, known) or fix or f" Choose among {', '.join(known)}."
         raise InputError(f"{key}: {value} is not available.{hint}")
+
+
+def _sharding_options(config: SharedConfig, plan: Plan) -> dict[str, Any]:
+    if plan.sharding == "ddp":
+        return {"use_cpu": plan.device == "cpu"}
+    if plan.device == "cpu":
+        shard_on_cpus()
+    if plan.sharding == "fsdp2":  # on a CPU, everything is in main memory already
+        return {"fsdp": True, "fsdp_config": {"version": 2, "cpu_offload": config.offload and plan.device != "cpu"}}
+    import_deepspeed()
+    stage = int(plan.sharding.removeprefix("zero"))
+    offloaded = ["offload_optimizer", *(["offload_param"] if stage == 3 else [])] if config.offload else []
+    from_arguments = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"
+    zero: dict[str, Any] = {"stage": stage} | {name: {"device": "cpu"} for name in offloaded}
+    zero |= dict.fromkeys(["reduce_bucket_size", "stage3_param_persistence_threshold"], "auto")
+    return {
+        "deepspeed": dict.fromkeys(from_arguments.split(), "auto")
+        | {"bf16": {"enabled": "auto", "check_grad_overflow": True}, "fp16": {"enabled": "auto"}}
+        | {"zero_optimization": zero}
+        | {"zero_force_ds_cpu_optimizer": False}  # keep `optim`, and compile nothing
+    }
 
 
 def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
@@ -64,13 +90,12 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
         "gradient_checkpointing": plan.gradient_checkpointing,
         "bf16": plan.dtype == "bfloat16",
         "fp16": plan.dtype == "float16",
-        "use_cpu": plan.device == "cpu",
         "dataloader_pin_memory": False,  # the batches are text
         "ddp_find_unused_parameters": False,
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
     }
-    options |= recipe_options | config.trl_options
+    options |= _sharding_options(config, plan) | recipe_options | config.trl_options
     try:
         with hushed(config.verbose):
             arguments = cls(**options)
@@ -90,6 +115,8 @@ def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> A
         "max_completion_length": config.max_completion_length,
         "temperature": config.temperature,
         "use_vllm": plan.rollout_engine == "vllm",
+        "vllm_mode": "server" if config.vllm_server_base_url else "colocate",
+        "vllm_server_base_url": config.vllm_server_base_url,
         "vllm_gpu_memory_utilization": config.gpu_memory_utilization,
         "vllm_max_model_length": config.max_seq_length,
         "vllm_importance_sampling_mode": "token_truncate",  # TRL's default drops whole sequences

@@ -1,7 +1,10 @@
 """TRL's `GRPOTrainer`, with our rollouts, our metrics and our guards."""
 
+import math
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,24 +13,45 @@ from torch import Tensor
 from transformers import PrinterCallback
 
 from grpokit.answers.judge import is_correct
-from grpokit.config.keys import SharedConfig
 from grpokit.console import note
+from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec, fitting_rows
 from grpokit.errors import InputError
 from grpokit.models.libraries import hushed
 from grpokit.models.plan import Plan
 from grpokit.models.source import prompt_limit
+from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import make_sampler
 from grpokit.rollout.vllm import explained_vllm_start
 from grpokit.training.passes import Batch
+from grpokit.training.resumable import Resumable
 from grpokit.training.rewards import Reward, RewardError, as_completion
+from grpokit.training.selection import PromptSelector
 from grpokit.training.update import RegroupingTrainer
-from grpokit.upstream import (
-    adapter_precision_kept,
-    load_checkpoint_adapter,
-    load_onto_numbered_cpus,
-    supply_logprob_function,
-)
+from grpokit.upstream import EpochSampler, adapter_precision_kept, supply_logprob_function
+
+
+@dataclass
+class _Rollout:
+    """One scored completion."""
+
+    completion: Completion
+    text: str
+    correct: bool
+    formatted: bool
+    rewards: list[float] = field(default_factory=list)  # NaN where a reward abstains
+    total: float = 0.0
+    advantage: float | None = None  # None where dynamic sampling dropped its group
+
+
+@dataclass
+class _Group:
+    problem: Problem
+    rollouts: list[_Rollout]
+
+    @property
+    def has_signal(self) -> bool:
+        return len({rollout.total for rollout in self.rollouts}) > 1
 
 
 def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:
@@ -43,12 +67,12 @@ def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:
     return call
 
 
-class GroupTrainer(RegroupingTrainer):
-    """Takes a config and a plan, and then the arguments of TRL's `GRPOTrainer`."""
+class GroupTrainer(Resumable, RegroupingTrainer):
+    """Takes GRPO's config and a plan, and then the arguments of TRL's `GRPOTrainer`."""
 
     def __init__(
         self,
-        config: SharedConfig,
+        config: Any,
         plan: Plan,
         *,
         model: Any,
@@ -73,6 +97,12 @@ class GroupTrainer(RegroupingTrainer):
                 model=model, processing_class=processing_class, args=args, train_dataset=train_dataset, **trl
             )
         self.remove_callback(PrinterCallback)
+        self.rewards = [reward for reward in self.reward_funcs if isinstance(reward, Reward)]
+        self._faults: list[RewardError] = []
+        self.reward_funcs: list[Any] = [
+            _deferring(f, self._faults) if f in self.rewards else f for f in self.reward_funcs
+        ]
+        self._selector = PromptSelector(train_dataset, config)
         self.sampler = make_sampler(config, plan, model, processing_class, getattr(self, "vllm_generation", None))
         self.token_budget = self._choose_token_budget(plan)
         note(
@@ -88,103 +118,129 @@ class GroupTrainer(RegroupingTrainer):
             return None
         return plan.token_budget
 
+    def _own_share(self, rows: list[Any]) -> list[Any]:
+        size = len(rows) // self.accelerator.num_processes
+        return rows[self.accelerator.process_index * size :][:size]
+
+    def _score(self, rows: list[Problem], rollouts: list[_Rollout]) -> Tensor:
+        """Each reward of each completion, of all ranks. Rewards get our text, so they see what evaluation does."""
+        prompts = [row["prompt"] for row in rows]
+        replies = [as_completion(prompt, rollout.text) for prompt, rollout in zip(prompts, rollouts, strict=True)]
+        self._faults.clear()
+        rewards = super()._calculate_rewards(rows, prompts, replies, [r.completion.token_ids for r in rollouts])
+        if messages := gather_object(list(map(str, self._faults))):
+            raise RewardError(messages[0]) from next(iter(self._faults), None)
+        return rewards
+
+    def _roll_out(self, problems: list[Problem]) -> list[_Group]:
+        """Sample and score a group for each problem. Each rank does its share, and all get the whole."""
+        started, size, layout = time.perf_counter(), self.num_generations, self.run_config.answer_format
+        rows = self._own_share([problem for problem in problems for _ in range(size)])
+        prompt_ids = self.sampler.codec.encode([row["prompt"] for row in rows])
+        with hushed(self.run_config.verbose):
+            completions = self.sampler.generate(prompt_ids)
+        sampled = time.perf_counter()
+        rollouts = []
+        for row, ids, completion in zip(rows, prompt_ids, completions, strict=True):
+            text = self.sampler.text(ids, completion.token_ids)
+            correct = is_correct(text, row.get("answer"), layout.answer_tag)
+            rollouts.append(_Rollout(completion, text, correct, layout.matches(text)))
+        rewards = self._score(rows, rollouts).cpu()
+        rollouts = gather_object(rollouts)
+        totals = (rewards * self.reward_weights.cpu()).nansum(1)
+        for rollout, values, total in zip(rollouts, rewards.tolist(), totals.tolist(), strict=True):
+            rollout.rewards, rollout.total = values, total
+        self._seconds["time/rollout"] += sampled - started
+        self._seconds["time/reward"] += time.perf_counter() - sampled
+        return [_Group(problem, rollouts[index * size :][:size]) for index, problem in enumerate(problems)]
+
+    def _sample_groups(self, problems: list[Problem]) -> list[_Group]:
+        """A group for each problem, and under dynamic sampling more, until as many have a signal."""
+        config, ranks = self.run_config, self.accelerator.num_processes
+        unit = ranks // math.gcd(ranks, self.num_generations)  # of groups, for equal shares
+        groups = self._roll_out(self._selector.screen(problems, self._step))
+        for _ in range(config.dynamic_sampling_rounds if config.dynamic_sampling else 0):
+            if (missing := len(problems) - sum(group.has_signal for group in groups)) > 0:
+                groups += self._roll_out(self._selector.draw(math.ceil(missing / unit) * unit))
+        for group in groups:
+            self._selector.record(group.problem, group.has_signal)
+        return groups
+
+    def _generate_and_score_completions(self, inputs: list[Problem]) -> Batch:
+        """Sample first, so that TRL computes advantages and references only for the groups that are kept."""
+        self._seconds = {"time/rollout": 0.0, "time/reward": 0.0}
+        problems = gather_object(inputs)[:: self.num_generations]
+        kept = groups = self._sample_groups(problems)
+        if len(groups) > len(problems):
+            kept = sorted(groups, key=lambda group: not group.has_signal)[: len(problems)]
+        self._kept = [rollout for group in kept for rollout in group.rollouts]
+        own_groups = self._own_share([group for group in kept for _ in group.rollouts])
+        batch = super()._generate_and_score_completions([group.problem for group in own_groups])
+        if self.multi_objective_aggregation == "sum_then_normalize":
+            # The mean of equal rewards can be off by a rounding error, which scaling would blow up.
+            batch["advantages"] *= batch["advantages"].new_tensor([group.has_signal for group in own_groups])
+        for rollout, advantage in zip(self._kept, self.accelerator.gather(batch["advantages"]).tolist(), strict=True):
+            rollout.advantage = advantage
+        self._record(groups)
+        return batch
+
+    def _record(self, groups: list[_Group]) -> None:
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        metrics = self._seconds | {
+            "accuracy": fmean(rollout.correct for rollout in rollouts),
+            "format_rate": fmean(rollout.formatted for rollout in rollouts),
+            "signal_rate": fmean(group.has_signal for group in groups),
+            "all_wrong_signal_rate": fmean(g.has_signal and not any(r.correct for r in g.rollouts) for g in groups),
+            "groups_sampled": len(groups),
+            "prompts_skipped": self._selector.skipped,
+        }
+        for name, value in metrics.items():
+            self._metrics["train"][name].append(value)
+        self.latest_samples += [
+            {
+                "step": self.state.global_step + 1,
+                "group": index,
+                "prompt": group.problem["prompt"],
+                "completion": rollout.text,
+                "answer": group.problem.get("answer"),
+                "correct": rollout.correct,
+                "formatted": rollout.formatted,
+                "rewards": {
+                    name: None if math.isnan(value) else value
+                    for name, value in zip(self.reward_func_names, rollout.rewards, strict=True)
+                },
+                "reward": rollout.total,
+                "advantage": rollout.advantage,
+            }
+            for index, group in enumerate(groups, len(self.latest_samples) // self.num_generations)
+            for rollout in group.rollouts
+        ]
+
+    # TRL asks for completions and rewards through these three, and gets those of the kept groups.
+
     def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return self.sampler.codec.encode(prompts), None, {}
 
-    def _generate_single_turn(self, prompt_ids: list[list[int]], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        started = time.perf_counter()
-        with hushed(self.run_config.verbose):
-            completions = self.sampler.engine.generate(prompt_ids, self.sampler.sampling)
-        self._metrics["train"]["time/rollout"].append(time.perf_counter() - started)
-        self._texts = [
-            self.sampler.text(ids, done.token_ids) for ids, done in zip(prompt_ids, completions, strict=True)
-        ]
+    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        completions = [rollout.completion for rollout in self._own_share(self._kept)]
         logprobs = [done.logprobs for done in completions]
         return [done.token_ids for done in completions], None if None in logprobs else logprobs
 
-    def _calculate_rewards(
-        self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], ids: Any
-    ) -> Tensor:
-        started = time.perf_counter()
-        # Our text, not TRL's, so that rewards and evaluation judge the same thing.
-        replies = list(map(as_completion, prompts, self._texts))
-        functions: list[Any] = self.reward_funcs
-        faults: list[RewardError] = []
-        self.reward_funcs: list[Any] = [_deferring(f, faults) if isinstance(f, Reward) else f for f in functions]
-        try:
-            rewards = super()._calculate_rewards(inputs, prompts, replies, ids)  # (completions of all ranks, rewards)
-        finally:
-            self.reward_funcs = functions
-        if messages := gather_object(list(map(str, faults))):
-            raise RewardError(messages[0]) from next(iter(faults), None)
-        layout = self.run_config.answer_format
-        samples = gather_object(
-            [
-                {
-                    "step": self.state.global_step + 1,
-                    "prompt": row["prompt"],
-                    "completion": text,
-                    "answer": row.get("answer"),
-                    "correct": is_correct(text, row.get("answer"), layout.answer_tag),
-                    "formatted": layout.matches(text),
-                }
-                for row, text in zip(inputs, self._texts, strict=True)
-            ]
-        )
-        for sample, values in zip(samples, rewards.tolist(), strict=True):
-            sample["rewards"] = {
-                name: None if value != value else value
-                for name, value in zip(self.reward_func_names, values, strict=True)
-            }
-        self._rollout_samples, self._rollout_rewards = samples, rewards
-        self._metrics["train"]["time/reward"].append(time.perf_counter() - started)
-        return rewards
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
+        return torch.tensor([rollout.rewards for rollout in self._kept], device=self.accelerator.device)
 
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Batch:
-        random_state = torch.get_rng_state()
-        try:
-            batch = super()._generate_and_score_completions(inputs)
-        except RewardError as error:
-            torch.set_rng_state(random_state)  # so that the run continues with this same rollout
-            self._save_checkpoint(self.model, None)
-            self.accelerator.wait_for_everyone()
-            step = self.state.global_step
-            raise RewardError(f"{error} The run is saved at step {step}; the same command continues it.") from error
-        samples, rewards = self._rollout_samples, self._rollout_rewards
-        totals = (rewards * self.reward_weights.to(rewards.device)).nansum(1).view(-1, self.num_generations)
-        has_signal = (totals != totals[:, :1]).any(1)
-        if self.multi_objective_aggregation == "sum_then_normalize":
-            # The mean of equal rewards can be off by a rounding error, which scaling would blow up.
-            own_rows = has_signal.repeat_interleave(self.num_generations).view(self.accelerator.num_processes, -1)
-            batch["advantages"] = batch["advantages"] * own_rows[self.accelerator.process_index]
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        return EpochSampler(super()._get_train_sampler(*args, **kwargs), lambda: int(self.state.epoch or 0))
 
-        advantages = self.accelerator.gather(batch["advantages"]).tolist()
-        for sample, total, advantage in zip(samples, totals.flatten().tolist(), advantages, strict=True):
-            sample |= {"reward": total, "advantage": advantage}
-        self.latest_samples += samples
-        correct = totals.new_tensor([sample["correct"] for sample in samples]).view_as(totals)
-        for name, values in {
-            "accuracy": correct,
-            "format_rate": totals.new_tensor([sample["formatted"] for sample in samples]),
-            "signal_rate": has_signal.float(),
-            "all_wrong_signal_rate": (has_signal & (correct.sum(1) == 0)).float(),
-        }.items():
-            self._metrics["train"][name].append(values.mean().item())
-        return batch
+    def loop_state(self) -> dict[str, Any]:
+        is_spent = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
+        return {
+            "_step": self._step,
+            "_buffered_inputs": None if is_spent else self._buffered_inputs,
+            "streaks": dict(self._selector.streaks),
+        } | {name: getattr(self, name) for name in ("entropy_coef", "_last_world_entropy") if hasattr(self, name)}
 
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
-        """Runs just before the optimiser's step. In float16, the gradient scaler skips such steps itself."""
-        grad_norm = super()._get_grad_norm(model, grad_norm)
-        if self.accelerator.scaler is None and not torch.as_tensor(grad_norm).isfinite():
-            raise FloatingPointError(
-                f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. "
-                "Lower learning_rate, or use a wider dtype."
-            )
-        return grad_norm
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        load_onto_numbered_cpus()
-        load_checkpoint_adapter(self.model, resume_from_checkpoint)
-
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """TRL would write a README.md into the run folder, over any that is there."""
+    def set_loop_state(self, state: dict[str, Any]) -> None:
+        self._selector.streaks = state.pop("streaks")
+        for name in self.loop_state().keys() & state.keys():
+            setattr(self, name, state[name])

@@ -20,7 +20,7 @@ class _FrozenHead(torch.autograd.Function):
         logprobs = _logprobs(hidden, weight, bias, scale, None, 1.0)
         chosen = logprobs.gather(1, labels[:, None])[:, 0]
         probs = logprobs.exp()
-        entropy = -torch.linalg.vecdot(probs, logprobs)
+        entropy = -torch.einsum("tv,tv->t", probs, logprobs)
         ctx.save_for_backward(hidden, weight, bias, (weight[labels] - probs.to(weight.dtype) @ weight) * scale)
         ctx.scale = scale
         ctx.set_materialize_grads(False)

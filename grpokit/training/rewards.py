@@ -1,12 +1,15 @@
 """Find the user's reward functions, and hold them to their contract."""
 
+import ast
 import asyncio
+import hashlib
 import inspect
 import math
 import os
 from collections import ChainMap
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -70,6 +73,15 @@ class Reward:
             hint = suggest(key, self.parameters) or " Name it in the function's signature."
             raise InputError(f"reward_options: {name} has no parameter {key}.{hint}")
         self._options = {key: getattr(config, key) for key in CONFIG_PARAMETERS if key in parameters} | options
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        """Of the code in the function's file, without comments and layout. None where there is no such file."""
+        try:
+            source = Path(inspect.getfile(inspect.unwrap(self._function))).read_bytes()
+            return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).hexdigest()[:16]
+        except (TypeError, OSError, SyntaxError):
+            return None
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         wanted = {key: value for key, value in arguments.items() if self._takes_any or key in self.parameters}

@@ -5,15 +5,19 @@ a step's rows are regrouped by prompt and packed, and rows that have no gradient
 """
 
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor
 from trl import GRPOTrainer
 
 from grpokit.models.linear import fused_adapters
 from grpokit.models.packing import layout_attention
+from grpokit.models.weights import is_sharded
+from grpokit.signals import stop_together
 from grpokit.training.passes import Batch, join_batches, packed_logprobs, plan_passes, select_rows, unpad
 from grpokit.upstream import average_gradients, local_metrics, starting_adapter_as_reference
 
@@ -63,22 +67,35 @@ class RegroupingTrainer(GRPOTrainer):
         lengths = batch["completion_mask"].sum(1).tolist()
         passes = self._plan(batch, lengths)
         # Every rank runs as many passes, and at least one: the optimiser must see zeros, not missing gradients.
-        count = max(1, int(self.accelerator.gather(torch.tensor([len(passes)], device=self.args.device)).max()))
+        count = max(1, *gather_object([len(passes)]))
         cheapest = [lengths.index(min(lengths))]
         total = torch.zeros((), device=self.args.device)
         for index in range(count):
+            stop_together()
             rows = passes[index] if index < len(passes) else cheapest
             weight = self._weight(rows, lengths) if index < len(passes) else 0.0
             with (
-                self.accelerator.no_sync(model) if index + 1 < count else nullcontext(),
+                self._accumulating(model) if index + 1 < count else nullcontext(),
                 layout_attention(self.model) if self.token_budget else nullcontext(),
-                fused_adapters(self.model),
+                nullcontext() if is_sharded(self.model) else fused_adapters(self.model),
             ):
                 with self.compute_loss_context_manager(), local_metrics(self.accelerator):
                     loss = self.compute_loss(model, select_rows(batch, rows)) * weight
-                self.accelerator.backward(loss)
+                self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
             total += loss.detach()
         return total
+
+    @contextmanager
+    def _accumulating(self, model: Any) -> Iterator[None]:
+        """Around a pass that is not the last: DDP must not average yet, and DeepSpeed must not step."""
+        ends_step, self.accelerator.sync_gradients = self.accelerator.sync_gradients, False
+        try:
+            with (
+                nullcontext() if self.is_fsdp_enabled or self.is_deepspeed_enabled else self.accelerator.no_sync(model)
+            ):
+                yield
+        finally:
+            self.accelerator.sync_gradients = ends_step
 
     def _plan(self, batch: Batch, lengths: list[int]) -> list[list[int]]:
         advantages = batch["advantages"].tolist()
@@ -137,13 +154,15 @@ class RegroupingTrainer(GRPOTrainer):
         passes = [list(range(len(prompts)))]
         if not torch.is_grad_enabled():  # the old policy or the reference, over a whole rollout
             passes = plan_passes(prompts, completions, passes[0], self.token_budget)
-        with layout_attention(self.model), self.accelerator.autocast():
+            if is_sharded(self.model):  # each pass gathers weights, so the ranks need as many
+                passes += [[0]] * (max(gather_object([len(passes)])) - len(passes))
+        with layout_attention(self.accelerator.unwrap_model(model)), self.accelerator.autocast():
             parts = [
                 packed_logprobs(
                     model, [prompts[r] for r in rows], [completions[r] for r in rows], logits_to_keep, input_ids.device
                 )
                 for rows in passes
             ]
-        order = torch.tensor([row for rows in passes for row in rows]).argsort()
+        order = torch.tensor([row for rows in passes for row in rows][: len(prompts)]).argsort()
         logprobs, entropy = (torch.cat(values)[order] for values in zip(*parts, strict=True))
         return logprobs, entropy, None

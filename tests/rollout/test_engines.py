@@ -62,6 +62,29 @@ def test_waves_and_late_looks_for_finished_rows_change_nothing(monkeypatch):
     assert token_ids(NativeEngine(model), BATCHES["groups"], Sampling(24, ENDS, 0.0)) == expected
 
 
+def test_waiting_prompts_take_the_place_of_finished_rows(monkeypatch):
+    model, prompts = make_model(), [[*PREFIX, token] for token in range(200, 232)]
+    expected = [stock_greedy(model, prompt) for prompt in prompts]
+    passes = []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, out: passes.append(ids[0].shape))
+    monkeypatch.setattr(native, "MAX_ROWS", 8)
+    assert token_ids(NativeEngine(model), prompts, Sampling(24, ENDS, 0.0)) == expected
+    one_wave_after_another = sum(max(map(len, expected[start : start + 8])) for start in range(0, 32, 8))
+    assert len(passes) < 0.8 * one_wave_after_another
+    assert max(rows for rows, tokens in passes if tokens == 1) <= 12
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral"])
+def test_the_fused_pass_serves_llamas_relatives_with_their_biases_and_norms(architecture):
+    model = with_adapter(make_model(architecture))
+    for name, parameter in model.named_parameters():
+        if "norm" in name or "bias" in name:
+            parameter.data.uniform_(0.5, 1.5)
+    expected = [stock_greedy(model, prompt) for prompt in UNEQUAL]
+    model.get_base_model().model.layers[0].forward = None  # the model's own pass would fail
+    assert token_ids(NativeEngine(model), UNEQUAL, Sampling(24, ENDS, 0.0)) == expected
+
+
 def test_each_history_runs_once_and_finished_rows_are_dropped():
     model = make_model()
     tokens_per_call = []

@@ -1,21 +1,14 @@
 import json
+import os
 import shutil
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from grpokit.console import printable
 from grpokit.runs import run as run_module
-from tests.tiny import ROOT, read_lines
+from tests.tiny import ROOT, assert_same_weights, read_lines
 
 TOYS = ROOT / "tests/toy_rewards.py"
-
-
-def assert_same_adapter(one, other):
-    torch.testing.assert_close(
-        *(load_file(run / "adapter/adapter_model.safetensors") for run in (one, other)), rtol=0, atol=0
-    )
 
 
 @pytest.fixture
@@ -37,21 +30,58 @@ def test_a_failing_reward_saves_the_run_and_the_same_command_continues_it(train,
     assert json.loads((tmp_path / "run/run.json").read_text())["state"] == "failed"
     assert (tmp_path / "run/report.html").is_file()
 
-    assert "a different run (learning_rate was 0.01)" in refusal(train, **keys, beta=beta, learning_rate=0.5)
+    assert "a different run: learning_rate was 0.01, and is now 0.5" in refusal(
+        train, **keys, beta=beta, learning_rate=0.5
+    )
     flag.unlink()
     resumed = train(**keys, beta=beta)
     assert [row["step"] for row in read_lines(resumed / "metrics.jsonl")] == [1, 2, 3, 4]
-    assert_same_adapter(resumed, train(**keys, beta=beta, output_dir=tmp_path / "unbroken"))
+    assert_same_weights(resumed, train(**keys, beta=beta, output_dir=tmp_path / "unbroken"))
 
 
-def test_steps_after_the_last_whole_checkpoint_are_run_again_and_logged_once(train, refusal, flaky, tmp_path):
+@pytest.mark.parametrize("name", ["optimizer.pt", "adapter_model.safetensors", "checkpoint.json"])
+def test_a_truncated_checkpoint_gives_way_to_the_one_before(train, refusal, flaky, tmp_path, capsys, name):
     keys, flag = flaky
     refusal(train, **keys, save_steps=1)
-    (tmp_path / "run/checkpoint-2/trainer_state.json").write_text("{")
+    os.truncate(tmp_path / "run/checkpoint-2" / name, 100)
     flag.unlink()
     run = train(**keys)
+    errors = capsys.readouterr().err
+    assert f"checkpoint-2 is damaged ({name}" in errors
+    assert "from step 1" in errors
     assert [row["step"] for row in read_lines(run / "metrics.jsonl")] == [1, 2, 3, 4]
     assert len(read_lines(run / "samples.jsonl")) == 4 * 8
+    assert not (run / "checkpoint-3").exists()  # save_steps may change
+    assert_same_weights(run, train(**keys, output_dir=tmp_path / "unbroken"))
+
+
+def test_changed_data_and_changed_reward_code_are_explained(train, refusal, tmp_path, capsys):
+    data, reward = tmp_path / "data.jsonl", tmp_path / "mine.py"
+    data.write_text(rows := (ROOT / "data/test.jsonl").read_text())
+    reward.write_text(code := "def f(completion_ids):\n    return [ids[0] for ids in completion_ids]\n")
+    keys = {"train_data_path": data, "reward_funcs": [f"{reward}:f"]}
+    train(**keys, max_steps=1)
+    data.write_text(rows.replace("How", "Say how", 1))
+    assert "the problems in its data files have changed" in refusal(train, **keys)
+    data.write_text(rows)
+    reward.write_text(f"# A comment changes nothing.\n{code}")
+    train(**keys)
+    reward.write_text(code.replace("[0]", "[-1]"))
+    assert "The code of the reward f has changed" in refusal(train, **keys, max_steps=3)
+    train(**keys, max_steps=3, accept_changed_rewards=True)
+    assert "goes on with the new code" in capsys.readouterr().err
+
+
+def test_raising_max_steps_extends_a_finished_run(train, refusal, tmp_path):
+    constant = {"lr_scheduler_type": "constant", "eval_fraction": 0.02}
+    train(**constant)
+    assert "finished run" in refusal(train, **constant, max_steps=1)
+    assert_same_weights(train(**constant, max_steps=4), train(**constant, max_steps=4, output_dir=tmp_path / "whole"))
+
+    linear = {"lr_scheduler_type": "linear", "output_dir": tmp_path / "linear"}
+    train(**linear)
+    rates = [row["learning_rate"] for row in read_lines(train(**linear, max_steps=4) / "metrics.jsonl")]
+    assert rates == pytest.approx([0.01, 0.005, 0.005, 0.0025])
 
 
 def test_a_run_stopped_in_its_last_evaluation_takes_no_further_step(train, tmp_path, monkeypatch):
@@ -66,7 +96,7 @@ def test_a_run_stopped_in_its_last_evaluation_takes_no_further_step(train, tmp_p
         patch.setattr(run_module, "evaluate", interrupt_after_training)
         with pytest.raises(SystemExit):
             train(eval_fraction=0.02)
-    assert_same_adapter(train(eval_fraction=0.02), train(eval_fraction=0.02, output_dir=tmp_path / "unbroken"))
+    assert_same_weights(train(eval_fraction=0.02), train(eval_fraction=0.02, output_dir=tmp_path / "unbroken"))
 
 
 def test_nothing_is_replaced_without_overwrite(train, refusal, tmp_path):
@@ -88,11 +118,11 @@ def test_nothing_is_replaced_without_overwrite(train, refusal, tmp_path):
 def test_text_stays_text_in_the_report_and_the_terminal(train, tmp_path):
     page = (train(output_dir=tmp_path / "<script>") / "report.html").read_text()
     assert "&lt;script&gt;" in page
-    assert "<script" not in page
+    assert page.count("<script") == 1  # its own
     assert "<polyline" in page
     assert printable("é\n\x1b[2J\r\x9b") == "é\n\\x1b[2J\\r\\x9b"
 
 
 def test_a_run_that_finished_but_could_not_save_is_saved_by_the_same_command(train, tmp_path):
     shutil.rmtree(train() / "adapter")
-    assert_same_adapter(train(), train(output_dir=tmp_path / "unbroken"))
+    assert_same_weights(train(), train(output_dir=tmp_path / "unbroken"))

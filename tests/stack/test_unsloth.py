@@ -12,6 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from tests import processes
 from tests.tiny import ROOT, TWO_RANKS, read_lines
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,11 +28,17 @@ def run(script, folder, config, ranks=1):
     return done
 
 
+def run_on_transformers(folder, config, ranks=1):
+    folder.mkdir()
+    keys = config | {"output_dir": folder / "run", "backend": "transformers"}
+    processes.finished(processes.train, keys, log=folder / "log", ranks=ranks)
+
+
 def adapter(folder):
     return load_file(folder / "run/adapter/adapter_model.safetensors")
 
 
-def test_a_4bit_model_trains_on_gsm8k_and_plain_peft_loads_the_adapter(shared, tmp_path):
+def test_a_4bit_model_trains_on_gsm8k_under_torchrun_and_plain_peft_loads_the_adapter(shared, tmp_path):
     config = {
         "model_name": SMOL,
         "load_in_4bit": True,
@@ -41,10 +48,11 @@ def test_a_4bit_model_trains_on_gsm8k_and_plain_peft_loads_the_adapter(shared, t
         "reward_funcs": ["correctness_reward_func", f"{ROOT}/tests/toy_rewards.py:checksum"],
         "num_generations": 4,
         "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 1,
         "max_completion_length": 24,
         "max_steps": 2,
     }
-    done = run("train_grpo.py", tmp_path, config)
+    done = run("train_grpo.py", tmp_path, config, ranks=2)
     assert "backend unsloth, dtype float32, a 4-bit base and rollout_engine native" in done.stderr
     assert not done.stdout
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c.yaml", "run"]
@@ -59,8 +67,8 @@ def test_a_4bit_model_trains_on_gsm8k_and_plain_peft_loads_the_adapter(shared, t
 
 def test_a_config_means_the_same_on_both_backends(keys, tmp_path):
     config = keys(load_in_4bit=True, beta=0.1, loss_type="dr_grpo", num_iterations=2, max_steps=4, optim="sgd")
-    for backend in ("unsloth", "transformers"):
-        run("train_grpo.py", tmp_path / backend, config | {"backend": backend})
+    run("train_grpo.py", tmp_path / "unsloth", config | {"backend": "unsloth"})
+    run_on_transformers(tmp_path / "transformers", config)
     assert all(value.any() for value in adapter(tmp_path / "unsloth").values())
     torch.testing.assert_close(adapter(tmp_path / "unsloth"), adapter(tmp_path / "transformers"), atol=1e-6, rtol=1e-4)
 
@@ -89,7 +97,7 @@ def test_unsloths_gpu_trainer_takes_a_step_with_our_rewards_and_settings(keys, t
     assert metrics["reward"] == pytest.approx(metrics["rewards/checksum_of_sums/mean"] + 0.2)
     assert 0 < metrics["skipped_ratio"] < 1
 
-    run("train_grpo.py", tmp_path / "transformers", config)
+    run_on_transformers(tmp_path / "transformers", config)
     ours, theirs = (
         torch.cat([value.flatten() for name, value in adapter(tmp_path / side).items() if "lora_B" in name])
         for side in ("transformers", "unsloth")
@@ -97,13 +105,14 @@ def test_unsloths_gpu_trainer_takes_a_step_with_our_rewards_and_settings(keys, t
     assert (ours - theirs).norm() < 1e-3 * ours.norm()
 
 
-def test_on_two_ranks_from_an_adapter_unsloths_gpu_trainer_learns_what_trl_does(train, keys, tmp_path):
+def test_on_two_ranks_from_an_adapter_unsloths_gpu_trainer_learns_what_trl_does(keys, tmp_path):
     """It needs our averaging of gradients, and our starting adapter as the KL reference."""
-    start = train(output_dir=tmp_path / "start") / "adapter"
+    run_on_transformers(tmp_path / "start", keys())
+    start = tmp_path / "start/run/adapter"
     config = keys(init_adapter=str(start), beta=0.5, optim="sgd", learning_rate=0.05, max_grad_norm=0)
     config["suppress_tokens"] = [0]  # Unsloth takes a sampled pad token for padding
     run("tests/stack/simulated_gpu.py", tmp_path / "unsloth", config, ranks=2)
-    run("train_grpo.py", tmp_path / "transformers", config, ranks=2)
+    run_on_transformers(tmp_path / "transformers", config, ranks=2)
     assert not json.loads((tmp_path / "unsloth/seen.json").read_text())["has_reference_adapter"]
     assert abs(read_lines(tmp_path / "unsloth/run/metrics.jsonl")[0]["kl"]) < 1e-6
     first = load_file(start / "adapter_model.safetensors")

@@ -1,9 +1,8 @@
-"""Our vLLM engine, through TRL's real colocated code, against a stand-in that has the pinned vLLM's signatures."""
+"""Our vLLM engine, through TRL's real code, against stand-ins that have the real signatures. Any CPU runs these."""
 
 import ast
 import os
-import sys
-import zipfile
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -16,8 +15,7 @@ from tests.tiny import read_lines
 
 
 def vllm_class(file, name):
-    (wheel,) = Path(sys.prefix, "peers").glob("vllm-*.whl")
-    module = ast.parse(zipfile.ZipFile(wheel).read(f"vllm/{file}"))
+    module = ast.parse((Path(find_spec("vllm").origin).parent / file).read_bytes())
     return next(node for node in module.body if isinstance(node, ast.ClassDef) and node.name == name)
 
 
@@ -71,3 +69,20 @@ def test_a_failed_start_names_the_way_to_run_without_it(llm, train, refusal):
     message = refusal(train)
     assert "vLLM failed to start (RuntimeError: Engine core" in message
     assert "--use_vllm false" in message
+
+
+def test_a_separate_server_gets_fresh_weights_and_our_settings(llm, train, monkeypatch):
+    client = mock.create_autospec(vllm_generation.VLLMClient)
+    monkeypatch.setattr(vllm_generation, "VLLMClient", client)
+    server, synced = client.return_value, []
+    server.update_named_params.side_effect = lambda metadata, weights: synced.append(dict(weights))
+    server.generate.side_effect = lambda prompts, **options: {
+        "prompt_ids": prompts,
+        "completion_ids": [[200 + row, 2] for row in range(len(prompts))],
+        "logprobs": [[[-6.0], [-6.0]]] * len(prompts),
+    }
+    train(vllm_server_base_url="http://127.0.0.1:9", temperature=0.6)
+    assert (client.call_args.kwargs["base_url"], llm.called) == ("http://127.0.0.1:9", False)
+    assert server.generate.call_args.kwargs["generation_kwargs"]["temperature"] == 0.6
+    first, second = (weights["model.layers.0.mlp.up_proj.weight"] for weights in synced)
+    assert not first.equal(second)

@@ -12,6 +12,7 @@ import torch
 import grpokit
 from conf_train import load_config
 from grpokit.rollout.engine import Completion
+from grpokit.training import resumable
 from tests.tiny import ROOT, make_tokenizer
 from tests.training.stock_gradients import DATASET, Recorder, fixed_completions, lora_model, reward
 from train_grpo import ModelTrainer
@@ -51,6 +52,12 @@ CASES = {
     "sliding window": {"architecture": "gemma3"},
     "plain path": {"architecture": "gemma2", "loss_type": "grpo"},
 }
+
+
+@pytest.fixture(autouse=True)
+def stock_shuffle(monkeypatch):
+    """We seed each step anew. Without that, a rollout is shuffled into the same batches as TRL's."""
+    monkeypatch.setattr(resumable, "set_seed", lambda seed: None)
 
 
 class FixedEngine:

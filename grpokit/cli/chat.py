@@ -1,0 +1,65 @@
+"""Try a trained model. Each line is one question, asked as in training: after the run's system prompt and examples."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from grpokit.cli.project import add_run_argument, open_run
+from grpokit.console import note, printable, warn
+from grpokit.data.prompts import preamble
+from grpokit.errors import InputError
+
+
+def _questions() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.strip().encode(errors="replace").decode()
+
+
+def _stream(sampler: Any, prompt_ids: list[int], sampling: Any) -> None:
+    shown = ""
+
+    def show(token_ids: list[int]) -> None:
+        nonlocal shown
+        text = sampler.text(prompt_ids, token_ids).rstrip("\ufffd")  # a character may span several tokens
+        print(printable(text[len(shown) :]), end="", flush=True)
+        shown = max(shown, text, key=len)
+
+    with suppress(KeyboardInterrupt):  # it ends this answer, and no more
+        (completion,) = sampler.generate([prompt_ids], replace(sampling, watch=show))
+        if sampler.is_cut_off(completion.token_ids):
+            print(" [cut off]", end="")
+    print("\n", flush=True)
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="grpokit chat", description=__doc__)
+    add_run_argument(parser)
+    parser.add_argument("--sample", action="store_true", help="sample as training did, instead of greedily")
+    parser.add_argument("--max_completion_length", metavar="N", type=int, help="default: the run's")
+    options = parser.parse_args(arguments)
+    _, config = open_run(options.run, options.trust_remote_code)
+    if options.max_completion_length is not None:
+        if options.max_completion_length < 1:
+            raise InputError("--max_completion_length takes a number of at least 1.")
+        config.max_completion_length = options.max_completion_length
+
+    from grpokit.models.source import prompt_limit  # these load torch
+    from grpokit.runs.trained import load_sampler, with_weights
+
+    sampler = load_sampler(with_weights(config, str(options.run), "RUN"))
+    limit = prompt_limit(config.model_copy(update={"max_prompt_length": 32_768}), sampler.model.config)
+    note("Ask one question a line. Ctrl-D ends.")
+    for question in _questions():
+        (prompt_ids,) = sampler.codec.encode([[*preamble(config), {"role": "user", "content": question}]])
+        if len(prompt_ids) > limit:
+            warn(f"That prompt has {len(prompt_ids):,} tokens, and the limit is {limit:,}. Ask something shorter.")
+        else:
+            _stream(sampler, prompt_ids, sampler.sampling if options.sample else sampler.sampling.greedy())

@@ -1,0 +1,64 @@
+"""usage: grpokit eval --config FILE [--adapter DIR] --out FILE [--limit N] [--key value ...]
+
+Score a model on the config's held-out problems, print the scores, and write each problem's result.
+
+  --adapter DIR     an adapter, a checkpoint or a finished run's folder. Without it, the model that training starts from
+  --out FILE        the evaluation file, for grpokit compare
+  --limit N         only the first N problems
+  --eval_samples K  also sample K completions a problem, for pass@k and the majority vote
+  --eval_columns C  break accuracy down by these columns
+"""
+
+import json
+from pathlib import Path
+
+from grpokit.cli.project import import_script, show_help, take_count
+from grpokit.config.reading import parse_flags, read_config
+from grpokit.console import is_main_rank, note, printable
+from grpokit.data.problems import read_held_out
+from grpokit.errors import InputError
+from grpokit.evaluation.file import measures, read_scores
+from grpokit.files import check_writable, write_text
+
+
+def _check_target(out: Path, overwrite: bool) -> None:
+    check_writable("--out", out.absolute().parent)
+    if out.is_dir():
+        raise InputError(f"--out: {out} is a folder. Name a file, such as {out / 'scores.json'}.")
+    if out.exists() and out.stat().st_size and not overwrite:
+        try:
+            read_scores(out)
+        except InputError:
+            raise InputError(f"--out: {out} is not an evaluation file. Pass --overwrite, or name another.") from None
+
+
+def main(arguments: list[str]) -> None:
+    show_help(arguments, __doc__)
+    cls = import_script("conf_train").Config
+    path, overrides = parse_flags(cls, arguments, valued=("adapter", "out", "limit"))
+    adapter, out, limit = overrides.pop("adapter", None), overrides.pop("out", None), take_count(overrides, "limit")
+    if not out:
+        raise InputError("Name the evaluation file to write, as --out FILE.")
+    if "eval_data_path" in overrides:
+        overrides.setdefault("eval_fraction", 0)
+    config = read_config(cls, path, overrides, fallback={"train_data_path": "-"})
+    _check_target(out := Path(out).expanduser(), config.overwrite)
+    problems = read_held_out(config)[:limit]
+
+    from grpokit.evaluation.scores import evaluate, usable_problems  # these load torch
+    from grpokit.runs.claim import questions_fingerprint
+    from grpokit.runs.trained import load_sampler, was_chosen_on, with_weights
+
+    sampler = load_sampler(with_weights(config, adapter, "--adapter"))
+    problems = usable_problems(sampler, problems, config)
+    note(f"Scoring {len(problems):,} held-out problems...")
+    scores = evaluate(sampler, problems, config)
+    scores["chosen_on_these_problems"] = bool(adapter) and was_chosen_on(adapter, questions_fingerprint(problems))
+    if not is_main_rank():
+        return
+    out.parent.mkdir(parents=True, exist_ok=True)
+    write_text(out, json.dumps(scores, indent=1, ensure_ascii=False, default=str) + "\n")
+    rows = {f"{scores['n']:,} problems": ("", "95% interval")} | measures(scores)
+    for label, (value, interval) in rows.items():
+        print(printable(f"{' '.join(label.split()):{max(map(len, rows))}} {value:>7}  {interval}"))
+    note(f"Wrote {out}." + ("" if config.eval_samples else " For pass@k and the majority vote, pass --eval_samples 8."))

@@ -1,0 +1,121 @@
+"""Compare two evaluations problem by problem, and give a verdict."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from grpokit.errors import InputError
+from grpokit.evaluation.estimates import Interval, detectable_difference, difference_interval, exact_p_value
+from grpokit.evaluation.file import Scores
+
+FORMAT_VERSION = 1
+SIGNIFICANCE = 0.05
+OPTIMISTIC = (
+    "This is optimistic: the checkpoint was chosen for its score on these same problems. Confirm it on other ones."
+)
+Pair = tuple[dict[str, Any], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Change:
+    """How one yes-or-no result moved."""
+
+    before: float
+    after: float
+    gained: int
+    lost: int
+    difference: float
+    interval: Interval
+    p_value: float
+
+    @classmethod
+    def of(cls, pairs: list[Pair], key: str) -> "Change":
+        counts, n = Counter((before[key], after[key]) for before, after in pairs), len(pairs)
+        gained, lost, kept = counts[False, True], counts[True, False], counts[True, True]
+        interval, p_value = difference_interval(gained, lost, n), exact_p_value(gained, lost)
+        return cls((kept + lost) / n, (kept + gained) / n, gained, lost, (gained - lost) / n, interval, p_value)
+
+    @property
+    def rose(self) -> bool:
+        return self.p_value < SIGNIFICANCE and self.difference > 0
+
+    @property
+    def fell(self) -> bool:
+        return self.p_value < SIGNIFICANCE and self.difference < 0
+
+    def __str__(self) -> str:
+        return f"from {self.before:.1%} to {self.after:.1%}"
+
+
+def _identity(result: dict[str, Any]) -> tuple[str, str]:
+    return " ".join(str(result["question"]).split()), str(result["answer"])
+
+
+def pair_up(before: Scores, after: Scores) -> list[Pair]:
+    """In the order of `before`. The files may list the problems in different orders."""
+    waiting: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for result in reversed(after["problems"]):
+        waiting.setdefault(_identity(result), []).append(result)
+    first, second = (Counter(map(_identity, scores["problems"])) for scores in (before, after))
+    if unmatched := (first - second) + (second - first):
+        raise InputError(
+            f"The files score different problems ({first.total():,} and {second.total():,}, of which "
+            f"{(first & second).total():,} are in both; not {next(iter(unmatched))[0][:80]!r}). "
+            "Run grpokit eval on the same eval_data_path for both."
+        )
+    return [(result, waiting[_identity(result)].pop()) for result in before["problems"]]
+
+
+def _verdict(strict: Change, lenient: Change, layout: Change, reformatted: int, limit: str) -> tuple[str, str]:
+    """Accuracy must rise both with the tags and without them. Otherwise the gain may be the format's."""
+    if strict.fell:
+        return "worse", f"Worse: accuracy fell {strict}, and with tags ignored it went {lenient}."
+    if lenient.fell:
+        return "worse", f"Worse: with tags ignored accuracy fell {lenient}, and with them it went {strict}."
+    if strict.rose and lenient.rose:
+        return "better", f"Better: accuracy rose {strict}, and with tags ignored {lenient}, so the answers improved."
+    if not lenient.rose and (layout.rose or (strict.rose and 2 * reformatted >= strict.gained - strict.lost)):
+        return "format_only", (
+            f"Only the format improved: its rate went {layout} and accuracy {strict}, "
+            f"but with tags ignored accuracy went {lenient}, which may be chance."
+        )
+    return "no_clear_change", f"No clear change: accuracy went {strict}, and with tags ignored {lenient}; {limit}."
+
+
+def compare(before: Scores, after: Scores) -> dict[str, Any]:
+    pairs = pair_up(before, after)
+    strict, lenient, layout = (Change.of(pairs, key) for key in ("correct", "lenient_correct", "formatted"))
+    reformatted = sum(new["correct"] and not old["correct"] and old["lenient_correct"] for old, new in pairs)
+    detectable = detectable_difference(strict.gained + strict.lost, len(pairs))
+    limit = f"{len(pairs):,} problems can show a difference of about {100 * detectable:.0f} points"
+    verdict, sentence = _verdict(strict, lenient, layout, reformatted, limit)
+    return {
+        "format_version": FORMAT_VERSION,
+        "verdict": verdict,
+        "sentence": sentence,
+        "n": len(pairs),
+        "accuracy": asdict(strict),
+        "lenient_accuracy": asdict(lenient),
+        "format_rate": asdict(layout),
+        "newly_right": strict.gained - reformatted,
+        "newly_formatted": reformatted,
+        "newly_wrong": strict.lost,
+        "detectable_difference": detectable,
+        "optimistic": bool(after.get("chosen_on_these_problems")),
+    }
+
+
+def explain(comparison: dict[str, Any]) -> list[str]:
+    """The lines that lead up to the verdict's sentence."""
+    lines = []
+    for name, label in (("accuracy", "Accuracy"), ("lenient_accuracy", "With tags ignored"), ("format_rate", "Format")):
+        change = comparison[name]
+        low, high = (f"{100 * end:+.1f}" for end in change["interval"])
+        lines.append(
+            f"{label}: {change['before']:.1%} to {change['after']:.1%}, {100 * change['difference']:+.1f} points "
+            f"(95% interval {low} to {high}, p = {change['p_value']:.2g})."
+        )
+    split = "Of {n:,} problems, {newly_right:,} are newly right, {newly_formatted:,} were right and are now formatted, "
+    split += "and {newly_wrong:,} are newly wrong."
+    power = f"So many problems can show a difference of about {100 * comparison['detectable_difference']:.0f} points."
+    return [*lines, split.format(**comparison), power, *([OPTIMISTIC] if comparison["optimistic"] else [])]

@@ -1,0 +1,55 @@
+"""Estimates and their 95% intervals. The problem is the unit of chance throughout."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, pvariance
+
+from scipy.optimize import brentq
+from scipy.special import bdtr
+
+Z = NormalDist().inv_cdf(0.975)
+Interval = tuple[float, float]
+
+
+def share_interval(values: Sequence[float]) -> Interval:
+    """Wilson's interval for a mean of values from 0 to 1. Values between the ends count as a larger sample."""
+    share, variance = fmean(values), pvariance(values)
+    n = len(values) * (share * (1 - share) / variance if variance else 1)
+    centre, half = share + Z**2 / (2 * n), Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2))
+    return max(0.0, (centre - half) / (1 + Z**2 / n)), min(1.0, (centre + half) / (1 + Z**2 / n))
+
+
+def mean_interval(values: Sequence[float]) -> Interval:
+    half = Z * math.sqrt(pvariance(values) / max(1, len(values) - 1))
+    return fmean(values) - half, fmean(values) + half
+
+
+def pass_at(k: int, right: int, samples: int) -> float:
+    """The unbiased estimate of the chance that one of k samples is right (Chen et al., 2021)."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def exact_p_value(gained: int, lost: int) -> float:
+    """McNemar's exact test: if the models were equally good, each changed problem would be a coin toss."""
+    return min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))) if gained + lost else 1.0
+
+
+def difference_interval(gained: int, lost: int, n: int) -> Interval:
+    """Tango's score interval for the difference of two paired shares."""
+
+    def score(difference: float) -> float:
+        slope = (2 * n - gained + lost) * difference - gained - lost
+        lost_share = (math.sqrt(max(0.0, slope**2 + 8 * n * lost * difference * (1 - difference))) - slope) / (4 * n)
+        variance = n * (2 * lost_share + difference * (1 - difference))
+        return (gained - lost - n * difference) / math.sqrt(max(variance, 1e-18))
+
+    observed = (gained - lost) / n
+    low = -1.0 if lost == n else brentq(lambda difference: score(difference) - Z, -1, observed)
+    high = 1.0 if gained == n else brentq(lambda difference: score(difference) + Z, observed, 1)
+    return low, high
+
+
+def detectable_difference(changed: int, n: int) -> float:
+    """About the smallest true difference that the test finds four times in five, where so many problems change."""
+    needed = Z + NormalDist().inv_cdf(0.8)
+    return min(1.0, needed * math.sqrt(max(changed, needed**2)) / n)

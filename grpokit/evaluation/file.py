@@ -1,0 +1,77 @@
+"""Read an evaluation file, and put its scores into words."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from grpokit.errors import InputError, first_line
+from grpokit.text import open_text
+
+FORMAT_VERSION = 1
+MAX_BYTES = 1 << 30
+Scores = dict[str, Any]
+LABELS = {
+    "accuracy": "accuracy",
+    "lenient_accuracy": "accuracy, tags ignored",
+    "majority_accuracy": "majority vote",
+    "format_rate": "format rate",
+    "cut_off_rate": "cut off",
+    "mean_length": "tokens",
+}
+
+
+class _Result(BaseModel):
+    question: Any
+    answer: Any
+    correct: bool
+    lenient_correct: bool
+    formatted: bool
+
+
+class _File(BaseModel):
+    """As much as a comparison needs."""
+
+    format_version: int
+    problems: list[_Result] = Field(min_length=1)
+
+
+def read_scores(path: Path) -> Scores:
+    fix = "Name a file that grpokit eval wrote, or a run's eval_before.json or eval_after.json."
+    with open_text(path, MAX_BYTES) as file:
+        text = file.read()
+    try:
+        scores = json.loads(text)
+        if (version := _File.model_validate(scores, strict=True).format_version) <= FORMAT_VERSION:
+            return scores
+    except ValidationError as failure:
+        version = scores.get("format_version") if isinstance(scores, dict) else None
+        if not isinstance(version, int) or version <= FORMAT_VERSION:
+            error = failure.errors()[0]
+            place = ".".join(map(str, error["loc"])) or "its content"
+            raise InputError(f"{path} is not an evaluation file ({place}: {error['msg']}). {fix}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({first_line(error)}). {fix}") from None
+    raise InputError(f"{path} was written by a newer grpokit (format {version}). Upgrade to read it.")
+
+
+def describe(scores: Scores) -> str:
+    return (
+        f"accuracy {scores['accuracy']:.1%} ({scores['lenient_accuracy']:.1%} with tags ignored), "
+        f"format rate {scores['format_rate']:.1%}, on {scores['n']:,} problems"
+    )
+
+
+def measures(scores: Scores) -> dict[str, tuple[str, str]]:
+    """Each measure's label, with its value and its interval as text."""
+    rows = {}
+    for name in scores.get("intervals") or [name for name in LABELS if name in scores]:
+        form = ".1f" if name == "mean_length" else ".1%"
+        ends = scores.get("intervals", {}).get(name, ())
+        rows[LABELS.get(name, name)] = format(scores[name], form), " to ".join(format(end, form) for end in ends)
+    for column, parts in scores.get("by_column", {}).items():
+        for value, part in parts.items():
+            low, high = part["interval"]
+            rows[f"{column} = {value[:60]} ({part['n']:,})"] = f"{part['accuracy']:.1%}", f"{low:.1%} to {high:.1%}"
+    return rows

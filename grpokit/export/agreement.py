@@ -1,0 +1,82 @@
+"""Check an export against the model as it was trained."""
+
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpokit.answers.judge import is_correct
+from grpokit.config.keys import SharedConfig
+from grpokit.data.problems import Problem
+from grpokit.rollout.engine import inference
+from grpokit.rollout.sampler import Sampler
+
+MAX_LOGIT_PROBLEMS, LOGIT_TOKENS = 8, 64  # logits are large, so only so many are kept
+
+
+@dataclass
+class Reference:
+    """The trained model's greedy answers to some problems, and its logits along the first of them."""
+
+    problems: list[Problem]
+    prompt_ids: list[list[int]]
+    completion_ids: list[list[int]]
+    texts: list[str]
+    logits: Tensor | None = None
+    untrained_logits: Tensor | None = None
+
+    def logits_of(self, model: Any) -> Tensor:
+        parts = []
+        for prompt, completion in list(zip(self.prompt_ids, self.completion_ids, strict=True))[:MAX_LOGIT_PROBLEMS]:
+            ids = torch.tensor([prompt + completion[:LOGIT_TOKENS][:-1]], device=model.device)
+            with inference(model):
+                parts.append(model(input_ids=ids).logits[0, len(prompt) - 1 :].float().cpu())
+        return torch.cat(parts)
+
+
+def answer(sampler: Sampler, problems: list[Problem], with_logits: bool) -> Reference:
+    prompt_ids = sampler.codec.encode([problem["prompt"] for problem in problems])
+    completion_ids = [done.token_ids for done in sampler.generate(prompt_ids, sampler.sampling.greedy())]
+    reference = Reference(problems, prompt_ids, completion_ids, list(map(sampler.text, prompt_ids, completion_ids)))
+    if with_logits:
+        reference.logits = reference.logits_of(sampler.model)
+        if hasattr(sampler.model, "disable_adapter"):
+            with sampler.model.disable_adapter():
+                reference.untrained_logits = reference.logits_of(sampler.model)
+    return reference
+
+
+def compare_logits(reference: Reference, model: Any) -> tuple[str, bool]:
+    """The agreement in a sentence, and whether it is close."""
+    assert reference.logits is not None
+    logits = reference.logits_of(model)
+    same = (logits.argmax(-1) == reference.logits.argmax(-1)).float().mean().item()
+    error = logits - reference.logits
+    sentence = (
+        f"The export picks the trained model's next token at {same:.1%} of {len(logits):,} places, "
+        f"and its logits differ by at most {error.abs().max():.2g}"
+    )
+    update = (
+        0.0 if reference.untrained_logits is None else (reference.logits - reference.untrained_logits).norm().item()
+    )
+    share = error.norm().item() / update if update else 0.0
+    sentence += f"; that difference is {share:.1%} of the size of what training changed." if update else "."
+    return sentence, same >= 0.98 and share <= 0.2
+
+
+def compare_texts(reference: Reference, texts: list[str], config: SharedConfig) -> tuple[str, bool]:
+    """The same for a program that gives only its completions."""
+    same = sum(ours.strip() == theirs.strip() for ours, theirs in zip(reference.texts, texts, strict=True))
+    trained, exported = (
+        fmean(
+            is_correct(text, p["answer"], config.answer_tag) for text, p in zip(side, reference.problems, strict=True)
+        )
+        for side in (reference.texts, texts)
+    )
+    sentence = (
+        f"In llama.cpp, the export gives the trained model's exact completion for {same:,} of {len(texts):,} "
+        f"problems, and its accuracy on them is {exported:.1%} against {trained:.1%}."
+    )
+    return sentence, exported >= trained - 0.03 and same > 0

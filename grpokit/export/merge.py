@@ -1,0 +1,66 @@
+"""Merge an adapter into full-precision weights, and have the result carry its prompt and its end tokens."""
+
+import json
+from typing import Any
+
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from grpokit.config.keys import SharedConfig
+from grpokit.data.prompts import preamble
+from grpokit.data.tokens import PromptCodec
+from grpokit.models.source import explained_loading
+
+# How `PromptCodec` writes a conversation for a model that has no template.
+_PLAIN_TEMPLATE = (
+    "{% for turn in messages %}{{ turn['role'] | title }}: {{ turn['content'] }}{{ '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+)
+
+
+def load_whole(name: str, config: SharedConfig, dtype: Any = torch.float32) -> Any:
+    trusted = config.trust_remote_code
+    with explained_loading(config):
+        return AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, trust_remote_code=trusted, use_safetensors=None if trusted else True
+        )
+
+
+def merged_model(config: SharedConfig, end_tokens: tuple[int, ...]) -> Any:
+    """In float32, on the unquantised base: 4 bits could not hold the update, and 16 can round it away."""
+    model = load_whole(config.model_name, config)
+    if config.init_adapter:
+        model = PeftModel.from_pretrained(model, config.init_adapter, torch_device="cpu").merge_and_unload()
+    model.config.use_cache = True
+    model.generation_config = GenerationConfig(  # none of the base model's defaults applied in training
+        eos_token_id=list(end_tokens),
+        bos_token_id=model.generation_config.bos_token_id,
+        pad_token_id=model.generation_config.pad_token_id,
+        suppress_tokens=config.suppress_tokens or None,
+        max_new_tokens=config.max_completion_length,
+    )
+    return model
+
+
+def chat_template(codec: PromptCodec, config: SharedConfig) -> str:
+    """The model's own, with the run's system prompt and examples ahead of a conversation that has no system turn."""
+    tokenizer, options = codec.tokenizer, config.trl_options.get("chat_template_kwargs") or {}
+    start = "{{ bos_token }}" if codec.start_tokens else ""
+    own = tokenizer.get_chat_template() if tokenizer.chat_template else start + _PLAIN_TEMPLATE
+    lines = [
+        f"{{%- if {name} is not defined -%}}{{%- set {name} = {_literal(value)} -%}}{{%- endif -%}}"
+        for name, value in options.items()
+        if name.isidentifier()
+    ]
+    if turns := preamble(config):
+        lines.append(
+            f"{{%- if messages[0]['role'] != 'system' and messages[0] != {_literal(turns[0])} -%}}"
+            f"{{%- set messages = {_literal(turns)} + messages -%}}{{%- endif -%}}"
+        )
+    return "".join(lines) + own
+
+
+def _literal(value: Any) -> str:
+    """Jinja reads JSON's strings, lists and mappings as data, whatever they hold."""
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,87 @@
+"""The text files of an export: its model card, and a Modelfile for Ollama."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from grpokit.config.keys import SharedConfig
+from grpokit.data.prompts import preamble
+from grpokit.data.tokens import PromptCodec
+from grpokit.evaluation.comparison import compare, explain
+from grpokit.evaluation.file import measures, read_scores
+from grpokit.runs.folder import RunFolder
+
+
+def _fenced(text: str) -> str:
+    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    return f"{fence}text\n{text}\n{fence}"
+
+
+def _results(run: RunFolder | None) -> list[str]:
+    files = [run.path / f"eval_{when}.json" for when in ("before", "after")] if run else []
+    if not files or not all(file.is_file() for file in files):
+        return ["These weights have no held-out score from their run, so what they learnt is not known."]
+    before, after = map(read_scores, files)
+    comparison = compare(before, after)
+    old, new = (measures(scores | {"by_column": {}}) for scores in (before, after))
+    rows = [f"| {label} | {old[label][0]} | {value} | {ends} |" for label, (value, ends) in new.items() if label in old]
+    table = "\n".join(["| greedy, on held-out problems | before | after | its 95% interval |", "|---" * 4 + "|", *rows])
+    return [f"**{comparison['sentence']}**", table, " ".join(explain(comparison))]
+
+
+def model_card(config: SharedConfig, run: RunFolder | None, agreement: str) -> str:
+    """`config` is the run's own. `run` is None for weights that its evaluation files do not describe."""
+    is_local = Path(config.model_name).exists()  # a folder's place on this machine is nobody's business
+    base = Path(config.model_name).resolve().name if is_local else config.model_name
+    header = {"tags": ["grpokit", "trl"], "pipeline_tag": "text-generation"} | (
+        {} if is_local else {"base_model": base}
+    )
+    parts = [
+        f"---\n{yaml.safe_dump(header)}---",
+        "# A model trained with grpokit",
+        f"It is based on the model below{', and was trained on a 4-bit copy of it' if config.load_in_4bit else ''}. "
+        "That model's licence applies.",
+        _fenced(base),
+        "## Results",
+        *_results(run),
+        "## Agreement with the trained model",
+        agreement,
+    ]
+    if turns := preamble(config):
+        shown = _fenced("\n\n".join(f"[{turn['role']}]\n{turn['content']}" for turn in turns))
+        parts += ["## Prompt", "The chat template puts this ahead of a conversation that has no system turn.", shown]
+    return "\n\n".join(parts) + "\n"
+
+
+def _quoted(text: str) -> str:
+    """A Modelfile has no escapes, so a run of quotes that would end the text is broken up."""
+    return '"""' + re.sub(r'"(?="|$)', '" ', text) + '"""'
+
+
+def _go_template(codec: PromptCodec) -> str:
+    """The chat template in Go's syntax, put together from what it writes between the turns."""
+
+    def between(*roles: str) -> list[str]:
+        text = codec.render([{"role": role, "content": "\ue000"} for role in roles])
+        text = text.removeprefix(codec.tokenizer.bos_token) if codec.start_tokens else text  # Ollama adds that
+        return text.replace("{{", '{{"{{"}}').split("\ue000")
+
+    start, after_system, _, after_reply, after_question = between("system", "user", "assistant", "user")
+    return (
+        f"{{{{ if .System }}}}{start}{{{{ .System }}}}{after_system}{{{{ else }}}}{between('user')[0]}{{{{ end }}}}"
+        f'{{{{ range .Messages }}}}{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{after_question}'
+        f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after_reply}{{{{ end }}}}{{{{ end }}}}'
+    )
+
+
+def modelfile(file_name: str, config: SharedConfig, codec: PromptCodec, end_tokens: tuple[int, ...]) -> str:
+    lines = [f"FROM ./{file_name}", f"TEMPLATE {_quoted(_go_template(codec))}"]
+    for turn in preamble(config):
+        lines.append(
+            f"{'SYSTEM' if turn['role'] == 'system' else 'MESSAGE ' + turn['role']} {_quoted(turn['content'])}"
+        )
+    lines += [f"PARAMETER stop {_quoted(codec.tokenizer.decode([token]))}" for token in end_tokens]
+    settings: dict[str, Any] = {"temperature": 0, "repeat_penalty": 1, "num_predict": config.max_completion_length}
+    return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in settings.items())]) + "\n"

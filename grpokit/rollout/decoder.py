@@ -1,0 +1,109 @@
+"""The forward pass that our engine decodes with.
+
+With one token a row, Python and small tensor operations take as long as the matrix products. So Llama and its
+close relatives get a pass with a third of the operations. Any other model runs its own `forward`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from grpokit.models.linear import PanelLinear, can_merge, is_plain, merged_layers, merged_weight
+from grpokit.models.packing import Layout, layout_attention
+
+# Takes ids and positions shaped (batch, tokens), a layout, and the tokens to score. Returns their logits.
+Decoder = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def _rms_norm(norm: Any, order: Callable[[Tensor], Tensor] = lambda weight: weight) -> Callable[[Tensor], Tensor]:
+    root = len(norm.weight) ** 0.5
+    weight, floor = order(norm.weight) * root, torch.tensor(root * norm.variance_epsilon**0.5)
+    return lambda x: x.div(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)).mul_(weight)
+
+
+def _projections(block: Any) -> list[Any]:
+    attention = [getattr(block.self_attn, f"{name}_proj") for name in "qkvo"]
+    return attention + [getattr(block.mlp, f"{name}_proj") for name in ("gate", "up", "down")]
+
+
+class _Block:
+    """One layer, with the adapter merged, and with projections that share an input joined into one product."""
+
+    def __init__(self, block: Any) -> None:
+        attention = block.self_attn
+        q, k, v, o, gate, up, down = _projections(block)
+        dim = attention.head_dim
+
+        def paired(rows: Tensor) -> Tensor:
+            """Put each dimension beside the one that it rotates with, so that a rotation is a complex product."""
+            return rows.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
+
+        bias = None if q.bias is None else torch.cat([paired(q.bias), paired(k.bias), v.bias])
+        self._qkv = PanelLinear(torch.cat([paired(merged_weight(q)), paired(merged_weight(k)), merged_weight(v)]), bias)
+        self._gate_up = PanelLinear(torch.cat([merged_weight(gate), merged_weight(up)]), None)
+        self._o, self._down = (PanelLinear(merged_weight(layer), layer.bias) for layer in (o, down))
+        self._norms = _rms_norm(block.input_layernorm), _rms_norm(block.post_attention_layernorm)
+        head_norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+        self._head_norms = [_rms_norm(norm, paired) for norm in head_norms if norm is not None]
+        self._heads = [layer.out_features // dim for layer in (q, k, v)]
+        self._scale = attention.scaling
+        self._window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
+
+    def __call__(self, hidden: Tensor, rotation: Tensor, layout: Layout) -> None:
+        """Update `hidden`, shaped (batch * tokens, width). `rotation` is (batch, 1, tokens, dim / 2)."""
+        batch, _, tokens, half = rotation.shape
+        heads = self._qkv(self._norms[0](hidden)).view(batch, tokens, -1, 2 * half).transpose(1, 2)
+        query, key, value = heads.split_with_sizes(self._heads, 1)
+        for part, norm in zip((query, key), self._head_norms, strict=False):
+            part.copy_(norm(part))
+        heads.narrow(1, 0, sum(self._heads[:2])).view(torch.complex64).mul_(rotation)
+        attended = layout.attend(self, query, key, value, self._scale, self._window)
+        hidden += self._o(attended.reshape(batch * tokens, -1))
+        gate, up = self._gate_up(self._norms[1](hidden)).chunk(2, 1)
+        hidden += self._down(silu(gate).mul_(up))
+
+
+def _can_fuse(model: Any) -> bool:
+    config = model.config
+    if config.model_type not in _LLAMA_LIKE or config.hidden_act != "silu" or getattr(config, "mlp_bias", False):
+        return False
+    layers = [model.lm_head, *(layer for block in model.model.layers for layer in _projections(block))]
+    return can_merge(model) and all(map(is_plain, layers))
+
+
+def _fused_decoder(model: Any) -> Decoder:
+    backbone = model.model
+    blocks, norm = list(map(_Block, backbone.layers)), _rms_norm(backbone.norm)
+    head = PanelLinear(merged_weight(model.lm_head), model.lm_head.bias)
+
+    def decode(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
+        hidden = backbone.embed_tokens(input_ids).flatten(0, 1)
+        cos, sin = (values.chunk(2, -1)[0] for values in backbone.rotary_emb(hidden, position_ids))
+        rotation = torch.complex(cos, sin)[:, None]
+        for block in blocks:
+            block(hidden, rotation, layout)
+        return head(norm(hidden if keep is None else hidden[keep]))
+
+    return decode
+
+
+@contextmanager
+def decoder(model: Any) -> Iterator[Decoder]:
+    """The quickest forward pass for the model's current weights."""
+
+    def own_forward(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
+        inputs = {"input_ids": input_ids, "position_ids": position_ids, "logits_to_keep": 0 if keep is None else keep}
+        return model(**inputs, use_cache=False, grpokit_layout=layout).logits.flatten(0, 1)
+
+    if _can_fuse(model):
+        fused = _fused_decoder(model)
+        with torch.inference_mode():  # it saves the bookkeeping of views, and this pass keeps no tensor in the model
+            yield fused
+    else:
+        with merged_layers(model), layout_attention(model):
+            yield own_forward

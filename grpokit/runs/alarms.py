@@ -1,0 +1,122 @@
+"""Signs in a run's metrics that it is going wrong, each with its cure."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+FEW = 3  # logged steps that a level is averaged over
+Series = dict[str, list[float]]
+
+
+@dataclass(frozen=True)
+class Alarm:
+    name: str
+    step: int
+    message: str
+
+
+def _recent(values: list[float]) -> float:
+    return fmean(values[-FEW:]) if len(values) >= FEW else math.nan
+
+
+def _first(values: list[float]) -> float:
+    return fmean(values[:FEW]) if len(values) >= 2 * FEW else math.nan
+
+
+def _rise(values: list[float]) -> tuple[float, float]:
+    """From the start of the run to its latest steps, and the standard error of that."""
+    size = min(50, len(values) // 2)
+    if size < 5:
+        return math.nan, math.nan
+    parts = [(fmean(part), part) for part in (values[:size], values[-size:])]
+    squares = sum((value - mean) ** 2 for mean, part in parts for value in part)
+    return parts[1][0] - parts[0][0], math.sqrt(squares / (size - 1) / size)
+
+
+def _no_signal(series: Series) -> str | None:
+    recent = series["signal_rate"][-10:]  # later in a run, a few such steps in a row are chance
+    if len(recent) < FEW or any(recent):
+        return None
+    cure = "Add a worked example under `examples`, or start from a supervised adapter with init_adapter."
+    if _recent(series["accuracy"]) > 0.9:
+        cure = "The model solves these problems already: use harder ones."
+    elif _recent(series["format_rate"]) > 0.5:
+        cure = "Use easier problems, or raise num_generations or temperature."
+    return f"No group has had a learning signal for {len(recent)} steps: its completions all earn the same. {cure}"
+
+
+def _cut_off(series: Series) -> str | None:
+    share = _recent(series["completions/clipped_ratio"])
+    return f"Most completions ({share:.0%}) are cut off. Raise max_completion_length." if share > 0.5 else None
+
+
+def _reward_alone(series: Series) -> str | None:
+    (reward, reward_error), (accuracy, accuracy_error) = _rise(series["reward"]), _rise(series["accuracy"])
+    if not (reward > 3 * reward_error + 1e-6 and accuracy <= max(accuracy_error, 0.02)):
+        return None
+    return (
+        f"The reward has risen by {reward:.2f} while accuracy has not ({100 * accuracy:+.0f} points), so the model is "
+        "learning the format or a loophole. Read samples.jsonl; give correctness more weight, or use easier problems."
+    )
+
+
+def _collapse(key: str, share: float, what: str, cure: str) -> Callable[[Series], str | None]:
+    def rule(series: Series) -> str | None:
+        first, now = _first(series[key]), _recent(series[key])
+        return f"{what} has collapsed from {first:.3g} to {now:.3g}. {cure}" if now < share * first else None
+
+    return rule
+
+
+def _blow_up(key: str, limit: float, what: str, cure: str) -> Callable[[Series], str | None]:
+    def rule(series: Series) -> str | None:
+        now = _recent(series[key])
+        return f"{what} has blown up to {now:.3g} a token. {cure}" if now > limit else None
+
+    return rule
+
+
+_RULES = {
+    "no_signal": _no_signal,
+    "cut_off": _cut_off,
+    "reward_without_accuracy": _reward_alone,
+    "length_collapse": _collapse(
+        "completions/mean_length",
+        0.5,
+        "The length of completions",
+        "The model may be dropping its reasoning. Lower the weight of format and length rewards, or raise beta.",
+    ),
+    "entropy_collapse": _collapse(
+        "entropy", 0.15, "Entropy", "The model has stopped exploring. Lower learning_rate, or raise temperature."
+    ),
+    "kl_blow_up": _blow_up("kl", 1.0, "KL from the starting model", "Lower learning_rate, or raise beta."),
+    "sampler_gap": _blow_up(
+        "sampling/sampling_logp_difference/mean",
+        0.1,
+        "The gap between the sampler's and the trainer's log-probabilities",
+        "Use a wider dtype or another rollout_engine, or remove top_k, top_p and min_p.",
+    ),
+}
+
+
+class Alarms:
+    """Each sounds once. They depend on the metrics alone, so a resumed run and a report find the same."""
+
+    def __init__(self, history: Iterable[dict[str, Any]] = ()) -> None:
+        self.raised: dict[str, Alarm] = {}
+        self._series: Series = defaultdict(list)
+        for row in history:
+            self.update(row)
+
+    def update(self, row: dict[str, Any]) -> list[Alarm]:
+        """Take one logged step, and return the alarms that it sets off."""
+        for key, value in row.items():
+            if isinstance(value, int | float):
+                self._series[key].append(value)
+        messages = {name: rule(self._series) for name, rule in _RULES.items() if name not in self.raised}
+        new = {name: Alarm(name, row["step"], message) for name, message in messages.items() if message}
+        self.raised |= new
+        return list(new.values())

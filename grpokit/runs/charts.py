@@ -1,0 +1,53 @@
+"""Lay out the report's curves, for its template to draw as SVG."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+WIDTH, HEIGHT = 260, 110  # of the plot, without its labels
+MAX_POINTS = 250  # more are averaged
+Points = list[tuple[float, float]]
+
+
+@dataclass
+class Chart:
+    title: str
+    lines: dict[int, str]  # a run's index, and its polyline
+    x_ticks: list[tuple[float, str]]  # a position, and its label
+    y_ticks: list[tuple[float, str]]
+
+
+def _thinned(points: Points) -> Points:
+    size = math.ceil(len(points) / MAX_POINTS)
+    parts = (points[start : start + size] for start in range(0, len(points), size))
+    return [(fmean(x for x, _ in part), fmean(y for _, y in part)) for part in parts]
+
+
+def _ticks(low: float, high: float, smallest: float = 0.0) -> list[float]:
+    """A few round values that enclose the range."""
+    span = high - low if high - low > 1e-4 * abs(high) else abs(high) or 1.0
+    power = 10 ** math.floor(math.log10(span / 4))
+    step = max(smallest, next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 4))
+    first = math.floor(low / step + 1e-9)
+    return [index * step for index in range(first, max(first + 1, math.ceil(high / step - 1e-9)) + 1)]
+
+
+def chart(title: str, key: str, runs: list[list[dict[str, Any]]], form: str = ".5g") -> Chart | None:
+    """One metric of each run, or None where no run logged it."""
+    found = [[(row["step"], row[key]) for row in rows if isinstance(row.get(key), int | float)] for rows in runs]
+    curves = {index: _thinned(points) for index, points in enumerate(found) if points}
+    if not curves:
+        return None
+    xs, ys = zip(*(point for points in curves.values() for point in points), strict=True)
+    steps, values = _ticks(0, max(xs), 1), _ticks(min(ys), max(ys), 0.01 if form.endswith("%") else 0)
+
+    def x(step: float) -> float:
+        return round(WIDTH * step / steps[-1], 1)
+
+    def y(value: float) -> float:
+        return round(HEIGHT * (values[-1] - value) / (values[-1] - values[0]), 1)
+
+    # A lone point is drawn twice, so that its round cap shows.
+    lines = {run: " ".join(f"{x(a)},{y(b)}" for a, b in points + points[-1:]) for run, points in curves.items()}
+    return Chart(title, lines, [(x(s), f"{s:,.0f}") for s in steps], [(y(v), format(v, form)) for v in values])

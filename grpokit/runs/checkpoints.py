@@ -1,0 +1,83 @@
+"""A run's checkpoints. Each appears in one move, with a list of checksums that shows later damage."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from grpokit.console import warn
+from grpokit.errors import InputError
+from grpokit.files import digest, flush
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
+    """Empty where it is missing or unreadable."""
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        version = int(manifest["format_version"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+    if version > FORMAT_VERSION:
+        raise InputError(f"{checkpoint} was written by a newer grpokit (format {version}). Upgrade to use it.")
+    return manifest
+
+
+def _damage(checkpoint: Path) -> str | None:
+    if not (files := read_manifest(checkpoint).get("files")):
+        return f"{MANIFEST} cannot be read"
+    for name, expected in files.items():
+        if not (checkpoint / name).is_file() or digest(checkpoint / name) != expected:
+            return f"{name} is missing or has changed"
+    return None
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.partial = folder / ".checkpoint.partial"
+
+    def by_step(self) -> dict[int, Path]:
+        """Oldest first."""
+        found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in self.folder.glob("checkpoint-*"))
+        return dict(sorted((int(match[1]), path) for match, path in found if match))
+
+    def start(self) -> None:
+        shutil.rmtree(self.partial, ignore_errors=True)
+        self.partial.mkdir(parents=True)
+
+    def commit(self, step: int, **facts: Any) -> None:
+        """Turn `partial` into checkpoint-N, once it and the run's logs are on the disk."""
+        files = sorted(path for path in self.partial.rglob("*") if path.is_file())
+        digests = {str(path.relative_to(self.partial)): digest(path) for path in files}
+        manifest = {"format_version": FORMAT_VERSION, "step": step, **facts, "files": digests}
+        (self.partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        for path in (*files, self.partial / MANIFEST, self.partial, *self.folder.glob("*.jsonl")):
+            flush(path)
+        target = self.folder / f"checkpoint-{step}"
+        shutil.rmtree(target, ignore_errors=True)
+        self.partial.rename(target)
+        flush(self.folder)
+
+    def best(self) -> Path | None:
+        """The one with the highest held-out accuracy; of equals, the earliest."""
+        scores = {path: score for path in self.by_step().values() if (score := read_manifest(path).get("score"))}
+        return max(scores, key=lambda path: scores[path]["accuracy"], default=None)
+
+    def prune(self, keep: int | None) -> None:
+        for path in set(list(self.by_step().values())[:-keep] if keep else []) - {self.best()}:
+            shutil.rmtree(path.rename(self.partial))  # so that a crash leaves no half of one
+
+    def newest_whole(self) -> tuple[int, Path | None]:
+        """Its step and its place. Newer ones that are damaged are set aside, with a warning."""
+        for step, path in reversed(self.by_step().items()):
+            if not (damage := _damage(path)):
+                return step, path
+            aside = path.with_name(f"damaged-{path.name}")
+            warn(f"{path} is damaged ({damage}), so the run goes back to before it. It is kept as {aside.name}.")
+            shutil.rmtree(aside, ignore_errors=True)
+            path.rename(aside)
+        return 0, None

@@ -1,0 +1,147 @@
+"""Decide whether a run may start, continue or replace the one in its folder."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from grpokit.config.keys import SharedConfig
+from grpokit.console import world_size
+from grpokit.errors import InputError
+from grpokit.files import check_writable, digest
+from grpokit.models.adapters import WEIGHT_FILES
+from grpokit.runs.folder import RunFolder, stored_keys
+
+# Changing one of these does not make a different run.
+_FREE_KEYS = """overwrite accept_changed_rewards verbose report_to logging_steps save_steps save_total_limit output_dir
+save_path max_tokens_per_pass gradient_checkpointing gpu_memory_utilization rollout_engine use_vllm vllm_server_base_url
+eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm""".split()
+_REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
+
+
+def fingerprint(rows: Iterable[dict[str, Any]]) -> str:
+    hashed = hashlib.sha256()
+    for row in rows:
+        hashed.update(json.dumps(row, sort_keys=True, default=str).encode())
+    return hashed.hexdigest()[:16]
+
+
+def questions_fingerprint(problems: Iterable[dict[str, Any]]) -> str:
+    """Equal for two sets of the same questions, in any order and under any prompt."""
+    return fingerprint({"question": question} for question in sorted(str(row["question"]) for row in problems))
+
+
+def run_facts(problems: Iterable[dict[str, Any]], rewards: Iterable[Any]) -> dict[str, Any]:
+    """What must stay the same, beside the config, for a run to continue."""
+    codes = {reward.__name__: reward.fingerprint for reward in rewards}
+    return {"data_fingerprint": fingerprint(problems), "reward_fingerprints": codes, "ranks": world_size()}
+
+
+def saved_weights(path: str | Path) -> str | None:
+    """A mark of the trained weights in a folder, which changes when they are saved anew."""
+    for file in (Path(path) / name for name in WEIGHT_FILES):
+        if file.is_file():
+            return digest(file) if file.name == WEIGHT_FILES[0] else str(file.stat().st_mtime_ns)
+    return None
+
+
+@contextmanager
+def locked(folder: RunFolder) -> Iterator[None]:
+    """The system releases the lock when its process ends, however it ends."""
+    check_writable("output_dir", folder.path)
+    try:
+        held = FileLock(folder.path / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"Another process is training in {folder.path}. Wait for it, stop it, or choose another --output_dir."
+        ) from None
+    with held:
+        yield
+
+
+def claim(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -> bool:
+    """Return whether this continues the folder's run. Refuse where starting would destroy or spoil something.
+
+    `facts` is the result of `run_facts`, or empty where they are not known.
+    """
+    assert config.save_path
+    check_writable("output_dir", folder.path)
+    check_writable("save_path", Path(config.save_path))
+    if config.overwrite:
+        for key, source in (("init_adapter", config.init_adapter), ("model_name", config.model_name)):
+            doomed = [folder.path, *folder.own_paths()]
+            if source and any(Path(source).resolve() == path.resolve() for path in doomed):
+                raise InputError(
+                    f"--overwrite would delete {key}, which lies in {folder.path}. Choose another --output_dir."
+                )
+        return False
+    continues, own = False, [folder.path / "adapter"]
+    if (folder.path / "run.json").exists():
+        if continues := _continues(folder, config, facts):
+            own.append(Path(folder.record()["save_path"]))
+    elif taken := folder.own_paths():
+        raise InputError(f"{folder.path} already holds {taken[0].name}, which a run would replace. {_REPLACE}")
+    is_own = continues and Path(config.save_path).resolve() in [path.resolve() for path in own]
+    if saved_weights(config.save_path) and not is_own:
+        fix = "Pass --overwrite, or choose another --save_path."
+        raise InputError(f"{config.save_path} already holds an adapter or a model. {fix}")
+    return continues
+
+
+def _is_longer(config: SharedConfig, stored: dict[str, Any], planned_steps: int) -> bool:
+    if config.max_steps > 0:
+        return config.max_steps > max(planned_steps, stored["max_steps"])
+    return stored["max_steps"] < 0 and config.num_train_epochs > stored["num_train_epochs"]
+
+
+def _continues(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -> bool:
+    if not (folder.checkpoints.by_step() or folder.read_lines("metrics.jsonl") or (folder.path / "adapter").exists()):
+        return False  # it never took a step, so there is nothing to lose
+    try:
+        record = folder.record()
+        stored = yaml.safe_load((folder.path / "config.yaml").read_bytes())
+        is_longer = _is_longer(config, stored, record.get("steps", 0))
+    except (InputError, OSError, KeyError, TypeError, yaml.YAMLError) as error:
+        if "newer grpokit" in str(error):
+            raise
+        raise InputError(f"{folder.path} holds a run whose run.json or config.yaml is damaged. {_REPLACE}") from None
+
+    if record["state"] == "finished":
+        # A run that never saved its last weights continues, with no step left to take, and saves them.
+        saved = saved_weights(record["save_path"]) or saved_weights(folder.path / "adapter")
+        if saved not in (None, record.get("outdated_weights")) and not is_longer:
+            raise InputError(f"{folder.path} holds a finished run. {_REPLACE} To train it further, raise max_steps.")
+        if saved and not folder.checkpoints.by_step():
+            raise InputError(f"{folder.path} holds a finished run with no checkpoint to go on from. {_REPLACE}")
+    if difference := _difference(stored, record, config, facts, is_longer):
+        raise InputError(f"{folder.path} holds a different run: {difference}. {_REPLACE}")
+    if (edited := changed_rewards(record, facts)) and not (config.accept_changed_rewards or record.get("reward_fault")):
+        raise InputError(
+            f"The code of the reward {edited[0]} has changed since the run in {folder.path} began. "
+            f"To go on with the new code, pass --accept_changed_rewards. {_REPLACE}"
+        )
+    return True
+
+
+def _difference(
+    stored: dict[str, Any], record: dict[str, Any], config: SharedConfig, facts: dict[str, Any], is_longer: bool
+) -> str | None:
+    if (ranks := record.get("ranks")) and facts.get("ranks", ranks) != ranks:
+        return f"its number of processes was {ranks}, and is now {facts['ranks']}"
+    free = {*_FREE_KEYS, *(("max_steps", "num_train_epochs") if is_longer else ())}
+    for key, value in stored_keys(config).items():
+        if key not in free and stored.get(key, value) != value:
+            return f"{key} was {stored[key]!r:.80}, and is now {value!r:.80}"
+    if facts.get("data_fingerprint", record["data_fingerprint"]) != record["data_fingerprint"]:
+        return "the problems in its data files have changed since it began"
+    return None
+
+
+def changed_rewards(record: dict[str, Any], facts: dict[str, Any]) -> list[str]:
+    before = record.get("reward_fingerprints", {})
+    return [name for name, code in facts.get("reward_fingerprints", {}).items() if before.get(name, code) != code]

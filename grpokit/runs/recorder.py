@@ -1,0 +1,110 @@
+"""The trainer's callbacks: one writes the logs and sounds alarms, and one scores held-out problems."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+from accelerate.utils import gather_object
+from transformers import TrainerCallback
+
+from grpokit.config.keys import SharedConfig
+from grpokit.console import is_main_rank, note, warn
+from grpokit.evaluation.file import Scores
+from grpokit.runs.alarms import Alarms
+from grpokit.runs.folder import RunFolder
+from grpokit.runs.progress import ProgressView
+from grpokit.runs.report import write_report
+from grpokit.signals import Stopped
+
+REPORT_EVERY = 60  # seconds, at the most often
+Progress = Callable[[dict[str, Any]], None]
+
+
+def _stop(control: Any, reason: str) -> None:
+    note(f"Stopping early: {reason}.")
+    control.should_training_stop = control.should_save = True
+
+
+class Recorder(TrainerCallback):
+    """Only the main rank writes and prints. The others learn from it when to stop."""
+
+    def __init__(
+        self, config: SharedConfig, folder: RunFolder, samples: list[dict[str, Any]], progress: Progress | None
+    ) -> None:
+        self._config, self._folder, self._samples, self._progress = config, folder, samples, progress
+        self._step_times: list[float] = []
+        self._view: ProgressView | None = None
+        self._next_report = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if is_main_rank():
+            self._folder.write("run.json", self._folder.record() | {"steps": state.max_steps})
+            self._alarms = Alarms(self._folder.read_lines("metrics.jsonl"))
+            self._view = ProgressView(state.global_step, state.max_steps)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._started = time.perf_counter()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._view:
+            self._folder.append("samples.jsonl", self._samples)
+            self._view.advance(state.global_step, self._samples)
+        self._samples.clear()
+        self._step_times.append(time.perf_counter() - self._started)
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if not self._step_times or "loss" not in logs:
+            return
+        metrics = {"step": state.global_step, **logs, "step_time": fmean(self._step_times)}
+        self._step_times.clear()
+        alarmed = bool(self._view and self._record(self._view, metrics))
+        if self._config.stop_on_alarm and any(gather_object([alarmed])):
+            _stop(control, "stop_on_alarm is set")
+
+    def _record(self, view: ProgressView, metrics: dict[str, Any]) -> bool:
+        self._folder.append("metrics.jsonl", [metrics])
+        view.show(metrics)
+        for alarm in (alarms := self._alarms.update(metrics)):
+            warn(alarm.message)
+        if (started := time.monotonic()) > self._next_report:
+            write_report([self._folder])
+            self._next_report = started + max(REPORT_EVERY, 100 * (time.monotonic() - started))
+        if self._progress:
+            self._progress(metrics)
+        return bool(alarms)
+
+    def close(self) -> None:
+        if self._view:
+            self._view.close()
+
+
+class Judge(TrainerCallback):
+    """Scores the model every `eval_steps`, and has each new best saved. It runs on every rank."""
+
+    def __init__(self, config: SharedConfig, trainer: Any, score: Callable[[], Scores], problems: str) -> None:
+        self._config, self._trainer, self._score, self._problems = config, trainer, score, problems
+        self.last_scores: Scores | None = None  # of the run's last step
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        every = self._config.eval_steps
+        if every and (state.global_step % every == 0 or control.should_training_stop):
+            with suppress(Stopped):  # the step must be logged first; the next one stops at once
+                self._judge(state, control)
+
+    def _judge(self, state: Any, control: Any) -> None:
+        started, scores = time.perf_counter(), self._score()
+        for name in scores["intervals"]:
+            self._trainer._metrics["train"][f"eval_{name}"].append(scores[name])
+        self._trainer._metrics["train"]["time/eval"].append(time.perf_counter() - started)
+        self._trainer.held_out_score = {"accuracy": scores["accuracy"], "problems": self._problems}
+        history = [entry["eval_accuracy"] for entry in state.log_history if "eval_accuracy" in entry]
+        history.append(scores["accuracy"])
+        since_best = len(history) - 1 - history.index(max(history))
+        control.should_log = True
+        control.should_save |= since_best == 0
+        if since_best >= (self._config.early_stopping_patience or len(history)) and not control.should_training_stop:
+            _stop(control, f"the last {since_best} held-out scores brought no new best")
+        if control.should_training_stop:
+            self.last_scores = scores

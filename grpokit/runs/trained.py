@@ -1,0 +1,51 @@
+"""Load a model to use, not to train: a base model, an adapter, a checkpoint or a finished run."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from accelerate import PartialState
+
+from grpokit.config.keys import SharedConfig
+from grpokit.console import note
+from grpokit.models.adapters import WEIGHTS, find_weights
+from grpokit.models.backends import load_model
+from grpokit.models.libraries import set_up
+from grpokit.rollout.sampler import Sampler, make_sampler
+from grpokit.runs.checkpoints import Checkpoints, read_manifest
+from grpokit.runs.folder import RunFolder
+
+C = TypeVar("C", bound=SharedConfig)
+
+
+def with_weights(config: C, path: str | None, key: str) -> C:
+    """A config that loads what a folder holds: an adapter on its base, or a whole model. `key` names it in errors."""
+    if path is None:
+        return config
+    folder = find_weights(path, key)
+    if (folder / WEIGHTS).is_file():
+        return config.model_copy(update={"init_adapter": str(folder), "full_finetuning": False})
+    return config.model_copy(update={"model_name": str(folder), "init_adapter": None})
+
+
+def load_sampler(config: SharedConfig) -> Sampler:
+    """vLLM and Unsloth take longer to start than they would save, so this leaves them out."""
+    if config.use_vllm or config.rollout_engine == "vllm" or config.backend == "unsloth":
+        note("Outside training, the model runs on transformers, without Unsloth or vLLM.")
+    plain = {"backend": "transformers", "use_vllm": False, "vllm_server_base_url": None, "sharding": "ddp"}
+    engine = {"rollout_engine": "auto"} if config.rollout_engine == "vllm" else {}
+    config = config.model_copy(update=plain | engine | {"optim": "adamw_torch"})
+    plan = set_up(config)
+    PartialState(cpu=plan.device == "cpu")
+    return make_sampler(config, plan, *load_model(config, plan))
+
+
+def was_chosen_on(path: str, problems: str) -> bool:
+    """Whether these weights were picked from their run for their score on the problems with this fingerprint."""
+    folder = find_weights(path, "--adapter").resolve()
+    run = RunFolder(path if (Path(path) / "run.json").is_file() else folder.parent)
+    best = Checkpoints(run.path).best()
+    if best is None or read_manifest(best)["score"]["problems"] != problems:
+        return False
+    if read_manifest(folder):
+        return folder == best.resolve()
+    return bool((run.read("eval_after.json") or {}).get("chosen_on_these_problems"))

@@ -1,0 +1,47 @@
+"""Stop on Ctrl-C or SIGTERM, at a point where the run can be saved and all ranks agree."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from accelerate.utils import gather_object
+
+_asked_at: list[float] = []
+
+
+class Stopped(KeyboardInterrupt):
+    """The run was asked to stop, and is in a state that can be saved."""
+
+
+def _handle(number: int, frame: object) -> None:
+    _asked_at.append(time.monotonic())
+    if number == signal.SIGINT and _asked_at[-1] - _asked_at[0] > 1:  # a launcher may pass one Ctrl-C on twice
+        raise KeyboardInterrupt
+
+
+@contextmanager
+def deferred_signals() -> Iterator[None]:
+    """Inside, a signal only asks for a stop. A second Ctrl-C interrupts at once."""
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    handlers = {number: signal.signal(number, _handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        _asked_at.clear()
+
+
+def stop_if_asked() -> None:
+    """For long work on one rank. Its caller catches `Stopped`, and goes on to `stop_together`."""
+    if _asked_at:
+        raise Stopped
+
+
+def stop_together() -> None:
+    """Every rank calls this at the same point. If one was asked to stop, all do."""
+    if any(gather_object([bool(_asked_at)])):
+        _asked_at.append(time.monotonic())
+        raise Stopped

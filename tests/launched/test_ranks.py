@@ -1,0 +1,172 @@
+"""Two ranks over gloo, under each kind of sharding."""
+
+import json
+import math
+import os
+import random
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+from conf_train import load_config
+from grpokit import InputError
+from grpokit.files import digest
+from grpokit.rollout.engine import Completion
+from grpokit.rollout.sampler import Sampler
+from grpokit.training.update import RegroupingTrainer
+from tests import processes
+from tests.tiny import ROOT, assert_same_weights, read_lines, save_model, saved_weights
+from train_grpo import ModelTrainer
+
+TOYS = ROOT / "tests/toy_rewards.py"
+SHARDINGS = ["ddp", "fsdp2", "zero2", "zero3"]
+
+
+def train_on_fixed_completions(keys):
+    def generate(sampler, prompts, sampling=None):
+        rngs = [random.Random(f"{ids} {row % 4}") for row, ids in enumerate(prompts)]
+        return [Completion([*rng.sample(range(130, 384), rng.randint(1, 11)), 2]) for rng in rngs]
+
+    Sampler.generate = generate
+    processes.train(keys)
+
+
+def flat(weights):
+    return torch.cat([weights[name].flatten() for name in sorted(weights)])
+
+
+@pytest.mark.parametrize(
+    ("sharding", "overrides"),
+    [
+        *((sharding, {}) for sharding in SHARDINGS),
+        ("zero1", {"offload": True, "max_grad_norm": 0.05}),
+        ("fsdp2", {"beta": 0.5, "gradient_checkpointing": True, "max_grad_norm": 0.05}),
+        ("zero3", {"beta": 0.5, "gradient_checkpointing": True, "offload": True}),
+        ("fsdp2", {"full_finetuning": True, "beta": 0.5}),
+        ("zero3", {"full_finetuning": True}),
+    ],
+    ids=str,
+)
+def test_two_ranks_have_the_gradient_of_one(keys, tmp_path, sharding, overrides):
+    """With plain SGD, the change in the weights is the sum of the gradients. In step 2 one rank has no signal."""
+    operations = ["add", "add", "divide", "multiply", "divide", "divide", "add", "multiply"]
+    rows = [{"question": "How many? " * (n + 1), "answer": n, "operation": name} for n, name in enumerate(operations)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    config = keys(
+        model_name=save_model(tmp_path / "tied", tie_word_embeddings=True),
+        train_data_path=tmp_path / "rows.jsonl",
+        reward_funcs=[f"{TOYS}:checksum_of_sums"],
+        trl_options={"shuffle_dataset": False},
+        optim="sgd",
+        learning_rate=0.05,
+        lr_scheduler_type="constant",
+        max_grad_norm=0,
+        max_tokens_per_pass=60,  # so that the ranks have different numbers of passes
+    )
+    config |= overrides
+    alone = config | {"output_dir": tmp_path / "one", "gradient_accumulation_steps": 4, "offload": False}
+    processes.finished(train_on_fixed_completions, alone, log=tmp_path / "log")
+    processes.finished(train_on_fixed_completions, config | {"sharding": sharding}, log=tmp_path / "log", ranks=2)
+
+    recipe = ModelTrainer(load_config(**alone))
+    recipe.save_model(*recipe.load_model(), tmp_path / "start/adapter")
+    start, one, two = (flat(saved_weights(tmp_path / name)) for name in ("start", "one", "run"))
+    assert json.loads((tmp_path / "run/run.json").read_text())["chosen"]["sharding"] == sharding
+    assert not any(sample["advantage"] for sample in read_lines(tmp_path / "run/samples.jsonl")[16:24])
+    assert (two - one).norm() < 1e-4 * (one - start).norm()
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_a_run_stops_on_one_ranks_signal_resumes_and_saves_an_adapter_for_plain_peft(keys, tmp_path, sharding):
+    (tmp_path / "flag").touch()
+    options = {"signals_itself": {"flag": str(tmp_path / "flag"), "number": int(signal.SIGTERM), "rank": "1"}}
+    config = keys(
+        sharding=sharding,
+        reward_funcs=[f"{TOYS}:signals_itself"],
+        reward_options=options,
+        num_generations=16,  # one group across both ranks
+        max_steps=4,
+        eval_fraction=0.035,
+        eval_steps=3,
+    )
+    log, run = tmp_path / "log", tmp_path / "run"
+    assert processes.finished(processes.train, config, log=log, ranks=2, status=1).count("saved at step 2") == 1
+    (tmp_path / "flag").unlink()
+    output = processes.finished(processes.train, config, log=log, ranks=2)
+    assert [output.count(line) for line in ("from step 2", "step 4/4", "No clear change", "Saved the")] == [1] * 4
+    assert "rollout_engine native" in output
+    assert "plain, padded path" not in output
+
+    processes.finished(processes.train, config | {"output_dir": tmp_path / "unbroken"}, log=log, ranks=2)
+    assert_same_weights(run, tmp_path / "unbroken")
+    completions = [sample["completion"] for sample in read_lines(run / "samples.jsonl")]
+    assert len(completions) == 4 * 16
+    assert completions[:8] != completions[8:16]
+    assert json.loads((run / "eval_after.json").read_text())["n"] == 7
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(config["model_name"]), run / "adapter")
+    assert all(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name)
+
+
+def test_one_ranks_failing_reward_stops_both_and_another_number_of_ranks_is_refused(keys, train, refusal, tmp_path):
+    options = {"fails_at_step": {"flag": str(tmp_path), "rank": "1"}}
+    config = {"reward_funcs": [f"{TOYS}:fails_at_step"], "reward_options": options, "max_steps": 3}
+    output = processes.finished(processes.train, keys(**config), log=tmp_path / "log", ranks=2, status=2)
+    assert "KeyError: 'boom'" in output
+    assert "saved at step 2" in output
+    assert "its number of processes was 2, and is now 1" in refusal(train, **config)
+
+
+def train_into_nan(keys):
+    real = RegroupingTrainer._compute_loss
+    RegroupingTrainer._compute_loss = lambda self, *args: real(self, *args) * (math.nan if self._step > 2 else 1)
+    processes.train(keys)
+
+
+def test_deepspeed_applies_no_gradient_that_is_not_finite_and_loads_no_pickled_code(keys, tmp_path):
+    config, log = keys(sharding="zero2", save_steps=1), tmp_path / "log"
+    output = processes.finished(train_into_nan, config, log=log, ranks=2, status=1)
+    assert "The gradient of step 2 is not finite" in output
+    assert "checkpoint-1 is intact" in output
+
+    class Payload:
+        def __reduce__(self):
+            return Path.touch, (tmp_path / "ran",)
+
+    checkpoint = tmp_path / "run/checkpoint-1"
+    manifest = json.loads((checkpoint / "checkpoint.json").read_text())
+    name = next(name for name in manifest["files"] if name.endswith("model_states.pt"))
+    torch.save(Payload(), checkpoint / name)
+    manifest["files"][name] = digest(checkpoint / name)
+    (checkpoint / "checkpoint.json").write_text(json.dumps(manifest))
+    assert "Weights only load failed" in processes.finished(processes.train, config, log=log, ranks=2, status=1)
+    assert not (tmp_path / "ran").exists()
+
+
+def train_in_a_folder_of_ones_own(keys):
+    processes.train(keys | {"output_dir": f"{keys['output_dir']}{os.environ['RANK']}"})
+
+
+def test_machines_that_share_no_folder_are_told_so(keys, tmp_path):
+    output = processes.finished(train_in_a_folder_of_ones_own, keys(), log=tmp_path / "log", ranks=2, status=2)
+    assert "Put it on a shared file system" in output
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"backend": "unsloth", "use_vllm": True, "sharding": "fsdp2"}, "Unsloth and its vLLM take neither"),
+        ({"load_in_4bit": True, "sharding": "zero3"}, "cannot split 4-bit weights"),
+        ({"load_in_4bit": True, "full_finetuning": True}, "cannot train a 4-bit base"),
+        ({"offload": True}, "offload needs something to offload"),
+        ({"optim": "paged_adamw_8bit", "sharding": "zero2"}, "cannot work on sharded weights"),
+        ({"vllm_server_base_url": "http://127.0.0.1:8000", "rollout_engine": "hf"}, "vllm_server_base_url needs"),
+    ],
+    ids=str,
+)
+def test_what_cannot_work_is_refused_by_the_config(keys, overrides, message):
+    with pytest.raises(InputError, match=message):
+        load_config(**keys(**overrides))

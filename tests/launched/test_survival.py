@@ -1,0 +1,142 @@
+"""A run that is killed, signalled or starved, in real processes."""
+
+import json
+import math
+import os
+import random
+import resource
+import signal
+import time
+
+import pytest
+import torch
+
+from conf_train import load_config
+from grpokit import exit_on_error
+from grpokit.runs.checkpoints import Checkpoints
+from grpokit.training.update import RegroupingTrainer
+from tests import processes
+from tests.tiny import ROOT, assert_same_weights, read_lines, saved_weights
+from train_grpo import ModelTrainer
+
+TOYS = ROOT / "tests/toy_rewards.py"
+KILLS = int(os.environ.get("KILLS", "6"))  # `make test-kills` asks for 50
+
+
+def train_with_a_slow_disk(keys):
+    """So that many kills land inside a checkpoint."""
+    flush = os.fsync
+    os.fsync = lambda descriptor: (flush(descriptor), time.sleep(0.01))
+    processes.train(keys)
+
+
+def test_a_run_killed_at_random_moments_ends_with_the_same_adapter(keys, tmp_path):
+    (tmp_path / "few.jsonl").write_text("".join((ROOT / "data/test.jsonl").read_text().splitlines(True)[::40]))
+    config = keys(
+        train_data_path=tmp_path / "few.jsonl",  # many epochs
+        reward_funcs=[f"{TOYS}:checksum_of_sums", f"{TOYS}:noisy"],
+        reward_weights=[1, 0],
+        num_iterations=2,  # so that checkpoints hold buffered rollouts
+        dynamic_sampling=True,
+        skip_prompts=True,
+        lora_dropout=0.1,
+        beta=0.1,
+        max_completion_length=4,
+        max_steps=3 * KILLS + 4,
+        save_steps=1,
+        save_total_limit=1,
+    )
+    log, run, rng = tmp_path / "log", tmp_path / "run", random.Random(0)
+    started = time.perf_counter()
+    processes.finished(train_with_a_slow_disk, config | {"output_dir": tmp_path / "unbroken"}, log=log)
+    step_seconds = (time.perf_counter() - started) / config["max_steps"]
+    landed = []
+    for _ in range(KILLS):
+        with processes.started(train_with_a_slow_disk, config, log=log) as (process,):
+            while process.is_alive() and "Training on" not in log.read_text():
+                time.sleep(0.005)
+            time.sleep(rng.uniform(0, 3 * step_seconds))
+        assert process.exitcode == -signal.SIGKILL, log.read_text()
+        assert "damaged" not in log.read_text()
+        landed.append((max(Checkpoints(run).by_step(), default=0), Checkpoints(run).partial.exists()))
+    print(f"{KILLS} kills, up to step {landed[-1][0]}; {sum(inside for _, inside in landed)} left a partial checkpoint")
+    assert sorted(steps := [step for step, _ in landed]) == steps
+    assert steps[-1] > 0
+    processes.finished(processes.train, config, log=log)
+    assert_same_weights(run, tmp_path / "unbroken")
+    assert (run / "samples.jsonl").read_text() == (tmp_path / "unbroken/samples.jsonl").read_text()
+    assert [row["step"] for row in read_lines(run / "metrics.jsonl")] == list(range(1, config["max_steps"] + 1))
+
+
+def signalling(tmp_path, number):
+    (tmp_path / "flag").touch()
+    options = {"signals_itself": {"flag": str(tmp_path / "flag"), "number": int(number)}}
+    return {"reward_funcs": [f"{TOYS}:signals_itself"], "reward_options": options, "max_steps": 4}
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_a_signal_saves_the_run_as_its_step_began(keys, train, tmp_path, number):
+    config = signalling(tmp_path, number)
+    output = processes.finished(processes.train, keys(**config), log=tmp_path / "log", status=1)
+    assert output.endswith("Stopped. The run is saved at step 2; the same command continues it.\n")
+    assert json.loads((tmp_path / "run/run.json").read_text())["state"] == "interrupted"
+    (tmp_path / "flag").unlink()
+    assert_same_weights(train(**config), train(**config, output_dir=tmp_path / "unbroken"))
+
+
+def test_a_second_process_is_refused_and_a_dead_one_is_no_obstacle(keys, train, refusal, tmp_path):
+    config = signalling(tmp_path, signal.SIGSTOP)
+    with processes.started(processes.train, keys(**config), log=tmp_path / "log") as (first,):
+        while first.is_alive() and "step 2/4" not in (tmp_path / "log").read_text():
+            time.sleep(0.02)
+        assert "Another process is training" in refusal(train, **config)
+        assert "Another process is training" in refusal(train, **config, overwrite=True)
+    (tmp_path / "flag").unlink()
+    assert saved_weights(train(**config))
+
+
+def train_until_the_disk_is_full(keys, room):
+    """From the third step on, the system refuses to let a file grow past `room` bytes."""
+
+    def fill(metrics):
+        if metrics["step"] == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
+
+    with exit_on_error():
+        recipe = ModelTrainer(load_config(**keys))
+        recipe.train(*recipe.load_model(), recipe.load_data(keys["train_data_path"]), progress=fill)
+
+
+@pytest.mark.parametrize("room", [20_000, 60_000], ids=["in the weights", "in the optimiser"])
+def test_a_full_disk_stops_the_run_with_its_last_checkpoint_whole(keys, train, tmp_path, room):
+    config = {"max_steps": 4, "save_steps": 1, "save_total_limit": 1}
+    output = processes.finished(train_until_the_disk_is_full, keys(**config), room, log=tmp_path / "log", status=1)
+    assert "error: The disk is full" in output
+    assert output.endswith("checkpoint-2 is intact.\n")
+    assert "Traceback" not in output
+    assert [path.name for path in (tmp_path / "run").glob("*checkpoint*")] == ["checkpoint-2"]
+    assert_same_weights(train(**config), train(**config, output_dir=tmp_path / "unbroken"))
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (lambda loss: loss * math.nan, "The gradient of step 3 is not finite"),
+        (lambda loss: loss + torch.empty(1 << 60, dtype=torch.uint8), "Memory ran out"),
+    ],
+    ids=["NaN", "memory"],
+)
+def test_a_fault_in_the_update_is_named_and_never_saved(train, tmp_path, monkeypatch, capsys, fault, cause):
+    real = RegroupingTrainer._compute_loss
+
+    def compute_loss(trainer, *arguments):
+        return fault(real(trainer, *arguments)) if trainer.state.global_step == 2 else real(trainer, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RegroupingTrainer, "_compute_loss", compute_loss)
+        with pytest.raises(SystemExit) as stop:
+            train(max_steps=3, save_steps=1)
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert (stop.value.code, cause in message, message.endswith("checkpoint-2 is intact.")) == (1, True, True)
+    assert cause in (tmp_path / "run/report.html").read_text()
+    assert all(value.isfinite().all() for value in saved_weights(train(max_steps=3)).values())

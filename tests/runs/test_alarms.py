@@ -1,0 +1,50 @@
+import random
+
+import pytest
+
+from grpokit.runs.alarms import Alarms
+
+GAP = "sampling/sampling_logp_difference/mean"
+
+
+def healthy(steps=40, seed=0):
+    """A noisy run that learns: accuracy goes from 40% to 70%, and the reward with it."""
+    rng = random.Random(seed)
+    for step in range(1, steps + 1):
+        accuracy = 0.4 + 0.3 * step / steps + rng.gauss(0, 0.08)
+        yield {
+            "step": step,
+            "accuracy": accuracy,
+            "reward": 2 * accuracy + rng.uniform(0.45, 0.5),
+            "format_rate": 0.95,
+            "signal_rate": rng.choice([0.5, 1] if step < 4 else [0, 0.5, 1]),
+            "completions/clipped_ratio": rng.uniform(0, 0.3),
+            "completions/mean_length": rng.uniform(70, 110),
+            "entropy": 1 - 0.6 * step / steps,
+            "kl": 0.2 * step / steps,
+            GAP: 0.01,
+        }
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_healthy_run_sounds_none(seed):
+    assert not Alarms(healthy(seed=seed)).raised
+
+
+@pytest.mark.parametrize(
+    ("name", "cure", "spoil"),
+    [
+        ("no_signal", "worked example", lambda step: {"signal_rate": 0, "format_rate": 0}),
+        ("no_signal", "harder ones", lambda step: {"signal_rate": int(step < 9), "accuracy": 1, "reward": 2}),
+        ("cut_off", "max_completion_length", lambda step: {"completions/clipped_ratio": 0.7}),
+        ("reward_without_accuracy", "samples.jsonl", lambda step: {"accuracy": step % 2 / 30, "reward": step / 20}),
+        ("length_collapse", "raise beta", lambda step: {"completions/mean_length": max(33, 85 - 3 * step)}),
+        ("entropy_collapse", "temperature", lambda step: {"entropy": 0.9**step}),
+        ("kl_blow_up", "learning_rate", lambda step: {"kl": 0.01 * 1.2**step}),
+        ("sampler_gap", "dtype", lambda step: {GAP: 0.01 if step < 20 else 0.4}),
+    ],
+)
+def test_each_alarm_sounds_once_with_its_cure(name, cure, spoil):
+    alarms = Alarms()
+    (alarm,) = [alarm for row in healthy() for alarm in alarms.update(row | spoil(row["step"]))]
+    assert (alarm.name, cure in alarm.message) == (name, True)

@@ -1,0 +1,67 @@
+"""Real vLLM, in its CPU build, colocated through TRL."""
+
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+
+from grpokit.models import plan
+from grpokit.rollout.native import NativeEngine
+from grpokit.training import grpo
+from tests.tiny import read_lines, save_model
+
+GAP = "sampling/sampling_logp_difference/mean"
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
+os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", MASTER_ADDR="127.0.0.1")
+pytestmark = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vllm-cpu needs AVX-512")
+
+
+@pytest.fixture
+def samplers(monkeypatch):
+    """Let vLLM run here, and collect the sampler of each run."""
+    from trl.generation import vllm_generation
+    from vllm import LLM
+    from vllm.model_executor.layers import utils
+
+    def keep_plain_weights(layer, remove_weight):  # the CPU build would pack them once, and never see an update
+        layer.cpu_linear = torch.nn.functional.linear
+
+    made, make_sampler = [], grpo.make_sampler
+    monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", keep_plain_weights)
+    monkeypatch.setattr(vllm_generation, "LLM", lambda **options: LLM(**options, enforce_eager=True, dtype="float32"))
+    monkeypatch.setattr(plan, "_vllm_obstacle", lambda *arguments: None)
+    monkeypatch.setattr(grpo, "make_sampler", lambda *arguments: made.append(make_sampler(*arguments)) or made[-1])
+    return made
+
+
+def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(samplers, train, tmp_path):
+    keys = {"model_name": save_model(tmp_path / "model", head_dim=32), "rollout_engine": "vllm", "temperature": 0.7}
+    train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1)
+    run = train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1, max_steps=3)
+    gaps = [row[GAP] for row in read_lines(run / "metrics.jsonl")]
+    assert (len(gaps), max(gaps) < 1e-3) == (3, True)
+
+    sampler, prompts = samplers[-1], [[1, 40, 41, token] for token in range(200, 216)]
+    assert sampler.engine.name == "vllm"
+    greedy = replace(sampler.sampling.greedy(), max_tokens=24)
+    theirs, ours = (engine.generate(prompts, greedy) for engine in (sampler.engine, NativeEngine(sampler.model)))
+    assert [done.token_ids for done in theirs] == [done.token_ids for done in ours]
+    assert len({done.token_ids[-1] for done in theirs} & set(greedy.end_tokens)) > 1
+    with sampler.model.disable_adapter():  # so stale weights would have shown
+        assert NativeEngine(sampler.model).generate(prompts, greedy)[0].logprobs != pytest.approx(
+            ours[0].logprobs, abs=0.1
+        )
+
+    def drawn(**options):
+        return {
+            done.token_ids[0]
+            for done in sampler.generate(prompts[:1] * 100, replace(greedy, max_tokens=1, temperature=1.0, **options))
+        }
+
+    probabilities, ranked = sampler.model(torch.tensor(prompts[:1])).logits[0, -1].softmax(-1).sort(descending=True)
+    ranked = ranked.tolist()
+    assert drawn(top_k=2) == set(ranked[:2])
+    assert drawn(top_p=probabilities[:2].sum().item() - 1e-3) == set(ranked[:2])
+    assert drawn(min_p=(probabilities[1] / probabilities[0]).item() - 1e-3) == set(ranked[:2])
+    assert drawn(top_k=2, suppress_tokens=(ranked[0],)) == set(ranked[1:3])
