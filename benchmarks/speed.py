@@ -111,13 +111,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--patience", type=int, default=300, help="seconds for the trial of one mode")
-    given = vars(parser.parse_args()) | {"trial": False}
+    given: dict[str, Any] = vars(parser.parse_args()) | {"trial": False}
     if not Path(given["data"]).is_file():
         parser.error(f"{given['data']} is missing: pass GSM8K's train.jsonl as --data")
     given["dtype"] = given["dtype"] or fastest_dtype()
 
     for workload in given["workloads"]:
-        options = given | {"workload": workload, **WORKLOADS[workload]}
+        options: dict[str, Any] = given | {"workload": workload, **WORKLOADS[workload]}
         # All the peers sample through the same release of transformers, so one trial serves them all.
         options["mode"] = options["mode"] or fastest_mode(options["peers"][0], options)
         ours = run_worker("grpokit", options) or sys.exit(1)

@@ -1,4 +1,4 @@
-"""The workarounds for upstream libraries. Each has a test that fails once it is needless."""
+"""Workarounds for upstream libraries. Most have a test in tests/test_upstream.py that fails once it is needless."""
 
 import logging
 import os
@@ -99,6 +99,12 @@ def local_metrics(accelerator: Any) -> Iterator[None]:
         yield
     finally:
         del accelerator.gather, accelerator.reduce
+
+
+def back_to_training(trainer: Any) -> None:
+    """Unsloth 2026.10's GPU `generate` turns gradient checkpointing off, and only its next rollout turns it on."""
+    if getattr(trainer, "is_unsloths", False):
+        trainer.model.for_training(use_gradient_checkpointing=trainer.args.gradient_checkpointing)
 
 
 def average_gradients(model: Any) -> None:

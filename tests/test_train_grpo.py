@@ -227,3 +227,12 @@ def test_full_finetuning_resumes_and_saves_a_whole_model(train, tiny_model, tmp_
     assert abs(kl[0]) < 1e-7 < kl[1]
     trained, base = (AutoModelForCausalLM.from_pretrained(folder) for folder in (run / "adapter", tiny_model))
     assert not any(map(torch.equal, trained.parameters(), base.parameters()))
+
+
+def test_full_finetuning_in_mixed_precision_logs_its_last_step_and_its_time_for_each_step(train):
+    run = train(
+        full_finetuning=True, dtype="bfloat16", learning_rate=1e-4, num_iterations=2, max_steps=3, logging_steps=2
+    )
+    metrics = read_lines(run / "metrics.jsonl")
+    assert [row["step"] for row in metrics] == [2, 3]
+    assert all(row["step_time"] > row["time/rollout"] + row["time/update"] for row in metrics)

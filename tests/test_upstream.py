@@ -2,11 +2,14 @@
 
 import copy
 import inspect
+from importlib.util import find_spec
+from pathlib import Path
 
 import bitsandbytes as bnb
 import torch
+from accelerate.state import AcceleratorState
+from accelerate.utils import extract_model_from_parallel
 from datasets import Dataset
-from transformers import Trainer, TrainingArguments
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import utils
@@ -36,15 +39,6 @@ def test_trl_casts_the_adapter_of_a_quantised_model(keys, tmp_path):
     assert {parameter.dtype for parameter in model.parameters() if parameter.requires_grad} == {torch.bfloat16}
 
 
-def test_transformers_skips_the_trained_adapter_beside_a_reference(keys, tmp_path):
-    model = stock_trainer(keys, tmp_path).model
-    model.save_pretrained(tmp_path / "checkpoint")
-    weight = next(parameter for parameter in model.parameters() if parameter.requires_grad)
-    weight.data.fill_(7)
-    Trainer(model, TrainingArguments(tmp_path, use_cpu=True))._load_from_checkpoint(tmp_path / "checkpoint")
-    assert (weight == 7).all()
-
-
 def test_trl_gathers_one_value_a_row_inside_its_loss():
     assert "self.accelerator.gather(masked_seq_mean(" in inspect.getsource(GRPOTrainer._compute_loss)
 
@@ -71,3 +65,18 @@ def test_weights_for_vllm_are_merged_without_the_drift_of_trls_way(keys):
 
 def test_torch_cannot_load_onto_a_numbered_cpu():
     assert torch.serialization._cpu_deserialize(torch.UntypedStorage(1), "cpu:0") is None
+
+
+def test_trls_sampler_does_not_know_its_epoch():
+    assert not hasattr(utils.RepeatSampler, "set_epoch")
+
+
+def test_accelerate_shards_on_no_cpu_and_imports_deepspeed_for_any_model():
+    assert '"false").lower() == "true" and not cpu' in inspect.getsource(AcceleratorState.__init__)
+    assert "from deepspeed import" in inspect.getsource(extract_model_from_parallel)
+
+
+def test_deepspeed_unpickles_code_and_compiles_on_a_cpu():
+    folder = Path(find_spec("deepspeed").origin).parent
+    assert "weights_only=False" in (folder / "runtime/checkpoint_engine/torch_checkpoint_engine.py").read_text()
+    assert "self.shm_comm_op = build_shm_op()" in (folder / "comm/torch.py").read_text()

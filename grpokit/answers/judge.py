@@ -143,12 +143,14 @@ def is_correct(text: str, answer: Any, answer_tag: str = "answer") -> bool:
 
 
 def is_leniently_correct(text: str, answer: Any, answer_tag: str = "answer") -> bool:
-    """Whether a completion ends on the gold answer, tags or no tags: its last number, box or line."""
+    """Whether a completion ends on the gold answer, tags or no tags: its last box, stated answer, number or line."""
     if is_correct(text, answer, answer_tag):
         return True
     gold = gold_answer(answer)
     ending = re.sub(r"</?\w+>", "\n", text[-MAX_ANSWER_CHARS:]).strip()
+    if (marked := boxed_contents(ending) or _STATED.findall(ending)) and same_value(marked[-1], gold):
+        return True
     if gold_number := _gold_number(gold):
         last = deque(NUMBER.finditer(normalise(ending.replace("\n", " ; "))), maxlen=1)
         return bool(last) and Number.from_match(last[0]).equals(gold_number[0])
-    return same_value((boxed_contents(ending) or ending.splitlines() or [""])[-1], gold)
+    return same_value((marked or ending.splitlines() or [""])[-1], gold)

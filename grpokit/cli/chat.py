@@ -9,7 +9,6 @@ from typing import Any
 
 from grpokit.cli.project import add_run_argument, open_run
 from grpokit.console import note, printable, warn
-from grpokit.data.prompts import preamble
 from grpokit.errors import InputError
 
 
@@ -45,20 +44,24 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--sample", action="store_true", help="sample as training did, instead of greedily")
     parser.add_argument("--max_completion_length", metavar="N", type=int, help="default: the run's")
     options = parser.parse_args(arguments)
-    _, config = open_run(options.run, options.trust_remote_code)
+    run, config = open_run(options.run, options.trust_remote_code)
     if options.max_completion_length is not None:
         if options.max_completion_length < 1:
             raise InputError("--max_completion_length takes a number of at least 1.")
         config.max_completion_length = options.max_completion_length
 
     from grpokit.models.source import prompt_limit  # these load torch
+    from grpokit.runs.results import trained_preamble
     from grpokit.runs.trained import load_sampler, with_weights
 
     sampler = load_sampler(with_weights(config, str(options.run), "RUN"))
     limit = prompt_limit(config.model_copy(update={"max_prompt_length": 32_768}), sampler.model.config)
+    turns = trained_preamble(run, config)
     note("Ask one question a line. Ctrl-D ends.")
     for question in _questions():
-        (prompt_ids,) = sampler.codec.encode([[*preamble(config), {"role": "user", "content": question}]])
+        (prompt_ids,) = sampler.codec.encode(
+            [question if turns is None else [*turns, {"role": "user", "content": question}]]
+        )
         if len(prompt_ids) > limit:
             warn(f"That prompt has {len(prompt_ids):,} tokens, and the limit is {limit:,}. Ask something shorter.")
         else:

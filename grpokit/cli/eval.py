@@ -19,6 +19,7 @@ from grpokit.data.problems import read_held_out
 from grpokit.errors import InputError
 from grpokit.evaluation.file import measures, read_scores
 from grpokit.files import check_writable, write_text
+from grpokit.runs.folder import RunFolder
 
 
 def _check_target(out: Path, overwrite: bool) -> None:
@@ -26,10 +27,16 @@ def _check_target(out: Path, overwrite: bool) -> None:
     if out.is_dir():
         raise InputError(f"--out: {out} is a folder. Name a file, such as {out / 'scores.json'}.")
     if out.exists() and out.stat().st_size and not overwrite:
+        fix = "Pass --overwrite, or name another."
+        if (
+            out.resolve() in [path.resolve() for path in RunFolder(out.parent).own_paths()]
+            and (out.parent / "run.json").exists()
+        ):
+            raise InputError(f"--out: {out} belongs to a run. {fix}")
         try:
             read_scores(out)
         except InputError:
-            raise InputError(f"--out: {out} is not an evaluation file. Pass --overwrite, or name another.") from None
+            raise InputError(f"--out: {out} is not an evaluation file. {fix}") from None
 
 
 def main(arguments: list[str]) -> None:
@@ -42,8 +49,8 @@ def main(arguments: list[str]) -> None:
     if "eval_data_path" in overrides:
         overrides.setdefault("eval_fraction", 0)
     config = read_config(cls, path, overrides, fallback={"train_data_path": "-"})
-    _check_target(out := Path(out).expanduser(), config.overwrite)
-    problems = read_held_out(config)[:limit]
+    _check_target(out := Path(out).expanduser(), "overwrite" in overrides and config.overwrite)
+    problems = read_held_out(config)
 
     from grpokit.evaluation.scores import evaluate, usable_problems  # these load torch
     from grpokit.runs.claim import questions_fingerprint
@@ -51,9 +58,9 @@ def main(arguments: list[str]) -> None:
 
     sampler = load_sampler(with_weights(config, adapter, "--adapter"))
     problems = usable_problems(sampler, problems, config)
-    note(f"Scoring {len(problems):,} held-out problems...")
-    scores = evaluate(sampler, problems, config)
-    scores["chosen_on_these_problems"] = bool(adapter) and was_chosen_on(adapter, questions_fingerprint(problems))
+    was_chosen = bool(adapter) and was_chosen_on(adapter, questions_fingerprint(problems))
+    note(f"Scoring {len(problems[:limit]):,} held-out problems...")
+    scores = evaluate(sampler, problems[:limit], config) | {"chosen_on_these_problems": was_chosen}
     if not is_main_rank():
         return
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="of merged (default float32)")
     parser.add_argument("--quantization", type=str.lower, choices=QUANTISATIONS, help="of gguf (default q8_0)")
     parser.add_argument("--problems", metavar="N", type=int, default=16, help="to check the export on (default 16)")
+    parser.add_argument("--base", metavar="MODEL", help="the full-precision model, where model_name is quantised")
     parser.add_argument("--overwrite", action="store_true", help="replace files in DIR")
     options = parser.parse_args(arguments)
     if options.dtype if options.format == "gguf" else options.quantization:
@@ -26,8 +27,9 @@ def main(arguments: list[str]) -> None:
     options.dtype, options.quantization = options.dtype or "float32", options.quantization or "q8_0"
     run, config = open_run(options.run, options.trust_remote_code)
     check_writable("--out", options.out)
-    if any((options.out / name).exists() for name in ("run.json", "adapter_config.json")) or (
-        options.out.resolve() == Path(config.model_name).resolve()
+    sources = (config.model_name, options.base or run.path, run.path / "adapter", run.record()["save_path"])
+    if any((options.out / name).exists() for name in ("run.json", "adapter_config.json", "checkpoint.json")) or (
+        options.out.resolve() in [Path(path).resolve() for path in sources]
     ):
         raise InputError(f"--out: {options.out} holds a run, an adapter or the base model. Choose another folder.")
     if any(options.out.glob("[!.]*")) and not options.overwrite:

@@ -4,6 +4,8 @@ import argparse
 from pathlib import Path
 
 from grpokit.console import printable
+from grpokit.errors import InputError
+from grpokit.files import check_writable
 from grpokit.runs.folder import RunFolder
 
 
@@ -12,6 +14,12 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("runs", metavar="RUN", nargs="+", type=RunFolder, help="a run's output_dir")
     parser.add_argument("--out", metavar="FILE", type=Path, help="write it here instead")
     options = parser.parse_args(arguments)
+
+    for run in options.runs:
+        run.record()
+    if (out := options.out) and (out.is_dir() or out.suffix != ".html" or not out.parent.is_dir()):
+        raise InputError(f"--out: {out} cannot take the report. Name an .html file in a folder that exists.")
+    check_writable("--out" if out else "RUN", out.parent if out else options.runs[0].path)
 
     from grpokit.runs.report import write_report  # loads SciPy
 

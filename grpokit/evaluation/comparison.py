@@ -74,11 +74,13 @@ def _verdict(strict: Change, lenient: Change, layout: Change, reformatted: int, 
         return "worse", f"Worse: with tags ignored accuracy fell {lenient}, and with them it went {strict}."
     if strict.rose and lenient.rose:
         return "better", f"Better: accuracy rose {strict}, and with tags ignored {lenient}, so the answers improved."
-    if not lenient.rose and (layout.rose or (strict.rose and 2 * reformatted >= strict.gained - strict.lost)):
+    if not lenient.rose and (2 * reformatted >= strict.gained - strict.lost if strict.rose else layout.rose):
         return "format_only", (
             f"Only the format improved: its rate went {layout} and accuracy {strict}, "
             f"but with tags ignored accuracy went {lenient}, which may be chance."
         )
+    if strict.rose or lenient.rose:
+        limit = "only one of the two rose beyond chance, and a verdict of better needs both"
     return "no_clear_change", f"No clear change: accuracy went {strict}, and with tags ignored {lenient}; {limit}."
 
 
@@ -86,7 +88,7 @@ def compare(before: Scores, after: Scores) -> dict[str, Any]:
     pairs = pair_up(before, after)
     strict, lenient, layout = (Change.of(pairs, key) for key in ("correct", "lenient_correct", "formatted"))
     reformatted = sum(new["correct"] and not old["correct"] and old["lenient_correct"] for old, new in pairs)
-    detectable = detectable_difference(strict.gained + strict.lost, len(pairs))
+    detectable = detectable_difference(max(change.gained + change.lost for change in (strict, lenient)), len(pairs))
     limit = f"{len(pairs):,} problems can show a difference of about {100 * detectable:.0f} points"
     verdict, sentence = _verdict(strict, lenient, layout, reformatted, limit)
     return {

@@ -41,6 +41,7 @@ def read_scores(path: Path) -> Scores:
     fix = "Name a file that grpokit eval wrote, or a run's eval_before.json or eval_after.json."
     with open_text(path, MAX_BYTES) as file:
         text = file.read()
+    version: Any
     try:
         scores = json.loads(text)
         if (version := _File.model_validate(scores, strict=True).format_version) <= FORMAT_VERSION:

@@ -44,10 +44,11 @@ def usable_problems(sampler: Sampler, problems: list[Problem], config: SharedCon
 
 
 def majority_is_correct(texts: list[str], gold: Any, layout: AnswerFormat) -> bool:
-    """Vote among the marked answers, by value. Of equal votes the earliest wins, so a tie does not favour the truth."""
+    """Vote among the answers, by value. Of equal votes the earliest wins, so a tie does not favour the truth."""
     votes: dict[str, list[str]] = {}
     for text in texts:
-        if answers := layout.answers(text):
+        is_bare = 0 < len(text.split()) <= 2  # with no tag, only a completion that is nothing but a value counts
+        if answers := layout.answers(text) or [text.strip()] * is_bare:
             known = next((answer for answer in votes if same_value(answers[-1], answer)), answers[-1])
             votes.setdefault(known, []).append(text)
     return bool(votes) and is_correct(max(votes.values(), key=len)[0], gold, layout.answer_tag)

@@ -79,4 +79,4 @@ def compare_texts(reference: Reference, texts: list[str], config: SharedConfig) 
         f"In llama.cpp, the export gives the trained model's exact completion for {same:,} of {len(texts):,} "
         f"problems, and its accuracy on them is {exported:.1%} against {trained:.1%}."
     )
-    return sentence, exported >= trained - 0.03 and same > 0
+    return sentence, exported >= trained - max(0.03, 1.5 / len(texts)) and same >= len(texts) / 4

@@ -10,11 +10,12 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.error import URLError
 
-from grpokit.errors import InputError, RunError
+from grpokit.errors import InputError, RunError, first_line
 
 QUANTISATIONS = ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "f16", "f32")
 
@@ -57,9 +58,12 @@ def serving(model: Path, context: int) -> Iterator[Callable[..., Any]]:
     ):
         try:
             while server.poll() is None:
-                with suppress(OSError):  # until the model has loaded
+                try:
                     post("/tokenize", content="")
                     break
+                except OSError as error:
+                    if getattr(error, "code", 503) != 503:  # no answer, or 503, means that it is still loading
+                        raise
                 time.sleep(0.1)
             else:
                 log.seek(0)
@@ -67,5 +71,7 @@ def serving(model: Path, context: int) -> Iterator[Callable[..., Any]]:
                     f"llama.cpp cannot load the export. Upgrade llama.cpp. It ended with:\n{log.read()[-600:]}"
                 )
             yield post
+        except (URLError, ConnectionError) as error:
+            raise RunError(f"llama.cpp failed on the export ({first_line(error)}). Upgrade llama.cpp.") from None
         finally:
             server.kill()

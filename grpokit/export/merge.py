@@ -4,11 +4,12 @@ import json
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from grpokit.config.keys import SharedConfig
-from grpokit.data.prompts import preamble
+from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
 from grpokit.models.source import explained_loading
 
@@ -27,9 +28,9 @@ def load_whole(name: str, config: SharedConfig, dtype: Any = torch.float32) -> A
         )
 
 
-def merged_model(config: SharedConfig, end_tokens: tuple[int, ...]) -> Any:
+def merged_model(base: str, config: SharedConfig, end_tokens: tuple[int, ...]) -> Any:
     """In float32, on the unquantised base: 4 bits could not hold the update, and 16 can round it away."""
-    model = load_whole(config.model_name, config)
+    model = load_whole(base, config)
     if config.init_adapter:
         model = PeftModel.from_pretrained(model, config.init_adapter, torch_device="cpu").merge_and_unload()
     model.config.use_cache = True
@@ -43,7 +44,7 @@ def merged_model(config: SharedConfig, end_tokens: tuple[int, ...]) -> Any:
     return model
 
 
-def chat_template(codec: PromptCodec, config: SharedConfig) -> str:
+def chat_template(codec: PromptCodec, turns: Messages, config: SharedConfig) -> str:
     """The model's own, with the run's system prompt and examples ahead of a conversation that has no system turn."""
     tokenizer, options = codec.tokenizer, config.trl_options.get("chat_template_kwargs") or {}
     start = "{{ bos_token }}" if codec.start_tokens else ""
@@ -53,12 +54,26 @@ def chat_template(codec: PromptCodec, config: SharedConfig) -> str:
         for name, value in options.items()
         if name.isidentifier()
     ]
-    if turns := preamble(config):
-        lines.append(
-            f"{{%- if messages[0]['role'] != 'system' and messages[0] != {_literal(turns[0])} -%}}"
-            f"{{%- set messages = {_literal(turns)} + messages -%}}{{%- endif -%}}"
-        )
+    if turns:
+        joined = f"{{%- set messages = {_literal(turns)} + messages -%}}"
+        if turns[0]["role"] == "system" and _refuses_system_turns(tokenizer):  # as `PromptCodec.render` does
+            joined = (
+                f"{{%- set rest = {_literal(turns[1:])} + messages -%}}"
+                "{%- set messages = [{'role': 'user', 'content': "
+                f"{_literal(turns[0]['content'] + 2 * chr(10))} + rest[0]['content']}}] + rest[1:] -%}}"
+            )
+        is_bare = f"messages[0]['role'] != 'system' and messages[0] != {_literal(turns[0])}"
+        lines.append(f"{{%- if {is_bare} -%}}{joined}{{%- endif -%}}")
     return "".join(lines) + own
+
+
+def _refuses_system_turns(tokenizer: Any) -> bool:
+    try:
+        if tokenizer.chat_template:
+            tokenizer.apply_chat_template([{"role": role, "content": "-"} for role in ("system", "user")])
+    except TemplateError:
+        return True
+    return False
 
 
 def _literal(value: Any) -> str:

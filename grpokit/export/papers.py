@@ -7,11 +7,11 @@ from typing import Any
 import yaml
 
 from grpokit.config.keys import SharedConfig
-from grpokit.data.prompts import preamble
+from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
-from grpokit.evaluation.comparison import compare, explain
-from grpokit.evaluation.file import measures, read_scores
-from grpokit.runs.folder import RunFolder
+from grpokit.evaluation.comparison import explain
+from grpokit.evaluation.file import measures
+from grpokit.runs.results import Results
 
 
 def _fenced(text: str) -> str:
@@ -19,20 +19,18 @@ def _fenced(text: str) -> str:
     return f"{fence}text\n{text}\n{fence}"
 
 
-def _results(run: RunFolder | None) -> list[str]:
-    files = [run.path / f"eval_{when}.json" for when in ("before", "after")] if run else []
-    if not files or not all(file.is_file() for file in files):
+def _results(results: Results | None) -> list[str]:
+    if not (results and (comparison := results.comparison)):
         return ["These weights have no held-out score from their run, so what they learnt is not known."]
-    before, after = map(read_scores, files)
-    comparison = compare(before, after)
+    before, after = results.scores.values()
     old, new = (measures(scores | {"by_column": {}}) for scores in (before, after))
     rows = [f"| {label} | {old[label][0]} | {value} | {ends} |" for label, (value, ends) in new.items() if label in old]
-    table = "\n".join(["| greedy, on held-out problems | before | after | its 95% interval |", "|---" * 4 + "|", *rows])
+    table = "\n".join(["| on held-out problems | before | after | its 95% interval |", "|---" * 4 + "|", *rows])
     return [f"**{comparison['sentence']}**", table, " ".join(explain(comparison))]
 
 
-def model_card(config: SharedConfig, run: RunFolder | None, agreement: str) -> str:
-    """`config` is the run's own. `run` is None for weights that its evaluation files do not describe."""
+def model_card(config: SharedConfig, turns: Messages, results: Results | None, agreement: str) -> str:
+    """`config` is the run's own. `results` is None for weights that they do not describe."""
     is_local = Path(config.model_name).exists()  # a folder's place on this machine is nobody's business
     base = Path(config.model_name).resolve().name if is_local else config.model_name
     header = {"tags": ["grpokit", "trl"], "pipeline_tag": "text-generation"} | (
@@ -45,11 +43,11 @@ def model_card(config: SharedConfig, run: RunFolder | None, agreement: str) -> s
         "That model's licence applies.",
         _fenced(base),
         "## Results",
-        *_results(run),
+        *_results(results),
         "## Agreement with the trained model",
         agreement,
     ]
-    if turns := preamble(config):
+    if turns:
         shown = _fenced("\n\n".join(f"[{turn['role']}]\n{turn['content']}" for turn in turns))
         parts += ["## Prompt", "The chat template puts this ahead of a conversation that has no system turn.", shown]
     return "\n\n".join(parts) + "\n"
@@ -68,17 +66,20 @@ def _go_template(codec: PromptCodec) -> str:
         text = text.removeprefix(codec.tokenizer.bos_token) if codec.start_tokens else text  # Ollama adds that
         return text.replace("{{", '{{"{{"}}').split("\ue000")
 
-    start, after_system, _, after_reply, after_question = between("system", "user", "assistant", "user")
+    start, after_system, before_reply, after_reply, after_question = between("system", "user", "assistant", "user")
     return (
         f"{{{{ if .System }}}}{start}{{{{ .System }}}}{after_system}{{{{ else }}}}{between('user')[0]}{{{{ end }}}}"
-        f'{{{{ range .Messages }}}}{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}{after_question}'
-        f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after_reply}{{{{ end }}}}{{{{ end }}}}'
+        f'{{{{ range .Messages }}}}{{{{ if eq .Role "user" }}}}{{{{ .Content }}}}'
+        f'{{{{ else if eq .Role "assistant" }}}}{before_reply}{{{{ .Content }}}}{after_reply}{{{{ end }}}}{{{{ end }}}}'
+        f"{after_question}"
     )
 
 
-def modelfile(file_name: str, config: SharedConfig, codec: PromptCodec, end_tokens: tuple[int, ...]) -> str:
+def modelfile(
+    file_name: str, turns: Messages, config: SharedConfig, codec: PromptCodec, end_tokens: tuple[int, ...]
+) -> str:
     lines = [f"FROM ./{file_name}", f"TEMPLATE {_quoted(_go_template(codec))}"]
-    for turn in preamble(config):
+    for turn in turns:
         lines.append(
             f"{'SYSTEM' if turn['role'] == 'system' else 'MESSAGE ' + turn['role']} {_quoted(turn['content'])}"
         )

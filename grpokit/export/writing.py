@@ -2,7 +2,6 @@
 
 import copy
 import gc
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -13,6 +12,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem, read_held_out
+from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.evaluation.scores import usable_problems
@@ -23,7 +23,8 @@ from grpokit.export.merge import chat_template, load_whole, merged_model
 from grpokit.export.papers import model_card, modelfile
 from grpokit.files import explained_writing
 from grpokit.models.source import read_model_config, read_tokenizer
-from grpokit.runs.folder import RunFolder, parse_line
+from grpokit.runs.folder import RunFolder
+from grpokit.runs.results import first_samples, read_results, trained_preamble
 from grpokit.runs.trained import load_sampler, with_weights
 
 
@@ -32,12 +33,28 @@ def _problems(config: SharedConfig, run: RunFolder) -> list[Problem]:
     try:
         return read_held_out(config)
     except InputError as error:
-        if not (run.path / "samples.jsonl").is_file():
+        if not (samples := first_samples(run)):
             raise
         note(f"The check uses training prompts, because: {error}")
-    with (run.path / "samples.jsonl").open("rb") as log:
-        rows = {str(row["prompt"]): row for row in filter(None, map(parse_line, islice(log, 10_000)))}
-    return to_problems({"prompt": row["prompt"], "answer": row["answer"]} for row in rows.values())
+    return to_problems({"prompt": row["prompt"], "answer": row["answer"]} for row in samples)
+
+
+def _tokenizer(codec: PromptCodec, turns: Messages, config: SharedConfig) -> Any:
+    tokenizer, asked = copy.deepcopy(codec.tokenizer), [{"role": "user", "content": "?"}]
+    tokenizer.chat_template = chat_template(codec, turns, config)
+    if not tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True).endswith(
+        codec.render(turns + asked)
+    ):
+        warn("The export's chat template does not rebuild the training prompt. Pass the turns in README.md yourself.")
+    return tokenizer
+
+
+def _cause(config: SharedConfig, options: Any) -> str:
+    if config.load_in_4bit or options.base:
+        return "The adapter was trained on a 4-bit base, and is merged into the full one."
+    if options.format == "merged" and options.dtype == "float32":
+        return "The trained model computes in 16 bits on this GPU, and its own rounding may be the cause."
+    return "Use a wider --quantization or --dtype."
 
 
 def _sample_gguf(file: Path, reference: Reference, codec: PromptCodec, config: SharedConfig) -> list[str]:
@@ -60,10 +77,16 @@ def _sample_gguf(file: Path, reference: Reference, codec: PromptCodec, config: S
 
 
 def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, options: Any) -> None:
-    """`options` has the command's `format`, `dtype`, `quantization` and `problems`."""
+    """`options` has the command's `format`, `dtype`, `quantization`, `base` and `problems`."""
     config, is_gguf = with_weights(run_config, weights, "RUN"), options.format == "gguf"
+    base, turns = options.base or config.model_name, trained_preamble(run, config) or []
+    base_config = read_model_config(config.model_copy(update={"model_name": base}))
+    if getattr(base_config, "quantization_config", None):
+        raise InputError(f"{base} is quantised, and cannot hold the update. Name the full-precision model as --base.")
     if is_gguf:
-        check_convertible(read_model_config(config), read_tokenizer(config))
+        check_convertible(base_config, read_tokenizer(config))
+    if not (torch.cuda.is_available() or config.load_in_4bit):
+        config = config.model_copy(update={"dtype": "float32"})  # so that rounding is no part of the difference
     problems = _problems(run_config, run)[: options.problems]
     sampler = load_sampler(config)
     note(f"Asking the trained model {len(problems):,} problems, to check the export against...")
@@ -72,9 +95,9 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
     del sampler  # one model in memory at a time
     gc.collect()
 
-    tokenizer = copy.deepcopy(codec.tokenizer)
-    tokenizer.chat_template = chat_template(codec, config)
-    model = merged_model(config, end_tokens)
+    if run_config.full_finetuning and not is_gguf:
+        reference.untrained_logits = reference.logits_of(load_whole(run_config.model_name, config))
+    tokenizer, model = _tokenizer(codec, turns, config), merged_model(base, config, end_tokens)
     out.mkdir(parents=True, exist_ok=True)
     with explained_writing(out), TemporaryDirectory(prefix=".partial-", dir=out) as temporary:
         folder = Path(temporary)
@@ -85,7 +108,7 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
             if options.quantization.startswith("q"):
                 llama_cpp.quantise(whole := file.rename(folder / "whole.gguf"), file, options.quantization)
                 whole.unlink()
-            (folder / "Modelfile").write_text(modelfile(file.name, config, codec, end_tokens), encoding="utf-8")
+            (folder / "Modelfile").write_text(modelfile(file.name, turns, config, codec, end_tokens), encoding="utf-8")
             agreement, is_close = compare_texts(reference, _sample_gguf(file, reference, codec, config), config)
         else:
             model.to(getattr(torch, options.dtype)).save_pretrained(folder)
@@ -94,15 +117,12 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
             agreement, is_close = compare_logits(reference, load_whole(str(folder), config))
         is_final = not Path(weights).resolve().name.startswith("checkpoint-")
         (folder / "README.md").write_text(
-            model_card(run_config, run if is_final else None, agreement), encoding="utf-8"
+            model_card(run_config, turns, read_results(run) if is_final else None, agreement), encoding="utf-8"
         )
         for path in folder.iterdir():
             path.replace(out / path.name)
 
     print(agreement)
     if not is_close:
-        cause = "Use a wider --quantization or --dtype."
-        if config.load_in_4bit:
-            cause = "The adapter was trained on a 4-bit base, and is merged into the full one."
-        warn(f"The export differs from the trained model. {cause} Score it before you rely on it.")
+        warn(f"The export differs from the trained model. {_cause(config, options)} Score it before you rely on it.")
     note(f"Wrote {out}.")

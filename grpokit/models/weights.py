@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from safetensors.torch import load_file
 from torch import Tensor
@@ -13,13 +13,17 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from grpokit.console import is_main_rank, note
-from grpokit.files import explained_writing
+from grpokit.files import explained_writing, flush
 from grpokit.models.adapters import WEIGHT_FILES, load_adapter_weights
 
 
 def is_sharded(model: Any) -> bool:
     """Whether FSDP2 or ZeRO-3 has split the weights. The other kinds of sharding leave them whole."""
     return isinstance(model, FSDPModule) or hasattr(next(model.parameters()), "ds_id")
+
+
+def _fsdp_modules(model: Any) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
 @contextmanager
@@ -38,8 +42,8 @@ def _without_forward_hooks(model: Any) -> Iterator[None]:
 def whole_weights(model: Any) -> Iterator[None]:
     """Every rank enters this together. Inside, each can run the model on its own, as often as it needs."""
     with ExitStack() as stack:
-        if isinstance(model, FSDPModule):
-            for module in (module for module in model.modules() if isinstance(module, FSDPModule)):
+        if modules := _fsdp_modules(model):
+            for module in modules:
                 module.unshard()
                 stack.callback(module.reshard)
         elif is_sharded(model):
@@ -53,7 +57,7 @@ def whole_weights(model: Any) -> Iterator[None]:
 
 def _whole(parameter: Any) -> Tensor:
     if isinstance(parameter, DTensor):
-        return parameter.detach().to(parameter.device_mesh.device_type).full_tensor().cpu()
+        return cast(DTensor, parameter.detach().to(parameter.device_mesh.device_type)).full_tensor().cpu()
     if hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping"):  # DeepSpeed keeps the float32 copy
         from deepspeed.utils import safe_get_full_fp32_param
 
@@ -63,7 +67,7 @@ def _whole(parameter: Any) -> Tensor:
 
 def gather_trained(model: Any) -> dict[str, Tensor]:
     """Every rank takes part, and the first gets the result."""
-    for module in (module for module in model.modules() if isinstance(module, FSDPModule)):
+    for module in _fsdp_modules(model):
         module.reshard()  # the shards are in full precision, and a gathered copy may not be
     whole = ((name, _whole(value)) for name, value in model.named_parameters() if value.requires_grad)
     return {name: value for name, value in whole if is_main_rank()}
@@ -99,7 +103,9 @@ def save_adapter(model: Any, tokenizer: Any, path: str | Path) -> None:
             for file in sorted(partial.iterdir(), key=lambda file: file.name in WEIGHT_FILES):  # the weights last
                 if file.is_dir():
                     shutil.rmtree(Path(path) / file.name, ignore_errors=True)
+                flush(file)
                 file.replace(Path(path) / file.name)
+            flush(Path(path))
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     note(f"Saved the {'adapter' if hasattr(model, 'peft_config') else 'model'} to {path}.")

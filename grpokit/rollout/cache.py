@@ -114,7 +114,7 @@ class Cache:
         if shared_length := shared_mask.shape[-1]:
             scores = torch.cat([times_shared(query, cached.shared_keys).add_(shared_mask), own_scores], -1)
             shared_weights, own_weights = scores.softmax(-1).split_with_sizes([shared_length, length], -1)
-            output = times_shared(shared_weights, cached.shared_values).baddbmm_(own_weights, own_values)
+            output = times_shared(shared_weights, cached.shared_values).baddbmm(own_weights, own_values)
         else:
             output = torch.bmm(own_scores.softmax(-1), own_values)
         return output.view(rows, 1, -1, value.shape[-1])

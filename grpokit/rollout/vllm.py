@@ -36,6 +36,7 @@ class VllmEngine:
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
         generation = self._generation
+        generation._weight_metadata = None  # TRL keeps the types, which change once mixed precision starts
         generation.sync_weights()  # every time, so that neither a step nor a resume leaves it stale
         generation.generation_kwargs = {  # these override TRL's own sampling parameters
             "max_tokens": sampling.max_tokens,

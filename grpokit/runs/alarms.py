@@ -4,10 +4,12 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
 FEW = 3  # logged steps that a level is averaged over
+MANY_GROUPS = 40
 Series = dict[str, list[float]]
 
 
@@ -29,7 +31,7 @@ def _first(values: list[float]) -> float:
 def _rise(values: list[float]) -> tuple[float, float]:
     """From the start of the run to its latest steps, and the standard error of that."""
     size = min(50, len(values) // 2)
-    if size < 5:
+    if size < 8:
         return math.nan, math.nan
     parts = [(fmean(part), part) for part in (values[:size], values[-size:])]
     squares = sum((value - mean) ** 2 for mean, part in parts for value in part)
@@ -37,15 +39,17 @@ def _rise(values: list[float]) -> tuple[float, float]:
 
 
 def _no_signal(series: Series) -> str | None:
-    recent = series["signal_rate"][-10:]  # later in a run, a few such steps in a row are chance
-    if len(recent) < FEW or any(recent):
+    flat = list(takewhile(lambda rate: rate == 0, reversed(series["signal_rate"])))
+    groups = sum(series["groups_sampled"][len(series["groups_sampled"]) - len(flat) :])
+    # A few flat groups in a row are chance, unless the model never writes the format.
+    if len(flat) < FEW or (groups < MANY_GROUPS and any(series["format_rate"][-len(flat) :])):
         return None
     cure = "Add a worked example under `examples`, or start from a supervised adapter with init_adapter."
     if _recent(series["accuracy"]) > 0.9:
         cure = "The model solves these problems already: use harder ones."
     elif _recent(series["format_rate"]) > 0.5:
         cure = "Use easier problems, or raise num_generations or temperature."
-    return f"No group has had a learning signal for {len(recent)} steps: its completions all earn the same. {cure}"
+    return f"No group has had a learning signal for {len(flat)} logged steps: its completions all earn the same. {cure}"
 
 
 def _cut_off(series: Series) -> str | None:
@@ -54,12 +58,15 @@ def _cut_off(series: Series) -> str | None:
 
 
 def _reward_alone(series: Series) -> str | None:
-    (reward, reward_error), (accuracy, accuracy_error) = _rise(series["reward"]), _rise(series["accuracy"])
-    if not (reward > 3 * reward_error + 1e-6 and accuracy <= max(accuracy_error, 0.02)):
+    right = series["lenient_accuracy"]
+    (reward, reward_error), (accuracy, accuracy_error) = _rise(series["reward"]), _rise(right)
+    is_flat = accuracy <= 0.04 and accuracy + 2 * accuracy_error < 0.1 and _recent(right) < 0.9
+    if not (reward > 3 * reward_error + 1e-6 and is_flat):
         return None
     return (
-        f"The reward has risen by {reward:.2f} while accuracy has not ({100 * accuracy:+.0f} points), so the model is "
-        "learning the format or a loophole. Read samples.jsonl; give correctness more weight, or use easier problems."
+        f"The reward has risen by {reward:.2f} while accuracy with tags ignored has not "
+        f"({100 * accuracy:+.0f} points), so the model is learning the format or a loophole. Read samples.jsonl; "
+        "give correctness more weight, or use easier problems."
     )
 
 

@@ -38,38 +38,50 @@ def _damage(checkpoint: Path) -> str | None:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.partial = folder / ".checkpoint.partial"
+
+    def partial(self, step: int) -> Path:
+        """Where a checkpoint is written. No name is used twice, because a network file system may cache it."""
+        return self.folder / f".checkpoint-{step}.partial"
 
     def by_step(self) -> dict[int, Path]:
         """Oldest first."""
         found = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in self.folder.glob("checkpoint-*"))
         return dict(sorted((int(match[1]), path) for match, path in found if match))
 
-    def start(self) -> None:
-        shutil.rmtree(self.partial, ignore_errors=True)
-        self.partial.mkdir(parents=True)
+    def start(self, step: int) -> None:
+        for path in self.folder.glob(".checkpoint-*.partial"):
+            shutil.rmtree(path, ignore_errors=True)
+        self.partial(step).mkdir(parents=True)
 
-    def commit(self, step: int, **facts: Any) -> None:
-        """Turn `partial` into checkpoint-N, once it and the run's logs are on the disk."""
-        files = sorted(path for path in self.partial.rglob("*") if path.is_file())
-        digests = {str(path.relative_to(self.partial)): digest(path) for path in files}
+    def commit(self, step: int, ranks: int, **facts: Any) -> None:
+        """Turn the partial folder into checkpoint-N, once it and the run's logs are on the disk."""
+        partial, target = self.partial(step), self.folder / f"checkpoint-{step}"
+        files = {path for path in partial.rglob("*") if path.is_file()}
+        files |= {partial / f"loop_state_{rank}.pt" for rank in range(ranks)}  # each rank writes this last
+        digests = {str(path.relative_to(partial)): digest(path) for path in sorted(files)}
         manifest = {"format_version": FORMAT_VERSION, "step": step, **facts, "files": digests}
-        (self.partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
-        for path in (*files, self.partial / MANIFEST, self.partial, *self.folder.glob("*.jsonl")):
+        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
+        for path in (*files, partial / MANIFEST, partial, *self.folder.glob("*.jsonl")):
             flush(path)
-        target = self.folder / f"checkpoint-{step}"
         shutil.rmtree(target, ignore_errors=True)
-        self.partial.rename(target)
+        partial.rename(target)
         flush(self.folder)
 
-    def best(self) -> Path | None:
-        """The one with the highest held-out accuracy; of equals, the earliest."""
+    def best(self, whole: bool = False) -> Path | None:
+        """The one with the highest held-out accuracy; of equals, the earliest. `whole` passes over damaged ones."""
         scores = {path: score for path in self.by_step().values() if (score := read_manifest(path).get("score"))}
-        return max(scores, key=lambda path: scores[path]["accuracy"], default=None)
+        for path in sorted(scores, key=lambda path: -scores[path]["accuracy"]):
+            if not (whole and (damage := _damage(path))):
+                return path
+            warn(f"{path} scored best, but it is damaged ({damage}).")
+        return None
 
     def prune(self, keep: int | None) -> None:
-        for path in set(list(self.by_step().values())[:-keep] if keep else []) - {self.best()}:
-            shutil.rmtree(path.rename(self.partial))  # so that a crash leaves no half of one
+        best = self.best()
+        for step, path in list(self.by_step().items())[:-keep] if keep else []:
+            if path != best:
+                shutil.rmtree(self.partial(step), ignore_errors=True)
+                shutil.rmtree(path.rename(self.partial(step)))  # so that a crash leaves no half of one
 
     def newest_whole(self) -> tuple[int, Path | None]:
         """Its step and its place. Newer ones that are damaged are set aside, with a warning."""

@@ -67,7 +67,7 @@ def locked(folder: RunFolder) -> Iterator[None]:
 def claim(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -> bool:
     """Return whether this continues the folder's run. Refuse where starting would destroy or spoil something.
 
-    `facts` is the result of `run_facts`, or empty where they are not known.
+    `facts` holds whichever are known of `run_facts` and of what `auto` chose.
     """
     assert config.save_path
     check_writable("output_dir", folder.path)
@@ -133,6 +133,9 @@ def _difference(
 ) -> str | None:
     if (ranks := record.get("ranks")) and facts.get("ranks", ranks) != ranks:
         return f"its number of processes was {ranks}, and is now {facts['ranks']}"
+    for key in ("sharding", "optim"):  # what they resolve to decides what a checkpoint holds
+        if "chosen" in facts and record["chosen"].get(key, facts["chosen"][key]) != facts["chosen"][key]:
+            return f"it ran with {key} {record['chosen'][key]}, which is now {facts['chosen'][key]}"
     free = {*_FREE_KEYS, *(("max_steps", "num_train_epochs") if is_longer else ())}
     for key, value in stored_keys(config).items():
         if key not in free and stored.get(key, value) != value:

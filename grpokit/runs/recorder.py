@@ -17,6 +17,7 @@ from grpokit.runs.folder import RunFolder
 from grpokit.runs.progress import ProgressView
 from grpokit.runs.report import write_report
 from grpokit.signals import Stopped
+from grpokit.upstream import back_to_training
 
 REPORT_EVERY = 60  # seconds, at the most often
 Progress = Callable[[dict[str, Any]], None]
@@ -52,6 +53,7 @@ class Recorder(TrainerCallback):
             self._folder.append("samples.jsonl", self._samples)
             self._view.advance(state.global_step, self._samples)
         self._samples.clear()
+        control.should_log |= control.should_training_stop
         self._step_times.append(time.perf_counter() - self._started)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
@@ -95,6 +97,7 @@ class Judge(TrainerCallback):
 
     def _judge(self, state: Any, control: Any) -> None:
         started, scores = time.perf_counter(), self._score()
+        back_to_training(self._trainer)
         for name in scores["intervals"]:
             self._trainer._metrics["train"][f"eval_{name}"].append(scores[name])
         self._trainer._metrics["train"]["time/eval"].append(time.perf_counter() - started)

@@ -11,13 +11,13 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from grpokit.console import printable
-from grpokit.errors import InputError
-from grpokit.evaluation.comparison import compare, explain, pair_up
-from grpokit.evaluation.file import measures, read_scores
+from grpokit.evaluation.comparison import explain, pair_up
+from grpokit.evaluation.file import measures
 from grpokit.files import write_text
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.charts import chart
 from grpokit.runs.folder import RunFolder, parse_line
+from grpokit.runs.results import read_results
 
 MAX_PROBLEMS, MAX_GROUPS, MAX_COMPLETIONS, MAX_CHARS = 300, 120, 1000, 1500
 MAX_TEXT_BYTES = 3_000_000  # of the problems, and again of the groups
@@ -93,9 +93,8 @@ def _seconds(metrics: list[dict[str, Any]]) -> dict[str, float]:
 
 def _run(folder: RunFolder) -> dict[str, Any]:
     record, metrics = folder.record(), folder.read_lines("metrics.jsonl")
-    files = {when: folder.path / f"eval_{when}.json" for when in ("before", "after")}
-    scores = {when: read_scores(file) for when, file in files.items() if file.is_file()}
-    comparison = compare(*scores.values()) if len(scores) == 2 else None
+    results = read_results(folder)
+    scores, comparison = results.scores, results.comparison
     ends = zip(("before", "after"), (0, metrics[-1]["step"] if metrics else 0), strict=True)
     held_out = [{"step": step, "eval_accuracy": scores[when]["accuracy"]} for when, step in ends if when in scores]
     if scores.get("after", {}).get("chosen_on_these_problems"):
@@ -107,6 +106,7 @@ def _run(folder: RunFolder) -> dict[str, Any]:
         "curves": sorted([*metrics, *held_out], key=lambda row: row["step"]),
         "scores": scores,
         "comparison": comparison,
+        "sentence": results.sentence,
         "explanation": explain(comparison) if comparison else [],
         "alarms": list(Alarms(metrics).raised.values()),
     }
@@ -124,8 +124,6 @@ def _template() -> Any:
 def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
     """The report of the first run, with the curves and verdicts of the others laid over it."""
     out = out or folders[0].path / "report.html"
-    if out.is_dir() or not out.parent.is_dir():
-        raise InputError(f"{out} cannot be written. Name a file in a folder that exists.")
     runs = list(map(_run, folders))
     if len({run["name"] for run in runs}) < len(runs):
         runs = [run | {"name": str(folder.path)} for run, folder in zip(runs, folders, strict=True)]

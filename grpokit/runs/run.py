@@ -12,11 +12,11 @@ import torch
 from accelerate.utils import gather_object
 
 from grpokit.config.keys import SharedConfig
-from grpokit.console import is_main_rank, note, warn, world_size
+from grpokit.console import is_main_rank, note, printable, warn, world_size
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.errors import InputError, RunError, first_line
-from grpokit.evaluation.comparison import compare, explain
+from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, describe
 from grpokit.evaluation.scores import evaluate, usable_problems
 from grpokit.models.libraries import hushed
@@ -27,6 +27,7 @@ from grpokit.runs.claim import changed_rewards, claim, locked, questions_fingerp
 from grpokit.runs.folder import FORMAT_VERSION, RunFolder
 from grpokit.runs.recorder import Judge, Progress, Recorder
 from grpokit.runs.report import write_report
+from grpokit.runs.results import read_results
 from grpokit.signals import deferred_signals
 from grpokit.training.rewards import RewardError
 from grpokit.versions import installed_versions
@@ -66,7 +67,6 @@ class Run:
         self._recorder = Recorder(config, self._folder, trainer.latest_samples, progress)
         self._judge = Judge(config, trainer, self._score, questions_fingerprint(self._held_out))
         chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
-        self._facts = run_facts([*to_problems(train_dataset), *held_out], trainer.rewards)
         self._record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "state": "running",
@@ -77,7 +77,7 @@ class Run:
             "save_path": os.path.abspath(config.save_path or ""),
             "directory": os.getcwd(),
             "start_id": uuid.uuid4().hex,
-            **self._facts,
+            **run_facts([*to_problems(train_dataset), *held_out], trainer.rewards),
         }
 
     def __enter__(self) -> Self:
@@ -97,16 +97,21 @@ class Run:
     def _open(self) -> tuple[Any, str]:
         """Make the folder ready, and return the checkpoint to go on from."""
         folder, checkpoint = self._folder, None
-        if claim(folder, self._config, self._facts):
+        if claim(folder, self._config, self._record):
             earlier = folder.record()
             step, checkpoint = folder.checkpoints.newest_whole()
             note(f"Continuing the run in {folder.path} from step {step}.")
-            for name in changed_rewards(earlier, self._facts):
+            for name in changed_rewards(earlier, self._record):
                 warn(f"The code of the reward {name} has changed. The run goes on with the new code.")
+            for key in ("backend", "dtype"):
+                if earlier["chosen"][key] != self._record["chosen"][key]:
+                    warn(f"{key}: auto chose {earlier['chosen'][key]} before, and {self._record['chosen'][key]} now.")
+            folder.checkpoints.prune(self._config.save_total_limit)
             folder.rewind(step)
-            self._record |= {"steps": earlier.get("steps", 0), "outdated_weights": saved_weights(earlier["save_path"])}
+            self._record["steps"] = earlier.get("steps", 0)
         else:
             folder.clear()
+        self._record["outdated_weights"] = saved_weights(self._record["save_path"])
         folder.write("run.json", self._record)  # first: it marks the other files as a run's
         folder.write_config(self._config)
         (folder.path / "eval_after.json").unlink(missing_ok=True)
@@ -121,7 +126,7 @@ class Run:
         if not self._held_out or (when == "before" and self._checkpoint):
             return
         scores = self._judge.last_scores
-        best = self._folder.checkpoints.best() if self._config.load_best_model_at_end else None
+        best = self._folder.checkpoints.best(whole=True) if self._config.load_best_model_at_end else None
         if best:
             note(f"Ending with {best.name}, which has the best held-out accuracy.")
             load_weights(self._trainer.model, best)
@@ -133,15 +138,14 @@ class Run:
             if when == "before":
                 note(f"Before training: {describe(scores)}.")
             else:
-                self._announce(self._folder.read("eval_before.json"), scores)
+                self._announce()
 
-    def _announce(self, before: Scores | None, after: Scores) -> None:
-        lines = [f"After training: {describe(after)}."]
-        if before:
-            comparison = compare(before, after)
-            lines = [*explain(comparison), comparison["sentence"]]
-            self._folder.write("run.json", self._folder.record() | {"verdict": comparison["verdict"]})
-        print(*lines, sep="\n", flush=True)
+    def _announce(self) -> None:
+        results = read_results(self._folder)
+        if results.comparison:
+            self._folder.write("run.json", self._folder.record() | {"verdict": results.comparison["verdict"]})
+            print(*explain(results.comparison), sep="\n")
+        print(printable(results.sentence), flush=True)
 
     def train(self) -> None:
         """Train from the start, or from the newest whole checkpoint."""

@@ -13,6 +13,7 @@ from grpokit.models.libraries import set_up
 from grpokit.rollout.sampler import Sampler, make_sampler
 from grpokit.runs.checkpoints import Checkpoints, read_manifest
 from grpokit.runs.folder import RunFolder
+from grpokit.runs.results import read_results
 
 C = TypeVar("C", bound=SharedConfig)
 
@@ -48,4 +49,4 @@ def was_chosen_on(path: str, problems: str) -> bool:
         return False
     if read_manifest(folder):
         return folder == best.resolve()
-    return bool((run.read("eval_after.json") or {}).get("chosen_on_these_problems"))
+    return bool(read_results(run).scores.get("after", {}).get("chosen_on_these_problems"))

@@ -1,6 +1,7 @@
 """Translate a config into TRL's training arguments, with the same meaning on both backends."""
 
 import dataclasses
+import os
 from typing import Any
 
 from transformers import SchedulerType
@@ -49,8 +50,11 @@ def _sharding_options(config: SharedConfig, plan: Plan) -> dict[str, Any]:
         return {"use_cpu": plan.device == "cpu"}
     if plan.device == "cpu":
         shard_on_cpus()
-    if plan.sharding == "fsdp2":  # on a CPU, everything is in main memory already
-        return {"fsdp": True, "fsdp_config": {"version": 2, "cpu_offload": config.offload and plan.device != "cpu"}}
+    if plan.sharding == "fsdp2":
+        offload = config.offload and plan.device != "cpu"  # on a CPU, everything is in main memory already
+        if offload:  # accelerate reads these to add gloo, which the gradients in main memory need, to NCCL
+            os.environ.update(ACCELERATE_USE_FSDP="true", FSDP_OFFLOAD_PARAMS="true")
+        return {"fsdp": True, "fsdp_config": {"version": 2, "cpu_offload": offload}}
     import_deepspeed()
     stage = int(plan.sharding.removeprefix("zero"))
     offloaded = ["offload_optimizer", *(["offload_param"] if stage == 3 else [])] if config.offload else []

@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from transformers import PrinterCallback
 
-from grpokit.answers.judge import is_correct
+from grpokit.answers.judge import is_correct, is_leniently_correct
 from grpokit.console import note
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec, fitting_rows
@@ -38,6 +38,7 @@ class _Rollout:
     completion: Completion
     text: str
     correct: bool
+    lenient_correct: bool
     formatted: bool
     rewards: list[float] = field(default_factory=list)  # NaN where a reward abstains
     total: float = 0.0
@@ -104,7 +105,7 @@ class GroupTrainer(Resumable, RegroupingTrainer):
         ]
         self._selector = PromptSelector(train_dataset, config)
         self.sampler = make_sampler(config, plan, model, processing_class, getattr(self, "vllm_generation", None))
-        self.token_budget = self._choose_token_budget(plan)
+        self.token_budget, self.padded_budget = self._choose_token_budget(plan), config.max_tokens_per_pass
         note(
             f"Training on {plan.device} with backend {plan.backend}, dtype {plan.dtype}"
             f"{', a 4-bit base' if config.load_in_4bit else ''} and rollout_engine {self.sampler.engine.name}."
@@ -144,7 +145,8 @@ class GroupTrainer(Resumable, RegroupingTrainer):
         for row, ids, completion in zip(rows, prompt_ids, completions, strict=True):
             text = self.sampler.text(ids, completion.token_ids)
             correct = is_correct(text, row.get("answer"), layout.answer_tag)
-            rollouts.append(_Rollout(completion, text, correct, layout.matches(text)))
+            lenient = correct or is_leniently_correct(text, row.get("answer"), layout.answer_tag)
+            rollouts.append(_Rollout(completion, text, correct, lenient, layout.matches(text)))
         rewards = self._score(rows, rollouts).cpu()
         rollouts = gather_object(rollouts)
         totals = (rewards * self.reward_weights.cpu()).nansum(1)
@@ -168,7 +170,6 @@ class GroupTrainer(Resumable, RegroupingTrainer):
 
     def _generate_and_score_completions(self, inputs: list[Problem]) -> Batch:
         """Sample first, so that TRL computes advantages and references only for the groups that are kept."""
-        self._seconds = {"time/rollout": 0.0, "time/reward": 0.0}
         problems = gather_object(inputs)[:: self.num_generations]
         kept = groups = self._sample_groups(problems)
         if len(groups) > len(problems):
@@ -186,8 +187,9 @@ class GroupTrainer(Resumable, RegroupingTrainer):
 
     def _record(self, groups: list[_Group]) -> None:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
-        metrics = self._seconds | {
+        metrics = {
             "accuracy": fmean(rollout.correct for rollout in rollouts),
+            "lenient_accuracy": fmean(rollout.lenient_correct for rollout in rollouts),
             "format_rate": fmean(rollout.formatted for rollout in rollouts),
             "signal_rate": fmean(group.has_signal for group in groups),
             "all_wrong_signal_rate": fmean(g.has_signal and not any(r.correct for r in g.rollouts) for g in groups),

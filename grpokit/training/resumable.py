@@ -24,6 +24,9 @@ else:
     Trainer = object
 
 
+MAX_SCALER_SKIPS = 20  # in float16, the loss scaler skips steps until it has found its scale
+
+
 class Resumable(Trainer):
     """Mix it into a `Trainer` that has a `run_config`, ahead of it.
 
@@ -33,6 +36,7 @@ class Resumable(Trainer):
     held_out_score: dict[str, Any] | None = None  # of the step that has just ended, for its checkpoint
     _begun: tuple[int, dict[str, Any]] | None = None  # the latest step to begin, and the loop's state then
     _saved_step = 0
+    _bad_steps = 0  # in a row, whose gradient was not finite
 
     def loop_state(self) -> dict[str, Any]:
         """Whatever else this rank needs to go on, as tensors and plain values."""
@@ -44,6 +48,7 @@ class Resumable(Trainer):
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
             folder = Path(resume_from_checkpoint)
+            load_onto_numbered_cpus()
             load_weights(self.model, folder)  # now, before they are sharded
             self.set_loop_state(torch.load(self._state_file(folder), self.args.device, weights_only=True))
             self._saved_step = int(folder.name.rpartition("-")[2])
@@ -52,7 +57,8 @@ class Resumable(Trainer):
         except (Stopped, RewardError) as error:  # every rank raises these together
             if (step := self.state.global_step) > self._saved_step:
                 self._save_checkpoint(self.model, None)
-            saved = f"The run is saved at step {step}; the same command continues it."
+            command = "the same command without --overwrite" if self.run_config.overwrite else "the same command"
+            saved = f"The run is saved at step {step}; {command} continues it."
             raise type(error)(f"{str(error) or 'Stopped.'} {saved if step else 'No step was taken.'}") from error
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -70,27 +76,27 @@ class Resumable(Trainer):
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         step, checkpoints = self.state.global_step, Checkpoints(Path(self.args.output_dir))
         state = self._begun[1] if self._begun and self._begun[0] == step else self.loop_state()
-        weights = gather_trained(self.model)
+        weights, partial = gather_trained(self.model), checkpoints.partial(step)
         try:
             with explained_writing(checkpoints.folder):
                 if is_main_rank():
-                    checkpoints.start()
-                    write_weights(self.model, weights, checkpoints.partial)
+                    checkpoints.start(step)
+                    write_weights(self.model, weights, partial)
                     if self.run_config.full_finetuning:  # so that the checkpoint can be a model_name
-                        self.processing_class.save_pretrained(checkpoints.partial)
-                    self.state.save_to_json(str(checkpoints.partial / "trainer_state.json"))
+                        self.processing_class.save_pretrained(partial)
+                    self.state.save_to_json(str(partial / "trainer_state.json"))
                 self.accelerator.wait_for_everyone()
-                self._save_optimizer_and_scheduler(str(checkpoints.partial))
-                self._save_scaler(str(checkpoints.partial))
-                torch.save(state, self._state_file(checkpoints.partial))
+                self._save_optimizer_and_scheduler(str(partial))
+                self._save_scaler(str(partial))
+                torch.save(state, self._state_file(partial))
                 self.accelerator.wait_for_everyone()
                 if is_main_rank():
                     length = [self.args.max_steps, self.args.num_train_epochs]
                     ends = length if self.control.should_training_stop else None
-                    checkpoints.commit(step, score=self.held_out_score, ends_run_of=ends)
+                    checkpoints.commit(step, self.args.world_size, score=self.held_out_score, ends_run_of=ends)
                     checkpoints.prune(self.run_config.save_total_limit)
         except RunError:
-            shutil.rmtree(checkpoints.partial, ignore_errors=True)
+            shutil.rmtree(partial, ignore_errors=True)
             raise
         self.accelerator.wait_for_everyone()
         self._saved_step = step
@@ -99,7 +105,6 @@ class Resumable(Trainer):
         """`train` has loaded the weights."""
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
-        load_onto_numbered_cpus()
         with without_pickled_code(self.is_deepspeed_enabled):
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         self.state.compute_steps(self.args, max_steps)  # save_steps and logging_steps may have changed
@@ -117,9 +122,10 @@ class Resumable(Trainer):
         """Runs just before the optimiser's step. DeepSpeed has stepped by now, unless the gradient was not finite."""
         grad_norm = super()._get_grad_norm(model, grad_norm)
         is_finite = model.was_step_applied() if self.is_deepspeed_enabled else torch.as_tensor(grad_norm).isfinite()
-        if not is_finite and not self.args.fp16:  # there, the loss scaler skips such steps as part of its work
+        self._bad_steps = 0 if is_finite else self._bad_steps + 1
+        if self._bad_steps > (MAX_SCALER_SKIPS if self.args.fp16 else 0):
             raise RunError(
-                f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. "
-                "Lower learning_rate, or use a wider dtype."
+                f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. Start a new "
+                "run with a lower learning_rate or a wider dtype; init_adapter can name a checkpoint of this one."
             )
         return grad_norm

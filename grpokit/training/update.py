@@ -5,6 +5,7 @@ a step's rows are regrouped by prompt and packed, and rows that have no gradient
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -26,9 +27,11 @@ _SUMMED_OVER_TOKENS = ("dapo", "cispo", "vespo")  # TRL divides these by the tok
 
 class RegroupingTrainer(GRPOTrainer):
     token_budget: int | None = None  # of a packed pass; None keeps the model's padded forward pass
+    padded_budget: int | None = None  # of a padded pass, where the user set one
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
+        self._seconds: dict[str, float] = defaultdict(float)  # by phase, since the last log
         self._waiting: list[Batch] = []
         self._scored: tuple[Tensor, Tensor, None] | None = None
         needs_reference = self.is_unsloths and self.beta and "ref" not in self.model.peft_config
@@ -60,8 +63,14 @@ class RegroupingTrainer(GRPOTrainer):
         loss = self._learn_from(model, batch)
         if self.is_unsloths and self.accelerator.num_processes > 1 and self.accelerator.sync_gradients:
             average_gradients(model)
-        self._metrics["train"]["time/update"].append(time.perf_counter() - started)
+        self._seconds["time/update"] += time.perf_counter() - started
         return loss
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self.control.should_log and (steps := self.state.global_step - self._globalstep_last_logged):
+            for phase, seconds in self._seconds.items():  # for each step, although not every step has a rollout
+                self._metrics["train"][phase], self._seconds[phase] = [seconds / steps], 0.0
+        return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _learn_from(self, model: Any, batch: Batch) -> Tensor:
         lengths = batch["completion_mask"].sum(1).tolist()
@@ -108,6 +117,8 @@ class RegroupingTrainer(GRPOTrainer):
             )
         rows.sort(key=lambda row: prompts[row])
         size = self.args.per_device_train_batch_size
+        if self.padded_budget:
+            size = max(1, min(size, self.padded_budget // (batch["prompt_ids"].shape[1] + max(1, *lengths))))
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def _weight(self, rows: list[int], lengths: list[int]) -> float:

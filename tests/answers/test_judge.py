@@ -92,6 +92,7 @@ def test_no_text_raises_or_equals_two_values(text):
 
 def test_lenient_accuracy_needs_no_tags():
     assert is_leniently_correct("She has 6 boxes of 3.\nThat makes 18 eggs.", "18")
+    assert is_leniently_correct("She earns \\boxed{18} dollars in 7 days.", "18")
     assert is_leniently_correct("The capital is\nParis.", "Paris")
     assert not is_leniently_correct("From 18 she takes 3, which leaves 15.", "18")
 

@@ -46,6 +46,8 @@ def files(changes):
         ("format_only", {("wrong, untagged", "wrong"): 23, ("wrong", "right"): 2}),
         ("no_clear_change", {("wrong", "right"): 12, ("right", "wrong"): 8}),
         ("no_clear_change", {("wrong", "right"): 5}),
+        ("no_clear_change", {("wrong, untagged", "right, untagged"): 40}),
+        ("no_clear_change", {("wrong, untagged", "right"): 20, ("right", "wrong"): 8, ("right, untagged", "wrong"): 2}),
         ("no_clear_change", {}),
     ],
 )

@@ -22,11 +22,14 @@ def results(right, **more):
 
 def test_the_vote_counts_values_not_spellings():
     def vote(*answers):
-        return majority_is_correct(["no tags", *(f"<answer>{a}</answer>" for a in answers)], "1200", AnswerFormat())
+        return majority_is_correct(
+            ["no tags in this one", *(f"<answer>{a}</answer>" for a in answers)], "1200", AnswerFormat()
+        )
 
     assert vote("7", "7", "1200", "1,200", "$1200.00")
     assert not vote("7", "1200")
     assert not vote()
+    assert majority_is_correct(["7", "1200", "1,200"], "1200", AnswerFormat())
 
 
 def test_a_summary_against_values_worked_by_hand():
@@ -53,7 +56,8 @@ def test_the_command_gives_the_runs_own_scores(train, tmp_path, capsys, refusal)
     assert "Did you mean operation?" in refusal(main, [*command, "--eval_columns", "operaton"])
     assert "--adapter: nowhere holds no" in refusal(main, [*command, "--adapter", "nowhere"])
     assert "no held-out problems" in refusal(main, [*command, "--eval_fraction", "0"])
-    assert "is not an evaluation file" in refusal(main, [*command[:-1], str(run / "config.yaml")])
+    assert "belongs to a run" in refusal(main, [*command[:-1], str(run / "eval_before.json")])
+    assert "is not an evaluation file" in refusal(main, [*command[:-1], str(run / "adapter/README.md")])
 
 
 @pytest.fixture
@@ -87,7 +91,7 @@ def test_the_best_checkpoint_is_kept_and_early_stopping_ends_the_run(train, scri
     assert_same_weights(run, tmp_path / "best")
 
     command = ["eval", "--config", str(run / "config.yaml"), "--out", str(tmp_path / "scores.json"), "--adapter"]
-    for flags, expected in (("checkpoint-4", True), ("checkpoint-8", False), ("checkpoint-4 --limit 3", False)):
+    for flags, expected in (("checkpoint-4", True), ("checkpoint-8", False), ("checkpoint-4 --seed 1", False)):
         main([*command, *f"{run}/{flags}".split()])
         assert json.loads((tmp_path / "scores.json").read_text())["chosen_on_these_problems"] == expected
 

@@ -14,7 +14,7 @@ from grpokit.cli.main import main
 from grpokit.console import printable
 from grpokit.export.gguf_file import write_gguf
 from grpokit.export.llama_cpp import serving
-from tests.tiny import make_model, make_tokenizer, save_model
+from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer, save_model
 
 SYSTEM = 'Count {{ 7 * 7 }} "é" {% raw %} \\n """\nPARAMETER seed 1'
 EXAMPLE = {"question": "One?", "reasoning": "Yes.", "answer": "1"}
@@ -65,6 +65,18 @@ def test_a_fully_trained_checkpoint_exports_without_the_runs_scores(train, capsy
     assert "no held-out score" in (run.parent / "out/README.md").read_text()
 
 
+def test_the_template_repeats_ready_prompts_for_a_model_with_no_system_role(train, tmp_path, capsys):
+    model = save_model(tmp_path / "strict")
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}"
+    make_tokenizer(chat_template=refusal + CHAT_TEMPLATE).save_pretrained(model)
+    own = {"role": "system", "content": "Mine."}
+    rows = [{"prompt": [own, {"role": "user", "content": f"Q{n}"}], "answer": n} for n in range(4)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    out, _ = export(train(model_name=model, train_data_path=tmp_path / "rows.json"), capsys)
+    rendered = AutoTokenizer.from_pretrained(out).apply_chat_template(ASKED, tokenize=False)
+    assert rendered == "<s>user: Mine.\n\nTwo?</s>"
+
+
 def test_what_would_be_lost_or_cannot_work_is_refused(train, refusal, tmp_path, monkeypatch):
     run = train(model_name=save_model(tmp_path / "gpt2", "gpt2"))
     command = ["export", str(run), "--out"]
@@ -75,6 +87,8 @@ def test_what_would_be_lost_or_cannot_work_is_refused(train, refusal, tmp_path, 
     assert "conda install -c conda-forge llama.cpp" in refusal(main, gguf)
     monkeypatch.setattr("shutil.which", lambda name: name)
     assert "its architecture is gpt2" in refusal(main, gguf)
+    (run / "run.json").write_text((run / "run.json").read_text().replace('"finished"', '"interrupted"'))
+    assert f"has not finished. Continue it, or name {run}/checkpoint-2" in refusal(main, gguf)
     assert not (tmp_path / "out").exists()
 
 
@@ -117,7 +131,8 @@ def test_a_quantised_gguf_carries_its_prompt(program, train, tmp_path, capsys):
         assert post("/apply-template", messages=ASKED)["prompt"] == RENDERED
     commands = re.findall(r'^(\w+) (.*?""".*?"""|[^\n]*)$', (out / "Modelfile").read_text()[23:], re.S | re.M)
     assert [name for name, _ in commands[:5]] == ["TEMPLATE", "SYSTEM", "MESSAGE", "MESSAGE", "PARAMETER"]
-    assert '{{ if eq .Role "user" }}{{ .Content }}</s>assistant:' in commands[0][1]
+    assert '{{ if eq .Role "user" }}{{ .Content }}{{ else if' in commands[0][1]
+    assert commands[0][1].endswith('{{ end }}</s>assistant:"""')
 
 
 @pytest.mark.parametrize("engine", ["native", "hf"])

@@ -58,7 +58,7 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_adapter(keys, tmp_pat
             time.sleep(rng.uniform(0, 3 * step_seconds))
         assert process.exitcode == -signal.SIGKILL, log.read_text()
         assert "damaged" not in log.read_text()
-        landed.append((max(Checkpoints(run).by_step(), default=0), Checkpoints(run).partial.exists()))
+        landed.append((max(Checkpoints(run).by_step(), default=0), any(run.glob(".checkpoint-*.partial"))))
     print(f"{KILLS} kills, up to step {landed[-1][0]}; {sum(inside for _, inside in landed)} left a partial checkpoint")
     assert sorted(steps := [step for step, _ in landed]) == steps
     assert steps[-1] > 0

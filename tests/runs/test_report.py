@@ -107,6 +107,13 @@ def test_runs_are_overlaid_and_a_crashed_one_has_no_verdict(show, tmp_path):
     assert page.locator("figure").first.locator("polyline").count() == 2
 
 
+def test_a_damaged_evaluation_costs_only_the_verdict(show, tmp_path):
+    (write_run(tmp_path / "run") / "eval_before.json").write_text("{")
+    assert (
+        show(tmp_path / "run").locator(".verdict").inner_text().startswith("No verdict: eval_before.json is not JSON")
+    )
+
+
 def test_a_long_run_with_long_texts_has_a_small_report(tmp_path):
     run = write_run(tmp_path / "run", steps=200, problems=400, text="<&é> " * 400)
     shutil.copy(write_run(tmp_path / "long", steps=10_000, text="") / "metrics.jsonl", run)

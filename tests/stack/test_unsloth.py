@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,3 +123,9 @@ def test_on_two_ranks_from_an_adapter_unsloths_gpu_trainer_learns_what_trl_does(
         for side in ("transformers", "unsloth")
     )
     assert (ours - theirs).norm() < 1e-3 * ours.norm()
+
+
+def test_unsloths_generate_still_leaves_training_mode():
+    """When this fails, remove `back_to_training` from grpokit/upstream.py."""
+    source = Path(find_spec("unsloth").origin).parent / "models/llama.py"
+    assert "FastLlamaModel.for_inference(self)" in source.read_text()

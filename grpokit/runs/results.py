@@ -1,0 +1,56 @@
+"""What a run folder says about its model: its held-out scores, its verdict, and how it was prompted."""
+
+from dataclasses import dataclass, field
+from itertools import islice, takewhile
+from typing import Any
+
+from grpokit.config.keys import SharedConfig
+from grpokit.data.prompts import Messages, preamble
+from grpokit.errors import InputError
+from grpokit.evaluation.comparison import compare
+from grpokit.evaluation.file import Scores, read_scores
+from grpokit.runs.folder import RunFolder, parse_line
+
+
+@dataclass
+class Results:
+    scores: dict[str, Scores] = field(default_factory=dict)  # "before" and "after", as far as they can be read
+    comparison: dict[str, Any] | None = None
+    sentence: str = "No verdict: this run has no held-out problems, so it cannot show what the model learnt."
+
+
+def read_results(folder: RunFolder) -> Results:
+    """A damaged file costs the verdict, and nothing else."""
+    results = Results()
+    try:
+        for when in ("before", "after"):
+            if (file := folder.path / f"eval_{when}.json").is_file():
+                results.scores[when] = read_scores(file)
+        if len(results.scores) == 2:
+            results.comparison = compare(*results.scores.values())
+            results.sentence = results.comparison["sentence"]
+        elif "after" in results.scores:
+            results.sentence = "No verdict: eval_before.json is missing."
+        elif results.scores or folder.record()["state"] != "finished":
+            results.sentence = "No verdict: this run has not finished."
+    except InputError as error:
+        results.sentence = f"No verdict: {str(error).replace(f'{folder.path}/', '')}"
+    return results
+
+
+def first_samples(folder: RunFolder) -> list[dict[str, Any]]:
+    """One sample for each of the run's first prompts."""
+    if not (file := folder.path / "samples.jsonl").is_file():
+        return []
+    with file.open("rb") as log:
+        return list({str(row["prompt"]): row for row in filter(None, map(parse_line, islice(log, 2000)))}.values())
+
+
+def trained_preamble(folder: RunFolder, config: SharedConfig) -> Messages | None:
+    """The turns that came before every question, or None for plain text. Ready prompts never had the config's."""
+    prompts = [sample["prompt"] for sample in first_samples(folder)]
+    if any(isinstance(prompt, str) for prompt in prompts):
+        return None
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    shared = [turns[0] for turns in takewhile(lambda turns: all(turn == turns[0] for turn in turns), columns)]
+    return shared if prompts else preamble(config)
