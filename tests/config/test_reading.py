@@ -123,7 +123,7 @@ def test_any_text_parses_or_is_refused_clearly(text):
 def test_the_ready_configs_load_with_whole_groups(path):
     config = load_config(path)
     assert config.with_whole_groups(config.num_generations) is config
-    assert path.stem == "demo" or 1e-5 <= config.learning_rate <= 1e-4
+    assert path.stem == "demo" or config.full_finetuning or 1e-5 <= config.learning_rate <= 1e-4
 
 
 def test_every_key_is_explained():

@@ -61,7 +61,7 @@ def test_an_export_that_differs_says_so(train, capsys, overrides, flags, cause):
 def test_a_fully_trained_checkpoint_exports_without_the_runs_scores(train, capsys):
     run = train(full_finetuning=True, eval_fraction=0.02)
     main(["export", str(run / "checkpoint-2"), "--out", str(run.parent / "out")])
-    assert "differ by at most 0." in capsys.readouterr().out
+    assert "difference is 0.0% of the size of what training changed" in capsys.readouterr().out
     assert "no held-out score" in (run.parent / "out/README.md").read_text()
 
 

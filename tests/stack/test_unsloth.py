@@ -125,7 +125,8 @@ def test_on_two_ranks_from_an_adapter_unsloths_gpu_trainer_learns_what_trl_does(
     assert (ours - theirs).norm() < 1e-3 * ours.norm()
 
 
-def test_unsloths_generate_still_leaves_training_mode():
-    """When this fails, remove `back_to_training` from grpokit/upstream.py."""
-    source = Path(find_spec("unsloth").origin).parent / "models/llama.py"
-    assert "FastLlamaModel.for_inference(self)" in source.read_text()
+def test_unsloth_still_needs_our_workarounds():
+    """When this fails, look at `back_to_training` and `average_gradients` in grpokit/upstream.py."""
+    models = Path(find_spec("unsloth").origin).parent / "models"
+    assert "FastLlamaModel.for_inference(self)" in (models / "llama.py").read_text()
+    assert "def _wrap_grpo_ddp_gradient_sync(" in (models / "rl.py").read_text()
