@@ -119,5 +119,5 @@ def explain(comparison: dict[str, Any]) -> list[str]:
         )
     split = "Of {n:,} problems, {newly_right:,} are newly right, {newly_formatted:,} were right and are now formatted, "
     split += "and {newly_wrong:,} are newly wrong."
-    power = f"So many problems can show a difference of about {100 * comparison['detectable_difference']:.0f} points."
+    power = f"This many problems can show a difference of about {100 * comparison['detectable_difference']:.0f} points."
     return [*lines, split.format(**comparison), power, *([OPTIMISTIC] if comparison["optimistic"] else [])]

@@ -89,7 +89,6 @@ def test_a_run_stops_on_one_ranks_signal_resumes_and_saves_an_adapter_for_plain_
         reward_funcs=[f"{TOYS}:signals_itself"],
         reward_options=options,
         num_generations=16,  # one group across both ranks
-        num_iterations=3,  # so that the checkpoint holds a rollout
         max_steps=4,
         eval_fraction=0.035,
         eval_steps=3,
@@ -105,11 +104,18 @@ def test_a_run_stops_on_one_ranks_signal_resumes_and_saves_an_adapter_for_plain_
     processes.finished(processes.train, config | {"output_dir": tmp_path / "unbroken"}, log=log, ranks=2)
     assert_same_weights(run, tmp_path / "unbroken")
     completions = [sample["completion"] for sample in read_lines(run / "samples.jsonl")]
-    assert len(completions) == 2 * 16
+    assert len(completions) == 4 * 16
     assert completions[:8] != completions[8:16]
     assert json.loads((run / "eval_after.json").read_text())["n"] == 7
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(config["model_name"]), run / "adapter")
     assert all(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name)
+
+
+def test_each_rank_gets_its_buffered_rollout_back(keys, tmp_path):
+    config = keys(num_iterations=2, lr_scheduler_type="constant")
+    for overrides in ({"max_steps": 1}, {}, {"output_dir": tmp_path / "unbroken"}):
+        processes.finished(processes.train, config | overrides, log=tmp_path / "log", ranks=2)
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
 
 
 def test_one_ranks_failing_reward_stops_both_and_another_number_of_ranks_is_refused(keys, train, refusal, tmp_path):

@@ -1,5 +1,6 @@
 """A run that is killed, signalled or starved, in real processes."""
 
+import itertools
 import json
 import math
 import os
@@ -23,10 +24,11 @@ TOYS = ROOT / "tests/toy_rewards.py"
 KILLS = int(os.environ.get("KILLS", "6"))  # `make test-kills` asks for 50
 
 
-def train_with_a_slow_disk(keys):
-    """So that many kills land inside a checkpoint."""
-    flush = os.fsync
+def train_with_a_slow_disk(keys, checkpoints):
+    """So that many kills land inside a checkpoint. It waits for its kill after so many, and so cannot finish early."""
+    flush, start, count = os.fsync, Checkpoints.start, itertools.count()
     os.fsync = lambda descriptor: (flush(descriptor), time.sleep(0.01))
+    Checkpoints.start = lambda *arguments: signal.pause() if next(count) == checkpoints else start(*arguments)
     processes.train(keys)
 
 
@@ -47,13 +49,13 @@ def test_a_run_killed_at_random_moments_ends_with_the_same_adapter(keys, tmp_pat
         save_total_limit=1,
     )
     log, run, rng = tmp_path / "log", tmp_path / "run", random.Random(0)
-    started = time.perf_counter()
-    processes.finished(train_with_a_slow_disk, config | {"output_dir": tmp_path / "unbroken"}, log=log)
-    step_seconds = (time.perf_counter() - started) / config["max_steps"]
-    landed = []
-    for _ in range(KILLS):
-        with processes.started(train_with_a_slow_disk, config, log=log) as (process,):
-            while process.is_alive() and "Training on" not in log.read_text():
+    processes.finished(train_with_a_slow_disk, config | {"output_dir": tmp_path / "unbroken"}, None, log=log)
+    began, ended = ((tmp_path / "unbroken" / name).stat().st_mtime for name in ("config.yaml", "run.json"))
+    step_seconds, landed = (ended - began) / config["max_steps"], []
+    for kill in range(KILLS):
+        with processes.started(train_with_a_slow_disk, config, 3, log=log) as (process,):
+            # From the start, where the folder is opened and rewound, or from a logged step.
+            while process.is_alive() and ("Training on", " left ")[kill % 2] not in log.read_text():
                 time.sleep(0.005)
             time.sleep(rng.uniform(0, 3 * step_seconds))
         assert process.exitcode == -signal.SIGKILL, log.read_text()
