@@ -83,20 +83,23 @@ def fastest_mode(peer: str, options: dict[str, Any]) -> str:
 
 
 def llama_cpp_line(options: dict[str, Any], ours: dict[str, Any]) -> str:
-    """It decodes as many tokens in as many rows, each group sharing its prompt, and does not sample."""
+    """It decodes as many tokens in as many rows, each group sharing its prompt, and does not sample.
+
+    In float32, because conda-forge's build is five times slower in float16.
+    """
     if not (program := shutil.which("llama-batched-bench")):
         return "llama.cpp is left out: conda install -c conda-forge llama.cpp"
     rows = PROMPTS * GROUP
     length = round(fmean(ours["tokens"]) / rows)
     with tempfile.TemporaryDirectory() as folder:
         model, tokenizer = (cls.from_pretrained(options["model"]) for cls in (AutoModelForCausalLM, AutoTokenizer))
-        write_gguf(model, tokenizer, (tokenizer.eos_token_id,), file := Path(folder, "model.gguf"), torch.float16)
+        write_gguf(model, tokenizer, (tokenizer.eos_token_id,), file := Path(folder, "model.gguf"), torch.float32)
         sizes = f"-npp {ours['prompt_length']} -ntg {length} -npl {rows} -c {rows * (ours['prompt_length'] + length)}"
         flags = f"{sizes} -pps -kvu -t {torch.get_num_threads()} --output-format jsonl".split()
         output = subprocess.run([program, "-m", file, *flags], capture_output=True, text=True, check=True).stdout
     timing = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     theirs, own = (PROMPTS * timing["t_pp"] + timing["t_tg"]) / (rows * length), per_token(ours, "rollout")
-    return f"Rollouts alone: llama.cpp in float16 {1000 * theirs:.1f} ms a token, grpokit {1000 * own:.1f}."
+    return f"Rollouts alone: llama.cpp in float32 {1000 * theirs:.1f} ms a token, grpokit {1000 * own:.1f}."
 
 
 def main() -> None:
