@@ -77,7 +77,7 @@ def _verdict(strict: Change, lenient: Change, layout: Change, reformatted: int, 
     if not lenient.rose and (2 * reformatted >= strict.gained - strict.lost if strict.rose else layout.rose):
         return "format_only", (
             f"Only the format improved: its rate went {layout} and accuracy {strict}, "
-            f"but with tags ignored accuracy went {lenient}, which may be chance."
+            f"but with tags ignored accuracy went {lenient}, which is no clear gain."
         )
     if strict.rose or lenient.rose:
         limit = "only one of the two rose beyond chance, and a verdict of better needs both"

@@ -42,9 +42,8 @@ def _problems(config: SharedConfig, run: RunFolder) -> list[Problem]:
 def _tokenizer(codec: PromptCodec, turns: Messages, config: SharedConfig) -> Any:
     tokenizer, asked = copy.deepcopy(codec.tokenizer), [{"role": "user", "content": "?"}]
     tokenizer.chat_template = chat_template(codec, turns, config)
-    if not tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True).endswith(
-        codec.render(turns + asked)
-    ):
+    rendered = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+    if not rendered.endswith(codec.render(turns + asked)):
         warn("The export's chat template does not rebuild the training prompt. Pass the turns in README.md yourself.")
     return tokenizer
 
@@ -59,21 +58,24 @@ def _cause(config: SharedConfig, options: Any) -> str:
 
 def _sample_gguf(file: Path, reference: Reference, codec: PromptCodec, config: SharedConfig) -> list[str]:
     """From the prompts' text, so that llama.cpp's tokenizer is checked too."""
-    settings: dict[str, Any] = {
-        "n_predict": config.max_completion_length,
-        "temperature": 0,
-        "repeat_penalty": 1,
-        "return_tokens": True,
-    }
-    settings |= {"logit_bias": [[token, False] for token in config.suppress_tokens]}
-    texts = []
+    greedy = {"n_predict": config.max_completion_length, "temperature": 0, "repeat_penalty": 1}
+    suppressed, texts = [[token, False] for token in config.suppress_tokens], []
     with llama_cpp.serving(file, max(map(len, reference.prompt_ids)) + config.max_completion_length + 16) as post:
         for ids in reference.prompt_ids:
-            prompt = post("/tokenize", content=codec.tokenizer.decode(ids, clean_up_tokenization_spaces=False))[
-                "tokens"
-            ]
-            texts.append(codec.decode(ids, post("/completion", prompt=prompt, **settings)["tokens"]))
+            text = codec.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+            prompt = post("/tokenize", content=text)["tokens"]
+            reply = post("/completion", prompt=prompt, logit_bias=suppressed, return_tokens=True, **greedy)
+            texts.append(codec.decode(ids, reply["tokens"]))
     return texts
+
+
+def _write_quantised(model: Any, tokenizer: Any, end_tokens: tuple[int, ...], folder: Path, kind: str) -> Path:
+    file = folder / f"model-{kind}.gguf"
+    write_gguf(model, tokenizer, end_tokens, file, torch.float32 if kind == "f32" else torch.float16)
+    if kind.startswith("q"):
+        llama_cpp.quantise(whole := file.rename(folder / "whole.gguf"), file, kind)
+        whole.unlink()
+    return file
 
 
 def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, options: Any) -> None:
@@ -102,12 +104,8 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
     with explained_writing(out), TemporaryDirectory(prefix=".partial-", dir=out) as temporary:
         folder = Path(temporary)
         if is_gguf:
-            file = folder / f"model-{options.quantization}.gguf"
-            write_gguf(model, tokenizer, end_tokens, file, torch.float32 if "f32" in file.name else torch.float16)
+            file = _write_quantised(model, tokenizer, end_tokens, folder, options.quantization)
             del model
-            if options.quantization.startswith("q"):
-                llama_cpp.quantise(whole := file.rename(folder / "whole.gguf"), file, options.quantization)
-                whole.unlink()
             (folder / "Modelfile").write_text(modelfile(file.name, turns, config, codec, end_tokens), encoding="utf-8")
             agreement, is_close = compare_texts(reference, _sample_gguf(file, reference, codec, config), config)
         else:
@@ -116,9 +114,8 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
             del model
             agreement, is_close = compare_logits(reference, load_whole(str(folder), config))
         is_final = not Path(weights).resolve().name.startswith("checkpoint-")
-        (folder / "README.md").write_text(
-            model_card(run_config, turns, read_results(run) if is_final else None, agreement), encoding="utf-8"
-        )
+        card = model_card(run_config, turns, read_results(run) if is_final else None, agreement)
+        (folder / "README.md").write_text(card, encoding="utf-8")
         for path in folder.iterdir():
             path.replace(out / path.name)
 

@@ -29,9 +29,9 @@ def _first(values: list[float]) -> float:
 
 
 def _rise(values: list[float]) -> tuple[float, float]:
-    """From the start of the run to its latest steps, and the standard error of that."""
-    size = min(50, len(values) // 2)
-    if size < 8:
+    """From the first third of the run to the latest, and the standard error of that."""
+    size = min(50, len(values) // 3)
+    if size < 5:
         return math.nan, math.nan
     parts = [(fmean(part), part) for part in (values[:size], values[-size:])]
     squares = sum((value - mean) ** 2 for mean, part in parts for value in part)

@@ -54,3 +54,12 @@ def test_each_alarm_sounds_once_with_its_cure(name, cure, spoil):
     alarms = Alarms()
     (alarm,) = [alarm for row in healthy() for alarm in alarms.update(row | spoil(row["step"]))]
     assert (alarm.name, cure in alarm.message) == (name, True)
+
+
+def test_a_reward_that_rises_early_and_then_levels_off_sounds_too():
+    """The shape of the GSM8K trial."""
+    rewards = [0.96, 1.15, 1.11, 1.12, 1.63, 1.68, 1.71, 1.88, *[1.78, 1.76, 1.8, 1.55] * 3]
+    rows = [
+        {"step": n + 1, "reward": reward, "lenient_accuracy": 0.06 * (n % 5 == 1)} for n, reward in enumerate(rewards)
+    ]
+    assert list(Alarms(rows).raised) == ["reward_without_accuracy"]
