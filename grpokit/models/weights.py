@@ -77,7 +77,8 @@ def write_weights(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
     if hasattr(model, "peft_config"):  # not the frozen copy that serves as the KL reference
         model.save_pretrained(folder, state_dict=weights, selected_adapters=["default"], save_embedding_layers=False)
     else:
-        buffers = {name: value for name, value in model.state_dict().items() if name in dict(model.named_buffers())}
+        names = dict(model.named_buffers())
+        buffers = {name: value for name, value in model.state_dict().items() if name in names}
         model.save_pretrained(folder, state_dict=weights | buffers, save_original_format=False)
 
 

@@ -74,8 +74,7 @@ def claim(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -> boo
     check_writable("save_path", Path(config.save_path))
     if config.overwrite:
         for key, source in (("init_adapter", config.init_adapter), ("model_name", config.model_name)):
-            doomed = [folder.path, *folder.own_paths()]
-            if source and any(Path(source).resolve() == path.resolve() for path in doomed):
+            if source and _is_cleared(Path(source).resolve(), folder):
                 raise InputError(
                     f"--overwrite would delete {key}, which lies in {folder.path}. Choose another --output_dir."
                 )
@@ -91,6 +90,10 @@ def claim(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -> boo
         fix = "Pass --overwrite, or choose another --save_path."
         raise InputError(f"{config.save_path} already holds an adapter or a model. {fix}")
     return continues
+
+
+def _is_cleared(path: Path, folder: RunFolder) -> bool:
+    return path == folder.path.resolve() or any(path.is_relative_to(own.resolve()) for own in folder.own_paths())
 
 
 def _is_longer(config: SharedConfig, stored: dict[str, Any], planned_steps: int) -> bool:

@@ -105,6 +105,7 @@ def test_nothing_is_replaced_without_overwrite(train, refusal, tmp_path):
     assert "holds a finished run. Pass --overwrite" in refusal(train, max_steps=3)
     assert "already holds an adapter" in refusal(train, output_dir=tmp_path / "other", save_path=run / "adapter")
     assert "would delete init_adapter" in refusal(train, overwrite=True, init_adapter=str(run))
+    assert "would delete init_adapter" in refusal(train, overwrite=True, init_adapter=str(run / "adapter/inner"))
     train(overwrite=True)
     assert len(read_lines(run / "metrics.jsonl")) == 2
     assert not (run / "checkpoint-3").exists()
