@@ -1,7 +1,7 @@
-"""The settings of the GRPO recipe.
+"""The settings of each recipe. `Config` is GRPO's.
 
 The keys that all recipes share (model, prompts, rollouts, optimiser, schedule, files) come from
-`grpokit.SharedConfig`. `python train_grpo.py --help` lists every key with its default.
+`grpokit.SharedConfig`. `python train_grpo.py --help` lists every key with its default, and so does each other recipe.
 """
 
 import os
@@ -9,14 +9,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from grpokit import List, SharedConfig, read_command_line, read_config
+from grpokit import DataKind, List, SharedConfig, read_command_line, read_config
 
 
-class Config(SharedConfig):
-    recipe: Literal["grpo"] = "grpo"
-    """The recipe that this config is for."""
-
-    # Rewards
+class _RewardKeys(SharedConfig):
     reward_funcs: List[str] = Field(
         [
             "xmlcount_reward_func",
@@ -32,6 +28,20 @@ class Config(SharedConfig):
     """One weight for each reward. Unset: all 1."""
     reward_options: dict[str, dict[str, Any]] = {}
     """A reward's name, and its parameters."""
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
+            raise ValueError(
+                f"reward_weights has {len(self.reward_weights)} values for {len(self.reward_funcs)} rewards. "
+                "Give one for each name in reward_funcs"
+            )
+        return self
+
+
+class Config(_RewardKeys):
+    recipe: Literal["grpo"] = "grpo"
+    """The recipe that this config is for."""
 
     # Advantages
     num_generations: int = Field(8, ge=2)
@@ -74,19 +84,229 @@ class Config(SharedConfig):
         return {"true": "group", "yes": "group", "false": "none", "no": "none"}.get(name, name)
 
     @model_validator(mode="after")
-    def _check_grpo(self) -> Self:
-        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward_funcs):
-            raise ValueError(
-                f"reward_weights has {len(self.reward_weights)} values for {len(self.reward_funcs)} rewards. "
-                "Give one for each name in reward_funcs"
-            )
+    def _upper_clip(self) -> Self:
         if self.epsilon_high is None:
             self.epsilon_high = 5.0 if self.loss_type == "cispo" else self.epsilon
         return self
 
 
-def load_config(path: str | os.PathLike[str] | None = None, **overrides: Any) -> Config:
-    """Read a YAML file, with overrides on top. With no arguments, read the command line."""
+class _RoundKeys(_RewardKeys):
+    """For the recipes that sample a round of completions, and then take some steps on it."""
+
+    reward_funcs: List[str] = ["correctness_reward_func"]
+    """Names of functions in rewards/, or path/to/file.py:function. With a reward model, the default is none."""
+    reward_model_name: str | None = None
+    """A sequence classifier with one output, whose score is added to the reward."""
+    num_generations: int = Field(8, ge=1)
+    """Completions per prompt."""
+    steps_per_round: int = Field(1, ge=1)
+    """A round samples for this many steps at once, and is split between them."""
+    num_iterations: int = Field(1, ge=1)
+    """Passes over each round."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reward_model_alone(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return {"reward_funcs": []} | values if values.get("reward_model_name") else values
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        if self.samples_in_training and not (self.reward_funcs or self.reward_model_name):
+            raise ValueError("nothing gives a reward. Set reward_funcs or reward_model_name")
+        return self
+
+    @property
+    def data_kind(self) -> DataKind:
+        return "problems" if self.reward_funcs else "prompts"
+
+
+class _ExampleKeys(SharedConfig):
+    """For the recipes that read whole conversations."""
+
+    max_seq_length: int | None = Field(4096, ge=2)
+    """Longer conversations are left out, with a warning."""
+    packing: bool = True
+    """Run a batch as one row, with no padding and shared prefixes once. Examples never see each other."""
+    eval_measure: Literal["auto", "perplexity"] = "auto"
+    """auto: accuracy where every held-out row has a gold answer, and else the perplexity of the replies."""
+
+
+class SftConfig(_ExampleKeys):
+    recipe: Literal["sft"] = "sft"
+    """The recipe that this config is for."""
+    learning_rate: float = Field(2e-4, gt=0)
+    """The peak rate. Full fine-tuning wants a tenth of this."""
+    assistant_only_loss: bool = True
+    """Learn the replies only. false: every token."""
+    token_weights: dict[str, float] = {}
+    """A text, and the weight of its tokens in the loss wherever it appears. Other tokens weigh 1."""
+    vision: bool = False
+    """The model takes images, and rows may name some under `images`."""
+    freeze_vision: bool = True
+    """With vision: leave the image encoder as it is."""
+    freeze_language: bool = False
+    """With vision: leave the language model as it is. What joins the two is always trained."""
+
+    @model_validator(mode="after")
+    def _check_sft(self) -> Self:
+        if "" in self.token_weights or any(weight < 0 for weight in self.token_weights.values()):
+            raise ValueError("token_weights has an empty text or a negative weight. Remove it")
+        if not self.vision and (self.freeze_language or not self.freeze_vision):
+            raise ValueError("freeze_vision and freeze_language are for a model that takes images. Set vision: true")
+        if self.vision and self.sharding != "ddp":
+            raise ValueError("vision cannot be sharded, because not every pass runs the encoder. Set sharding: ddp")
+        return self
+
+    @property
+    def data_kind(self) -> DataKind:
+        return "conversations"
+
+
+class RejectionConfig(_RoundKeys):
+    recipe: Literal["rejection"] = "rejection"
+    """The recipe that this config is for."""
+    learning_rate: float = Field(1e-4, gt=0)
+    """The peak rate."""
+    min_reward: float = 2.0
+    """A completion is accepted from this reward on. correctness_reward_func pays 2."""
+    max_kept_per_prompt: int = Field(2, ge=1)
+    """Of the accepted completions that differ, keep this many, so that easy problems do not drown hard ones."""
+
+
+class DpoConfig(_RoundKeys):
+    recipe: Literal["dpo"] = "dpo"
+    """The recipe that this config is for."""
+    max_seq_length: int | None = Field(4096, ge=2)
+    """Pairs in which a prompt and a reply are longer are left out, with a warning."""
+    pair_source: Literal["file", "rollouts"] = "file"
+    """file: rows with `chosen` and `rejected`. rollouts: each problem's best and worst completion."""
+    num_generations: int = Field(8, ge=2)
+    """With rollouts: completions per prompt, to choose a pair from."""
+    loss_type: Literal["sigmoid", "ipo"] = "sigmoid"
+    """sigmoid is DPO's own loss."""
+    beta: float = Field(0.1, gt=0)
+    """Higher keeps the model nearer to the one that the run started from."""
+    label_smoothing: float = Field(0.0, ge=0, lt=0.5)
+    """The chance that a pair is labelled the wrong way round (conservative DPO)."""
+    nll_weight: float = Field(0.0, ge=0)
+    """The weight of an added term: the chosen replies' negative log-likelihood for each token."""
+
+    @model_validator(mode="after")
+    def _check_dpo(self) -> Self:
+        if self.label_smoothing and self.loss_type == "ipo":
+            raise ValueError("label_smoothing is for loss_type: sigmoid, and would do nothing for ipo. Remove it")
+        if self.reward_model_name and self.pair_source == "file":
+            raise ValueError("reward_model_name scores rollouts. Set pair_source: rollouts")
+        return self
+
+    @property
+    def data_kind(self) -> DataKind:
+        return "pairs" if self.pair_source == "file" else super().data_kind
+
+
+class PpoConfig(_RoundKeys):
+    recipe: Literal["ppo"] = "ppo"
+    """The recipe that this config is for."""
+    num_generations: int = Field(1, ge=1)
+    """Completions per prompt. More share their prompt's work."""
+
+    # Rewards
+    normalize_rewards: bool = False
+    """Shift and scale each round's rewards to mean 0 and spread 1."""
+    missing_eos_penalty: float = Field(0.0, ge=0)
+    """Taken from the reward of a completion that was cut off."""
+    kl_coef: float = Field(0.05, ge=0)
+    """The weight of the KL penalty against the policy that the run started from."""
+    kl_estimator: Literal["k1", "k3"] = "k1"
+    """k1 is the log-ratio. k3 has less variance, and is never negative."""
+
+    # Advantages
+    gamma: float = Field(1.0, gt=0, le=1)
+    """The discount for each token."""
+    lam: float = Field(0.95, ge=0, le=1)
+    """GAE's lambda: 0 trusts the value head, and 1 only the rewards."""
+    whiten_advantages: bool = True
+    """Shift and scale each round's advantages to mean 0 and spread 1."""
+
+    # Loss
+    cliprange: float = Field(0.2, gt=0)
+    """The probability ratio is clipped this far from 1."""
+    cliprange_value: float = Field(0.2, gt=0)
+    """A value is clipped this far from what it was at the rollout."""
+    vf_coef: float = Field(0.1, gt=0)
+    """The weight of the value loss."""
+    value_learning_rate: float = Field(3e-4, gt=0)
+    """The value head's own rate. It is constant, so that the head learns during the warm-up."""
+
+
+class DistillConfig(_ExampleKeys):
+    recipe: Literal["distill"] = "distill"
+    """The recipe that this config is for."""
+    teacher_model_name: str = Field(min_length=1)
+    """A hub name, a local folder or a finished run. It needs the student's vocabulary."""
+    learning_rate: float = Field(1e-4, gt=0)
+    """The peak rate."""
+    divergence: Literal["forward_kl", "reverse_kl", "jsd"] = "forward_kl"
+    """forward_kl covers all that the teacher might say; reverse_kl seeks what it most likes; jsd lies between."""
+    distill_temperature: float = Field(1.0, gt=0)
+    """Both models' logits are divided by this. `temperature` is for sampling."""
+    ce_weight: float = Field(0.0, ge=0, le=1)
+    """The share of the loss that is cross-entropy on the data's replies. The rest is the divergence."""
+    on_policy_share: float = Field(0.0, ge=0, le=1)
+    """The share of the rows whose last reply the student writes itself. At 1, rows need no reply."""
+
+    @model_validator(mode="after")
+    def _check_distill(self) -> Self:
+        if self.ce_weight and self.on_policy_share == 1:
+            raise ValueError("ce_weight needs the data's replies, and on_policy_share: 1 uses none. Lower one")
+        return self
+
+    @property
+    def data_kind(self) -> DataKind:
+        return "prompts" if self.on_policy_share == 1 else "conversations"
+
+    @property
+    def samples_in_training(self) -> bool:
+        return self.on_policy_share > 0
+
+
+class PretrainConfig(SharedConfig):
+    recipe: Literal["pretrain"] = "pretrain"
+    """The recipe that this config is for."""
+    from_scratch: bool = False
+    """Take only model_name's config and tokenizer, and start from random weights."""
+    model_options: dict[str, Any] = {}
+    """With from_scratch: changes to that config, such as {num_hidden_layers: 4}."""
+    full_finetuning: bool = True
+    """Train all the weights. false: a LoRA adapter."""
+    max_seq_length: int | None = Field(1024, ge=2)
+    """Longer documents are split. A step holds as many tokens as its batch of sequences this long."""
+    max_completion_length: int = Field(64, ge=1)
+    """How far grpokit chat continues a text."""
+    max_steps: int = Field(1000, ge=1)
+    """Optimiser steps. The text is streamed, and read again if it ends before them."""
+    text_column: List[str] = Field(["text"], min_length=1)
+    """The column that holds a document, or several to join."""
+    max_eval_documents: int = Field(256, ge=1)
+    """Perplexity is measured on this many held-out documents, at most."""
+
+    @model_validator(mode="after")
+    def _check_pretrain(self) -> Self:
+        if self.from_scratch and not self.full_finetuning:
+            raise ValueError("from_scratch has no weights to put an adapter on. Set full_finetuning: true")
+        if self.model_options and not self.from_scratch:
+            raise ValueError("model_options would not fit the trained weights. Set from_scratch: true")
+        if self.num_train_epochs != 1:
+            raise ValueError("num_train_epochs cannot count text that is streamed. Set max_steps instead")
+        return self
+
+    @property
+    def data_kind(self) -> DataKind:
+        return "text"
+
+
+def load_config(path: str | os.PathLike[str] | None = None, **overrides: Any) -> Any:
+    """Read a YAML file, with overrides on top, as its recipe's class. With no arguments, read the command line."""
     if path is None and not overrides:
         return read_command_line(Config)
     return read_config(Config, path, overrides)

@@ -44,7 +44,7 @@ def make_trainer(name: str, seed: int, folder: str) -> tuple[Any, Any]:
 def train_to_target(name: str, seed: int, target: float, scratch: Path) -> dict[str, list[float]]:
     from transformers import TrainerCallback
 
-    from grpokit.data.problems import read_held_out
+    from grpokit.data.splits import read_held_out
     from grpokit.evaluation.scores import evaluate
     from grpokit.models.plan import make_plan
     from grpokit.rollout.sampler import make_sampler

@@ -10,45 +10,62 @@ if TYPE_CHECKING:
     from grpokit.answers.format import AnswerFormat, completion_text
     from grpokit.answers.judge import is_correct
     from grpokit.checks.preflight import preflight
-    from grpokit.config.keys import List, SharedConfig
+    from grpokit.config.keys import DataKind, List, SharedConfig
     from grpokit.config.reading import read_command_line, read_config
     from grpokit.data.dataset import load_dataset, split_dataset
     from grpokit.errors import InputError, RunError, exit_on_error
     from grpokit.models.backends import load_model
     from grpokit.models.libraries import set_up
     from grpokit.models.weights import save_adapter
+    from grpokit.recipe import Recipe
     from grpokit.runs.run import Run
-    from grpokit.training.arguments import grpo_arguments
+    from grpokit.training.arguments import dpo_arguments, grpo_arguments, sft_arguments
+    from grpokit.training.distill import DistillTrainer
+    from grpokit.training.dpo import PreferenceTrainer
     from grpokit.training.grpo import GroupTrainer
+    from grpokit.training.ppo import PpoTrainer
     from grpokit.training.rewards import FromRewards, load_rewards
+    from grpokit.training.sft import SupervisedTrainer
 
 _HOMES = {
     "answers.format": ("AnswerFormat", "completion_text"),
     "answers.judge": ("is_correct",),
     "checks.preflight": ("preflight",),
-    "config.keys": ("List", "SharedConfig"),
+    "config.keys": ("DataKind", "List", "SharedConfig"),
     "config.reading": ("read_command_line", "read_config"),
     "data.dataset": ("load_dataset", "split_dataset"),
     "errors": ("InputError", "RunError", "exit_on_error"),
     "models.backends": ("load_model",),
     "models.libraries": ("set_up",),
     "models.weights": ("save_adapter",),
+    "recipe": ("Recipe",),
     "runs.run": ("Run",),
-    "training.arguments": ("grpo_arguments",),
+    "training.arguments": ("dpo_arguments", "grpo_arguments", "sft_arguments"),
+    "training.distill": ("DistillTrainer",),
+    "training.dpo": ("PreferenceTrainer",),
     "training.grpo": ("GroupTrainer",),
+    "training.ppo": ("PpoTrainer",),
     "training.rewards": ("FromRewards", "load_rewards"),
+    "training.sft": ("SupervisedTrainer",),
 }
 
 __all__ = [
     "AnswerFormat",
+    "DataKind",
+    "DistillTrainer",
     "FromRewards",
     "GroupTrainer",
     "InputError",
     "List",
+    "PpoTrainer",
+    "PreferenceTrainer",
+    "Recipe",
     "Run",
     "RunError",
     "SharedConfig",
+    "SupervisedTrainer",
     "completion_text",
+    "dpo_arguments",
     "exit_on_error",
     "grpo_arguments",
     "is_correct",
@@ -60,6 +77,7 @@ __all__ = [
     "read_config",
     "save_adapter",
     "set_up",
+    "sft_arguments",
     "split_dataset",
 ]
 

@@ -1,12 +1,14 @@
 """Write files so that a crash or a full disk leaves the old ones whole."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from grpokit.errors import InputError, RunError, first_line
 
@@ -54,6 +56,10 @@ def write_text(path: Path, text: str) -> None:
             partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, ensure_ascii=False, default=str) + "\n")
 
 
 def digest(path: Path) -> str:

@@ -14,6 +14,7 @@ from grpokit.console import warn
 from grpokit.errors import InputError, first_line
 
 _CHUNK = 1 << 20
+_SNIFFED = 16 << 20  # of a file with no limit on its size
 _BOMS = [  # UTF-32 first: its mark starts with UTF-16's
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -58,19 +59,19 @@ def _legacy_encoding(path: Path, sample: bytes, line: int) -> str:
     return encoding
 
 
-def _find_encoding(path: Path, max_bytes: int) -> str:
+def _find_encoding(path: Path, max_bytes: int | None) -> str:
     """Read the file once in pieces, which also finds one that is too large before it fills memory."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     size, lines = 0, 1
     encoding = None
     with _open_bytes(path) as file:
-        while chunk := file.read(_CHUNK):
+        while (max_bytes or size < _SNIFFED) and (chunk := file.read(_CHUNK)):
             if size == 0:
                 encoding = _wide_encoding(chunk[:4096])
                 if encoding is None and b"\0" in chunk[:4096]:
                     raise InputError(f"{path} is not a text file. Export it as JSON Lines or CSV, in UTF-8.")
             size += len(chunk)
-            if max(size, path.stat().st_size) > max_bytes:
+            if max_bytes and max(size, path.stat().st_size) > max_bytes:
                 raise InputError(f"{path} is larger than the limit of {max_bytes >> 10:,} KiB. Use a smaller file.")
             if encoding is None:
                 try:
@@ -82,7 +83,7 @@ def _find_encoding(path: Path, max_bytes: int) -> str:
 
 
 @contextmanager
-def open_text(path: Path, max_bytes: int) -> Iterator[IO[str]]:
+def open_text(path: Path, max_bytes: int | None) -> Iterator[IO[str]]:
     """Open for reading, with every kind of line end turned into a newline."""
     try:
         encoding = _find_encoding(path, max_bytes)

@@ -1,11 +1,13 @@
 """Workarounds for upstream libraries. Most have a test in tests/test_upstream.py that fails once it is needless."""
 
+import importlib.util
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -44,12 +46,40 @@ def supply_logprob_function(device: torch.device) -> None:
 
 
 @contextmanager
-def adapter_precision_kept(model: Any) -> Iterator[None]:
-    """TRL 1.15.0 casts the adapter of a quantised model to bfloat16, in which small updates round to nothing."""
+def adapter_kept_as_it_is(model: Any) -> Iterator[None]:
+    """Around the start of a trainer of TRL 1.15.0's, which may copy the adapter, as the reference for KL.
+
+    It casts the adapter of a quantised model to bfloat16, in which small updates round to nothing.
+    And PEFT 0.22's AdaLoRA refuses that copy unless one of the two is marked as frozen.
+    """
     saved = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
+    adalora = [each for each in getattr(model, "peft_config", {}).values() if hasattr(each, "init_r")]
+    for each in adalora:
+        each.inference_mode = True
     yield
+    for each in adalora:
+        each.inference_mode = False
     for parameter, data in saved:
-        parameter.data = data.to(parameter.device)
+        parameter.data, parameter.requires_grad = data.to(parameter.device), True
+
+
+@contextmanager
+def unsharded_loading() -> Iterator[None]:
+    """transformers 5.17 shards every model that loads while ZeRO-3's arguments exist."""
+    with mock.patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None):
+        yield
+
+
+def stock_trainer(module: str, name: str) -> Any:
+    """TRL's own class. On a GPU, Unsloth 2026.10 puts one in its place whose loss knows no token weights."""
+    cls = getattr(importlib.import_module(f"trl.trainer.{module}"), name)
+    if cls.__module__.startswith("trl."):
+        return cls
+    path = Path(importlib.import_module("trl.trainer").__path__[0], f"{module}.py")
+    spec: Any = importlib.util.spec_from_file_location(f"trl.trainer.stock_{module}", path)
+    sys.modules[spec.name] = fresh = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(fresh)
+    return getattr(fresh, name)
 
 
 @cache
@@ -147,7 +177,7 @@ def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
             adapted[owner].unmerge()
             parameter.data.copy_(original)
             yield f"{owner}.weight", merged
-        elif "lora_" not in name and "original_module" not in name:
+        elif not any(part in name for part in ("lora_", "original_module", "ranknum")):
             yield name.replace(".base_layer", "").replace("modules_to_save.default.", ""), parameter.data
 
 

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 from contextlib import contextmanager
+from importlib import import_module
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -12,6 +13,8 @@ _context.set_forkserver_preload(
         "tests.processes",
         "train_grpo",
         "grpokit.training.grpo",
+        "grpokit.training.dpo",
+        "grpokit.training.ppo",
         "grpokit.runs.run",
         "transformers.models.llama.modeling_llama",
         "deepspeed",
@@ -28,10 +31,10 @@ def _child(function, arguments, environment, log):
 
 
 def train(keys):
-    import train_grpo
     from conf_train import load_config
 
-    train_grpo.main(load_config(**keys))
+    config = load_config(**keys)
+    import_module(f"train_{config.recipe}").main(config)
 
 
 def free_port():

@@ -148,6 +148,17 @@ def _judge(values: dict[str, dict[str, Any]], problems: list[Problem]) -> list[F
     return findings
 
 
+def _judge_threshold(values: dict[str, dict[str, Any]], threshold: float) -> list[Finding]:
+    """Rejection sampling must keep a right answer, and no wrong one."""
+    right, wrong = min(values["right"]["total"]), max(values["wrong"]["total"])
+    if wrong < threshold <= right or wrong >= right:
+        return []
+    effect = "a wrong answer is kept" if wrong >= threshold else "a right answer is not kept"
+    return [
+        Finding("error", f"With min_reward {threshold:g}, {effect}. Set it above {wrong:g}, and at most {right:g}.")
+    ]
+
+
 def audit_rewards(
     config: SharedConfig,
     problems: Sequence[Problem],
@@ -155,6 +166,8 @@ def audit_rewards(
     weights: list[float] | None,
     tokenizer: Any,
 ) -> Audit:
+    if not rewards:
+        return Audit({}, [])
     auditor = _Auditor(config, problems, rewards, weights or [1.0] * len(rewards), tokenizer)
     count = len(auditor.golds)
     try:
@@ -171,6 +184,8 @@ def audit_rewards(
         for index, kind in enumerate(built[0])
     }
     findings = _judge(values, auditor.problems)
+    if config.option("min_reward") is not None and not config.option("reward_model_name"):
+        findings += _judge_threshold(values, config.option("min_reward"))
     if other_layout:
         cure = "Set reasoning_tag and answer_tag to match, or held-out accuracy will look for another layout."
         findings.append(Finding("warning", f"The rewards look for the answer in {other_layout}. {cure}"))

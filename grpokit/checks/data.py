@@ -5,7 +5,8 @@ from typing import Any
 
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
-from grpokit.data.problems import Problem, question_key
+from grpokit.data.problems import Problem
+from grpokit.data.splits import question_key
 from grpokit.data.tokens import PromptCodec
 
 
@@ -38,13 +39,13 @@ def check_splits(train: list[Problem], held_out: list[Problem]) -> tuple[dict[st
 
 
 def check_template(config: SharedConfig, codec: PromptCodec, problem: Problem) -> list[Finding]:
-    if codec.opens_think(problem["prompt"]) and config.reasoning_tag != "think":
+    if problem.get("answer") and codec.opens_think(problem["prompt"]) and config.reasoning_tag != "think":
         cause = f"The chat template opens <think> itself, so no completion can start with <{config.reasoning_tag}>."
         return [Finding("error", f"{cause} Set reasoning_tag: think.")]
     return []
 
 
-def check_lengths(lengths: list[int], limit: int) -> tuple[dict[str, Any], list[Finding]]:
+def check_lengths(lengths: list[int], limit: int, whole: bool = False) -> tuple[dict[str, Any], list[Finding]]:
     too_long = sum(length > limit for length in lengths)
     facts = {
         "shortest": min(lengths),
@@ -53,5 +54,6 @@ def check_lengths(lengths: list[int], limit: int) -> tuple[dict[str, Any], list[
         "limit": limit,
         "too_long": too_long,
     }
-    message = f"{too_long:,} prompts are longer than {limit} tokens and would be left out. Raise max_prompt_length."
+    kind, key = ("conversations", "max_seq_length") if whole else ("prompts", "max_prompt_length")
+    message = f"{too_long:,} {kind} are longer than {limit} tokens and would be left out. Raise {key}."
     return facts, [Finding("error" if too_long > len(lengths) / 2 else "warning", message)] if too_long else []

@@ -10,6 +10,8 @@ from grpokit.console import is_main_rank, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec
+from grpokit.evaluation.held_out import scores_answers
+from grpokit.models.companions import companion_configs
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.claim import claim, locked, run_facts
 from grpokit.runs.folder import RunFolder
@@ -26,10 +28,12 @@ def preflight(
         with locked(folder) if (folder.path / "run.json").exists() else nullcontext():
             claim(folder, config, run_facts([*problems, *held_out], rewards))
     read_model_config(config)
-    tokenizer = read_tokenizer(config)
+    companion_configs(config)
+    scores_answers(held_out, config)
+    codec = PromptCodec(read_tokenizer(config), config)
     for finding in [
         *check_splits(problems, held_out)[1],
-        *check_template(config, PromptCodec(tokenizer, config), problems[0]),
-        *audit_rewards(config, problems, rewards, weights, tokenizer).findings,
+        *check_template(config, codec, problems[0]),
+        *audit_rewards(config, problems, rewards, weights, codec.tokenizer).findings,
     ]:
         warn(finding.message)

@@ -6,29 +6,36 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel
 
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
 from grpokit.models.adapters import lora_options
 from grpokit.models.plan import Plan
+from grpokit.models.source import model_class
 
 GB = 1e9
 LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the CUDA context instead
 KEPT_PER_WIDTH, KEPT_PER_MLP_WIDTH = 15, 5  # roughly what a layer keeps for one token's backward pass
 
 
-def model_size(config: SharedConfig, model_config: Any) -> dict[str, int]:
+def model_size(config: SharedConfig, model_config: Any, companions: list[Any]) -> dict[str, int]:
+    """`companions` are the configs of the frozen models beside it."""
+    trust = {"trust_remote_code": config.trust_remote_code}
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(model_config, trust_remote_code=config.trust_remote_code)
+        model = model_class(config).from_config(model_config, **trust)
+        others = sum(AutoModel.from_config(each, **trust).num_parameters() for each in companions)
+    needs_copy = config.full_finetuning and (config.option("beta") or config.option("kl_coef"))  # as the KL reference
     options = lora_options(model, config)
+    options["r"] *= 2 if config.use_adalora else 1
     adapted = [module for path, module in model.named_modules() if path.endswith(tuple(options["target_modules"]))]
     adapter = sum(options["r"] * sum(module.weight.shape) for module in adapted)
     return {
         "parameters": model.num_parameters(),
         "embedding_parameters": model.num_parameters() - model.num_parameters(exclude_embeddings=True),
         "trainable_parameters": model.num_parameters() if config.full_finetuning else adapter,
+        "companion_parameters": others + (model.num_parameters() if needs_copy else 0),
     }
 
 
@@ -37,8 +44,9 @@ def _peak_memory(
 ) -> float:
     value_bytes = plan.torch_dtype.itemsize
     embeddings = size["embedding_parameters"] * (1 if getattr(shape, "tie_word_embeddings", False) else 2)
-    quantised = size["parameters"] - embeddings if config.load_in_4bit else 0
-    weights = 0 if config.full_finetuning else (size["parameters"] - quantised) * value_bytes + quantised * 0.52
+    quantised = size["parameters"] - embeddings if config.load_in_4bit or config.load_in_8bit else 0
+    weights = (size["parameters"] - quantised) * value_bytes + quantised * (0.52 if config.load_in_4bit else 1)
+    weights = (0 if config.full_finetuning else weights) + size["companion_parameters"] * value_bytes
     # Weights, gradients and Adam's two moments, in float32. Any sharding splits at least the moments.
     moments = 0 if config.offload else 8 / (1 if plan.sharding == "ddp" else world_size())
     adapter = size["trainable_parameters"] * (8 + moments)
@@ -46,8 +54,11 @@ def _peak_memory(
     layers, width, heads = shape.num_hidden_layers, shape.hidden_size, shape.num_attention_heads
     per_layer = KEPT_PER_WIDTH * width + KEPT_PER_MLP_WIDTH * (getattr(shape, "intermediate_size", None) or 4 * width)
     per_token = layers * width + 2 * per_layer if plan.gradient_checkpointing else layers * per_layer
-    sequence = longest_prompt + config.max_completion_length
+    sequence = longest_prompt + (config.max_completion_length if config.samples_in_training else 0)
     tokens = min(max(plan.token_budget, sequence, 2 * longest_prompt), rows * sequence)
+    per_token += (
+        4 * shape.vocab_size if config.option("teacher_model_name") else 0
+    )  # both models' logits, and gradients
     update = tokens * per_token * value_bytes
 
     cached_per_token = 2 * layers * width * getattr(shape, "num_key_value_heads", heads) / heads
@@ -78,7 +89,7 @@ def check_resources(
     checkpoints = -(-batch["steps"] // config.save_steps)
     checkpoints = min(checkpoints, (config.save_total_limit or checkpoints) + 1)
     samples = batch["steps"] * batch["completions_per_step"] * 5 * (longest_prompt + config.max_completion_length)
-    disk = size["trainable_parameters"] * (12 * checkpoints + 4) + samples
+    disk = size["trainable_parameters"] * (12 * checkpoints + 4) + (samples if config.samples_in_training else 0)
     folder = Path(config.output_dir).absolute()
     disk_free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 

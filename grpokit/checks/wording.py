@@ -10,15 +10,17 @@ from grpokit.checks.finding import Finding
 _SENTENCES = {
     "batch": "{steps:,} steps of {prompts_per_step} prompts and {completions_per_step} completions, {ranks} rank(s).",
     "auto": "device {device}, backend {backend}, dtype {dtype}, rollout_engine {rollout_engine}, optim {optim}.",
-    "model": "{parameters:,} parameters, and {trainable_parameters:,} more to train.",
+    "model": "{parameters:,} parameters, and {trainable_parameters:,} to train.",
     "data": "{train:,} to train on ({duplicates:,} duplicates), {held_out:,} held out ({overlap:,} in both).",
-    "prompt_tokens": "{shortest} to {longest}, median {median}; {too_long:,} prompts are over the limit of {limit}.",
+    "prompt_tokens": "{shortest} to {longest}, median {median}; {too_long:,} rows are over the limit of {limit}.",
     "resources": "about {memory_gb} GB of memory ({memory_free_gb} free), {disk_gb} GB of disk ({disk_free_gb} free).",
-    "sample": (
-        "of {groups} groups, {signal_rate:.0%} have a learning signal. Of their completions, {format_rate:.0%} have "
-        "the format, {accuracy:.0%} are right and {cut_off_rate:.0%} are cut off. "
-        "Training would take about {estimated_minutes} minutes."
-    ),
+}
+_SAMPLE = {
+    "signal_rate": "{:.0%} have a learning signal.",
+    "format_rate": "{:.0%} of the completions have the format.",
+    "accuracy": "{:.0%} are right.",
+    "cut_off_rate": "{:.0%} are cut off.",
+    "estimated_minutes": "Training would take about {} minutes.",
 }
 
 
@@ -40,13 +42,16 @@ def describe(facts: dict[str, Any], findings: list[Finding]) -> str:
         "The first prompt, as the model sees it": facts["prompt"],
         "Reward audit (mean reward for each kind of completion)": _table(facts["audit"]),
     }
-    lines = [f"{title}:\n{textwrap.indent(text.rstrip(), '  ')}\n" for title, text in blocks.items()]
+    lines = [f"{title}:\n{textwrap.indent(text.rstrip(), '  ')}\n" for title, text in blocks.items() if text]
     lines.append("Versions: " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items()) + ".")
     lines += [
         f"{key.replace('_', ' ').capitalize()}: {text.format(**facts[key])}"
         for key, text in _SENTENCES.items()
         if key in facts
     ]
+    if sample := facts.get("sample"):
+        found = (text.format(sample[key]) for key, text in _SAMPLE.items() if sample[key] is not None)
+        lines.append(f"Sample: one step on {sample['groups']} prompts. {' '.join(found)}")
     lines += [*facts["auto"]["notes"], "", *(f"{finding.level}: {finding.message}" for finding in findings)]
     errors = sum(finding.level == "error" for finding in findings)
     return "\n".join(

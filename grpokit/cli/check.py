@@ -3,7 +3,7 @@
 Find what would spoil a run, with no weights loaded. The exit status is 2 if something would.
 
   --json      print one JSON object instead of words
-  --sample N  also load the model, and take one trial step on N groups
+  --sample N  also load the model, and take one trial step on N rows
 """
 
 import sys
@@ -12,7 +12,7 @@ from grpokit.checks.wording import describe
 from grpokit.cli.project import import_script, show_help, take_count
 from grpokit.config.reading import parse_flags, read_config
 from grpokit.console import print_json, printable
-from grpokit.data.problems import hold_out, read_problems
+from grpokit.data.dataset import split_dataset, to_problems
 
 
 def main(arguments: list[str]) -> None:
@@ -23,8 +23,10 @@ def main(arguments: list[str]) -> None:
     config = read_config(cls, path, overrides)
     recipe_class = import_script(f"train_{config.recipe}").ModelTrainer
     recipe = recipe_class(config)
-    config, rewards = recipe.config, recipe.load_rewards()
-    train, held_out = hold_out(read_problems(config.train_data_path, config), config)
+    config = recipe.config
+    recipe.load_rewards()
+    dataset, held_out = split_dataset(recipe.load_data(config.train_data_path), config)
+    train = to_problems(dataset)
 
     # These load torch, so they come after everything that can fail at once.
     from grpokit.models.libraries import quieten, set_up
@@ -34,9 +36,9 @@ def main(arguments: list[str]) -> None:
     from grpokit.checks.survey import survey
     from grpokit.checks.trial import trial
 
-    facts, findings = survey(config, train, held_out, rewards)
+    facts, findings = survey(recipe, train, held_out)
     if groups:
-        facts["sample"], found = trial(recipe_class, config, train, groups, facts["batch"])
+        facts["sample"], found = trial(recipe_class, config, dataset, groups, facts["batch"])
         findings += found
 
     ok = all(finding.level != "error" for finding in findings)

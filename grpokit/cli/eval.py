@@ -9,16 +9,15 @@ Score a model on the config's held-out problems, print the scores, and write eac
   --eval_columns C  break accuracy down by these columns
 """
 
-import json
 from pathlib import Path
 
 from grpokit.cli.project import import_script, show_help, take_count
 from grpokit.config.reading import parse_flags, read_config
 from grpokit.console import is_main_rank, note, printable
-from grpokit.data.problems import read_held_out
+from grpokit.data.splits import read_held_out
 from grpokit.errors import InputError
 from grpokit.evaluation.file import measures, read_scores
-from grpokit.files import check_writable, write_text
+from grpokit.files import check_writable, write_json
 from grpokit.runs.folder import RunFolder
 
 
@@ -52,20 +51,27 @@ def main(arguments: list[str]) -> None:
     _check_target(out := Path(out).expanduser(), "overwrite" in overrides and config.overwrite)
     problems = read_held_out(config)
 
-    from grpokit.evaluation.scores import evaluate, usable_problems  # these load torch
+    from grpokit.evaluation.held_out import score_rows, usable_rows  # these load torch
     from grpokit.runs.claim import questions_fingerprint
     from grpokit.runs.trained import load_sampler, was_chosen_on, with_weights
 
     sampler = load_sampler(with_weights(config, adapter, "--adapter"))
-    problems = usable_problems(sampler, problems, config)
+    problems = usable_rows(sampler, problems, config)
     was_chosen = bool(adapter) and was_chosen_on(adapter, questions_fingerprint(problems))
     note(f"Scoring {len(problems[:limit]):,} held-out problems...")
-    scores = evaluate(sampler, problems[:limit], config) | {"chosen_on_these_problems": was_chosen}
+    scores = score_rows(sampler, problems[:limit], config) | {"chosen_on_these_problems": was_chosen}
     if not is_main_rank():
         return
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_text(out, json.dumps(scores, indent=1, ensure_ascii=False, default=str) + "\n")
+    write_json(out, scores)
     rows = {f"{scores['n']:,} problems": ("", "95% interval")} | measures(scores)
     for label, (value, interval) in rows.items():
         print(printable(f"{' '.join(label.split()):{max(map(len, rows))}} {value:>7}  {interval}"))
-    note(f"Wrote {out}." + ("" if config.eval_samples else " For pass@k and the majority vote, pass --eval_samples 8."))
+    note(
+        f"Wrote {out}."
+        + (
+            ""
+            if config.eval_samples or "measure" in scores
+            else " For pass@k and the majority vote, pass --eval_samples 8."
+        )
+    )

@@ -1,4 +1,4 @@
-"""Write an editable recipe, rewards, configs and data into a folder."""
+"""Write editable recipes, rewards, configs and data into a folder."""
 
 import argparse
 import shlex
@@ -16,7 +16,7 @@ def _starter_files() -> dict[Path, Path]:
     bundled = starter if starter.is_dir() else INSTALLED
     patterns = {
         "conf_train.py": INSTALLED,
-        "train_grpo.py": INSTALLED,
+        "train_*.py": INSTALLED,
         "rewards/*.py": INSTALLED,
         "configs/*.yaml": bundled,
         "data/*.py": bundled,

@@ -7,7 +7,7 @@ from importlib import import_module
 from grpokit.errors import InputError, exit_on_error, suggest
 
 COMMANDS = {
-    "init": "write an editable recipe, rewards, configs and data into a folder",
+    "init": "write editable recipes, rewards, configs and data into a folder",
     "check": "find what would spoil a run, before any weights load",
     "train": "train from a config",
     "eval": "score a model on held-out problems",

@@ -17,7 +17,8 @@ def import_script(name: str) -> ModuleType:
     """The user's edited copy in the working directory, or the installed one."""
     path = Path(f"{name}.py").resolve()
     if not path.is_file():
-        path = INSTALLED / f"{name}.py"
+        if not (path := INSTALLED / f"{name}.py").is_file():
+            raise InputError(f"There is no {name}.py in {Path.cwd()}. Run the command from the folder that has it.")
     elif path.parent != INSTALLED and name not in sys.modules:
         note(f"Using {path}.")
     return import_file(path, name)
@@ -25,7 +26,7 @@ def import_script(name: str) -> ModuleType:
 
 def show_help(arguments: list[str], usage: str | None) -> None:
     if "--help" in arguments or "-h" in arguments:
-        print(f"{usage}\n{describe_keys(import_script('conf_train').Config)}")
+        print(f"{usage}\n{describe_keys(import_script('conf_train').Config, arguments)}")
         sys.exit(0)
 
 
@@ -57,12 +58,9 @@ def open_run(path: Path, trusted: bool) -> tuple[RunFolder, Any]:
     """A run and its config. The folder may be someone else's, so only the command line can grant trust."""
     is_inside = not (path / "run.json").exists() and path.is_dir() and (path.resolve().parent / "run.json").exists()
     run = RunFolder(path.resolve().parent if is_inside else path)
-    record = run.record()
+    run.record()
     config = read_config(import_script("conf_train").Config, run.path / "config.yaml", {"trust_remote_code": trusted})
-    for key in ("model_name", "train_data_path", "eval_data_path"):  # relative paths began where the run did
-        if (
-            isinstance(value := getattr(config, key), str)
-            and (place := Path(record.get("directory", ""), value)).exists()
-        ):
-            setattr(config, key, str(place))
+    for key in ("model_name", "train_data_path", "eval_data_path"):
+        if isinstance(value := getattr(config, key), str):
+            setattr(config, key, run.locate(value))
     return run, config

@@ -1,7 +1,7 @@
 """usage: grpokit train --config FILE [--nproc N] [--key value ...]
 
-Train as `python train_grpo.py` does. A train_grpo.py, conf_train.py or rewards/ in the working directory
-is preferred to the installed one.
+Train as `python train_grpo.py` does, or as the file of the config's `recipe` does. A recipe, conf_train.py or
+rewards/ in the working directory is preferred to the installed one.
 
   --nproc N  start N processes on this machine with torchrun, one for each GPU
 """

@@ -29,6 +29,10 @@ Name = Annotated[str, Field(min_length=1)]
 Tag = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
+# What a recipe's rows hold. Prompts may come with a gold answer or a reply, and need neither.
+DataKind = Literal["problems", "prompts", "conversations", "pairs", "text"]
+
+
 class Keys(BaseModel):
     model_config = ConfigDict(
         extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
@@ -46,10 +50,12 @@ class Example(Keys):
 class SharedConfig(Keys):
     config_version: int = Field(1, ge=1, le=1)
     """The version of this file format."""
+    recipe: str = ""
+    """The recipe that this config is for."""
 
     # Model
     model_name: Name
-    """A hub name or a local folder."""
+    """A hub name, a local folder, or the folder of a finished run to go on from."""
     init_adapter: Name | None = None
     """An adapter or a run folder to start from."""
     backend: Literal["auto", "unsloth", "transformers"] = "auto"
@@ -58,6 +64,8 @@ class SharedConfig(Keys):
     """auto: the fastest type that the hardware really supports."""
     load_in_4bit: bool = False
     """Quantise the frozen base model to NF4."""
+    load_in_8bit: bool = False
+    """Quantise it to 8 bits instead."""
     full_finetuning: bool = False
     """Train all the weights, in float32, with no adapter."""
     lora_rank: Count = 16
@@ -68,6 +76,8 @@ class SharedConfig(Keys):
     """Dropout on the adapter's input."""
     lora_target_modules: List[Name] = Field(DEFAULT_TARGET_MODULES, min_length=1)
     """The layers that get an adapter."""
+    use_adalora: bool = False
+    """Start every layer at twice lora_rank, and prune the least useful directions until that is the mean."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Unset: on for a GPU."""
     trust_remote_code: bool = False
@@ -114,6 +124,8 @@ class SharedConfig(Keys):
     # Optimiser
     learning_rate: Positive = 2e-5
     """The peak rate. LoRA wants 1e-5 to 1e-4."""
+    min_learning_rate: NonNegative = 0.0
+    """After the warm-up, the schedule decays to this floor."""
     lr_scheduler_type: Name = "cosine"
     """One of transformers' schedules, such as constant_with_warmup or linear."""
     warmup_ratio: float = Field(0.1, ge=0, lt=1)
@@ -131,7 +143,7 @@ class SharedConfig(Keys):
 
     # Schedule
     per_device_train_batch_size: Count = 8
-    """Completions per forward pass."""
+    """Completions, examples or pairs per forward pass."""
     gradient_accumulation_steps: Count = 2
     """Forward passes per optimiser step."""
     max_tokens_per_pass: Count | None = None
@@ -240,18 +252,30 @@ class SharedConfig(Keys):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         shards_weights = self.sharding in ("fsdp2", "zero3")
+        bits = 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
         conflicts = {
-            "full_finetuning cannot train a 4-bit base. Remove it or load_in_4bit": (
-                self.full_finetuning and self.load_in_4bit
+            "load_in_4bit and load_in_8bit are both set. Remove one": self.load_in_4bit and self.load_in_8bit,
+            f"full_finetuning cannot train {bits}-bit weights. Remove it or load_in_{bits}bit": (
+                self.full_finetuning and bits
             ),
+            "use_adalora is a kind of adapter, and full_finetuning has none. Turn one off": (
+                self.use_adalora and self.full_finetuning
+            ),
+            "use_adalora starts a new adapter. Merge the earlier one with grpokit export, and set model_name": (
+                self.use_adalora and self.init_adapter
+            ),
+            "use_adalora ranks directions by their whole gradients, which sharding splits. Set sharding: ddp": (
+                self.use_adalora and self.sharding != "ddp"
+            ),
+            "min_learning_rate is above learning_rate. Lower it": self.min_learning_rate > self.learning_rate,
             "full_finetuning has no adapter for init_adapter. Merge it with grpokit export, and set model_name": (
                 self.full_finetuning and self.init_adapter
             ),
-            "Unsloth and its vLLM take neither sharding nor full_finetuning here. Set backend: transformers": (
-                self.backend == "unsloth" and (self.sharding != "ddp" or self.full_finetuning)
+            f"Unsloth and its vLLM do not take {self.needs_transformers} here. Set backend: transformers": (
+                self.backend == "unsloth" and self.needs_transformers
             ),
-            f"sharding: {self.sharding} cannot split 4-bit weights. Use ddp or zero2, or remove load_in_4bit": (
-                shards_weights and self.load_in_4bit
+            f"sharding: {self.sharding} cannot split {bits}-bit weights. Use zero2, or remove load_in_{bits}bit": (
+                shards_weights and bits
             ),
             f"optim: {self.optim} cannot work on sharded weights. Use adamw_torch_fused, or sharding: ddp": (
                 self.sharding != "ddp" and ("8bit" in self.optim or "paged" in self.optim)
@@ -260,9 +284,8 @@ class SharedConfig(Keys):
                 "lion" in self.optim and (self.sharding == "fsdp2" or self.offload)
             ),
             "offload needs something to offload. Set sharding, such as zero2": self.offload and self.sharding == "ddp",
-            "vllm_server_base_url needs backend: transformers, and rollout_engine: auto or vllm. Mend those": (
-                self.vllm_server_base_url
-                and (self.backend == "unsloth" or self.use_vllm is False or self.rollout_engine in ("native", "hf"))
+            "vllm_server_base_url needs rollout_engine: auto or vllm, and no use_vllm: false. Mend those": (
+                self.vllm_server_base_url and (self.use_vllm is False or self.rollout_engine in ("native", "hf"))
             ),
             "eval_steps needs held-out problems. Set eval_data_path or eval_fraction": (
                 self.eval_steps and not (self.eval_data_path or self.eval_fraction)
@@ -303,12 +326,43 @@ class SharedConfig(Keys):
         return self
 
     @property
+    def data_kind(self) -> DataKind:
+        return "problems"
+
+    @property
+    def samples_in_training(self) -> bool:
+        return self.data_kind in ("problems", "prompts")
+
+    @property
+    def group_size(self) -> int:
+        """How many of a step's completions come from one row."""
+        return self.option("num_generations", 1) if self.samples_in_training else 1
+
+    @property
+    def needs_transformers(self) -> str | None:
+        """A key that is set, and that we do not run on Unsloth."""
+        keys = (
+            "full_finetuning load_in_8bit use_adalora vllm_server_base_url vision teacher_model_name reward_model_name"
+        )
+        return "sharding" if self.sharding != "ddp" else next(filter(self.option, keys.split()), None)
+
+    def option(self, key: str, default: Any = None) -> Any:
+        """The value of a key that only some recipes have."""
+        return getattr(self, key, default)
+
+    @property
     def answer_format(self) -> AnswerFormat:
         return AnswerFormat(self.reasoning_tag, self.answer_tag)
 
     @property
     def default_save_path(self) -> Path:
         return Path(self.output_dir) / "adapter"
+
+    @property
+    def rows_per_step(self) -> int:
+        """Of the data, over all ranks."""
+        completions = self.per_device_train_batch_size * self.gradient_accumulation_steps * world_size()
+        return max(1, completions // self.group_size)
 
     def with_whole_groups(self, group_size: int) -> Self:
         """A copy whose accumulation is raised, if need be, so that every step holds whole groups."""

@@ -3,28 +3,73 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
 from grpokit.config.keys import SharedConfig
+from grpokit.config.start import follow_run
 from grpokit.config.yaml_file import parse_yaml
 from grpokit.errors import InputError, suggest
 from grpokit.text import open_text
 
 MAX_CONFIG_BYTES = 256 << 10
-_PATH_KEYS = ("model_name", "init_adapter", "train_data_path", "eval_data_path", "output_dir", "save_path")
+_PATH_KEYS: tuple[str, ...] = (
+    "model_name",
+    "init_adapter",
+    "train_data_path",
+    "eval_data_path",
+    "output_dir",
+    "save_path",
+)
+_PATH_KEYS += ("teacher_model_name", "reward_model_name")
 
 C = TypeVar("C", bound=SharedConfig)
 
 
+def recipe_classes(cls: type[SharedConfig]) -> dict[str, Any]:
+    """The config class of each recipe, by its name: `cls`, and those that are defined beside it."""
+    found = [*vars(sys.modules[cls.__module__]).values(), cls]
+    classes = [value for value in found if isinstance(value, type) and issubclass(value, SharedConfig)]
+    return {name: each for each in classes if (name := each.model_fields["recipe"].default) or each is cls}
+
+
+def _all_fields(cls: type[SharedConfig]) -> dict[str, Any]:
+    return {key: field for each in recipe_classes(cls).values() for key, field in each.model_fields.items()}
+
+
 def _untyped_keys(cls: type[SharedConfig]) -> list[str]:
-    return [key for key, field in cls.model_fields.items() if get_origin(field.annotation) is dict]
+    return [key for key, field in _all_fields(cls).items() if get_origin(field.annotation) is dict]
 
 
-def describe_keys(cls: type[SharedConfig]) -> str:
-    lines = ["Any config key can be given as --key value. Write lists as a,b and mappings as '{a: 1}'.", ""]
+def _class_for(cls: type[C], values: dict[str, Any], places: dict[str, str]) -> type[C]:
+    classes, name = recipe_classes(cls), str(values.get("recipe") or cls.model_fields["recipe"].default).lower()
+    if name not in classes:
+        hint = suggest(name, classes) or f" Choose among {', '.join(classes)}."
+        raise InputError(f"{places.get('recipe', 'config')}: there is no recipe {name[:80]}.{hint}")
+    return classes[name]
+
+
+def _read_values(
+    cls: type[SharedConfig], path: str | os.PathLike[str] | None, overrides: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Each key's value, and the place that set it."""
+    values, places = {}, {}
+    if path is not None:
+        with open_text(Path(path).expanduser(), MAX_CONFIG_BYTES) as file:
+            for key, (value, line) in parse_yaml(file.read(), str(path), _untyped_keys(cls)).items():
+                values[key], places[key] = value, f"{path}, line {line}"
+    return values | overrides, places | {key: f"--{key}" for key in overrides}
+
+
+def describe_keys(cls: type[SharedConfig], arguments: Sequence[str] = ()) -> str:
+    """The keys of the recipe that the arguments or their config name, or else those of `cls`."""
+    with suppress(InputError):
+        cls = _class_for(cls, *_read_values(cls, *parse_flags(cls, arguments, [])))
+    lines = ["Any config key can be given as --key value. Write lists as a,b and mappings as '{a: 1}'."]
+    lines += [f"For another recipe's keys, add --recipe and one of: {', '.join(recipe_classes(cls))}.", ""]
     for key, field in cls.model_fields.items():
         default = "required" if field.is_required() else f"default {field.default!r}"
         lines += [f"  --{key}  ({default})", f"      {field.description}"]
@@ -49,7 +94,7 @@ def parse_flags(
             continue
         name, equals, value = argument[2:].partition("=")
         key = name.replace("-", "_")
-        field = cls.model_fields.get(key)
+        field = _all_fields(cls).get(key)
         if not equals and pending and not pending[0].startswith("--"):
             value = pending.pop(0)
         elif not equals:
@@ -92,6 +137,11 @@ def _explain(cls: type[SharedConfig], error: Any, places: dict[str, str], source
     name = ".".join(str(part) for part in error["loc"] if str(part).isidentifier() or isinstance(part, int))
     place = places.get(key, source)
     if error["type"] == "extra_forbidden":
+        if name == key and (
+            owners := [recipe for recipe, each in recipe_classes(cls).items() if key in each.model_fields]
+        ):
+            own = cls.model_fields["recipe"].default
+            return f"{place}: {key} is a key of {' and '.join(owners)}, not of {own}. Remove it, or change `recipe`."
         hint = suggest(key, cls.model_fields) if name == key else ""
         return f"{place}: unknown key {name}.{hint or ' See --help for the keys; other TRL options go in trl_options.'}"
     if error["type"] == "missing":
@@ -102,15 +152,14 @@ def _explain(cls: type[SharedConfig], error: Any, places: dict[str, str], source
 def read_config(
     cls: type[C], path: str | os.PathLike[str] | None, overrides: dict[str, Any], fallback: dict[str, Any] | None = None
 ) -> C:
-    """Validate the file's keys, with the overrides on top and `fallback` beneath."""
-    values, places = dict(fallback or {}), {}
-    if path is not None:
-        with open_text(Path(path).expanduser(), MAX_CONFIG_BYTES) as file:
-            for key, (value, line) in parse_yaml(file.read(), str(path), _untyped_keys(cls)).items():
-                values[key], places[key] = value, f"{path}, line {line}"
-    places |= {key: f"--{key}" for key in overrides}
+    """Validate the file's keys, with the overrides on top and `fallback` beneath.
+
+    A `recipe` key chooses among the classes that are defined beside `cls`.
+    """
+    values, places = _read_values(cls, path, overrides)
+    cls = _class_for(cls, values, places)
     try:
-        return cls.model_validate(_tidy(cls, values | overrides))
+        return cls.model_validate(follow_run(_tidy(cls, (fallback or {}) | values)))
     except ValidationError as failure:
         # One message: a misspelt key also shows up as a missing one, and the misspelling is the cause.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
@@ -121,7 +170,7 @@ def read_command_line(cls: type[C], arguments: Sequence[str] | None = None) -> C
     """Read `--config F` and overrides, by default from `sys.argv`."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if "--help" in arguments or "-h" in arguments:
-        print(f"usage: {Path(sys.argv[0]).name} --config FILE [--key value ...]\n\n{describe_keys(cls)}")
+        print(f"usage: {Path(sys.argv[0]).name} --config FILE [--key value ...]\n\n{describe_keys(cls, arguments)}")
         sys.exit(0)
     if not arguments:
         raise InputError("No config was given. Write --config FILE, for example --config configs/demo.yaml.")

@@ -20,23 +20,23 @@ def plain_name(name: str) -> str:
 
 def header_names(config: SharedConfig) -> set[str]:
     """The names that mark a row of a table as its header."""
-    configured = [*(config.question_column or []), config.answer_column or ""]
-    return {*QUESTIONS, *ANSWERS, *(plain_name(name) for name in configured if name and not name.isdigit())}
+    configured = [*(config.question_column or []), config.answer_column or "", *config.option("text_column", [])]
+    return {*QUESTIONS, *ANSWERS, "chosen", *(plain_name(name) for name in configured if name and not name.isdigit())}
 
 
 @dataclass(frozen=True)
 class Columns:
     question: tuple[str, ...]  # joined in this order; empty where there are messages
     messages: str | None
-    answer: str | None  # None: the conversation's last reply
+    answer: str | None  # None: the conversation's last reply, if there is one
 
 
 class MissingColumnError(InputError):
     """The row lacks a column. Among rows that have it, that is a fault of the row alone."""
 
 
-def recognise(cells: dict[str, Any], config: SharedConfig, place: str) -> Columns:
-    """Choose the columns, or say which key decides where the names leave it open."""
+def recognise(cells: dict[str, Any], config: SharedConfig, place: str, answer: str | None = None) -> Columns:
+    """Choose the columns, or say which key decides where the names leave it open. `answer` may be known already."""
     names = {plain_name(name): name for name in cells}
     found = f"The columns are: {', '.join(cells) or 'none'}."
 
@@ -60,7 +60,7 @@ def recognise(cells: dict[str, Any], config: SharedConfig, place: str) -> Column
         value = cells[name]
         return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
-    answer: str | None = configured(config.answer_column, "answer_column") if config.answer_column else None
+    answer = configured(config.answer_column, "answer_column") if config.answer_column else answer
     if config.question_column:
         question = [configured(name, "question_column") for name in config.question_column]
     elif conversations := [name for name in present(("prompt", *CONVERSATIONS)) if holds_messages(name)]:
@@ -77,6 +77,6 @@ def recognise(cells: dict[str, Any], config: SharedConfig, place: str) -> Column
     if answer is None:
         # Beside a column that is called "answer", a solution or a label is something else.
         candidates = present(("answer",)) or [name for name in present(ANSWERS) if name not in question]
-        if candidates or messages is None or plain_name(messages) == "prompt":
+        if candidates or (config.data_kind != "prompts" and (messages is None or plain_name(messages) == "prompt")):
             answer = only(candidates, "answer")
     return Columns(() if messages else tuple(question), messages, answer)

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from grpokit.config.keys import SharedConfig
-from grpokit.data.problems import Problem, Source, hold_out, read_problems
+from grpokit.data.documents import Documents
+from grpokit.data.problems import Problem
+from grpokit.data.reading import Source
+from grpokit.data.splits import hold_out, read_rows
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -26,9 +29,10 @@ def to_dataset(problems: list[Problem]) -> "Dataset":
     return Dataset(pa.table(arrays))
 
 
-def load_dataset(source: Source, config: SharedConfig) -> "Dataset":
-    """Read problems as a data set with `prompt`, `question`, `answer` and every other column."""
-    return to_dataset(read_problems(source, config))
+def load_dataset(source: Source, config: SharedConfig) -> Any:
+    """Read the recipe's rows as a data set with `prompt`, `question`, and what else they have. Text is streamed."""
+    rows = read_rows(source, config)
+    return rows if isinstance(rows, Documents) else to_dataset(rows)
 
 
 def to_problems(dataset: Iterable[dict[str, Any]]) -> list[Problem]:
@@ -37,12 +41,14 @@ def to_problems(dataset: Iterable[dict[str, Any]]) -> list[Problem]:
     def question(prompt: Any) -> str:
         return prompt if isinstance(prompt, str) else prompt[-1]["content"]
 
+    if isinstance(dataset, Documents):
+        return dataset.known_rows()
     return [{"question": question(row["prompt"]), **row} for row in dataset]
 
 
-def split_dataset(dataset: "Dataset", config: SharedConfig) -> tuple["Dataset", list[Problem]]:
+def split_dataset(dataset: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
     """Return the data to train on, and the problems that `eval_data_path` or `eval_fraction` holds out."""
-    if not config.eval_fraction:
-        return dataset, hold_out([], config)[1]
+    if not config.eval_fraction or isinstance(dataset, Documents):
+        return hold_out(dataset, config)
     train, held_out = hold_out(to_problems(dataset), config)
     return to_dataset(train), held_out

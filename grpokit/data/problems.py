@@ -1,22 +1,18 @@
 """Turn rows into problems: a prompt, a question, a gold answer, and the other columns."""
 
-import os
-import random
 import re
-from collections.abc import Iterator, Sequence
 from string import ascii_uppercase
 from typing import Any
 
 from grpokit.answers.judge import gold_answer
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
-from grpokit.data.columns import CHOICES, Columns, MissingColumnError, plain_name, recognise
+from grpokit.data.columns import CHOICES, Columns, plain_name, recognise
 from grpokit.data.prompts import Messages, as_messages, preamble, with_preamble
-from grpokit.data.sources import Table, read_tables
-from grpokit.errors import InputError
+from grpokit.data.reading import Convert, Source, converted_rows
+from grpokit.data.sources import Table
 
 Problem = dict[str, Any]
-Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 # The trainer gives these names a meaning of its own, so a column called so gets the prefix "data_".
 _TAKEN = {"prompt", "question", "answer", "prompts", "completion", "completions", "completion_ids", "image", "images"}
@@ -39,7 +35,16 @@ def _question_part(name: str, value: Any, answer: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _as_table_means(gold: str, mark: str | None, separator: str | None) -> str:
+def joined_question(cells: dict[str, Any], columns: Columns, answer: Any) -> str:
+    return "\n".join(filter(None, (_question_part(name, cells[name], answer) for name in columns.question)))
+
+
+def check_text(text: str) -> None:
+    if not text.isascii() and re.search(r"[\ud800-\udfff]", text):
+        raise ValueError("the text holds half of a Unicode surrogate pair. Remove it")
+
+
+def as_table_means(gold: str, mark: str | None, separator: str | None) -> str:
     """Read 2,5 as 2.5 where the table means that. Semicolons between cells are the sign of a decimal comma."""
     if separator and re.fullmatch(r"\(\d+(\.\d+)?\)|[\d.,]+-", gold):
         raise ValueError(
@@ -70,17 +75,16 @@ def _problem(
     gold = gold_answer(answer)
     if not gold:
         raise ValueError("the gold answer is empty or unreadable. Give the row one")
-    gold = _as_table_means(gold, mark, separator)
+    gold = as_table_means(gold, mark, separator)
 
     if columns.messages:
         question = next((turn["content"] for turn in reversed(conversation) if turn["role"] == "user"), "")
     else:
-        question = "\n".join(filter(None, (_question_part(name, cells[name], answer) for name in columns.question)))
+        question = joined_question(cells, columns, answer)
         conversation = [{"role": "user", "content": question}]
     if not question.strip():
         raise ValueError("the question is empty. Give the row one")
-    if not (question + gold).isascii() and re.search(r"[\ud800-\udfff]", question + gold):
-        raise ValueError("the text holds half of a Unicode surrogate pair. Remove it")
+    check_text(question + gold)
 
     problem = {"prompt": conversation if is_ready else with_preamble(before, conversation)}
     problem |= {"question": question, "answer": gold}  # type: ignore[dict-item]
@@ -91,69 +95,27 @@ def _problem(
     return problem
 
 
-def _table_problems(table: Table, config: SharedConfig, faults: list[str]) -> Iterator[Problem]:
+def _converter(table: Table, config: SharedConfig) -> Convert:
     before = preamble(config)
     known: dict[tuple[Any, ...], Columns] = {}
-    for place, cells, fault in table.rows:
-        try:
-            if fault:
-                raise ValueError(fault)
-            shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in cells.items())
-            if shape not in known:
-                columns = recognise(cells, config, place)
-                if len(columns.question) > 1 and not config.question_column and not known:
-                    note(f"{table.name}: the question is joined from {' and '.join(columns.question)}.")
-                known[shape] = columns
-            yield _problem(cells, known[shape], before, config.decimal_mark, table.separator)
-        except ValueError as error:
-            if isinstance(error, InputError) and not (config.skip_bad_rows and isinstance(error, MissingColumnError)):
-                raise
-            message = str(error) if isinstance(error, InputError) else f"{place}: {error}."
-            if not config.skip_bad_rows:
-                raise InputError(f"{message} To leave such rows out, set skip_bad_rows: true.") from None
-            faults.append(message)
+
+    def convert(cells: dict[str, Any], place: str) -> Problem:
+        shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in cells.items())
+        if shape not in known:
+            columns = recognise(cells, config, place)
+            if len(columns.question) > 1 and not config.question_column and not known:
+                note(f"{table.name}: the question is joined from {' and '.join(columns.question)}.")
+            known[shape] = columns
+        return _problem(cells, known[shape], before, config.decimal_mark, table.separator)
+
+    return convert
 
 
 def read_problems(source: Source, config: SharedConfig, split: str | None = None) -> list[Problem]:
-    """Read a file, a folder, a list of files or a hub data set. `split` is the hub's."""
-    names = [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
-    faults: list[str] = []
-    tables = read_tables(names, config, split or config.dataset_train_split)
-    problems = [problem for table in tables for problem in _table_problems(table, config, faults)]
-    if not problems:
-        raise InputError(faults[0] if faults else f"{', '.join(names)} holds no problems. Give a file with rows.")
-    if faults:
-        warn(f"Skipped {len(faults):,} bad rows of {len(faults) + len(problems):,}. The first: {faults[0]}")
+    problems = list(converted_rows(source, config, split, lambda table: _converter(table, config)))
     if wordy := [problem["answer"] for problem in problems if len(re.findall(r"[^\W\d]{2} ", problem["answer"])) > 3]:
         warn(
             f"{len(wordy):,} gold answers are sentences, which a completion would have to match word for word, such as "
             f"{wordy[0][:80]!r}. End a worked solution with #### and its value, or set answer_column."
         )
     return problems
-
-
-def question_key(problem: Problem) -> str:
-    """Equal for two problems that ask the same, whatever their case and spacing."""
-    return " ".join(problem["question"].casefold().split())
-
-
-def hold_out(problems: list[Problem], config: SharedConfig) -> tuple[list[Problem], list[Problem]]:
-    """Return the problems to train on, and the held-out ones that the config names."""
-    if config.eval_data_path:
-        return problems, read_problems(config.eval_data_path, config, config.dataset_test_split)
-    if not config.eval_fraction:
-        return problems, []
-    # By question, so that two copies of one never end up on both sides.
-    questions = list(dict.fromkeys(map(question_key, problems)))
-    count = max(1, round(config.eval_fraction * len(questions)))
-    if count >= len(questions):
-        raise InputError(f"eval_fraction {config.eval_fraction} leaves no problem to train on. Lower it.")
-    chosen = set(random.Random(config.seed).sample(questions, count))
-    return [p for p in problems if question_key(p) not in chosen], [p for p in problems if question_key(p) in chosen]
-
-
-def read_held_out(config: SharedConfig) -> list[Problem]:
-    """The held-out problems alone. The training data is read only where they are a share of it."""
-    if not (config.eval_data_path or config.eval_fraction):
-        raise InputError("The config has no held-out problems. Set eval_data_path or eval_fraction.")
-    return hold_out(read_problems(config.train_data_path, config) if config.eval_fraction else [], config)[1]

@@ -1,11 +1,12 @@
 """Build the messages that the model is asked with."""
 
+from itertools import takewhile
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
 
 Messages = list[dict[str, Any]]
-_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 
 
 def preamble(config: SharedConfig) -> Messages:
@@ -22,7 +23,7 @@ def as_messages(turns: list[Any]) -> Messages:
     messages = []
     for turn in turns:
         if isinstance(turn, dict) and "from" in turn:
-            turn = {"role": _ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
+            turn = {"role": ROLES.get(str(turn["from"]), turn["from"]), "content": turn.get("value")}
         if (
             not isinstance(turn, dict)
             or not isinstance(turn.get("role"), str)
@@ -41,3 +42,13 @@ def with_preamble(before: Messages, conversation: Messages) -> Messages:
     if before and before[0]["role"] == "system":
         own, before = own | {"content": f"{own['content']}\n\n{before[0]['content']}"}, before[1:]
     return [own, *before, *rest]
+
+
+def shared_turns(prompts: list[Any]) -> Messages | None:
+    """The turns that come before every question, or None where the prompts are plain text."""
+    if any(isinstance(prompt, str) for prompt in prompts):
+        return None
+    plain = ([{"role": turn["role"], "content": turn["content"]} for turn in prompt[:-1]] for prompt in prompts)
+    same = takewhile(lambda turns: all(turn == turns[0] for turn in turns), zip(*plain, strict=False))
+    shared = [turns[0] for turns in same]
+    return shared[:-1] if shared and shared[-1]["role"] == "user" else shared

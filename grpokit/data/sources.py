@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
@@ -15,6 +15,8 @@ from grpokit.errors import InputError, first_line
 from grpokit.text import open_text
 
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+TEXT_SUFFIXES = {".txt", ".md"}
+MAX_TEXT_ROW_CHARS = 1 << 16
 
 
 class Table(NamedTuple):
@@ -25,19 +27,15 @@ class Table(NamedTuple):
 
 def _is_hub_name(source: str) -> bool:
     path = Path(source)
-    named_like_one = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source) and path.suffix.lower() not in {
-        *SUFFIXES,
-        ".gz",
-        ".txt",
-    }
-    return bool(named_like_one) and not path.parent.exists()
+    is_file_name = path.suffix.lower() in {*SUFFIXES, *TEXT_SUFFIXES, ".gz"}
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not is_file_name and not path.parent.exists()
 
 
-def _hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
+def _hub_rows(name: str, subset: str | None, split: str, streamed: bool) -> Iterator[Row]:
     import datasets
 
     try:
-        dataset = datasets.load_dataset(name, subset, split=split)
+        dataset = datasets.load_dataset(name, subset, split=split, streaming=streamed)
     except Exception as error:  # the hub's client has no common base for its errors
         raise InputError(
             f"{name} is not a local file, and loading it from the hub failed ({first_line(error)}). "
@@ -46,7 +44,7 @@ def _hub_rows(name: str, subset: str | None, split: str) -> Iterator[Row]:
     return (Row(f"{name}, {split} row {number}", row) for number, row in enumerate(dataset, start=1))
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path, limit: int | None) -> Iterator[Row]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -56,10 +54,8 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         number, decoded = 0, 0
         for batch in file.iter_batches(batch_size=64):
             decoded += batch.nbytes
-            if max(size, decoded) > MAX_FILE_BYTES:
-                raise InputError(
-                    f"{path} holds more than the limit of {MAX_FILE_BYTES >> 10:,} KiB. Use a smaller file."
-                )
+            if limit and max(size, decoded) > limit:
+                raise InputError(f"{path} holds more than the limit of {limit >> 10:,} KiB. Use a smaller file.")
             for cells in batch.to_pylist():
                 number += 1
                 yield Row(f"{path}, row {number}", cells)
@@ -67,30 +63,44 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         raise InputError(f"{path} cannot be read as Parquet ({first_line(error)}). Give a whole file.") from None
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _paragraph_rows(file: IO[str], path: Path, column: str, size: int) -> Iterator[Row]:
+    """Plain text, cut at the first blank line after every `size` characters."""
+    text, number = "", 1
+    for line in iter(lambda: file.readline(MAX_TEXT_ROW_CHARS), ""):
+        text += line
+        if len(text) >= (size if line.isspace() else MAX_TEXT_ROW_CHARS):
+            yield Row(f"{path}, part {number}", {column: text})
+            text, number = "", number + 1
+    yield Row(f"{path}, part {number}", {column: text})
+
+
+def _files_in(folder: Path, suffixes: set[str]) -> list[Path]:
     files = sorted(
         path
         for path in folder.iterdir()
-        if path.is_file() and SUFFIXES & set(map(str.lower, path.suffixes[-2:])) and not path.name.startswith(".")
+        if path.is_file() and suffixes & set(map(str.lower, path.suffixes[-2:])) and not path.name.startswith(".")
     )
     if not files:
-        raise InputError(f"{folder} holds no data file. Name a folder with {', '.join(sorted(SUFFIXES))} files.")
+        raise InputError(f"{folder} holds no data file. Name a folder with {', '.join(sorted(suffixes))} files.")
     splits = {word for path in files for word in re.findall(r"(?<![a-z])(train|test|val|dev)", path.name.lower())}
     if len(splits) > 1:
         raise InputError(f"{folder} holds several splits ({', '.join(sorted(splits))}). Name the files of one.")
-    note(f"{folder}: reading {', '.join(path.name for path in files)}.")
     return files
 
 
 def _file_table(path: Path, config: SharedConfig) -> Iterator[Table]:
+    limit = None if config.data_kind == "text" else MAX_FILE_BYTES  # text is streamed
     if path.suffix.lower() == ".parquet" and path.is_file():
-        yield Table(str(path), _parquet_rows(path))
+        yield Table(str(path), _parquet_rows(path, limit))
         return
-    with open_text(path, MAX_FILE_BYTES) as file:
+    with open_text(path, limit) as file:
         suffixes = set(map(str.lower, path.suffixes[-2:]))
         is_json = bool(suffixes & {".json", ".jsonl", ".ndjson"}) or re.match(r'\s*(\[\s*)?\{\s*"', file.read(4096))
         file.seek(0)
-        if is_json:
+        if config.data_kind == "text" and (suffixes & TEXT_SUFFIXES or not (is_json or suffixes & SUFFIXES)):
+            rows = _paragraph_rows(file, path, config.option("text_column")[0], 2 * (config.max_seq_length or 1024))
+            yield Table(str(path), _guarded(rows, path))
+        elif is_json:
             yield Table(str(path), _guarded(read_json(file, path), path))
         else:
             rows, separator = read_table(file, path, header_names(config))
@@ -105,12 +115,25 @@ def _guarded(rows: Iterator[Row], path: Path) -> Iterator[Row]:
         raise InputError(f"{path} mixes encodings ({first_line(error)}). Save it as UTF-8.") from None
 
 
-def read_tables(source: str | list[str], config: SharedConfig, split: str) -> Iterator[Table]:
+def source_files(name: str, config: SharedConfig) -> list[Path]:
+    """The files that a path stands for. A hub name has none."""
+    if _is_hub_name(name):
+        return []
+    path = Path(name).expanduser()
+    return (
+        _files_in(path, SUFFIXES | TEXT_SUFFIXES if config.data_kind == "text" else SUFFIXES)
+        if path.is_dir()
+        else [path]
+    )
+
+
+def read_tables(names: list[str], config: SharedConfig, split: str) -> Iterator[Table]:
     """Each table's rows must be read before the next table is asked for."""
-    for name in [source] if isinstance(source, str) else source:
-        path = Path(name).expanduser()
-        if _is_hub_name(name):
-            yield Table(name, _hub_rows(name, config.dataset_config, split))
-        else:
-            for file in _files_in(path) if path.is_dir() else [path]:
-                yield from _file_table(file, config)
+    is_streamed = config.data_kind == "text"
+    for name in names:
+        if not (files := source_files(name, config)):
+            yield Table(name, _hub_rows(name, config.dataset_config, split, is_streamed))
+        elif Path(name).is_dir() and not is_streamed:
+            note(f"{name}: reading {', '.join(path.name for path in files)}.")
+        for file in files:
+            yield from _file_table(file, config)

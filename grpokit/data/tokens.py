@@ -8,7 +8,9 @@ from jinja2 import TemplateError
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
+from grpokit.data.images import open_image
 from grpokit.data.prompts import Messages
+from grpokit.data.turns import for_template, images_of, in_parts
 from grpokit.errors import InputError, first_line
 
 _OPEN_THINK = re.compile(r"<think>\s*$")
@@ -16,30 +18,47 @@ _BATCH = 1024
 
 
 class PromptCodec:
+    """Its methods take prompts. With `whole`, they take conversations that end with a reply, and close that."""
+
     def __init__(self, tokenizer: Any, config: SharedConfig) -> None:
-        self.tokenizer = tokenizer
+        """`tokenizer` may be the processor of a model that takes images."""
+        self.processor: Any = tokenizer if hasattr(tokenizer, "image_processor") else None
+        self.tokenizer = tokenizer = tokenizer.tokenizer if self.processor else tokenizer
         self._template_options = config.trl_options.get("chat_template_kwargs") or {}
         self.start_tokens = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
+        self._closers = tuple(str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
 
-    def render(self, prompt: str | Messages) -> str:
-        """The prompt exactly as the model sees it."""
-        if isinstance(prompt, str):
-            return prompt
-        if not self.tokenizer.chat_template:
-            return "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in prompt) + "Assistant:\n"
+    def _apply_template(self, prompt: Messages, whole: bool) -> str:
+        owner = self.processor or self.tokenizer
+        turns, tools = for_template(prompt, str(owner.chat_template))
+        if not owner.chat_template:
+            earlier = "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in turns[: len(turns) - whole])
+            return f"{earlier}Assistant:\n{turns[-1]['content'] if whole else ''}"
+        options = {"tokenize": False, "add_generation_prompt": not whole, "tools": tools, **self._template_options}
         try:
-            options = {"tokenize": False, "add_generation_prompt": True, **self._template_options}
-            return self.tokenizer.apply_chat_template(prompt, **options)
+            return owner.apply_chat_template(list(map(in_parts, turns)) if self.processor else turns, **options)
         except TemplateError as error:
-            if len(prompt) > 1 and prompt[0]["role"] == "system":  # some templates, such as Gemma's, have no such role
-                system, first, *rest = prompt
-                return self.render([first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest])
+            if len(turns) > 1 and turns[0]["role"] == "system":  # some templates, such as Gemma's, have no such role
+                system, first, *rest = turns
+                joined = first | {"content": f"{system['content']}\n\n{first['content']}", "tools": tools}
+                return self._apply_template([joined, *rest], whole)
             raise InputError(
                 f"The model's chat template refuses a prompt ({first_line(error)}). Mend its roles."
             ) from None
 
-    def encode(self, prompts: Sequence[str | Messages]) -> list[list[int]]:
-        texts = [self.render(prompt) for prompt in prompts]
+    def render(self, prompt: str | Messages, whole: bool = False) -> str:
+        """The text exactly as the model sees it."""
+        text = prompt if isinstance(prompt, str) else self._apply_template(prompt, whole)
+        if self.processor and self.start_tokens:  # a processor's template may leave that to the tokenizer
+            text = self.tokenizer.bos_token + text.removeprefix(self.tokenizer.bos_token)
+        if not whole:
+            return text
+        return text.rstrip() if text.rstrip().endswith(self._closers) else text.rstrip() + self.tokenizer.eos_token
+
+    def encode(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[list[int]]:
+        if self.processor:
+            return [self.with_pixels([prompt], whole)["input_ids"][0].tolist() for prompt in prompts]
+        texts = [self.render(prompt, whole) for prompt in prompts]
         encoded = self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
         # A chat template writes the beginning-of-sequence token itself. Plain text gets it here, once.
         start = self.start_tokens
@@ -48,10 +67,16 @@ class PromptCodec:
             for prompt, ids in zip(prompts, encoded, strict=True)
         ]
 
-    def lengths(self, prompts: Sequence[str | Messages]) -> list[int]:
-        return [
-            len(ids) for start in range(0, len(prompts), _BATCH) for ids in self.encode(prompts[start : start + _BATCH])
-        ]
+    def with_pixels(self, prompts: Sequence[str | Messages], whole: bool) -> dict[str, Any]:
+        """The inputs of a model that takes images, padded on the right. Either all prompts have images, or none."""
+        images = [list(map(open_image, images_of(prompt))) for prompt in prompts]
+        texts = [self.render(prompt, whole) for prompt in prompts]
+        options = {"add_special_tokens": False, "padding": True, "padding_side": "right", "return_tensors": "pt"}
+        return dict(self.processor(text=texts, images=images if any(images) else None, **options))
+
+    def lengths(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[int]:
+        starts = range(0, len(prompts), _BATCH)
+        return [len(ids) for start in starts for ids in self.encode(prompts[start : start + _BATCH], whole)]
 
     def decode(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
         """A completion's text. Where the chat template opened <think>, the text starts with that tag too."""
@@ -63,13 +88,14 @@ class PromptCodec:
         return _OPEN_THINK.search(self.render(prompt)) is not None
 
 
-def fitting_rows(lengths: list[int], limit: int, what: str) -> list[int]:
-    """The rows whose prompt is within the limit. The others are counted in a warning, and never cut."""
+def fitting_rows(lengths: list[int], limit: int, what: str, whole: bool = False) -> list[int]:
+    """The rows whose prompt, or whole conversation, fits. The others are counted in a warning, and never cut."""
     rows = [row for row, length in enumerate(lengths) if length <= limit]
+    kind, key = ("conversation", "max_seq_length") if whole else ("prompt", "max_prompt_length")
     if len(rows) < len(lengths):
-        fix = f"Raise max_prompt_length to {max(lengths)}, if the model's context allows, or shorten them."
+        fix = f"Raise {key} to {max(lengths)}, if the model's context allows, or shorten them."
         if not rows:
-            raise InputError(f"Every {what} prompt is longer than {limit} tokens. {fix}")
+            raise InputError(f"Every {what} {kind} is longer than {limit} tokens. {fix}")
         count = f"{len(lengths) - len(rows):,} of {len(lengths):,}"
-        warn(f"Leaving out {count} {what} prompts longer than {limit} tokens. {fix}")
+        warn(f"Leaving out {count} {what} {kind}s longer than {limit} tokens. {fix}")
     return rows

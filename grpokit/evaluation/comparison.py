@@ -1,12 +1,19 @@
 """Compare two evaluations problem by problem, and give a verdict."""
 
+import math
 from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from grpokit.errors import InputError
-from grpokit.evaluation.estimates import Interval, detectable_difference, difference_interval, exact_p_value
-from grpokit.evaluation.file import Scores
+from grpokit.evaluation.estimates import (
+    Interval,
+    detectable_difference,
+    difference_interval,
+    exact_p_value,
+    ratio_estimate,
+)
+from grpokit.evaluation.file import Scores, measure_of
 
 FORMAT_VERSION = 1
 SIGNIFICANCE = 0.05
@@ -84,7 +91,42 @@ def _verdict(strict: Change, lenient: Change, layout: Change, reformatted: int, 
     return "no_clear_change", f"No clear change: accuracy went {strict}, and with tags ignored {lenient}; {limit}."
 
 
+def _compare_likelihoods(before: Scores, after: Scores) -> dict[str, Any]:
+    """A paired t-test, with the row as the unit of chance."""
+    old, new = (sorted(scores["rows"], key=lambda row: (row["id"], row["weight"])) for scores in (before, after))
+    if [(row["id"], row["weight"]) for row in old] != [(row["id"], row["weight"]) for row in new]:
+        raise InputError(
+            f"The files score different rows ({len(old):,} and {len(new):,}), or split them into different tokens. "
+            "Run grpokit eval on the same eval_data_path, with the same tokenizer, for both."
+        )
+    weights = [row["weight"] for row in old]
+    changes = [b["value"] - a["value"] for a, b in zip(old, new, strict=True)]
+    difference, interval, p_value = ratio_estimate(changes, weights)
+    first, last = (sum(row["value"] for row in rows) / sum(weights) for rows in (old, new))
+    change = f"the chosen reply's lead in log-likelihood went from {first:+.2f} to {last:+.2f}"
+    if before["measure"] == "perplexity":
+        change = f"perplexity went from {math.exp(min(-first, 700)):,.2f} to {math.exp(min(-last, 700)):,.2f}"
+    verdict = "no_clear_change" if p_value >= SIGNIFICANCE else "better" if difference > 0 else "worse"
+    return {
+        "verdict": verdict,
+        "sentence": f"{verdict.replace('_', ' ').capitalize()}: on held-out rows, {change}.",
+        "n": len(old),
+        "measure": before["measure"],
+        "difference": difference,
+        "interval": interval,
+        "p_value": p_value,
+        "rose": sum(change > 0 for change in changes),
+    }
+
+
 def compare(before: Scores, after: Scores) -> dict[str, Any]:
+    if (measure := measure_of(before)) != measure_of(after):
+        raise InputError(f"One file measures {measure}, and the other {measure_of(after)}. Score both with one config.")
+    comparison = (_compare_answers if measure == "accuracy" else _compare_likelihoods)(before, after)
+    return {"format_version": FORMAT_VERSION, **comparison, "optimistic": bool(after.get("chosen_on_these_problems"))}
+
+
+def _compare_answers(before: Scores, after: Scores) -> dict[str, Any]:
     pairs = pair_up(before, after)
     strict, lenient, layout = (Change.of(pairs, key) for key in ("correct", "lenient_correct", "formatted"))
     reformatted = sum(new["correct"] and not old["correct"] and old["lenient_correct"] for old, new in pairs)
@@ -92,7 +134,6 @@ def compare(before: Scores, after: Scores) -> dict[str, Any]:
     limit = f"{len(pairs):,} problems can show a difference of about {100 * detectable:.0f} points"
     verdict, sentence = _verdict(strict, lenient, layout, reformatted, limit)
     return {
-        "format_version": FORMAT_VERSION,
         "verdict": verdict,
         "sentence": sentence,
         "n": len(pairs),
@@ -103,13 +144,17 @@ def compare(before: Scores, after: Scores) -> dict[str, Any]:
         "newly_formatted": reformatted,
         "newly_wrong": strict.lost,
         "detectable_difference": detectable,
-        "optimistic": bool(after.get("chosen_on_these_problems")),
     }
 
 
 def explain(comparison: dict[str, Any]) -> list[str]:
     """The lines that lead up to the verdict's sentence."""
-    lines = []
+    lines, caveat = [], [OPTIMISTIC] if comparison["optimistic"] else []
+    if measure := comparison.get("measure"):
+        what = "Log-likelihood a token" if measure == "perplexity" else "The chosen reply's lead"
+        line = "{0}: {difference:+.3f} (95% interval {interval[0]:+.3f} to {interval[1]:+.3f}, p = {p_value:.2g})."
+        rose = "It rose on {rose:,} of {n:,} rows. That shows a closer fit to such rows, not that answers are right."
+        return [line.format(what, **comparison), rose.format(**comparison), *caveat]
     for name, label in (("accuracy", "Accuracy"), ("lenient_accuracy", "With tags ignored"), ("format_rate", "Format")):
         change = comparison[name]
         low, high = (f"{100 * end:+.1f}" for end in change["interval"])
@@ -120,4 +165,4 @@ def explain(comparison: dict[str, Any]) -> list[str]:
     split = "Of {n:,} problems, {newly_right:,} are newly right, {newly_formatted:,} were right and are now formatted, "
     split += "and {newly_wrong:,} are newly wrong."
     power = f"This many problems can show a difference of about {100 * comparison['detectable_difference']:.0f} points."
-    return [*lines, split.format(**comparison), power, *([OPTIMISTIC] if comparison["optimistic"] else [])]
+    return [*lines, split.format(**comparison), power, *caveat]

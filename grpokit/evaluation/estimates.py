@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import NormalDist, fmean, pvariance
 
 from scipy.optimize import brentq
-from scipy.special import bdtr
+from scipy.special import bdtr, stdtr, stdtrit
 
 Z = NormalDist().inv_cdf(0.975)
 Interval = tuple[float, float]
@@ -22,6 +22,18 @@ def share_interval(values: Sequence[float]) -> Interval:
 def mean_interval(values: Sequence[float]) -> Interval:
     half = Z * math.sqrt(pvariance(values) / max(1, len(values) - 1))
     return fmean(values) - half, fmean(values) + half
+
+
+def ratio_estimate(values: Sequence[float], weights: Sequence[float]) -> tuple[float, Interval, float]:
+    """The sum of the values over that of the weights, its interval, and the t-test's p-value for its being 0."""
+    n, total = len(values), sum(weights)
+    mean = sum(values) / total
+    if n < 2:
+        return mean, (mean, mean), 1.0
+    squares = sum((value - mean * weight) ** 2 for value, weight in zip(values, weights, strict=True))
+    error = math.sqrt(squares * n / (n - 1)) / total
+    half = float(stdtrit(n - 1, 0.975)) * error
+    return mean, (mean - half, mean + half), 2 * float(stdtr(n - 1, -abs(mean) / max(error, 1e-6)))
 
 
 def pass_at(k: int, right: int, samples: int) -> float:

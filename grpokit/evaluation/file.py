@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -19,7 +19,11 @@ LABELS = {
     "format_rate": "format rate",
     "cut_off_rate": "cut off",
     "mean_length": "tokens",
+    "perplexity": "perplexity",
+    "margin": "margin of the chosen reply",
+    "preference_accuracy": "chosen reply likelier",
 }
+_FORMS = {"mean_length": ".1f", "perplexity": ",.2f", "margin": "+.2f"}  # the rest are shares
 
 
 class _Result(BaseModel):
@@ -37,6 +41,28 @@ class _File(BaseModel):
     problems: list[_Result] = Field(min_length=1)
 
 
+class _Row(BaseModel):
+    id: str
+    value: float
+    weight: int = Field(ge=1)
+
+
+class _LikelihoodFile(BaseModel):
+    format_version: int
+    measure: Literal["perplexity", "margin"]
+    rows: list[_Row] = Field(min_length=1)
+
+
+def measure_of(scores: Scores) -> str:
+    """The name of the score that decides what is better."""
+    return scores.get("measure", "accuracy")
+
+
+def merit(measure: str, value: float) -> float:
+    """Higher is better."""
+    return -value if measure == "perplexity" else value
+
+
 def read_scores(path: Path) -> Scores:
     fix = "Name a file that grpokit eval wrote, or a run's eval_before.json or eval_after.json."
     with open_text(path, MAX_BYTES) as file:
@@ -44,7 +70,8 @@ def read_scores(path: Path) -> Scores:
     version: Any
     try:
         scores = json.loads(text)
-        if (version := _File.model_validate(scores, strict=True).format_version) <= FORMAT_VERSION:
+        layout = _LikelihoodFile if isinstance(scores, dict) and "measure" in scores else _File
+        if (version := layout.model_validate(scores, strict=True).format_version) <= FORMAT_VERSION:
             return scores
     except ValidationError as failure:
         version = scores.get("format_version") if isinstance(scores, dict) else None
@@ -58,6 +85,11 @@ def read_scores(path: Path) -> Scores:
 
 
 def describe(scores: Scores) -> str:
+    if measure_of(scores) != "accuracy":
+        return (
+            ", ".join(f"{label} {value}" for label, (value, _) in measures(scores).items())
+            + f", on {scores['n']:,} rows"
+        )
     return (
         f"accuracy {scores['accuracy']:.1%} ({scores['lenient_accuracy']:.1%} with tags ignored), "
         f"format rate {scores['format_rate']:.1%}, on {scores['n']:,} problems"
@@ -68,7 +100,7 @@ def measures(scores: Scores) -> dict[str, tuple[str, str]]:
     """Each measure's label, with its value and its interval as text."""
     rows = {}
     for name in scores.get("intervals") or [name for name in LABELS if name in scores]:
-        form = ".1f" if name == "mean_length" else ".1%"
+        form = _FORMS.get(name, ".1%")
         ends = scores.get("intervals", {}).get(name, ())
         rows[LABELS.get(name, name)] = format(scores[name], form), " to ".join(format(end, form) for end in ends)
     for column, parts in scores.get("by_column", {}).items():

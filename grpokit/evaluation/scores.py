@@ -12,13 +12,12 @@ from transformers import set_seed
 from grpokit.answers.format import AnswerFormat
 from grpokit.answers.judge import is_correct, is_leniently_correct, same_value
 from grpokit.config.keys import SharedConfig
+from grpokit.data.conversations import OWN_KEYS
 from grpokit.data.problems import Problem
-from grpokit.data.tokens import fitting_rows
-from grpokit.errors import InputError, suggest
 from grpokit.evaluation.estimates import mean_interval, pass_at, share_interval
 from grpokit.evaluation.file import FORMAT_VERSION, Scores
-from grpokit.models.source import prompt_limit
 from grpokit.rollout.sampler import Sampler
+from grpokit.training.groups import own_share
 
 MAX_BREAKDOWN_VALUES = 12  # of a column that nobody asked for
 _SHARES = {
@@ -30,17 +29,8 @@ _SHARES = {
 
 
 def _columns(problem: Problem) -> dict[str, Any]:
-    return {key: value for key, value in problem.items() if key not in ("prompt", "question", "answer")}
-
-
-def usable_problems(sampler: Sampler, problems: list[Problem], config: SharedConfig) -> list[Problem]:
-    """Leave out the prompts that are too long, with a warning, and check `eval_columns`."""
-    known = {key for problem in problems for key in problem} - {"prompt"}
-    for name in set(config.eval_columns or ()) - known if problems else ():
-        hint = suggest(name, known) or f" Choose among {', '.join(sorted(known))}."
-        raise InputError(f"eval_columns: the held-out problems have no column {name}.{hint}")
-    lengths = sampler.codec.lengths([problem["prompt"] for problem in problems])
-    return [problems[row] for row in fitting_rows(lengths, prompt_limit(config, sampler.model.config), "held-out")]
+    own = OWN_KEYS if "completion" in problem else ("prompt", "question", "answer")
+    return {key: value for key, value in problem.items() if key not in own}
 
 
 def majority_is_correct(texts: list[str], gold: Any, layout: AnswerFormat) -> bool:
@@ -117,9 +107,6 @@ def summarise(results: list[dict[str, Any]], samples: int = 0, columns: list[str
 
 def evaluate(sampler: Sampler, problems: list[Problem], config: SharedConfig) -> Scores:
     """Every rank calls this, answers its share of the problems, and gets the scores of all."""
-    ranks = PartialState()
-    size = -(-len(problems) // ranks.num_processes)
-    padded = problems + problems[-1:] * ranks.num_processes  # a vLLM server needs equal shares
-    set_seed(config.seed + ranks.process_index)
-    own = _answer(sampler, padded[ranks.process_index * size :][:size], config.answer_format, config.eval_samples)
+    set_seed(config.seed + PartialState().process_index)
+    own = _answer(sampler, own_share(problems), config.answer_format, config.eval_samples)
     return summarise(gather_object(own)[: len(problems)], config.eval_samples, config.eval_columns)

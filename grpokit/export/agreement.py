@@ -69,14 +69,16 @@ def compare_logits(reference: Reference, model: Any) -> tuple[str, bool]:
 def compare_texts(reference: Reference, texts: list[str], config: SharedConfig) -> tuple[str, bool]:
     """The same for a program that gives only its completions."""
     same = sum(ours.strip() == theirs.strip() for ours, theirs in zip(reference.texts, texts, strict=True))
+    sentence = (
+        f"In llama.cpp, the export gives the trained model's exact completion for {same:,} of {len(texts):,} problems"
+    )
+    if not all(problem.get("answer") for problem in reference.problems):
+        return f"{sentence}.", same >= len(texts) / 4
     trained, exported = (
         fmean(
             is_correct(text, p["answer"], config.answer_tag) for text, p in zip(side, reference.problems, strict=True)
         )
         for side in (reference.texts, texts)
     )
-    sentence = (
-        f"In llama.cpp, the export gives the trained model's exact completion for {same:,} of {len(texts):,} "
-        f"problems, and its accuracy on them is {exported:.1%} against {trained:.1%}."
-    )
+    sentence += f", and its accuracy on them is {exported:.1%} against {trained:.1%}."
     return sentence, exported >= trained - max(0.03, 1.5 / len(texts)) and same >= len(texts) / 4

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from grpokit.config.keys import SharedConfig
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
-from grpokit.models.source import explained_loading
+from grpokit.models.source import load_pretrained
 
 # How `PromptCodec` writes a conversation for a model that has no template.
 _PLAIN_TEMPLATE = (
@@ -21,11 +21,7 @@ _PLAIN_TEMPLATE = (
 
 
 def load_whole(name: str, config: SharedConfig, dtype: Any = torch.float32) -> Any:
-    trusted = config.trust_remote_code
-    with explained_loading(config):
-        return AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, trust_remote_code=trusted, use_safetensors=None if trusted else True
-        )
+    return load_pretrained(config.model_copy(update={"model_name": name}), dtype=dtype)
 
 
 def merged_model(base: str, config: SharedConfig, end_tokens: tuple[int, ...]) -> Any:

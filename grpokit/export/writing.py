@@ -11,11 +11,13 @@ import torch
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.data.dataset import to_problems
-from grpokit.data.problems import Problem, read_held_out
+from grpokit.data.examples import fitting
+from grpokit.data.problems import Problem
 from grpokit.data.prompts import Messages
+from grpokit.data.splits import read_held_out, read_rows
 from grpokit.data.tokens import PromptCodec
+from grpokit.data.turns import IMAGE, images_of
 from grpokit.errors import InputError
-from grpokit.evaluation.scores import usable_problems
 from grpokit.export import llama_cpp
 from grpokit.export.agreement import Reference, answer, compare_logits, compare_texts
 from grpokit.export.gguf_file import check_convertible, write_gguf
@@ -29,17 +31,27 @@ from grpokit.runs.trained import load_sampler, with_weights
 
 
 def _problems(config: SharedConfig, run: RunFolder) -> list[Problem]:
-    """The held-out problems, or those in samples.jsonl where they cannot be read from here."""
+    """The held-out problems, or those that were trained on where they cannot be read from here."""
     try:
         return read_held_out(config)
     except InputError as error:
-        if not (samples := first_samples(run)):
-            raise
         note(f"The check uses training prompts, because: {error}")
+    if not (samples := first_samples(run)):
+        return to_problems(read_rows(config.train_data_path, config))
     return to_problems({"prompt": row["prompt"], "answer": row["answer"]} for row in samples)
 
 
+def _without_images(problem: Problem) -> Problem:
+    """The check runs on text alone."""
+    if not images_of(problem["prompt"]):
+        return problem
+    turns = [{"role": turn["role"], "content": turn["content"].replace(IMAGE, "")} for turn in problem["prompt"]]
+    return problem | {"prompt": turns}
+
+
 def _tokenizer(codec: PromptCodec, turns: Messages, config: SharedConfig) -> Any:
+    if codec.processor or config.data_kind == "text":
+        return codec.processor or codec.tokenizer
     tokenizer, asked = copy.deepcopy(codec.tokenizer), [{"role": "user", "content": "?"}]
     tokenizer.chat_template = chat_template(codec, turns, config)
     rendered = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
@@ -49,8 +61,9 @@ def _tokenizer(codec: PromptCodec, turns: Messages, config: SharedConfig) -> Any
 
 
 def _cause(config: SharedConfig, options: Any) -> str:
-    if config.load_in_4bit or options.base:
-        return "The adapter was trained on a 4-bit base, and is merged into the full one."
+    if config.load_in_4bit or config.load_in_8bit or options.base:
+        bits = "an 8" if config.load_in_8bit else "a 4"
+        return f"The adapter was trained on {bits}-bit base, and is merged into the full one."
     if options.format == "merged" and options.dtype == "float32":
         return "The trained model computes in 16 bits on this GPU, and its own rounding may be the cause."
     return "Use a wider --quantization or --dtype."
@@ -87,17 +100,21 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
         raise InputError(f"{base} is quantised, and cannot hold the update. Name the full-precision model as --base.")
     if is_gguf:
         check_convertible(base_config, read_tokenizer(config))
-    if not (torch.cuda.is_available() or config.load_in_4bit):
+    if not (torch.cuda.is_available() or config.load_in_4bit or config.load_in_8bit):
         config = config.model_copy(update={"dtype": "float32"})  # so that rounding is no part of the difference
-    problems = _problems(run_config, run)[: options.problems]
+    problems = list(map(_without_images, _problems(run_config, run)[: options.problems]))
     sampler = load_sampler(config)
     note(f"Asking the trained model {len(problems):,} problems, to check the export against...")
-    reference = answer(sampler, usable_problems(sampler, problems, config), with_logits=not is_gguf)
+    reference = answer(
+        sampler,
+        fitting(sampler.codec, problems, config, sampler.model.config, "held-out", whole=False),
+        with_logits=not is_gguf,
+    )
     codec, end_tokens = sampler.codec, sampler.sampling.end_tokens
     del sampler  # one model in memory at a time
     gc.collect()
 
-    if run_config.full_finetuning and not is_gguf:
+    if run_config.full_finetuning and not (is_gguf or run_config.option("from_scratch")):
         reference.untrained_logits = reference.logits_of(load_whole(run_config.model_name, config))
     tokenizer, model = _tokenizer(codec, turns, config), merged_model(base, config, end_tokens)
     out.mkdir(parents=True, exist_ok=True)

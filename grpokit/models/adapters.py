@@ -11,6 +11,7 @@ from grpokit.runs.folder import RunFolder
 
 WEIGHTS = "adapter_model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "model.safetensors", "model.safetensors.index.json")  # an adapter's, or a whole model's
+_LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
 # What else decides an adapter's shape and arithmetic.
 _INHERITED = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "modules_to_save")
 
@@ -46,11 +47,7 @@ def find_weights(path: str, key: str) -> Path:
 
 def _target_modules(model: Any, wanted: list[str]) -> list[str]:
     head = model.get_output_embeddings()
-    paths = [
-        path
-        for path, module in model.named_modules()
-        if module is not head and type(module).__name__ in ("Linear", "Linear4bit", "Conv1D")
-    ]
+    paths = [path for path, module in model.named_modules() if module is not head and type(module).__name__ in _LINEAR]
     names = sorted({path.rpartition(".")[2] for path in paths})
     missing = [name for name in wanted if not any(f".{path}".endswith(f".{name}") for path in paths)]
     if wanted == ["all-linear"]:
@@ -68,22 +65,60 @@ def _target_modules(model: Any, wanted: list[str]) -> list[str]:
     return wanted
 
 
-def lora_options(model: Any, config: SharedConfig) -> dict[str, Any]:
-    """The arguments that PEFT's `LoraConfig` and Unsloth's `get_peft_model` have in common."""
-    options: dict[str, Any] = {"lora_dropout": config.lora_dropout, "bias": "none"}
-    if not config.init_adapter:
-        targets = _target_modules(model, config.lora_target_modules)
-        return options | {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": targets}
-    file = find_adapter(config.init_adapter) / "adapter_config.json"
+def frozen_parts(model: Any, config: SharedConfig) -> list[Any]:
+    """Of a model that takes images."""
+    if not config.option("vision"):
+        return []
+    encoder, decoder = model.get_encoder("image"), model.get_decoder()
+    if model in (encoder, decoder):
+        raise InputError("vision: this model does not say which part reads images and which text. Name another.")
+    language = [decoder, model.get_output_embeddings()] if config.option("freeze_language") else []
+    return [encoder, *language] if config.option("freeze_vision") else language
+
+
+def _vision_targets(model: Any, config: SharedConfig) -> list[str]:
+    """`lora_target_modules` in the language model, and every linear layer outside it, less the frozen parts."""
+    left_out = {
+        module for part in [*frozen_parts(model, config), model.get_output_embeddings()] for module in part.modules()
+    }
+    language = set(model.get_decoder().modules())
+    wanted = tuple(f".{name}" for name in _target_modules(model.get_decoder(), config.lora_target_modules))
+    targets = [
+        path
+        for path, module in model.named_modules()
+        if type(module).__name__ in _LINEAR and module not in left_out
+        if module not in language or path.endswith(wanted)
+    ]
+    if not targets:
+        raise InputError("freeze_vision and freeze_language leave this model nothing to train. Turn one off.")
+    return targets
+
+
+def saved_options(adapter: str) -> dict[str, Any]:
+    """Those of `lora_options` that a saved adapter decides. AdaLoRA's loads as a plain one of its starting rank."""
+    file = find_adapter(adapter) / "adapter_config.json"
     try:
         saved = json.loads(file.read_text(encoding="utf-8"))
-        options |= {key: saved[key] for key in ("r", "lora_alpha", "target_modules")}
+        options = {key: saved[key] for key in ("lora_alpha", "target_modules")} | {
+            "r": saved.get("init_r") or saved["r"]
+        }
     except (ValueError, KeyError) as error:
         raise InputError(
             f"{file} does not describe a LoRA adapter ({first_line(error)}). Name one that does."
         ) from None
-    note(f"init_adapter: rank {saved['r']}, alpha {saved['lora_alpha']} and the target modules come from {file}.")
     return options | {key: saved[key] for key in _INHERITED if saved.get(key)}
+
+
+def lora_options(model: Any, config: SharedConfig) -> dict[str, Any]:
+    """The arguments that PEFT's `LoraConfig` and Unsloth's `get_peft_model` have in common."""
+    options: dict[str, Any] = {"lora_dropout": config.lora_dropout, "bias": "none"}
+    if config.init_adapter:
+        saved = saved_options(config.init_adapter)
+        note(f"Rank {saved['r']}, alpha {saved['lora_alpha']} and the target modules come from {config.init_adapter}.")
+        return options | saved
+    vision = config.option("vision")
+    targets = _vision_targets(model, config) if vision else _target_modules(model, config.lora_target_modules)
+    return options | {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": targets}
 
 
 def load_adapter_weights(model: Any, folder: Path) -> None:
@@ -97,6 +132,12 @@ def load_adapter_weights(model: Any, folder: Path) -> None:
     except (SafetensorError, OSError) as error:
         raise InputError(f"{folder / WEIGHTS} is damaged ({first_line(error)}). Use a whole copy.") from None
     expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    for name in [name for name in weights if name.endswith(".lora_E") and name not in expected]:  # AdaLoRA's
+        layer, scales = name.removesuffix("E"), weights.pop(name)
+        weights[f"{layer}A.weight"], weights[f"{layer}B.weight"] = (
+            weights.pop(f"{layer}A") * scales,
+            weights.pop(f"{layer}B"),
+        )
     for name in expected.keys() | weights.keys():
         if name not in weights or name not in expected or weights[name].shape != expected[name].shape:
             raise InputError(f"{folder} is an adapter for another model ({name} differs). Set model_name to its base.")

@@ -5,42 +5,44 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, set_seed
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+from transformers import BitsAndBytesConfig, set_seed
 
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
-from grpokit.models.adapters import find_adapter, load_adapter_weights, lora_options
+from grpokit.models.adalora import adalora_config
+from grpokit.models.adapters import find_adapter, frozen_parts, load_adapter_weights, lora_options, saved_options
 from grpokit.models.libraries import hushed
 from grpokit.models.plan import WITHOUT_VLLM, Plan
-from grpokit.models.source import explained_loading, read_model_config
+from grpokit.models.source import explained_loading, load_pretrained, model_class, read_model_config, read_tokenizer
 from grpokit.rollout.vllm import explained_vllm_start
-from grpokit.upstream import keep_4bit_weights_trainable, leave_deepspeed_unimported
+from grpokit.upstream import keep_4bit_weights_trainable, leave_deepspeed_unimported, unsharded_loading
+
+
+def _quantization(config: SharedConfig, plan: Plan) -> dict[str, Any]:
+    nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": plan.torch_dtype}
+    if config.load_in_4bit:  # the same settings as Unsloth's
+        return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **nf4)}
+    return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if config.load_in_8bit else {}
 
 
 def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
-    quantization = BitsAndBytesConfig(  # the same settings as Unsloth's
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=plan.torch_dtype,
-    )
-    unset_hf_deepspeed_config()  # load whole weights, whether or not ZeRO-3's arguments exist yet
-    with explained_loading(config):
-        tokenizer = AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
-        model = AutoModelForCausalLM.from_pretrained(
-            config.model_name,
-            dtype=torch.float32 if config.full_finetuning else plan.torch_dtype,
-            device_map={"": plan.torch_device},
-            trust_remote_code=config.trust_remote_code,
-            use_safetensors=None if config.trust_remote_code else True,
-            **({"quantization_config": quantization} if config.load_in_4bit else {}),
-        )
+    tokenizer = read_tokenizer(config)
+    if config.option("from_scratch"):
+        set_seed(config.seed)
+        with unsharded_loading():
+            model = model_class(config).from_config(
+                read_model_config(config), dtype=torch.float32, trust_remote_code=config.trust_remote_code
+            )
+        return model.to(plan.torch_device), tokenizer
+    dtype = torch.float32 if config.full_finetuning else plan.torch_dtype
+    model = load_pretrained(config, dtype=dtype, device_map={"": plan.torch_device}, **_quantization(config, plan))
     if config.full_finetuning:
+        for part in frozen_parts(model, config):
+            part.requires_grad_(False)
         return model, tokenizer
-    options = lora_options(model, config)
+    options = lora_options(model, config) | {"task_type": "CAUSAL_LM"}
     set_seed(config.seed)
-    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options)), tokenizer
+    return get_peft_model(model, adalora_config(options) if config.use_adalora else LoraConfig(**options)), tokenizer
 
 
 def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
@@ -69,6 +71,8 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
         raise InputError(f"Unsloth could not start vLLM on this GPU. {WITHOUT_VLLM}")
     if config.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
         raise InputError("load_in_4bit: Unsloth could not quantise this model here. Set load_in_4bit: false.")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
     options = lora_options(model, config)
     model = FastLanguageModel.get_peft_model(
         model, use_gradient_checkpointing=checkpointing, random_state=config.seed, **options
@@ -78,11 +82,7 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
 
 def _vllm_rank(config: SharedConfig) -> int:
     """vLLM reserves room for adapters of a few ranks only."""
-    rank = (
-        LoraConfig.from_pretrained(str(find_adapter(config.init_adapter))).r
-        if config.init_adapter
-        else config.lora_rank
-    )
+    rank = saved_options(config.init_adapter)["r"] if config.init_adapter else config.lora_rank
     return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), 512)
 
 
@@ -100,6 +100,4 @@ def load_model(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
         if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
             module.p = 0.0  # the policy that is trained must be the one that sampled
     keep_4bit_weights_trainable(model)
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
     return model, tokenizer

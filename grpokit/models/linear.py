@@ -53,7 +53,9 @@ def merged_weight(layer: Any) -> Tensor:
 def is_plain(layer: Any) -> bool:
     """Whether the layer is a matrix product and nothing more."""
     if isinstance(layer, LoraLayer):
-        plain_lora = not (layer.lora_variant or layer.merged or any(layer.lora_bias.values()))
+        plain_lora = not (
+            layer.lora_variant or layer.merged or any(layer.lora_bias.values()) or hasattr(layer, "lora_E")
+        )
         return plain_lora and is_plain(layer.get_base_layer())
     return type(layer).__name__ in ("Linear", "FSDPLinear", "Linear4bit") and isinstance(layer, nn.Linear)
 
@@ -90,8 +92,10 @@ def merged_layers(model: Any) -> Iterator[None]:
             setattr(parent, name, layer)
 
 
-def _fused_forward(layer: Any, name: str, x: Tensor) -> Tensor:
-    rows = x.flatten(0, -2)
+def _fused_forward(layer: Any, x: Tensor) -> Tensor:
+    if layer.disable_adapters or len(layer.active_adapters) != 1:  # asked at each call: a loss may switch adapters
+        return type(layer).forward(layer, x)
+    rows, name = x.flatten(0, -2), layer.active_adapters[0]
     low_rank = layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name]
     return layer.base_layer(rows).addmm_(low_rank, layer.lora_B[name].weight.T).view(*x.shape[:-1], -1)
 
@@ -103,10 +107,9 @@ def fused_adapters(model: Any) -> Iterator[None]:
         layer
         for _, _, layer in _swappable_layers(model)
         if type(getattr(layer, "base_layer", None)) is nn.Linear and "forward" not in vars(layer)
-        if not layer.disable_adapters and len(layer.active_adapters) == 1
     ]
     for layer in layers:
-        layer.forward = partial(_fused_forward, layer, layer.active_adapters[0])
+        layer.forward = partial(_fused_forward, layer)
     try:
         yield
     finally:

@@ -52,8 +52,7 @@ def _choose_backend(config: SharedConfig) -> str:
             "backend: Unsloth is not installed. Run pip install '.[unsloth]', or set backend: transformers."
         )
     if config.backend == "auto":
-        suits_unsloth = config.sharding == "ddp" and not (config.full_finetuning or config.vllm_server_base_url)
-        return "unsloth" if suits_unsloth and _installed("unsloth") else "transformers"
+        return "unsloth" if _installed("unsloth") and not config.needs_transformers else "transformers"
     return config.backend
 
 
@@ -98,6 +97,8 @@ def _vllm_obstacle(config: SharedConfig, device: str, backend: str) -> str | Non
         return "vLLM is not installed (pip install '.[vllm]' adds it)"
     if backend == "transformers" and config.load_in_4bit:
         return "vLLM on the transformers backend would merge the adapter into the 4-bit base (Unsloth does not)"
+    if config.load_in_8bit:
+        return "vLLM would merge the adapter into the 8-bit base"
     return None
 
 
@@ -105,7 +106,7 @@ def _choose_engine(config: SharedConfig, device: str, backend: str, notes: list[
     demanded = config.use_vllm or config.rollout_engine == "vllm" or config.vllm_server_base_url
     if not demanded and config.rollout_engine != "auto":
         return config.rollout_engine
-    if config.use_vllm is False:
+    if config.use_vllm is False or not (demanded or config.samples_in_training):
         return "native"
     obstacle = _vllm_obstacle(config, device, backend)
     if obstacle and demanded:

@@ -7,14 +7,17 @@ from typing import Any
 
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from grpokit.config.keys import SharedConfig
-from grpokit.errors import InputError, first_line
+from grpokit.errors import InputError, first_line, suggest
+from grpokit.upstream import unsharded_loading
 
 
 @contextmanager
-def explained_loading(config: SharedConfig, errors: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+def explained_loading(
+    config: SharedConfig, errors: tuple[type[Exception], ...] = (), key: str = "model_name"
+) -> Iterator[None]:
     try:
         yield
     except InputError:
@@ -30,19 +33,67 @@ def explained_loading(config: SharedConfig, errors: tuple[type[Exception], ...] 
         else:
             cause = f"there is no such folder, and the hub did not serve it ({first_line(error)})"
             fix = "Check the spelling and the network; a gated model needs `hf auth login`"
-        raise InputError(f"model_name: cannot load {name}: {cause}. {fix}.") from None
+        raise InputError(f"{key}: cannot load {name}: {cause}. {fix}.") from None
 
 
-def read_model_config(config: SharedConfig) -> Any:
+def read_model_config(config: SharedConfig, key: str = "model_name") -> Any:
+    """Of `config.model_name`. `key` names that in errors."""
     if (Path(config.model_name) / "adapter_config.json").is_file():
-        raise InputError(f"model_name: {config.model_name} is an adapter. Name its base here, and it as init_adapter.")
-    with explained_loading(config, (ValueError,)):
-        return AutoConfig.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+        fix = "Name its base here, and it as init_adapter" if key == "model_name" else "Name its run's folder"
+        raise InputError(f"{key}: {config.model_name} is an adapter. {fix}.")
+    with explained_loading(config, (ValueError,), key):
+        model_config = AutoConfig.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+    if config.option("vision") and not hasattr(model_config, "vision_config"):
+        raise InputError(f"vision: {config.model_name} takes no images. Name a model that does, or remove vision.")
+    return _reshaped(model_config, config.option("model_options")) if config.option("model_options") else model_config
 
 
-def read_tokenizer(config: SharedConfig) -> Any:
-    with explained_loading(config, (ValueError,)):
-        return AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+def _reshaped(model_config: Any, changes: dict[str, Any]) -> Any:
+    keys = model_config.to_dict()
+    for name in changes.keys() - keys.keys():
+        raise InputError(f"model_options: this model's config has no {name}.{suggest(name, keys) or ' Remove it.'}")
+    derived = {"head_dim": {"hidden_size", "num_attention_heads"}, "layer_types": {"num_hidden_layers"}}
+    kept = {name: value for name, value in keys.items() if not derived.get(name, set()) & changes.keys()}
+    try:
+        reshaped = type(model_config).from_dict(kept | changes)
+        if reshaped.num_attention_heads % (getattr(reshaped, "num_key_value_heads", None) or 1):
+            raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
+    except Exception as error:  # the hub's validation errors have no common base
+        raise InputError(
+            f"model_options do not make a model ({' '.join(str(error).split())[:300]}). Mend them."
+        ) from None
+    return reshaped
+
+
+def model_class(config: SharedConfig) -> Any:
+    return AutoModelForImageTextToText if config.option("vision") else AutoModelForCausalLM
+
+
+def load_pretrained(config: SharedConfig, cls: Any = None, key: str = "model_name", **options: Any) -> Any:
+    """The weights of `config.model_name`, with no pickle and no code of the model's own unless that is trusted."""
+    trusted = config.trust_remote_code
+    with explained_loading(config, key=key), unsharded_loading():
+        return (cls or model_class(config)).from_pretrained(
+            config.model_name, trust_remote_code=trusted, use_safetensors=None if trusted else True, **options
+        )
+
+
+def read_tokenizer(config: SharedConfig, key: str = "model_name") -> Any:
+    """The processor, for a model that takes images."""
+    with explained_loading(config, (ValueError,), key):
+        cls = AutoProcessor if config.option("vision") else AutoTokenizer
+        loaded = cls.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+    tokenizer = getattr(loaded, "tokenizer", loaded)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return loaded
+
+
+def sequence_limit(config: SharedConfig, model_config: Any) -> int:
+    """The longest sequence under the config and in the model's context."""
+    assert config.max_seq_length
+    context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
+    return min(config.max_seq_length, context or config.max_seq_length)
 
 
 def prompt_limit(config: SharedConfig, model_config: Any) -> int:

@@ -69,7 +69,8 @@ def gather_trained(model: Any) -> dict[str, Tensor]:
     """Every rank takes part, and the first gets the result."""
     for module in _fsdp_modules(model):
         module.reshard()  # the shards are in full precision, and a gathered copy may not be
-    whole = ((name, _whole(value)) for name, value in model.named_parameters() if value.requires_grad)
+    is_adapter = hasattr(model, "peft_config")  # otherwise frozen parts are saved too
+    whole = ((name, _whole(value)) for name, value in model.named_parameters() if value.requires_grad or not is_adapter)
     return {name: value for name, value in whole if is_main_rank()}
 
 

@@ -61,6 +61,10 @@ def _disagreement(engine: NativeEngine, prompts: list[list[int]]) -> str | None:
     )
 
 
+def probe_tokens(tokenizer: Any) -> list[int]:
+    return tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12]
+
+
 def find_obstacle(model: Any, probe_ids: list[int]) -> str | None:
     """Say why our engine and packed passes cannot serve this model, or None if they agree with it."""
     try:

@@ -10,7 +10,7 @@ from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
 from grpokit.models.weights import whole_weights
-from grpokit.rollout.agreement import find_obstacle
+from grpokit.rollout.agreement import find_obstacle, probe_tokens
 from grpokit.rollout.engine import Completion, Engine, Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
@@ -68,9 +68,13 @@ class Sampler:
 
 def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, vllm_generation: Any = None) -> Sampler:
     """Settle the engine, now that the model can be tried."""
+    codec = PromptCodec(tokenizer, config)
+    tokenizer = codec.tokenizer
     sampling = make_sampling(config, model, tokenizer)
-    probe = tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12]
-    obstacle = "Unsloth and vLLM run it" if hasattr(model, "vllm_engine") else find_obstacle(model, probe)
+    known = (
+        "it takes images" if codec.processor else "Unsloth and vLLM run it" if hasattr(model, "vllm_engine") else None
+    )
+    obstacle = known or find_obstacle(model, probe_tokens(tokenizer))
     refusal = obstacle or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
     engine: Engine = GenerateEngine(model, tokenizer.pad_token_id)
     if vllm_generation is not None:
@@ -83,4 +87,4 @@ def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, v
         note(
             f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}."
         )
-    return Sampler(model, engine, sampling, PromptCodec(tokenizer, config), obstacle)
+    return Sampler(model, engine, sampling, codec, obstacle)

@@ -5,7 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line
+from grpokit.models.libraries import hushed
 from grpokit.models.plan import WITHOUT_VLLM
 from grpokit.rollout.engine import Completion, Sampling
 from grpokit.upstream import merged_weights
@@ -25,6 +27,24 @@ def explained_vllm_start() -> Iterator[None]:
             f"vLLM failed to start ({first_line(error)}). If memory is the cause, change gpu_memory_utilization "
             f"or lower max_seq_length. {WITHOUT_VLLM}"
         ) from error
+
+
+def start_vllm(config: SharedConfig, accelerator: Any, model: Any, tokenizer: Any) -> Any:
+    """As TRL's `GRPOTrainer` does, for the trainers that do not."""
+    from trl.generation.vllm_generation import VLLMGeneration
+
+    with hushed(config.verbose), explained_vllm_start():
+        return VLLMGeneration(
+            model,
+            accelerator,
+            tokenizer,
+            mode="server" if config.vllm_server_base_url else "colocate",
+            server_base_url=config.vllm_server_base_url,
+            gpu_memory_utilization=config.gpu_memory_utilization,
+            max_model_length=config.max_seq_length,
+            max_num_seqs=config.per_device_train_batch_size * config.gradient_accumulation_steps,
+            trust_remote_code=config.trust_remote_code,
+        )
 
 
 class VllmEngine:

@@ -73,6 +73,8 @@ def _reward_alone(series: Series) -> str | None:
 def _collapse(key: str, share: float, what: str, cure: str) -> Callable[[Series], str | None]:
     def rule(series: Series) -> str | None:
         first, now = _first(series[key]), _recent(series[key])
+        if not series["reward"]:  # a model that imitates is meant to become as short and as sure as its data
+            return None
         return f"{what} has collapsed from {first:.3g} to {now:.3g}. {cure}" if now < share * first else None
 
     return rule

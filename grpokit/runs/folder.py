@@ -11,11 +11,11 @@ import yaml
 
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line
-from grpokit.files import explained_writing, write_text
+from grpokit.files import explained_writing, write_json, write_text
 from grpokit.runs.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
-LOGS = ("metrics.jsonl", "samples.jsonl")
+LOGS = ("metrics.jsonl", "samples.jsonl", "kept.jsonl")
 _FILES = ("config.yaml", *LOGS, "eval_before.json", "eval_after.json", "report.html", "run.json")
 
 
@@ -57,8 +57,13 @@ class RunFolder:
             raise InputError(f"{self.path} was written by a newer grpokit (format {version}). Upgrade to use it.")
         return record
 
+    def locate(self, name: str) -> str:
+        """A path from the run's config, from here: a relative one began where the run did. A hub name stays."""
+        place = Path(self.record().get("directory", ""), name)
+        return str(place) if place.exists() else name
+
     def write(self, name: str, value: Any) -> None:
-        write_text(self.path / name, json.dumps(value, indent=1, ensure_ascii=False, default=str) + "\n")
+        write_json(self.path / name, value)
 
     def write_config(self, config: SharedConfig) -> None:
         write_text(self.path / "config.yaml", yaml.safe_dump(stored_keys(config), sort_keys=False, allow_unicode=True))

@@ -9,6 +9,28 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from grpokit.console import note
 
 SAMPLE_EVERY = 10  # steps
+_SAMPLED = {
+    "reward": "reward {:.2f}",
+    "accuracy": "accuracy {:.0%}",
+    "format_rate": "format {:.0%}",
+    "signal_rate": "signal {:.0%}",
+}
+_FITTED = {
+    "loss": "loss {:.3f}",
+    "mean_token_accuracy": "tokens right {:.0%}",
+    "rewards/accuracies": "pairs right {:.0%}",
+    "teacher_agreement": "agrees with the teacher {:.0%}",
+}
+_HELD_OUT = {
+    "eval_accuracy": "accuracy {:.1%}",
+    "eval_lenient_accuracy": "({:.1%} with tags ignored)",
+    "eval_perplexity": "perplexity {:,.2f}",
+    "eval_margin": "margin {:+.2f}",
+}
+
+
+def _words(forms: dict[str, str], metrics: dict[str, Any], between: str = "  ") -> str:
+    return between.join(form.format(metrics[key]) for key, form in forms.items() if metrics.get(key) is not None)
 
 
 def _clock(seconds: float) -> str:
@@ -19,7 +41,7 @@ def _clock(seconds: float) -> str:
 class ProgressView:
     """A live bar in a terminal, and a plain line a step anywhere else."""
 
-    def __init__(self, step: int, total: int) -> None:
+    def __init__(self, step: int, total: int, has_rewards: bool = True) -> None:
         console = Console(stderr=True)
         columns = (BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("left  {task.description}"))
         self._bar = Progress(
@@ -30,7 +52,7 @@ class ProgressView:
             speed_estimate_period=3600,
         )
         self._task = self._bar.add_task("", total=total, completed=step)
-        self._total = total
+        self._total, self._forms = total, _SAMPLED if has_rewards else _FITTED
         self._next_sample = step
         self._step_times: list[float] = []
         if not self._bar.disable:
@@ -51,16 +73,10 @@ class ProgressView:
 
     def show(self, metrics: dict[str, Any]) -> None:
         self._step_times.append(metrics["step_time"])
-        if "eval_accuracy" in metrics:
-            held_out = "held-out accuracy {eval_accuracy:.1%} ({eval_lenient_accuracy:.1%} with tags ignored)"
-            note(f"step {metrics['step']}: {held_out.format(**metrics)}")
-        if metrics.get("reward") is None:  # an update that reused a rollout
+        if held_out := _words(_HELD_OUT, metrics, " "):
+            note(f"step {metrics['step']}: held-out {held_out}")
+        if not (summary := _words(self._forms, metrics)):  # an update that reused a rollout
             return
-        summary = (
-            "reward {reward:.2f}  accuracy {accuracy:.0%}  format {format_rate:.0%}  signal {signal_rate:.0%}".format(
-                **metrics
-            )
-        )
         self._bar.update(self._task, description=summary)
         if self._bar.disable:
             recent = self._step_times[-20:]

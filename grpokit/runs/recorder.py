@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, note, warn
-from grpokit.evaluation.file import Scores
+from grpokit.evaluation.file import Scores, measure_of, merit
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.folder import RunFolder
 from grpokit.runs.progress import ProgressView
@@ -31,10 +31,8 @@ def _stop(control: Any, reason: str) -> None:
 class Recorder(TrainerCallback):
     """Only the main rank writes and prints. The others learn from it when to stop."""
 
-    def __init__(
-        self, config: SharedConfig, folder: RunFolder, samples: list[dict[str, Any]], progress: Progress | None
-    ) -> None:
-        self._config, self._folder, self._samples, self._progress = config, folder, samples, progress
+    def __init__(self, config: SharedConfig, folder: RunFolder, trainer: Any, progress: Progress | None) -> None:
+        self._config, self._folder, self._trainer, self._progress = config, folder, trainer, progress
         self._step_times: list[float] = []
         self._view: ProgressView | None = None
         self._next_report = 0.0
@@ -43,16 +41,18 @@ class Recorder(TrainerCallback):
         if is_main_rank():
             self._folder.write("run.json", self._folder.record() | {"steps": state.max_steps})
             self._alarms = Alarms(self._folder.read_lines("metrics.jsonl"))
-            self._view = ProgressView(state.global_step, state.max_steps)
+            self._view = ProgressView(state.global_step, state.max_steps, bool(self._trainer.rewards))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._started = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._view:
-            self._folder.append("samples.jsonl", self._samples)
-            self._view.advance(state.global_step, self._samples)
-        self._samples.clear()
+            self._view.advance(state.global_step, self._trainer.latest_samples)
+        for name, rows in (("samples.jsonl", self._trainer.latest_samples), ("kept.jsonl", self._trainer.latest_kept)):
+            if self._view and rows:
+                self._folder.append(name, rows)
+            rows.clear()
         control.should_log |= control.should_training_stop
         self._step_times.append(time.perf_counter() - self._started)
 
@@ -98,12 +98,12 @@ class Judge(TrainerCallback):
     def _judge(self, state: Any, control: Any) -> None:
         started, scores = time.perf_counter(), self._score()
         back_to_training(self._trainer)
-        for name in scores["intervals"]:
-            self._trainer._metrics["train"][f"eval_{name}"].append(scores[name])
-        self._trainer._metrics["train"]["time/eval"].append(time.perf_counter() - started)
-        self._trainer.held_out_score = {"accuracy": scores["accuracy"], "problems": self._problems}
-        history = [entry["eval_accuracy"] for entry in state.log_history if "eval_accuracy" in entry]
-        history.append(scores["accuracy"])
+        self._trainer.record({f"eval_{name}": scores[name] for name in scores["intervals"]})
+        self._trainer.record({"time/eval": time.perf_counter() - started})
+        key = f"eval_{(measure := measure_of(scores))}"
+        values = [*(entry[key] for entry in state.log_history if key in entry), scores[measure]]
+        history = [merit(measure, value) for value in values]
+        self._trainer.held_out_score = {"merit": history[-1], "problems": self._problems}
         since_best = len(history) - 1 - history.index(max(history))
         control.should_log = True
         control.should_save |= since_best == 0

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader
 
 from grpokit.console import printable
 from grpokit.evaluation.comparison import explain, pair_up
-from grpokit.evaluation.file import measures
+from grpokit.evaluation.file import measure_of, measures
 from grpokit.files import write_text
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.charts import chart
@@ -24,6 +24,8 @@ MAX_TEXT_BYTES = 3_000_000  # of the problems, and again of the groups
 _CURVES = {
     "reward": "Reward",
     "eval_accuracy": "Held-out accuracy",
+    "eval_perplexity": "Held-out perplexity",
+    "eval_margin": "Held-out margin of the chosen reply",
     "accuracy": "Accuracy of samples",
     "format_rate": "Format rate",
     "signal_rate": "Groups with a signal",
@@ -31,9 +33,12 @@ _CURVES = {
     "kl": "KL",
     "entropy": "Entropy",
     "loss": "Loss",
+    "loss/value": "Value loss",
+    "rewards/accuracies": "Pairs ranked rightly",
+    "teacher_agreement": "Agreement with the teacher",
     "learning_rate": "Learning rate",
 }
-_SHARES = ("eval_accuracy", "accuracy", "format_rate", "signal_rate")
+_SHARES = ("eval_accuracy", "accuracy", "format_rate", "signal_rate", "rewards/accuracies", "teacher_agreement")
 
 
 def _shown(value: Any) -> str:
@@ -96,7 +101,8 @@ def _run(folder: RunFolder) -> dict[str, Any]:
     results = read_results(folder)
     scores, comparison = results.scores, results.comparison
     ends = zip(("before", "after"), (0, metrics[-1]["step"] if metrics else 0), strict=True)
-    held_out = [{"step": step, "eval_accuracy": scores[when]["accuracy"]} for when, step in ends if when in scores]
+    found = [(step, scores[when], measure_of(scores[when])) for when, step in ends if when in scores]
+    held_out = [{"step": step, f"eval_{measure}": each[measure]} for step, each, measure in found]
     if scores.get("after", {}).get("chosen_on_these_problems"):
         held_out.pop()  # it is not the last step's
     return {
@@ -141,7 +147,9 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
         labels=dict.fromkeys(label for table in tables.values() for label in table),
         charts=list(filter(None, charts)),
         seconds=_seconds(first["metrics"]),
-        problems=list(islice(_problems(*first["scores"].values()), MAX_PROBLEMS)) if first["comparison"] else [],
+        problems=list(islice(_problems(*first["scores"].values()), MAX_PROBLEMS))
+        if "accuracy" in (first["comparison"] or ())
+        else [],
         groups=sorted(_groups(folders[0].path / "samples.jsonl"), key=lambda group: group[0]["step"]),
     )
     write_text(out, html)

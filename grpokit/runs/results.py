@@ -1,7 +1,7 @@
 """What a run folder says about its model: its held-out scores, its verdict, and how it was prompted."""
 
 from dataclasses import dataclass, field
-from itertools import islice, takewhile
+from itertools import islice
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
@@ -48,9 +48,4 @@ def first_samples(folder: RunFolder) -> list[dict[str, Any]]:
 
 def trained_preamble(folder: RunFolder, config: SharedConfig) -> Messages | None:
     """The turns that came before every question, or None for plain text. Ready prompts never had the config's."""
-    prompts = [sample["prompt"] for sample in first_samples(folder)]
-    if any(isinstance(prompt, str) for prompt in prompts):
-        return None
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    shared = [turns[0] for turns in takewhile(lambda turns: all(turn == turns[0] for turn in turns), columns)]
-    return shared if prompts else preamble(config)
+    return folder.record().get("preamble", preamble(config))

@@ -15,10 +15,11 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, note, printable, warn, world_size
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
+from grpokit.data.prompts import shared_turns
 from grpokit.errors import InputError, RunError, first_line
 from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, describe
-from grpokit.evaluation.scores import evaluate, usable_problems
+from grpokit.evaluation.held_out import score_rows, usable_rows
 from grpokit.models.libraries import hushed
 from grpokit.models.plan import Plan
 from grpokit.models.weights import load_weights
@@ -63,9 +64,10 @@ class Run:
     ) -> None:
         self._config, self._trainer = config, trainer
         self._folder = RunFolder(config.output_dir)
-        self._held_out = usable_problems(trainer.sampler, held_out, config)
-        self._recorder = Recorder(config, self._folder, trainer.latest_samples, progress)
+        self._held_out = usable_rows(trainer.sampler, held_out, config)
+        self._recorder = Recorder(config, self._folder, trainer, progress)
         self._judge = Judge(config, trainer, self._score, questions_fingerprint(self._held_out))
+        rows = to_problems(train_dataset)
         chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
         self._record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
@@ -77,7 +79,8 @@ class Run:
             "save_path": os.path.abspath(config.save_path or ""),
             "directory": os.getcwd(),
             "start_id": uuid.uuid4().hex,
-            **run_facts([*to_problems(train_dataset), *held_out], trainer.rewards),
+            "preamble": shared_turns([row["prompt"] for row in rows]),
+            **run_facts([*rows, *held_out], trainer.rewards),
         }
 
     def __enter__(self) -> Self:
@@ -119,7 +122,7 @@ class Run:
 
     def _score(self) -> Scores:
         with hushed(self._config.verbose):
-            return evaluate(self._trainer.sampler, self._held_out, self._config)
+            return score_rows(self._trainer.sampler, self._held_out, self._config)
 
     def evaluate(self, when: str) -> None:
         """Write eval_before.json or eval_after.json. After training, print the verdict."""
@@ -128,10 +131,10 @@ class Run:
         scores = self._judge.last_scores
         best = self._folder.checkpoints.best(whole=True) if self._config.load_best_model_at_end else None
         if best:
-            note(f"Ending with {best.name}, which has the best held-out accuracy.")
+            note(f"Ending with {best.name}, which has the best held-out score.")
             load_weights(self._trainer.model, best)
         if best or not scores:
-            note(f"Scoring {len(self._held_out):,} held-out problems {when} training...")
+            note(f"Scoring {len(self._held_out):,} held-out rows {when} training...")
             scores = self._score() | {"chosen_on_these_problems": bool(best)}
         if is_main_rank():
             self._folder.write(f"eval_{when}.json", scores)

@@ -24,8 +24,10 @@ def with_weights(config: C, path: str | None, key: str) -> C:
         return config
     folder = find_weights(path, key)
     if (folder / WEIGHTS).is_file():
-        return config.model_copy(update={"init_adapter": str(folder), "full_finetuning": False})
-    return config.model_copy(update={"model_name": str(folder), "init_adapter": None})
+        return config.model_copy(update={"init_adapter": str(folder), "full_finetuning": False, "use_adalora": False})
+    return config.model_copy(
+        update={"model_name": str(folder), "init_adapter": None, "from_scratch": False, "model_options": {}}
+    )
 
 
 def load_sampler(config: SharedConfig) -> Sampler:

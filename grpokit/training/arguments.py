@@ -36,7 +36,16 @@ _REFUSED = {
     "deepspeed": "sharding",
     "fsdp": "sharding",
     "resume_from_checkpoint": "the same command again, which resumes",
+    "max_length": "max_seq_length",
+    "truncation_mode": "max_seq_length",
+    "completion_only_loss": "assistant_only_loss",
+    "dataset_text_field": "text_column",
+    "padding_free": "packing",
+    "packing_strategy": "packing",
+    "label_smoothing_factor": "token_weights, or the distill recipe",
+    "precompute_ref_log_probs": "an adapter, whose reference needs no second model",
 }
+_READ_BY_US = ("chat_template_kwargs", "generation_kwargs", "repetition_penalty", "shuffle_dataset")  # in any recipe
 
 
 def _check_choice(key: str, value: str, known: list[str], fix: str = "") -> None:
@@ -81,10 +90,9 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
     # Unsloth changes TRL's defaults, so every one of them is passed explicitly.
     fields = [field for field in dataclasses.fields(cls) if field.init]
     options = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
+    names = [field.name for field in fields]
     for key in config.trl_options:
-        _check_choice(
-            "trl_options", key, [field.name for field in fields], f" See TRL's {cls.__name__} for its options."
-        )
+        _check_choice("trl_options", key, [*names, *_READ_BY_US], f" See TRL's {cls.__name__} for its options.")
         if key in _REFUSED:
             raise InputError(f"trl_options: {key} cannot be set here. Use {_REFUSED[key]}.")
     options |= {key: getattr(config, key) for key in _SAME_NAME}
@@ -95,11 +103,12 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
         "bf16": plan.dtype == "bfloat16",
         "fp16": plan.dtype == "float16",
         "dataloader_pin_memory": False,  # the batches are text
-        "ddp_find_unused_parameters": False,
+        "ddp_find_unused_parameters": bool(config.option("vision")),  # a pass of text leaves the encoder out
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
     }
-    options |= _sharding_options(config, plan) | recipe_options | config.trl_options
+    options |= _sharding_options(config, plan) | recipe_options
+    options |= {key: value for key, value in config.trl_options.items() if key in names}
     try:
         with hushed(config.verbose):
             arguments = cls(**options)
@@ -126,3 +135,19 @@ def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> A
         "vllm_importance_sampling_mode": "token_truncate",  # TRL's default drops whole sequences
     }
     return training_arguments(GRPOConfig, config, plan, **rollout | recipe_options)
+
+
+def sft_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
+    """Build TRL's `SFTConfig`. Our own code tokenises and packs, so TRL's is left off."""
+    from trl import SFTConfig
+
+    return training_arguments(SFTConfig, config, plan, **{"max_length": None, "padding_free": False} | recipe_options)
+
+
+def dpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
+    """Build TRL's `DPOConfig`. Long pairs are left out, so TRL cuts none."""
+    from trl import DPOConfig
+
+    return training_arguments(
+        DPOConfig, config, plan, **{"max_length": None, "disable_dropout": False} | recipe_options
+    )

@@ -1,58 +1,28 @@
 """TRL's `GRPOTrainer`, with our rollouts, our metrics and our guards."""
 
 import math
-import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
-from transformers import PrinterCallback
 
-from grpokit.answers.judge import is_correct, is_leniently_correct
 from grpokit.console import note
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec, fitting_rows
 from grpokit.errors import InputError
-from grpokit.models.libraries import hushed
 from grpokit.models.plan import Plan
 from grpokit.models.source import prompt_limit
-from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import make_sampler
-from grpokit.rollout.vllm import explained_vllm_start
+from grpokit.training.base import RecipeTrainer
+from grpokit.training.groups import Group, Rollout, answer_metrics, as_groups, logged_samples, own_share, roll_out
 from grpokit.training.passes import Batch
-from grpokit.training.resumable import Resumable
 from grpokit.training.rewards import Reward, RewardError, as_completion
 from grpokit.training.selection import PromptSelector
 from grpokit.training.update import RegroupingTrainer
-from grpokit.upstream import EpochSampler, adapter_precision_kept, supply_logprob_function
-
-
-@dataclass
-class _Rollout:
-    """One scored completion."""
-
-    completion: Completion
-    text: str
-    correct: bool
-    lenient_correct: bool
-    formatted: bool
-    rewards: list[float] = field(default_factory=list)  # NaN where a reward abstains
-    total: float = 0.0
-    advantage: float | None = None  # None where dynamic sampling dropped its group
-
-
-@dataclass
-class _Group:
-    problem: Problem
-    rollouts: list[_Rollout]
-
-    @property
-    def has_signal(self) -> bool:
-        return len({rollout.total for rollout in self.rollouts}) > 1
+from grpokit.upstream import EpochSampler
 
 
 def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:
@@ -68,7 +38,7 @@ def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:
     return call
 
 
-class GroupTrainer(Resumable, RegroupingTrainer):
+class GroupTrainer(RecipeTrainer, RegroupingTrainer):
     """Takes GRPO's config and a plan, and then the arguments of TRL's `GRPOTrainer`."""
 
     def __init__(
@@ -82,8 +52,6 @@ class GroupTrainer(Resumable, RegroupingTrainer):
         train_dataset: Any,
         **trl: Any,
     ) -> None:
-        self.run_config = config
-        self.latest_samples: list[dict[str, Any]] = []  # of the rollouts since someone last cleared this
         lengths = PromptCodec(processing_class, config).lengths(list(train_dataset["prompt"]))
         train_dataset = train_dataset.select(fitting_rows(lengths, prompt_limit(config, model.config), "training"))
         if len(train_dataset) < (needed := args.generation_batch_size // args.num_generations):
@@ -92,12 +60,9 @@ class GroupTrainer(Resumable, RegroupingTrainer):
                 "Add problems, or lower per_device_train_batch_size or gradient_accumulation_steps."
             )
 
-        supply_logprob_function(model.device)
-        with hushed(config.verbose), explained_vllm_start(), adapter_precision_kept(model):
-            super().__init__(
-                model=model, processing_class=processing_class, args=args, train_dataset=train_dataset, **trl
-            )
-        self.remove_callback(PrinterCallback)
+        super().__init__(
+            config, model=model, processing_class=processing_class, args=args, train_dataset=train_dataset, **trl
+        )
         self.rewards = [reward for reward in self.reward_funcs if isinstance(reward, Reward)]
         self._faults: list[RewardError] = []
         self.reward_funcs: list[Any] = [
@@ -106,10 +71,7 @@ class GroupTrainer(Resumable, RegroupingTrainer):
         self._selector = PromptSelector(train_dataset, config)
         self.sampler = make_sampler(config, plan, model, processing_class, getattr(self, "vllm_generation", None))
         self.token_budget, self.padded_budget = self._choose_token_budget(plan), config.max_tokens_per_pass
-        note(
-            f"Training on {plan.device} with backend {plan.backend}, dtype {plan.dtype}"
-            f"{', a 4-bit base' if config.load_in_4bit else ''} and rollout_engine {self.sampler.engine.name}."
-        )
+        self.announce(plan)
 
     def _choose_token_budget(self, plan: Plan) -> int | None:
         if self.is_unsloths:
@@ -119,11 +81,7 @@ class GroupTrainer(Resumable, RegroupingTrainer):
             return None
         return plan.token_budget
 
-    def _own_share(self, rows: list[Any]) -> list[Any]:
-        size = len(rows) // self.accelerator.num_processes
-        return rows[self.accelerator.process_index * size :][:size]
-
-    def _score(self, rows: list[Problem], rollouts: list[_Rollout]) -> Tensor:
+    def _score(self, rows: list[Problem], rollouts: list[Rollout]) -> Tensor:
         """Each reward of each completion, of all ranks. Rewards get our text, so they see what evaluation does."""
         prompts = [row["prompt"] for row in rows]
         replies = [as_completion(prompt, rollout.text) for prompt, rollout in zip(prompts, rollouts, strict=True)]
@@ -133,30 +91,20 @@ class GroupTrainer(Resumable, RegroupingTrainer):
             raise RewardError(messages[0]) from next(iter(self._faults), None)
         return rewards
 
-    def _roll_out(self, problems: list[Problem]) -> list[_Group]:
+    def _roll_out(self, problems: list[Problem]) -> list[Group]:
         """Sample and score a group for each problem. Each rank does its share, and all get the whole."""
-        started, size, layout = time.perf_counter(), self.num_generations, self.run_config.answer_format
-        rows = self._own_share([problem for problem in problems for _ in range(size)])
-        prompt_ids = self.sampler.codec.encode([row["prompt"] for row in rows])
-        with hushed(self.run_config.verbose):
-            completions = self.sampler.generate(prompt_ids)
-        sampled = time.perf_counter()
-        rollouts = []
-        for row, ids, completion in zip(rows, prompt_ids, completions, strict=True):
-            text = self.sampler.text(ids, completion.token_ids)
-            correct = is_correct(text, row.get("answer"), layout.answer_tag)
-            lenient = correct or is_leniently_correct(text, row.get("answer"), layout.answer_tag)
-            rollouts.append(_Rollout(completion, text, correct, lenient, layout.matches(text)))
-        rewards = self._score(rows, rollouts).cpu()
+        rows = own_share([problem for problem in problems for _ in range(self.num_generations)])
+        with self.timed("rollout"):
+            rollouts = roll_out(self.sampler, rows, self.run_config)
+        with self.timed("reward"):
+            rewards = self._score(rows, rollouts).cpu()
         rollouts = gather_object(rollouts)
         totals = (rewards * self.reward_weights.cpu()).nansum(1)
         for rollout, values, total in zip(rollouts, rewards.tolist(), totals.tolist(), strict=True):
-            rollout.rewards, rollout.total = values, total
-        self._seconds["time/rollout"] += sampled - started
-        self._seconds["time/reward"] += time.perf_counter() - sampled
-        return [_Group(problem, rollouts[index * size :][:size]) for index, problem in enumerate(problems)]
+            rollout.rewards, rollout.reward = values, total
+        return as_groups(problems, rollouts)
 
-    def _sample_groups(self, problems: list[Problem]) -> list[_Group]:
+    def _sample_groups(self, problems: list[Problem]) -> list[Group]:
         """A group for each problem, and under dynamic sampling more, until as many have a signal."""
         config, ranks = self.run_config, self.accelerator.num_processes
         unit = ranks // math.gcd(ranks, self.num_generations)  # of groups, for equal shares
@@ -175,7 +123,7 @@ class GroupTrainer(Resumable, RegroupingTrainer):
         if len(groups) > len(problems):
             kept = sorted(groups, key=lambda group: not group.has_signal)[: len(problems)]
         self._kept = [rollout for group in kept for rollout in group.rollouts]
-        own_groups = self._own_share([group for group in kept for _ in group.rollouts])
+        own_groups = own_share([group for group in kept for _ in group.rollouts])
         batch = super()._generate_and_score_completions([group.problem for group in own_groups])
         if self.multi_objective_aggregation == "sum_then_normalize":
             # The mean of equal rewards can be off by a rounding error, which scaling would blow up.
@@ -185,38 +133,18 @@ class GroupTrainer(Resumable, RegroupingTrainer):
         self._record(groups)
         return batch
 
-    def _record(self, groups: list[_Group]) -> None:
-        rollouts = [rollout for group in groups for rollout in group.rollouts]
-        metrics = {
-            "accuracy": fmean(rollout.correct for rollout in rollouts),
-            "lenient_accuracy": fmean(rollout.lenient_correct for rollout in rollouts),
-            "format_rate": fmean(rollout.formatted for rollout in rollouts),
-            "signal_rate": fmean(group.has_signal for group in groups),
-            "all_wrong_signal_rate": fmean(g.has_signal and not any(r.correct for r in g.rollouts) for g in groups),
-            "groups_sampled": len(groups),
-            "prompts_skipped": self._selector.skipped,
-        }
-        for name, value in metrics.items():
-            self._metrics["train"][name].append(value)
-        self.latest_samples += [
-            {
-                "step": self.state.global_step + 1,
-                "group": index,
-                "prompt": group.problem["prompt"],
-                "completion": rollout.text,
-                "answer": group.problem.get("answer"),
-                "correct": rollout.correct,
-                "formatted": rollout.formatted,
-                "rewards": {
-                    name: None if math.isnan(value) else value
-                    for name, value in zip(self.reward_func_names, rollout.rewards, strict=True)
-                },
-                "reward": rollout.total,
-                "advantage": rollout.advantage,
+    def _record(self, groups: list[Group]) -> None:
+        self.record(
+            answer_metrics([rollout for group in groups for rollout in group.rollouts])
+            | {
+                "signal_rate": fmean(group.has_signal for group in groups),
+                "all_wrong_signal_rate": fmean(g.has_signal and not any(r.correct for r in g.rollouts) for g in groups),
+                "groups_sampled": len(groups),
+                "prompts_skipped": self._selector.skipped,
             }
-            for index, group in enumerate(groups, len(self.latest_samples) // self.num_generations)
-            for rollout in group.rollouts
-        ]
+        )
+        first = len(self.latest_samples) // self.num_generations
+        self.latest_samples += logged_samples(groups, self.reward_func_names, self.state.global_step + 1, first)
 
     # TRL asks for completions and rewards through these three, and gets those of the kept groups.
 
@@ -224,7 +152,7 @@ class GroupTrainer(Resumable, RegroupingTrainer):
         return self.sampler.codec.encode(prompts), None, {}
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        completions = [rollout.completion for rollout in self._own_share(self._kept)]
+        completions = [rollout.completion for rollout in own_share(self._kept)]
         logprobs = [done.logprobs for done in completions]
         return [done.token_ids for done in completions], None if None in logprobs else logprobs
 
@@ -236,13 +164,18 @@ class GroupTrainer(Resumable, RegroupingTrainer):
 
     def loop_state(self) -> dict[str, Any]:
         is_spent = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
-        return {
-            "_step": self._step,
-            "_buffered_inputs": None if is_spent else self._buffered_inputs,
-            "streaks": dict(self._selector.streaks),
-        } | {name: getattr(self, name) for name in ("entropy_coef", "_last_world_entropy") if hasattr(self, name)}
+        return (
+            super().loop_state()
+            | {
+                "_step": self._step,
+                "_buffered_inputs": None if is_spent else self._buffered_inputs,
+                "streaks": dict(self._selector.streaks),
+            }
+            | {name: getattr(self, name) for name in ("entropy_coef", "_last_world_entropy") if hasattr(self, name)}
+        )
 
     def set_loop_state(self, state: dict[str, Any]) -> None:
+        super().set_loop_state(state)
         self._selector.streaks = state.pop("streaks")
         for name in self.loop_state().keys() & state.keys():
             setattr(self, name, state[name])

@@ -16,44 +16,55 @@ class _FrozenHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float) -> Any:
-        logprobs = _logprobs(hidden, weight, bias, scale, None, 1.0)
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float, details: bool
+    ) -> Any:
+        logits = _logits(hidden, weight, bias, scale, None, 1.0)
+        logprobs = logits.log_softmax(-1)
         chosen = logprobs.gather(1, labels[:, None])[:, 0]
         probs = logprobs.exp()
         entropy = -torch.einsum("tv,tv->t", probs, logprobs)
         ctx.save_for_backward(hidden, weight, bias, (weight[labels] - probs.to(weight.dtype) @ weight) * scale)
         ctx.scale = scale
         ctx.set_materialize_grads(False)
-        return chosen, entropy
+        return chosen, entropy, *(_details(logits, labels) if details else ())
 
     @staticmethod
-    def backward(ctx: Any, chosen_grad: Tensor | None, entropy_grad: Tensor | None) -> Any:
+    def backward(ctx: Any, chosen_grad: Tensor | None, entropy_grad: Tensor | None, *unused: Any) -> Any:
         hidden, weight, bias, direction = ctx.saved_tensors
         grad = torch.zeros_like(direction) if chosen_grad is None else chosen_grad[:, None] * direction
         if entropy_grad is not None:  # only with an entropy bonus
             with torch.enable_grad():
                 hidden = hidden.detach().requires_grad_()
-                entropy = _entropy(_logprobs(hidden, weight, bias, ctx.scale, None, 1.0))
+                entropy = _entropy(_logits(hidden, weight, bias, ctx.scale, None, 1.0).log_softmax(-1))
             grad = grad + torch.autograd.grad(entropy, hidden, entropy_grad)[0]
-        return grad.to(hidden.dtype), None, None, None, None
+        return grad.to(hidden.dtype), None, None, None, None, None
 
 
-def _logprobs(
+def _logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None, temperature: float
 ) -> Tensor:
     logits = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias).float()
     logits = logits if scale == 1 else logits * scale
     logits = logits if cap is None else (logits / cap).tanh() * cap
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    return logits if temperature == 1 else logits / temperature
 
 
 def _entropy(logprobs: Tensor) -> Tensor:
     return -torch.linalg.vecdot(logprobs.exp(), logprobs)
 
 
-def _score(labels: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    logprobs = _logprobs(*arguments)
-    return logprobs.gather(1, labels[:, None])[:, 0], _entropy(logprobs)
+@torch.no_grad()
+def _details(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """For TRL's metrics: the mean logit, and whether the label is the likeliest token."""
+    return logits.mean(-1), logits.gather(1, labels[:, None])[:, 0] >= logits.amax(-1)
+
+
+def _score(details: bool, labels: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    logits = _logits(*arguments)
+    logprobs = logits.log_softmax(-1)
+    chosen = logprobs.gather(1, labels[:, None])[:, 0]
+    return chosen, _entropy(logprobs), *(_details(logits, labels) if details else ())
 
 
 class ChunkedLogProbs:
@@ -71,19 +82,19 @@ class ChunkedLogProbs:
         logit_scale: float,
         outputs: tuple[str, ...],
     ) -> tuple[Tensor | None, ...]:
-        if unknown := set(outputs) - {"log_probs", "entropy"}:
-            raise NotImplementedError(
-                f"Without Triton, only log_probs and entropy are computed, not {sorted(unknown)}."
-            )
+        if unknown := set(outputs) - {"log_probs", "entropy", "mean_logits", "is_top1"}:
+            raise NotImplementedError(f"Without Triton, {sorted(unknown)} cannot be computed.")
+        details = "is_top1" in outputs or "mean_logits" in outputs
 
         def score(hidden: Tensor, labels: Tensor) -> Any:
-            arguments = (labels, hidden, weight, bias, logit_scale, softcap, temperature)
+            arguments = (details, labels, hidden, weight, bias, logit_scale, softcap, temperature)
             if not torch.is_grad_enabled():
                 return _score(*arguments)
             if softcap is None and not weight.requires_grad and not (bias is not None and bias.requires_grad):
-                return _FrozenHead.apply(hidden, weight, bias, labels, logit_scale / temperature)
+                return _FrozenHead.apply(hidden, weight, bias, labels, logit_scale / temperature, details)
             return checkpoint(_score, *arguments, use_reentrant=False)
 
         rows = max(1, CHUNK_LOGITS // len(weight))
-        chosen, entropy = zip(*map(score, hidden.split(rows), labels.split(rows)), strict=True)
-        return torch.cat(chosen), torch.cat(entropy), None, None, None
+        chunks = map(score, hidden.split(rows), labels.split(rows))
+        chosen, entropy, *more = map(torch.cat, zip(*chunks, strict=True))
+        return chosen, entropy, None, *(more or (None, None))

@@ -68,6 +68,10 @@ class Resumable(Trainer):
             # Each step has a seed of its own, so no random state needs saving, and no two ranks sample alike.
             set_seed(zlib.crc32(f"{self.args.seed} {step} {self.args.process_index}".encode()))
             stop_together()
+        return self.learn(*args, **kwargs)
+
+    def learn(self, *args: Any, **kwargs: Any) -> Tensor:
+        """What `training_step` does, once the step has begun."""
         return super().training_step(*args, **kwargs)
 
     def _state_file(self, folder: Path) -> Path:

@@ -162,16 +162,16 @@ def load_rewards(specs: list[str], options: dict[str, dict[str, Any]], config: S
 
 
 def score(
-    rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], token_ids: list[list[int]]
+    rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], token_ids: list[list[int]], state: Any = None
 ) -> dict[str, list[float | None]]:
-    """Call each reward outside training, with the arguments that training would give it."""
+    """Call each reward with the arguments that TRL would give it. `state` is the trainer's, where there is one."""
     columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
     prompts = columns.pop("prompt")
     arguments = columns | {
         "prompts": prompts,
         "completions": list(map(as_completion, prompts, texts)),
         "completion_ids": token_ids,
-        "trainer_state": SimpleNamespace(global_step=0, max_steps=1, epoch=0.0),
+        "trainer_state": state or SimpleNamespace(global_step=0, max_steps=1, epoch=0.0),
         "log_extra": lambda *args, **kwargs: None,
         "log_metric": lambda *args, **kwargs: None,
     }

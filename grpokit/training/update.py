@@ -4,10 +4,6 @@ TRL's loss stays as it is. What changes is which rows go through the model toget
 a step's rows are regrouped by prompt and packed, and rows that have no gradient are skipped.
 """
 
-import time
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -15,12 +11,11 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from trl import GRPOTrainer
 
-from grpokit.models.linear import fused_adapters
 from grpokit.models.packing import layout_attention
 from grpokit.models.weights import is_sharded
-from grpokit.signals import stop_together
+from grpokit.training.backward import backward_passes
 from grpokit.training.passes import Batch, join_batches, packed_logprobs, plan_passes, select_rows, unpad
-from grpokit.upstream import average_gradients, local_metrics, starting_adapter_as_reference
+from grpokit.upstream import average_gradients, starting_adapter_as_reference
 
 _SUMMED_OVER_TOKENS = ("dapo", "cispo", "vespo")  # TRL divides these by the tokens of the whole rollout
 
@@ -31,7 +26,6 @@ class RegroupingTrainer(GRPOTrainer):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._seconds: dict[str, float] = defaultdict(float)  # by phase, since the last log
         self._waiting: list[Batch] = []
         self._scored: tuple[Tensor, Tensor, None] | None = None
         needs_reference = self.is_unsloths and self.beta and "ref" not in self.model.peft_config
@@ -58,53 +52,20 @@ class RegroupingTrainer(GRPOTrainer):
         ends_rollout = self._step % self.args.steps_per_generation == 0
         if not (ends_rollout or self.accelerator.sync_gradients):
             return torch.zeros((), device=self.args.device)
-        started = time.perf_counter()
-        batch, self._waiting = join_batches(self._waiting), []
-        loss = self._learn_from(model, batch)
-        if self.is_unsloths and self.accelerator.num_processes > 1 and self.accelerator.sync_gradients:
-            average_gradients(model)
-        self._seconds["time/update"] += time.perf_counter() - started
+        with self.timed("update"):
+            batch, self._waiting = join_batches(self._waiting), []
+            loss = self._learn_from(model, batch)
+            if self.is_unsloths and self.accelerator.num_processes > 1 and self.accelerator.sync_gradients:
+                average_gradients(model)
         return loss
-
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if self.control.should_log and (steps := self.state.global_step - self._globalstep_last_logged):
-            for phase, seconds in self._seconds.items():  # for each step, although not every step has a rollout
-                self._metrics["train"][phase], self._seconds[phase] = [seconds / steps], 0.0
-        return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def _learn_from(self, model: Any, batch: Batch) -> Tensor:
         lengths = batch["completion_mask"].sum(1).tolist()
-        passes = self._plan(batch, lengths)
-        # Every rank runs as many passes, and at least one: the optimiser must see zeros, not missing gradients.
-        count = max(1, *gather_object([len(passes)]))
-        cheapest = [lengths.index(min(lengths))]
-        total = torch.zeros((), device=self.args.device)
-        for index in range(count):
-            stop_together()
-            rows = passes[index] if index < len(passes) else cheapest
-            weight = self._weight(rows, lengths) if index < len(passes) else 0.0
-            with (
-                self._accumulating(model) if index + 1 < count else nullcontext(),
-                layout_attention(self.model) if self.token_budget else nullcontext(),
-                nullcontext() if is_sharded(self.model) else fused_adapters(self.model),
-            ):
-                with self.compute_loss_context_manager(), local_metrics(self.accelerator):
-                    loss = self.compute_loss(model, select_rows(batch, rows)) * weight
-                self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
-            total += loss.detach()
-        return total
 
-    @contextmanager
-    def _accumulating(self, model: Any) -> Iterator[None]:
-        """Around a pass that is not the last: DDP must not average yet, and DeepSpeed must not step."""
-        ends_step, self.accelerator.sync_gradients = self.accelerator.sync_gradients, False
-        try:
-            with (
-                nullcontext() if self.is_fsdp_enabled or self.is_deepspeed_enabled else self.accelerator.no_sync(model)
-            ):
-                yield
-        finally:
-            self.accelerator.sync_gradients = ends_step
+        def loss_of(rows: list[int], counts: bool) -> Tensor:
+            return self.compute_loss(model, select_rows(batch, rows)) * (self._weight(rows, lengths) if counts else 0.0)
+
+        return backward_passes(self, model, self._plan(batch, lengths), [lengths.index(min(lengths))], loss_of)
 
     def _plan(self, batch: Batch, lengths: list[int]) -> list[list[int]]:
         advantages = batch["advantages"].tolist()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from conf_train import Config, load_config
 from grpokit import InputError, read_command_line
+from grpokit.config.reading import recipe_classes
 from grpokit.config.yaml_file import parse_yaml
 
 ROOT = Path(__file__).parents[2]
@@ -101,6 +102,16 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" fo
         ("beta: 1\ntrl_options: {beta: 2}", "set both"),
         ("trl_options: {generation_kwargs: 3}", "generation_kwargs"),
         ("trl_options: {x: !!python/object/apply:os.getcwd []}", "could not determine a constructor"),
+        ("recipe: sft\nbeta: 0.1", "line 4: beta is a key of grpo and dpo, not of sft"),
+        ("cliprange: 0.1", "cliprange is a key of ppo, not of grpo"),
+        ("recipe: sfft", r"line 3: there is no recipe sfft. Did you mean sft\?"),
+        ("recipe: distill", "teacher_model_name is required"),
+        ("load_in_8bit: true\nfull_finetuning: true", "cannot train 8-bit weights"),
+        ("use_adalora: true\nsharding: zero2", "Set sharding: ddp"),
+        ("use_adalora: true\nbackend: unsloth", "do not take use_adalora"),
+        ("min_learning_rate: 1", "above learning_rate"),
+        ("recipe: dpo\nloss_type: ipo\nlabel_smoothing: 0.1", "would do nothing for ipo"),
+        ("recipe: pretrain\nmodel_options: {hidden_size: 8}", "Set from_scratch"),
         ("config_version: 2", "config_version cannot be"),
         pytest.param(BOMB, "more than 20,000 values", id="alias bomb"),
         ("examples: &a [*a]", "levels of nesting"),
@@ -122,17 +133,35 @@ def test_any_text_parses_or_is_refused_clearly(text):
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_the_ready_configs_load_with_whole_groups(path):
     config = load_config(path)
-    assert config.with_whole_groups(config.num_generations) is config
-    assert path.stem == "demo" or config.full_finetuning or 1e-5 <= config.learning_rate <= 1e-4
+    assert config.with_whole_groups(config.group_size) is config
+    assert path.stem.startswith(config.recipe) or path.stem == "demo"
+    is_short = path.stem.endswith(("demo", "cpu"))
+    assert (
+        is_short or config.full_finetuning or 1e-5 <= config.learning_rate <= (2e-4 if config.recipe == "sft" else 1e-4)
+    )
 
 
 def test_every_key_is_explained():
-    assert all(field.description for field in Config.model_fields.values())
+    assert all(field.description for cls in recipe_classes(Config).values() for field in cls.model_fields.values())
+
+
+def test_the_recipe_chooses_the_class_and_its_defaults(load):
+    assert (type(load("recipe: SFT")).__name__, load("recipe: sft").learning_rate) == ("SftConfig", 2e-4)
+    assert load("", "--recipe", "ppo", "--normalize_rewards").normalize_rewards
+    assert load("recipe: ppo\nreward_model_name: r").reward_funcs == []
+
+
+def test_help_lists_the_keys_of_the_recipe_that_is_named(capsys):
+    with pytest.raises(SystemExit):
+        read_command_line(Config, ["--config", str(ROOT / "configs/ppo_demo.yaml"), "--help"])
+    shown = capsys.readouterr().out
+    assert ("--cliprange" in shown, "--dynamic_sampling" in shown) == (True, False)
 
 
 def test_imports_help_and_config_errors_load_no_torch():
     code = (
         "import contextlib, sys, conf_train, rewards, grpokit, train_grpo, grpokit.cli.main as cli\n"
+        "import train_sft, train_rejection, train_dpo, train_ppo, train_distill, train_pretrain\n"
         "for words in (['train', '--help'], ['train', '--bad', '1'], ['check', '--help'], ['check', '--x']):\n"
         "    with contextlib.suppress(SystemExit): cli.main(words)\n"
         "assert not {'torch', 'transformers', 'datasets', 'sympy'} & set(sys.modules)"

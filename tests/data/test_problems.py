@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from conf_train import load_config
 from grpokit import InputError, load_dataset
 from grpokit.data import sources
-from grpokit.data.problems import hold_out, read_problems
+from grpokit.data.problems import read_problems
+from grpokit.data.splits import hold_out
 
 PAIRS = [("Zoë has 2, then 3 more. How many?", "5"), ('"Half" of 7; what is it?', "3.5"), ("Name a city.", "Paris")]
 ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]

@@ -165,7 +165,7 @@ def test_machines_that_share_no_folder_are_told_so(keys, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"backend": "unsloth", "use_vllm": True, "sharding": "fsdp2"}, "Unsloth and its vLLM take neither"),
+        ({"backend": "unsloth", "use_vllm": True, "sharding": "fsdp2"}, "Unsloth and its vLLM do not take sharding"),
         ({"load_in_4bit": True, "sharding": "zero3"}, "cannot split 4-bit weights"),
         ({"load_in_4bit": True, "full_finetuning": True}, "cannot train a 4-bit base"),
         ({"offload": True}, "offload needs something to offload"),

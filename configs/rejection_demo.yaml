@@ -1,0 +1,47 @@
+# Rejection sampling on the demo's problems, on a CPU.
+recipe: rejection
+model_name: HuggingFaceTB/SmolLM2-135M-Instruct
+backend: transformers
+dtype: float32
+use_vllm: false
+train_data_path: data/train.jsonl
+eval_data_path: data/test.jsonl
+output_dir: outputs/rejection-demo
+
+# The prompt of demo.yaml.
+examples:
+  - question: A farmer has 45 hens and buys 13 more. How many hens does the farmer have?
+    reasoning: 45 + 13 = 58.
+    answer: 58
+  - question: A bus carries 57 people, and 14 get off. How many people are on the bus?
+    reasoning: 57 - 14 = 43.
+    answer: 43
+  - question: A garden has 3 trees with 15 pears on each tree. How many pears are there?
+    reasoning: 3 * 15 = 45.
+    answer: 45
+  - question: A baker puts 52 rolls on 4 trays, the same number on each. How many rolls are on a tray?
+    reasoning: 52 / 4 = 13.
+    answer: 13
+max_completion_length: 40
+
+# Keep one completion for each problem, which must be right and in the format.
+reward_funcs: [correctness_reward_func, strict_format_reward_func]
+min_reward: 2.5
+max_kept_per_prompt: 1
+temperature: 1.2
+min_p: 0.1
+
+# 8 prompts with 8 completions each, a step.
+num_generations: 8
+per_device_train_batch_size: 8
+gradient_accumulation_steps: 8
+max_tokens_per_pass: 1536
+steps_per_round: 2
+max_steps: 12
+
+# A high rate and little momentum, because the run is very short.
+lora_alpha: 32
+learning_rate: 3.0e-4
+adam_beta1: 0.6
+lr_scheduler_type: linear
+warmup_ratio: 0

@@ -1,0 +1,75 @@
+"""Plain text, streamed from files of any size."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+from grpokit.config.keys import SharedConfig
+from grpokit.data.columns import MissingColumnError, plain_name
+from grpokit.data.problems import Problem, check_text
+from grpokit.data.reading import Source, converted_rows, source_names
+from grpokit.data.sources import source_files
+from grpokit.errors import InputError
+
+SHUFFLED_CHARS = 32 << 20  # at a time, which is all that is held in memory
+KNOWN_DOCUMENTS = 1000  # that the checks read
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Iterating reads the source again. A row has `text`, and for what expects a prompt, its first half."""
+
+    source: Source
+    config: SharedConfig
+    split: str | None = None
+    held_out: bool | None = None  # which side of eval_fraction; None is both
+
+    def _convert(self, cells: dict[str, Any], place: str) -> Problem:
+        named, wanted = {plain_name(name): value for name, value in cells.items()}, self.config.option("text_column")
+        parts = [named[name] for name in map(plain_name, wanted) if name in named]
+        if not parts:
+            raise MissingColumnError(
+                f"{place}: there is no column {wanted[0]}. The columns are: {', '.join(cells)}. Set text_column."
+            )
+        if any(isinstance(part, list | dict) for part in parts):
+            raise ValueError("text_column does not hold text. Name a column that does")
+        check_text(text := "\n".join(str(part).strip() for part in parts if part is not None))
+        return {"prompt": text[: min(200, len(text) // 2 + 1)], "question": text, "text": text}
+
+    def _is_held_out(self, text: str) -> bool:
+        """By the text, so that two copies never end up on both sides."""
+        return random.Random(zlib.crc32(text.encode(), self.config.seed)).random() < self.config.eval_fraction
+
+    def __iter__(self) -> Iterator[Problem]:
+        is_empty = True
+        for row in converted_rows(self.source, self.config, self.split, lambda table: self._convert):
+            if row["text"].strip() and (self.held_out is None or self.held_out == self._is_held_out(row["text"])):
+                is_empty = False
+                yield row
+        if is_empty:
+            fix = "Give a file with text" if self.held_out is None else "Change eval_fraction, or add text"
+            raise InputError(f"{', '.join(source_names(self.source))} leaves no document to use. {fix}.")
+
+    def side(self, held_out: bool) -> "Documents":
+        return replace(self, held_out=held_out)
+
+    def shuffled(self, epoch: int) -> Iterator[str]:
+        rng, rows = random.Random(f"{self.config.seed} {epoch}"), iter(self)
+        while True:
+            texts, size = [], 0
+            while size < SHUFFLED_CHARS and (row := next(rows, None)):
+                texts.append(row["text"])
+                size += len(row["text"]) + 64  # a string's own size
+            if not texts:
+                return
+            rng.shuffle(texts)
+            yield from texts
+
+    def known_rows(self) -> list[Problem]:
+        """The first few. The files' sizes ride on the last, so that a fingerprint notices most changes to the rest."""
+        *rows, last = islice(self, KNOWN_DOCUMENTS)
+        files = [file for name in source_names(self.source) for file in source_files(name, self.config)]
+        return [*rows, last | {"file_sizes": [file.stat().st_size for file in files]}]

@@ -1,0 +1,89 @@
+"""Turn rows into examples: token ids, with labels that mark what is learnt."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tokenizers.decoders import DecodeStream
+
+from grpokit.config.keys import SharedConfig
+from grpokit.data.problems import Problem
+from grpokit.data.prompts import Messages
+from grpokit.data.tokens import PromptCodec, fitting_rows
+from grpokit.data.turns import images_of
+from grpokit.models.packing import common_length
+from grpokit.models.source import prompt_limit, sequence_limit
+
+IGNORED = -100
+Example = dict[str, Any]  # `input_ids` and `labels`, as TRL takes them, and whatever else a loss needs
+
+
+def example_of(prompt_ids: list[int], completion_ids: list[int]) -> Example:
+    return {"input_ids": prompt_ids + completion_ids, "labels": [IGNORED] * len(prompt_ids) + completion_ids}
+
+
+def learnt_tokens(example: Example) -> int:
+    return sum(label != IGNORED for label in example["labels"][1:])
+
+
+def reply_example(codec: PromptCodec, prompt: Messages, reply: dict[str, Any]) -> Example:
+    """The reply starts where the conversation's tokens part from the prompt's, so any chat template will do."""
+    (prompt_ids,), (ids,) = codec.encode([prompt]), codec.encode([[*prompt, reply]], whole=True)
+    start = common_length([prompt_ids, ids])
+    return example_of(ids[:start], ids[start:]) | ({"turns": [*prompt, reply]} if images_of(prompt) else {})
+
+
+def conversation_examples(codec: PromptCodec, row: Problem, replies_only: bool = True) -> list[Example]:
+    """One example, or more where the template rewrites earlier turns, as by dropping their reasoning."""
+    turns = [*row["prompt"], *row["completion"]]
+    examples: list[Example] = []
+    for place in range(max(1, row.get("context") or 0), len(turns)):
+        if turns[place]["role"] == "assistant":
+            example = reply_example(codec, turns[:place], turns[place])
+            if examples and example["input_ids"][: len(earlier := examples[-1]["input_ids"])] == earlier:
+                example["labels"][: len(earlier)] = examples.pop()["labels"]
+            examples.append(example)
+    if replies_only:
+        return examples
+    picture = getattr(codec.processor, "image_token_id", None)
+    return [examples[-1] | {"labels": [IGNORED if token == picture else token for token in examples[-1]["input_ids"]]}]
+
+
+def text_examples(codec: PromptCodec, text: str, limit: int) -> list[Example]:
+    """A document between its start and end tokens, in pieces that learn each token once."""
+    end = [codec.tokenizer.eos_token_id]
+    ids = (codec.start_tokens or end) + codec.tokenizer(text, add_special_tokens=False)["input_ids"] + end
+    return [example_of([ids[start]], ids[start + 1 : start + limit]) for start in range(0, len(ids) - 1, limit - 1)]
+
+
+def token_weights(tokenizer: Any, ids: list[int], weigh: Callable[[str], list[float]]) -> list[float]:
+    """From the weight of each character. A token that is only part of a character has that character's."""
+    stream = DecodeStream(skip_special_tokens=False)
+    pieces = [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
+    by_character, weights, start = weigh("".join(pieces)), [], 0
+    for piece in pieces:
+        weights.append(max(by_character[start : start + max(1, len(piece))], default=1.0))
+        start += len(piece)
+    return weights
+
+
+def row_lengths(codec: PromptCodec, rows: list[Problem], whole: bool) -> list[int]:
+    """In tokens: of each row's prompt, or of its prompt with its longest reply."""
+    if not whole or (rows and "text" in rows[0] and isinstance(rows[0]["prompt"], str)):
+        return codec.lengths([row["text" if whole else "prompt"] for row in rows])
+    sides = ("chosen", "rejected") if rows and rows[0].get("chosen") else ("completion",)
+    lengths = [codec.lengths([[*row["prompt"], *row[side]] for row in rows], whole=True) for side in sides]
+    return [max(each) for each in zip(*lengths, strict=True)]
+
+
+def length_limit(config: SharedConfig, model_config: Any, whole: bool) -> int:
+    return (sequence_limit if whole else prompt_limit)(config, model_config)
+
+
+def fitting(
+    codec: PromptCodec, rows: list[Problem], config: SharedConfig, model_config: Any, what: str, whole: bool
+) -> list[Problem]:
+    """Leave out the rows that are too long, with a warning. Text is split, so it always fits."""
+    if config.data_kind == "text":
+        return rows
+    kept = fitting_rows(row_lengths(codec, rows, whole), length_limit(config, model_config, whole), what, whole)
+    return [rows[place] for place in kept]

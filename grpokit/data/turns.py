@@ -1,0 +1,96 @@
+"""The turns of a conversation, with their tool calls and images: from a file's layout to a chat template's.
+
+A turn has a `role` and a `content`. Its `tool_calls`, and the first turn's `tools`, are JSON text, which a table can
+hold whatever their shape. Its `images` are paths or data URLs, one for each <image> in its content.
+"""
+
+import json
+from typing import Any
+
+from grpokit.data.prompts import ROLES, Messages
+
+IMAGE = "<image>"
+
+
+def _parsed(value: Any, what: str) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError(f"{what} is not valid JSON. Mend it") from None
+
+
+def _functions(value: Any, what: str) -> list[dict[str, Any]]:
+    """Tools or their calls, each with or without OpenAI's wrapping."""
+    items = items if isinstance(items := _parsed(value, what), list) else [items]
+    functions = [item.get("function", item) if isinstance(item, dict) else None for item in items]
+    if not all(isinstance(function, dict) and function.get("name") for function in functions):
+        raise ValueError(f"{what} has no name. Give it one")
+    for function in filter(None, functions):
+        if "arguments" in function:
+            function["arguments"] = _parsed(function["arguments"] or "{}", f"the arguments of {what}")
+    return [item if "function" in item else {"type": "function", "function": item} for item in items]
+
+
+def tools_text(value: Any) -> str | None:
+    tools = _functions(value, "a tool") if value else []
+    return json.dumps(tools, ensure_ascii=False, default=str) if tools else None
+
+
+def read_turn(turn: Any) -> dict[str, Any]:
+    """Take a chat message or a turn of ShareGPT's."""
+    if not isinstance(turn, dict) or not isinstance(role := turn.get("role") or turn.get("from"), str):
+        raise ValueError("a message lacks its role. Give each a role and a content")
+    content, calls = turn.get("content" if turn.get("role") else "value"), turn.get("tool_calls")
+    if role == "function_call":
+        content, calls = "", content
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content = "".join(
+            IMAGE if "image" in str(part.get("type")) else str(part.get("text") or "") for part in content
+        )
+    if not (isinstance(content, str) or (calls and content is None)):
+        raise ValueError("a message lacks its text. Give each a role and a content")
+    if (role := ROLES.get(role, role)) not in ("system", "developer", "user", "assistant", "tool"):
+        raise ValueError(f"the role {role!r:.40} is not known. Use system, user, assistant or tool")
+    extras = {key: turn[key] for key in ("name", "tool_call_id", "reasoning_content") if isinstance(turn.get(key), str)}
+    if calls:
+        extras["tool_calls"] = json.dumps(_functions(calls, "a tool call"), ensure_ascii=False, default=str)
+    return {"role": role, "content": content or "", **extras}
+
+
+def images_of(turns: str | Messages) -> list[str]:
+    return [] if isinstance(turns, str) else [image for turn in turns for image in turn.get("images") or ()]
+
+
+def _spelt_out(turns: Messages, tools: list[Any] | None) -> Messages:
+    """For a template that knows nothing of tools, and would drop them."""
+
+    def tagged(tag: str, text: Any) -> str:
+        return f"<{tag}>\n{text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)}\n</{tag}>"
+
+    for turn in turns:
+        if calls := [tagged("tool_call", call.get("function", call)) for call in turn.pop("tool_calls", None) or ()]:
+            turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
+        if turn["role"] == "tool":
+            turn.update(role="user", content=tagged("tool_response", turn["content"]))
+    if not tools:
+        return turns
+    offer = "You can call these tools:\n" + tagged("tools", [tool["function"] for tool in tools])
+    own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, offer])}, *turns]
+
+
+def for_template(turns: Messages, template: str) -> tuple[Messages, list[Any] | None]:
+    """The messages and the tools to give a chat template."""
+    turns = [{key: value for key, value in turn.items() if value is not None} for turn in turns]
+    tools = _parsed(turns[0].pop("tools", None), "tools")
+    for turn in turns:
+        if "tool_calls" in turn:
+            turn["tool_calls"] = _parsed(turn["tool_calls"], "a tool call")
+    return (turns, tools) if "tool_calls" in template and "tools" in template else (_spelt_out(turns, tools), None)
+
+
+def in_parts(turn: dict[str, Any]) -> dict[str, Any]:
+    """As the template of a model that takes images wants it."""
+    texts = turn["content"].split(IMAGE) if turn.get("images") else [turn["content"]]
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
+    return turn | {"content": [part for part in parts if part.get("text") != ""] or parts}

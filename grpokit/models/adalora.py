@@ -1,0 +1,55 @@
+"""AdaLoRA: PEFT's layers and its ranking of directions, driven so that a run resumes exactly.
+
+Pruning sets a direction's scale to zero, and removes nothing. So every checkpoint has the same shape.
+"""
+
+from typing import Any
+
+import torch
+from peft import AdaLoraConfig
+from torch import Tensor
+from transformers import TrainerCallback
+
+ORTHOGONALITY_WEIGHT = 0.5  # PEFT's default
+_STATISTICS = ("ipt", "exp_avg_ipt", "exp_avg_unc")
+
+
+def adalora_config(lora_options: dict[str, Any]) -> Any:
+    """`Pruner` fills in the schedule, and adds the penalty, which PEFT adds only to the model's own loss."""
+    options = dict(lora_options)
+    rank = options.pop("r")
+    options["lora_alpha"] *= 2  # it is divided by the starting rank
+    return AdaLoraConfig(**options, init_r=2 * rank, target_r=rank, total_step=1, orth_reg_weight=0)
+
+
+class Pruner(TrainerCallback):
+    """It prunes from a tenth of the run to four fifths, and then keeps what is left."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._allocator = model.get_base_model(), model.base_model.rankallocator
+        self._kept: dict[str, list[bool]] | None = None
+
+    def penalty(self) -> Tensor:
+        """How far each layer's directions are from orthonormal, which is what lets their scales rank them."""
+        named = [(name, value) for name, value in self._model.named_parameters() if value.requires_grad]
+        grams = [p @ p.T if "lora_A" in name else p.T @ p for name, p in named if "lora_E" not in name]
+        identity = torch.eye(len(grams[0]), device=grams[0].device)
+        return ORTHOGONALITY_WEIGHT * torch.linalg.matrix_norm(torch.stack(grams) - identity).mean()
+
+    def state(self) -> dict[str, Any]:
+        return {name: dict(getattr(self._allocator, name)) for name in _STATISTICS} | {"kept": self._kept}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._kept = state.pop("kept")
+        vars(self._allocator).update(state)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        allocator, schedule, steps = self._allocator, self._allocator.peft_config, state.max_steps
+        schedule.total_step, schedule.tinit, schedule.tfinal = steps, steps // 10, steps // 5
+        if self._kept:
+            allocator.mask_using_rank_pattern(self._model, self._kept)
+        elif not getattr(kwargs["optimizer"], "step_was_skipped", False):
+            allocator.update_ipt(self._model)
+            if (budget := allocator.budget_schedule(state.global_step + 1)[0]) < allocator.init_bgt:
+                kept = allocator.mask_to_budget(self._model, budget)
+                self._kept = kept if budget == allocator.target_bgt else None

@@ -1,0 +1,82 @@
+"""What every recipe does in the same way. It loads no torch until one of its methods needs it."""
+
+from functools import cached_property
+from typing import Any, ClassVar
+
+import grpokit
+from grpokit.errors import InputError
+
+
+class Recipe:
+    """A recipe's `ModelTrainer` adds `trl_config` and `train`, and may replace any of these."""
+
+    name: ClassVar[str]  # the value of the `recipe` key
+
+    def __init__(self, config: Any) -> None:
+        if config.recipe != self.name:
+            raise InputError(
+                f"recipe: this config is for {config.recipe}, and this is train_{self.name}.py. "
+                f"Run train_{config.recipe}.py, or grpokit train."
+            )
+        self.config = config.with_whole_groups(config.group_size)
+        self._checked: tuple[Any, Any, Any] | None = None
+
+    @cached_property
+    def plan(self) -> Any:
+        """What `auto` means on this machine: the backend, the dtype and the rollout engine."""
+        return grpokit.set_up(self.config)
+
+    def load_model(self) -> tuple[Any, Any]:
+        """The model to train, by default a frozen base with a trainable adapter, and its tokenizer."""
+        plan = self.plan  # first: Unsloth must be imported before transformers
+        return grpokit.load_model(self.config, plan)
+
+    def load_data(self, path: Any) -> Any:
+        """A data set of the rows that `grpokit data` prints."""
+        return grpokit.load_dataset(path, self.config)
+
+    def load_rewards(self) -> list[Any]:
+        """The reward functions. A completion's reward is their sum, weighted by `reward_weights`."""
+        config = self.config
+        if not (config.samples_in_training and config.option("reward_funcs")):
+            return []
+        return grpokit.load_rewards(config.reward_funcs, config.reward_options, config)
+
+    def trl_config(self) -> Any:
+        """TRL's config. The library fills in the optimiser, the schedule and `trl_options`."""
+        plan = self.plan
+        return grpokit.sft_arguments(self.config, plan)
+
+    def check(self, dataset: Any) -> tuple[Any, Any]:
+        """Set the held-out rows aside, and find what would spoil the run. It needs no weights."""
+        if self._checked is None or self._checked[0] is not dataset:
+            train_set, held_out = grpokit.split_dataset(dataset, self.config)
+            rewards = self.load_rewards()
+            arguments = self.trl_config()  # TRL checks its options here
+            weights = getattr(arguments, "reward_weights", self.config.option("reward_weights"))
+            grpokit.preflight(self.config, train_set, held_out, rewards, weights)
+            self._checked = dataset, train_set, held_out
+        return self._checked[1:]
+
+    def run(self, trainer: Any, train_set: Any, held_out: Any, progress: Any = None) -> None:
+        """Train in the run folder, or continue there, with a held-out score before and after."""
+        with grpokit.Run(self.config, self.plan, trainer, train_set, held_out, progress) as run:
+            run.evaluate("before")
+            run.train()
+            run.evaluate("after")
+
+    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+        """Return the trained model. `progress` is called with each logged step's metrics."""
+        raise NotImplementedError
+
+    def save_model(self, model: Any, tokenizer: Any, path: Any) -> None:
+        """Save a standard PEFT adapter, or the whole model where it has none, and the tokenizer."""
+        grpokit.save_adapter(model, tokenizer, path)
+
+    def main(self) -> None:
+        """The whole recipe. The data is read and checked first, so that a mistake costs no model load."""
+        dataset = self.load_data(self.config.train_data_path)
+        self.check(dataset)
+        model, tokenizer = self.load_model()
+        model = self.train(model, tokenizer, dataset)
+        self.save_model(model, tokenizer, self.config.save_path)

@@ -1,0 +1,65 @@
+"""Runs a student and its teacher on the same tokens, for a loss that the recipe gives."""
+
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from grpokit.data.examples import Example, conversation_examples, example_of, learnt_tokens
+from grpokit.data.problems import Problem
+from grpokit.models.companions import load_frozen
+from grpokit.rollout.agreement import find_obstacle, probe_tokens
+from grpokit.training.feeds import sample_groups
+from grpokit.training.forward import learnt_labels, learnt_logits
+from grpokit.training.logprobs import CHUNK_LOGITS
+from grpokit.training.sft import SFTTrainer
+from grpokit.training.stepwise import Stepwise
+
+
+class DistillTrainer(Stepwise, SFTTrainer):
+    """Takes a config and a plan, and then the arguments of TRL's `SFTTrainer`, whose loss it replaces.
+
+    `loss` takes the student's logits, the teacher's, the labels, and which tokens came from the data.
+    """
+
+    def __init__(self, config: Any, plan: Any, *, loss: Callable[..., Tensor], **kwargs: Any) -> None:
+        super().__init__(config, plan, **kwargs)
+        self._loss, self._teacher = loss, load_frozen(config, plan, "teacher_model_name")
+        probe = probe_tokens(self.sampler.codec.tokenizer)
+        self._packs_teacher = bool(self.token_budget) and not find_obstacle(self._teacher, probe)
+
+    def from_rows(self, rows: list[Problem]) -> list[Example]:
+        rng = random.Random(f"{self.args.seed} {self.state.global_step}")
+        count = int(len(rows) * self.run_config.on_policy_share + rng.random())  # right on average, in any batch
+        written = [each for group in sample_groups(self, rows[:count]) for each in group.rollouts] if count else []
+        given = [example for row in rows[count:] for example in conversation_examples(self.sampler.codec, row)]
+        return given + [example_of(each.prompt_ids, each.completion.token_ids) | {"sampled": True} for each in written]
+
+    def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
+        codec, device = self.sampler.codec, self.args.device
+        with torch.no_grad():
+            taught = learnt_logits(self._teacher, examples, codec, self._packs_teacher)
+        logits, labels = learnt_logits(model, examples, codec, bool(self.token_budget)), learnt_labels(examples, device)
+        from_data = torch.tensor(
+            [float("sampled" not in e) for e in examples for _ in range(learnt_tokens(e))], device=device
+        )
+        width = min(logits.shape[1], taught.shape[1])  # a family's models may pad one vocabulary differently
+        self.record({"teacher_agreement": (logits.argmax(-1) == taught.argmax(-1)).float().mean().item()})
+
+        def chunk_loss(own: Tensor, theirs: Tensor, chosen: Tensor, given: Tensor) -> Tensor:
+            return self._loss(
+                own[:, :width].float(), theirs[:, :width].float(), chosen.clamp(max=width - 1), given
+            ).sum()
+
+        # In chunks that are computed again for the backward pass, so that only the logits themselves are kept.
+        chunks = zip(
+            *(each.split(max(1, CHUNK_LOGITS // width)) for each in (logits, taught, labels, from_data)), strict=True
+        )
+        return (
+            torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+            * weight
+            / len(labels)
+        )

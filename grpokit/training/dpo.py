@@ -1,0 +1,59 @@
+"""TRL's `DPOTrainer`, on pairs from a file or from rollouts."""
+
+from typing import Any
+
+from torch import Tensor
+
+from grpokit.data.examples import IGNORED, Example, example_of, reply_example
+from grpokit.data.problems import Problem
+from grpokit.training.groups import Group
+from grpokit.training.stepwise import Stepwise
+from grpokit.upstream import stock_trainer
+
+DPOTrainer: Any = stock_trainer("dpo_trainer", "DPOTrainer")
+SIDES = ("chosen", "rejected")
+
+
+def _pair(prompt_ids: list[int], chosen_ids: list[int], rejected_ids: list[int]) -> Example:
+    """As TRL's collator takes it. `input_ids` and `labels` only say how much room it needs in a pass."""
+    parts = {"prompt_ids": prompt_ids, "chosen_ids": chosen_ids, "rejected_ids": rejected_ids}
+    return parts | example_of(prompt_ids, chosen_ids + rejected_ids)
+
+
+class PreferenceTrainer(Stepwise, DPOTrainer):
+    """Takes a config and a plan, and then the arguments of TRL's trainer.
+
+    With `reward_funcs`, the data holds problems, and `choose` picks a chosen and a rejected completion from each group.
+    """
+
+    filler = _pair([0], [0], [0])
+
+    def from_rows(self, rows: list[Problem]) -> list[Example]:
+        pairs = []
+        for row in rows:
+            chosen, rejected = (reply_example(self.sampler.codec, row["prompt"], row[side][0]) for side in SIDES)
+            start = min(chosen["labels"].count(IGNORED), rejected["labels"].count(IGNORED))
+            pairs.append(_pair(chosen["input_ids"][:start], chosen["input_ids"][start:], rejected["input_ids"][start:]))
+        return pairs
+
+    def from_groups(self, groups: list[Group]) -> list[Example]:
+        pairs = self.chosen(groups, SIDES)
+        return [_pair(best.prompt_ids, best.completion.token_ids, worst.completion.token_ids) for best, worst in pairs]
+
+    def size(self, example: Example) -> int:
+        return 1
+
+    def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
+        batch = {name: value.to(self.args.device) for name, value in self.data_collator(examples).items()}
+        reference = self.runner(self.model if self.ref_model is None else self.ref_model)
+        batch["ref_chosen_logps"], batch["ref_rejected_logps"] = self.compute_ref_log_probs(reference, batch)
+        self.precompute_ref_logps = True
+
+        def mean_length(pairs: list[Example]) -> float:
+            return sum(len(pair["chosen_ids"]) for pair in pairs) / len(pairs)
+
+        # TRL's likelihood term is a mean over the pass's tokens. This makes it one over the step's.
+        correction = mean_length(examples) / mean_length(self.examples or examples)
+        terms = zip(self.loss_types, self.args.loss_weights or [1.0] * len(self.loss_types), strict=True)
+        self.loss_weights = [share * (correction if name == "sft" else 1) for name, share in terms]
+        return self.compute_loss(self.runner(model), batch) * weight

@@ -1,0 +1,141 @@
+"""Where a step's examples come from: a file's rows, a stream of text, or rounds of rollouts.
+
+A feed gives every rank the same examples, and they depend only on the seed, the step and its `state`.
+"""
+
+import math
+import random
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import islice
+from statistics import fmean, pstdev
+from typing import Any
+
+from accelerate.utils import gather_object
+
+from grpokit.data.documents import Documents
+from grpokit.data.examples import Example, learnt_tokens, text_examples
+from grpokit.data.problems import Problem
+from grpokit.models.source import sequence_limit
+from grpokit.training.groups import Group, Rollout, answer_metrics, as_groups, logged_samples, own_share, roll_out
+from grpokit.training.rewards import RewardError, score
+
+
+@lru_cache(maxsize=1)
+def _order(count: int, seed: str) -> list[int]:
+    return random.Random(seed).sample(range(count), count)
+
+
+class Feed:
+    steps_per_epoch: int
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._config = trainer, trainer.run_config
+        self.state: dict[str, Any] = {}  # replaced, never changed: the trainer keeps the one from before a step
+
+    def examples(self, step: int) -> list[Example]:
+        raise NotImplementedError
+
+    def _batch(self, rows: list[Problem], size: int, number: int) -> list[Problem]:
+        """Each epoch has an order of its own, and its last batch may be smaller."""
+        epoch, place = divmod(number, math.ceil(len(rows) / size))
+        shuffles = self._config.trl_options.get("shuffle_dataset", True)
+        order = _order(len(rows), f"{self._config.seed} {epoch}") if shuffles else range(len(rows))
+        return [rows[row] for row in order[place * size : (place + 1) * size]]
+
+
+class RowFeed(Feed):
+    def __init__(self, trainer: Any, rows: list[Problem], convert: Callable[[list[Problem]], list[Example]]) -> None:
+        super().__init__(trainer)
+        self._rows, self._convert = rows, convert
+        self.steps_per_epoch = math.ceil(len(rows) / self._config.rows_per_step)
+
+    def examples(self, step: int) -> list[Example]:
+        return self._convert(self._batch(self._rows, self._config.rows_per_step, step))
+
+
+class TextFeed(Feed):
+    def __init__(self, trainer: Any, documents: Documents) -> None:
+        super().__init__(trainer)
+        self._documents, self._limit = documents, sequence_limit(self._config, trainer.model.config)
+        self._stream: Iterator[str] | None = None
+        self.steps_per_epoch = self._config.max_steps
+        self.state = {"epoch": 0, "read": 0, "waiting": []}  # documents read in this epoch, and pieces of the last
+
+    def examples(self, step: int) -> list[Example]:
+        epoch, read, waiting = self.state["epoch"], self.state["read"], list(self.state["waiting"])
+        self._stream = self._stream or islice(self._documents.shuffled(epoch), read, None)
+        examples, room = [], self._config.rows_per_step * (self._limit - 1)
+        while room > 0:
+            if waiting:
+                examples.append(waiting.pop(0))
+                room -= learnt_tokens(examples[-1])
+            elif (text := next(self._stream, None)) is None:
+                epoch, read, self._stream = epoch + 1, 0, self._documents.shuffled(epoch + 1)
+            else:
+                read, waiting = read + 1, text_examples(self._trainer.sampler.codec, text, self._limit)
+        self.state = {"epoch": epoch, "read": read, "waiting": waiting}
+        self._trainer.record({"passes_over_text": epoch})
+        return examples
+
+
+def sample_groups(trainer: Any, problems: list[Problem]) -> list[Group]:
+    """Sample, score and log a group for each problem. Each rank does its share, and all get the whole."""
+    config, names = trainer.run_config, [reward.__name__ for reward in trainer.rewards]
+    asked = [problem for problem in problems for _ in range(config.group_size)]
+    with trainer.timed("rollout"):
+        rollouts = roll_out(trainer.sampler, rows := own_share(asked), config)
+    with trainer.timed("reward"):
+        _reward(trainer, rows, rollouts)
+    rollouts = gather_object(rollouts)[: len(asked)]
+
+    metrics = answer_metrics(rollouts) if all(problem.get("answer") for problem in problems) else {}
+    metrics["completions/mean_length"] = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
+    metrics["completions/clipped_ratio"] = fmean(rollout.cut_off for rollout in rollouts)
+    if names:
+        metrics["reward"], metrics["reward_std"] = (f([each.reward for each in rollouts]) for f in (fmean, pstdev))
+    for name, values in zip(names, zip(*(rollout.rewards for rollout in rollouts), strict=True), strict=True):
+        if given := [value for value in values if not math.isnan(value)]:
+            metrics[f"rewards/{name}/mean"] = fmean(given)
+    trainer.record(metrics)
+    groups = as_groups(problems, rollouts)
+    trainer.latest_samples += logged_samples(groups, names, trainer.state.global_step + 1)
+    return groups
+
+
+def _reward(trainer: Any, rows: list[Problem], rollouts: list[Rollout]) -> None:
+    """A reward's fault waits until the ranks have met, so that all of them save and stop together."""
+    texts, token_ids = [each.text for each in rollouts], [each.completion.token_ids for each in rollouts]
+    fault, values = None, {}
+    try:
+        values = score(trainer.rewards, rows, texts, token_ids, trainer.state)
+    except RewardError as error:
+        fault = error
+    if messages := gather_object([str(fault)] if fault else []):
+        raise RewardError(messages[0]) from fault
+    weights = [*(trainer.run_config.option("reward_weights") or ()), *[1.0] * len(values)]  # a reward model weighs 1
+    for row, rollout in enumerate(rollouts):
+        given = [column[row] for column in values.values()]
+        rollout.rewards = [math.nan if value is None else value for value in given]
+        rollout.reward = sum(weight * (value or 0) for weight, value in zip(weights, given, strict=False))
+
+
+class RoundFeed(Feed):
+    """A round samples for `steps_per_round` steps, and is then gone through `num_iterations` times."""
+
+    def __init__(self, trainer: Any, rows: list[Problem], convert: Callable[[list[Group]], list[Example]]) -> None:
+        super().__init__(trainer)
+        self._rows, self._convert = rows, convert
+        self._prompts = self._config.rows_per_step * self._config.steps_per_round
+        self._steps = self._config.steps_per_round * self._config.num_iterations
+        self.steps_per_epoch = math.ceil(len(rows) / self._prompts) * self._steps
+
+    def examples(self, step: int) -> list[Example]:
+        number, place = divmod(step, self._steps)
+        if place == 0:
+            groups = sample_groups(self._trainer, self._batch(self._rows, self._prompts, number))
+            self.state = {"round": self._convert(groups)}
+        iteration, part = divmod(place, self._config.steps_per_round)
+        whole = self.state["round"]
+        shuffled = random.Random(f"{self._config.seed} {number} {iteration}").sample(whole, len(whole))
+        return shuffled[part :: self._config.steps_per_round]

@@ -1,0 +1,98 @@
+"""Sample groups of completions across the ranks, and describe them for the logs."""
+
+import math
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from accelerate import PartialState
+
+from grpokit.answers.judge import is_correct, is_leniently_correct
+from grpokit.config.keys import SharedConfig
+from grpokit.data.problems import Problem
+from grpokit.models.libraries import hushed
+from grpokit.rollout.engine import Completion
+from grpokit.rollout.sampler import Sampler
+
+
+@dataclass
+class Rollout:
+    """One scored completion. Recipes may rely on `text`, `reward` and `cut_off`."""
+
+    prompt_ids: list[int]
+    completion: Completion
+    text: str
+    cut_off: bool
+    correct: bool
+    lenient_correct: bool
+    formatted: bool
+    rewards: list[float] = field(default_factory=list)  # NaN where a reward abstains
+    reward: float = 0.0  # their weighted sum
+    advantage: float | None = None  # None where the recipe has none, or dropped the group
+
+
+@dataclass
+class Group:
+    problem: Problem
+    rollouts: list[Rollout]
+
+    @property
+    def has_signal(self) -> bool:
+        return len({rollout.reward for rollout in self.rollouts}) > 1
+
+
+def own_share(rows: list[Any]) -> list[Any]:
+    """As many for each rank, which a vLLM server needs. So cut what is gathered from them to `len(rows)`."""
+    ranks = PartialState()
+    size = math.ceil(len(rows) / ranks.num_processes)
+    return (rows + rows[-1:] * ranks.num_processes)[ranks.process_index * size :][:size]
+
+
+def roll_out(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[Rollout]:
+    """One completion for each of this rank's rows, judged but not yet rewarded."""
+    prompt_ids, layout = sampler.codec.encode([row["prompt"] for row in rows]), config.answer_format
+    with hushed(config.verbose):
+        completions = sampler.generate(prompt_ids)
+    rollouts = []
+    for row, ids, completion in zip(rows, prompt_ids, completions, strict=True):
+        text, cut_off = sampler.text(ids, completion.token_ids), sampler.is_cut_off(completion.token_ids)
+        correct = is_correct(text, row.get("answer"), layout.answer_tag)
+        lenient = correct or is_leniently_correct(text, row.get("answer"), layout.answer_tag)
+        rollouts.append(Rollout(ids, completion, text, cut_off, correct, lenient, layout.matches(text)))
+    return rollouts
+
+
+def as_groups(problems: list[Problem], rollouts: list[Rollout]) -> list[Group]:
+    size = len(rollouts) // len(problems)
+    return [Group(problem, rollouts[index * size :][:size]) for index, problem in enumerate(problems)]
+
+
+def answer_metrics(rollouts: list[Rollout]) -> dict[str, float]:
+    return {
+        "accuracy": fmean(rollout.correct for rollout in rollouts),
+        "lenient_accuracy": fmean(rollout.lenient_correct for rollout in rollouts),
+        "format_rate": fmean(rollout.formatted for rollout in rollouts),
+    }
+
+
+def logged_samples(groups: list[Group], reward_names: list[str], step: int, first: int = 0) -> list[dict[str, Any]]:
+    """The rows of samples.jsonl. `first` is the number of the first group."""
+    return [
+        {
+            "step": step,
+            "group": index,
+            "prompt": group.problem["prompt"],
+            "completion": rollout.text,
+            "answer": group.problem.get("answer"),
+            "correct": rollout.correct,
+            "formatted": rollout.formatted,
+            "rewards": {
+                name: None if math.isnan(value) else value
+                for name, value in zip(reward_names, rollout.rewards, strict=True)
+            },
+            "reward": rollout.reward,
+            "advantage": rollout.advantage,
+        }
+        for index, group in enumerate(groups, first)
+        for rollout in group.rollouts
+    ]

@@ -1,0 +1,48 @@
+"""TRL's `SFTTrainer`, on conversations, on text, or on the completions that a recipe keeps."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from grpokit.data.examples import Example, conversation_examples, example_of, token_weights
+from grpokit.data.problems import Problem
+from grpokit.training.forward import pad, padded
+from grpokit.training.groups import Group
+from grpokit.training.stepwise import Stepwise
+from grpokit.upstream import stock_trainer
+
+SFTTrainer: Any = stock_trainer("sft_trainer", "SFTTrainer")
+
+
+class SupervisedTrainer(Stepwise, SFTTrainer):
+    """Takes a config and a plan, and then the arguments of TRL's trainer.
+
+    `weigh` gives the weight of each character of a conversation. With `reward_funcs`, the data holds problems, and
+    `choose` picks the completions to learn from each group.
+    """
+
+    def __init__(self, *args: Any, weigh: Callable[[str], list[float]] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._weigh = weigh
+
+    def from_rows(self, rows: list[Problem]) -> list[Example]:
+        replies_only = self.run_config.option("assistant_only_loss", True)
+        return [example for row in rows for example in conversation_examples(self.sampler.codec, row, replies_only)]
+
+    def from_groups(self, groups: list[Group]) -> list[Example]:
+        return [
+            example_of(each.prompt_ids, each.completion.token_ids) for taken in self.chosen(groups) for each in taken
+        ]
+
+    def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
+        codec, run = self.sampler.codec, self.runner(model)
+
+        def weighted(**inputs: Any) -> Any:
+            output = run(**inputs)
+            if self._weigh:
+                weights = [token_weights(codec.tokenizer, example["input_ids"], self._weigh) for example in examples]
+                output["log_probs"] = output.log_probs * pad(weights, 0, self.args.device)[:, 1:]
+            return output
+
+        return self.compute_loss(weighted, padded(examples, codec, self.args.device)) * weight
