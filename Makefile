@@ -1,11 +1,11 @@
 PYTHON ?= python3
 # With an NVIDIA GPU, set-up installs Unsloth and vLLM as well.
-EXTRAS ?= dev,deepspeed,trackers$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,unsloth,vllm)
+EXTRAS ?= dev,deepspeed,serve,trackers$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,unsloth,vllm)
 INSTALL = -m pip install --quiet --no-compile
 STOCK_TRL = .venv/peers/trl-1.14.2
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 
-.PHONY: setup demo test test-processes test-kills test-stack test-gpu lint bench
+.PHONY: setup demo test test-processes test-service test-kills test-stack test-gpu lint bench
 
 setup: .venv/installed
 
@@ -13,11 +13,15 @@ demo: .venv/installed
 	.venv/bin/python train_grpo.py --config configs/demo.yaml $(ARGS)
 
 test: .venv/installed $(STOCK_TRL)
-	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack --ignore tests/launched $(ARGS)
+	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack --ignore tests/launched --ignore tests/service $(ARGS)
 
 # Several ranks, sharding, signals and kills.
 test-processes: .venv/installed
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile tests/launched $(ARGS)
+
+# A real server, with the Tinker SDK and OpenAI's client.
+test-service: .venv/installed
+	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile tests/service $(ARGS)
 
 test-kills: .venv/installed
 	$(ON_CPU) KILLS=50 .venv/bin/python -m pytest -s tests/launched/test_survival.py -k random_moments

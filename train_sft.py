@@ -36,7 +36,7 @@ class ModelTrainer(grpokit.Recipe):
             processing_class=tokenizer,
             args=self.trl_config(),
             train_dataset=train_set,
-            weigh=self.weigh,
+            weigh=self.weigh if self.config.token_weights else None,
         )
         self.run(trainer, train_set, held_out, progress)
         return model

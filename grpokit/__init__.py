@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from grpokit.models.weights import save_adapter
     from grpokit.recipe import Recipe
     from grpokit.runs.run import Run
+    from grpokit.service.registry import register_loss
     from grpokit.training.arguments import dpo_arguments, grpo_arguments, sft_arguments
     from grpokit.training.distill import DistillTrainer
     from grpokit.training.dpo import PreferenceTrainer
@@ -40,6 +41,7 @@ _HOMES = {
     "models.weights": ("save_adapter",),
     "recipe": ("Recipe",),
     "runs.run": ("Run",),
+    "service.registry": ("register_loss",),
     "training.arguments": ("dpo_arguments", "grpo_arguments", "sft_arguments"),
     "training.distill": ("DistillTrainer",),
     "training.dpo": ("PreferenceTrainer",),
@@ -75,6 +77,7 @@ __all__ = [
     "preflight",
     "read_command_line",
     "read_config",
+    "register_loss",
     "save_adapter",
     "set_up",
     "sft_arguments",

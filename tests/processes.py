@@ -16,6 +16,7 @@ _context.set_forkserver_preload(
         "grpokit.training.dpo",
         "grpokit.training.ppo",
         "grpokit.runs.run",
+        "grpokit.service.app",
         "transformers.models.llama.modeling_llama",
         "deepspeed",
     ]

@@ -6,16 +6,21 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import bitsandbytes as bnb
+import pytest
 import torch
 from accelerate.state import AcceleratorState
 from accelerate.utils import extract_model_from_parallel
 from datasets import Dataset
+from peft import get_peft_model
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import utils
 
 from conf_train import load_config
+from grpokit.models.adalora import adalora_config
 from grpokit.upstream import merged_weights
+from grpokit.upstream import stock_trainer as trls_own
+from tests.tiny import make_model
 from tests.toy_rewards import constant
 from train_grpo import ModelTrainer
 
@@ -80,3 +85,14 @@ def test_deepspeed_unpickles_code_and_compiles_on_a_cpu():
     folder = Path(find_spec("deepspeed").origin).parent
     assert "weights_only=False" in (folder / "runtime/checkpoint_engine/torch_checkpoint_engine.py").read_text()
     assert "self.shm_comm_op = build_shm_op()" in (folder / "comm/torch.py").read_text()
+
+
+def test_adalora_refuses_a_second_adapter():
+    model = get_peft_model(make_model(), adalora_config({"r": 2, "lora_alpha": 2, "target_modules": ["q_proj"]}))
+    with pytest.raises(ValueError, match="only 1 trainable adapter"):
+        model.add_adapter("ref", model.peft_config["default"])
+
+
+def test_a_trainer_that_unsloth_has_replaced_is_loaded_again_from_trls_file(monkeypatch):
+    monkeypatch.setattr("trl.trainer.dpo_trainer.DPOTrainer", type("UnslothDPOTrainer", (), {}))
+    assert "compute_ref_log_probs" in vars(trls_own("dpo_trainer", "DPOTrainer"))

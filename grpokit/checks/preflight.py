@@ -10,7 +10,7 @@ from grpokit.console import is_main_rank, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec
-from grpokit.evaluation.held_out import scores_answers
+from grpokit.evaluation.held_out import choose_measure
 from grpokit.models.companions import companion_configs
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.claim import claim, locked, run_facts
@@ -29,7 +29,7 @@ def preflight(
             claim(folder, config, run_facts([*problems, *held_out], rewards))
     read_model_config(config)
     companion_configs(config)
-    scores_answers(held_out, config)
+    choose_measure(held_out, config)
     codec = PromptCodec(read_tokenizer(config), config)
     for finding in [
         *check_splits(problems, held_out)[1],

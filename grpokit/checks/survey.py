@@ -13,7 +13,7 @@ from grpokit.data.examples import length_limit, row_lengths
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
-from grpokit.evaluation.held_out import scores_answers
+from grpokit.evaluation.held_out import choose_measure
 from grpokit.models.companions import companion_configs
 from grpokit.models.plan import make_plan
 from grpokit.models.source import read_model_config, read_tokenizer
@@ -46,7 +46,9 @@ def survey(recipe: Any, train: list[Problem], held_out: list[Problem]) -> tuple[
     data, findings = check_splits(train, held_out)
     whole = config.data_kind not in ("problems", "prompts")
     limit = length_limit(config, model_config, whole)
-    lengths = row_lengths(codec, train, whole) + row_lengths(codec, held_out, not scores_answers(held_out, config))
+    lengths = row_lengths(codec, train, whole) + row_lengths(
+        codec, held_out, choose_measure(held_out, config) == "likelihood"
+    )
     if config.data_kind == "text":  # it is split to fit
         lengths = [min(length, limit) for length in lengths]
     tokens, found_in_lengths = check_lengths(lengths, limit, whole)

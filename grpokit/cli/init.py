@@ -11,7 +11,7 @@ from grpokit.user_code import INSTALLED
 
 
 def _starter_files() -> dict[Path, Path]:
-    """Each file's place in a project, and its source. A wheel keeps configs/ and data/ inside the package."""
+    """Each file's place in a project, and its source. A wheel keeps the last three folders inside the package."""
     starter = INSTALLED / "grpokit" / "starter"
     bundled = starter if starter.is_dir() else INSTALLED
     patterns = {
@@ -19,6 +19,7 @@ def _starter_files() -> dict[Path, Path]:
         "train_*.py": INSTALLED,
         "rewards/*.py": INSTALLED,
         "configs/*.yaml": bundled,
+        "examples/*.py": bundled,
         "data/*.py": bundled,
         "data/*.jsonl": bundled,
     }

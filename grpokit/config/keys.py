@@ -309,6 +309,12 @@ class SharedConfig(Keys):
             raise ValueError("eval_data_path and eval_fraction both name held-out data. Remove one")
         if self.rollout_engine != "auto" and self.use_vllm not in (None, self.rollout_engine == "vllm"):
             raise ValueError(f"use_vllm contradicts rollout_engine: {self.rollout_engine}. Remove one")
+        if (
+            self.max_seq_length
+            and not self.samples_in_training
+            and "max_completion_length" not in self.model_fields_set
+        ):
+            self.max_completion_length = min(self.max_completion_length, self.max_seq_length // 2)
         if self.max_prompt_length is None:
             spare = (self.max_seq_length or 0) - self.max_completion_length
             self.max_prompt_length = max(spare, 1) if self.max_seq_length else DEFAULT_PROMPT_LENGTH

@@ -2,14 +2,14 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.keys import Keys, SharedConfig
 from grpokit.config.start import follow_run
 from grpokit.config.yaml_file import parse_yaml
 from grpokit.errors import InputError, suggest
@@ -70,10 +70,13 @@ def describe_keys(cls: type[SharedConfig], arguments: Sequence[str] = ()) -> str
         cls = _class_for(cls, *_read_values(cls, *parse_flags(cls, arguments, [])))
     lines = ["Any config key can be given as --key value. Write lists as a,b and mappings as '{a: 1}'."]
     lines += [f"For another recipe's keys, add --recipe and one of: {', '.join(recipe_classes(cls))}.", ""]
+    return "\n".join([*lines, *describe_fields(cls)])
+
+
+def describe_fields(cls: type[Keys]) -> Iterator[str]:
     for key, field in cls.model_fields.items():
         default = "required" if field.is_required() else f"default {field.default!r}"
-        lines += [f"  --{key}  ({default})", f"      {field.description}"]
-    return "\n".join(lines)
+        yield f"  --{key}  ({default})\n      {field.description}"
 
 
 def parse_flags(

@@ -68,7 +68,7 @@ def recognise(cells: dict[str, Any], config: SharedConfig, place: str, answer: s
     else:
         lettered = present(OPTION_LETTERS) if {"A", "B"} <= set(cells) else []
         candidates = [name for name in present(QUESTIONS) if name != answer]
-        if sorted(map(plain_name, candidates)) == ["input", "instruction"]:  # Alpaca
+        if set(map(plain_name, candidates)) - {"text"} == {"input", "instruction"}:  # Alpaca; text is all of the row
             question = [names["instruction"], names["input"]]
         else:
             question = [*present(CONTEXTS), only(candidates, "question"), *present(CHOICES), *lettered]

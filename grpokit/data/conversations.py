@@ -14,7 +14,7 @@ from grpokit.answers.judge import gold_answer
 from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
 from grpokit.data.columns import Columns, MissingColumnError, plain_name, recognise
-from grpokit.data.images import attach_images
+from grpokit.data.images import attach_images, inline_images
 from grpokit.data.problems import Problem, as_table_means, check_text, joined_question
 from grpokit.data.prompts import Messages, preamble, with_preamble
 from grpokit.data.reading import Source, converted_rows
@@ -24,6 +24,7 @@ from grpokit.data.turns import read_turn, tools_text
 OWN_KEYS = ("prompt", "question", "answer", "completion", "chosen", "rejected", "context", "text")
 _READ = {*OWN_KEYS, "system", "history", "tools", "image", "images"}
 _REASONINGS = ("reasoning", "rationale", "solution", "explanation")
+_SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # in the transcripts of Anthropic's HH
 _CALCULATOR_NOTE = re.compile(r"<<[^<>\n]*>>")  # GSM8K's
 
 
@@ -34,7 +35,14 @@ def _reply(value: Any) -> dict[str, Any]:
     reply = read_turn(value) if isinstance(value, dict) else {"role": "assistant", "content": text}
     if reply["role"] != "assistant" or not (reply["content"].strip() or reply.get("tool_calls")):
         raise ValueError("the row does not end with a reply. Give it one")
+    if reply.get("weight") == 0:
+        raise ValueError("its last reply has weight 0, so it would not be learnt. Remove that turn")
     return reply
+
+
+def _transcript(text: str) -> Messages:
+    parts = _SPEAKER.split(text)[1:]
+    return [{"role": role.lower(), "content": said.strip()} for role, said in zip(parts[::2], parts[1::2], strict=True)]
 
 
 def _solution(text: str, column: str, cells: dict[str, Any]) -> tuple[str, str] | None:
@@ -44,9 +52,9 @@ def _solution(text: str, column: str, cells: dict[str, Any]) -> tuple[str, str] 
         return _CALCULATOR_NOTE.sub("", reasoning).strip(), gold_answer(text)
     if column == "solution" and boxed_contents(text):
         return text.strip(), gold_answer(text)
-    if column not in ("output", "response", "completion") and len(text.split()) <= 4 and gold_answer(text):
-        given = (cells.get(name) for name in _REASONINGS if name != column)
-        return next((each.strip() for each in given if isinstance(each, str)), ""), gold_answer(text)
+    given = [cells[name].strip() for name in _REASONINGS if name != column and isinstance(cells.get(name), str)]
+    if column not in ("output", "response", "completion") and (given or len(text.split()) <= 4) and gold_answer(text):
+        return next(iter(given), ""), gold_answer(text)
     return None
 
 
@@ -72,6 +80,8 @@ def _pair(
             f"{place}: a pair needs the columns chosen and rejected, and these are: {', '.join(cells)}. "
             "To build pairs from problems, set pair_source: rollouts."
         )
+    if all(isinstance(named[side], str) and _SPEAKER.match(named[side]) for side in ("chosen", "rejected")):
+        named = named | {side: _transcript(named[side]) for side in ("chosen", "rejected")}
     replies = {side: [_reply(named[side])] for side in ("chosen", "rejected")}
     if isinstance(named["chosen"], list) and len(named["chosen"]) > 1:  # each is the whole conversation
         if not isinstance(named["rejected"], list) or named["chosen"][:-1] != named["rejected"][:-1]:
@@ -114,7 +124,7 @@ def _convert(table: Table, config: SharedConfig, cells: dict[str, Any], place: s
     else:
         turns, row, columns = _exchange(cells, named, config, place, table.separator)
     question = "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
-    images = named.get("images") or named.get("image")
+    images = named.get("images") or named.get("image") or inline_images(cells.get(columns.messages or ""))
     if not any(turn["role"] == "user" and (turn["content"].strip() or images) for turn in turns):
         raise ValueError("the question is empty. Give the row one")
     if images and not config.option("vision"):
@@ -130,7 +140,7 @@ def _convert(table: Table, config: SharedConfig, cells: dict[str, Any], place: s
         before = before[1:]  # a chat is not in the format, and would teach the model to ignore the instruction
     is_ready = plain_name(columns.messages or "") == "prompt"
     prompt = turns if is_ready or turns[: len(before)] == before else with_preamble(before, turns)
-    row["context"] = len(prompt) if is_ready else len(prompt) - len(turns)
+    row["context"] = len(prompt) if is_ready else len(prompt) - len(turns) + (turns[0]["role"] == "system")
     if tools := tools_text(named.get("tools")):
         prompt[0] = prompt[0] | {"tools": tools}
     check_text("".join(turn["content"] for turn in [*prompt, *row.get("rejected", [])]) + reply)

@@ -10,6 +10,7 @@ from grpokit.data.problems import Problem
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec, fitting_rows
 from grpokit.data.turns import images_of
+from grpokit.errors import InputError
 from grpokit.models.packing import common_length
 from grpokit.models.source import prompt_limit, sequence_limit
 
@@ -37,7 +38,7 @@ def conversation_examples(codec: PromptCodec, row: Problem, replies_only: bool =
     turns = [*row["prompt"], *row["completion"]]
     examples: list[Example] = []
     for place in range(max(1, row.get("context") or 0), len(turns)):
-        if turns[place]["role"] == "assistant":
+        if turns[place]["role"] == "assistant" and turns[place].get("weight") != 0:
             example = reply_example(codec, turns[:place], turns[place])
             if examples and example["input_ids"][: len(earlier := examples[-1]["input_ids"])] == earlier:
                 example["labels"][: len(earlier)] = examples.pop()["labels"]
@@ -57,6 +58,8 @@ def text_examples(codec: PromptCodec, text: str, limit: int) -> list[Example]:
 
 def token_weights(tokenizer: Any, ids: list[int], weigh: Callable[[str], list[float]]) -> list[float]:
     """From the weight of each character. A token that is only part of a character has that character's."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise InputError("token_weights needs a fast tokenizer, and this model has none. Remove token_weights.")
     stream = DecodeStream(skip_special_tokens=False)
     pieces = [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
     by_character, weights, start = weigh("".join(pieces)), [], 0

@@ -28,6 +28,14 @@ def _reference(image: Any, folder: Path) -> str:
     raise ValueError(f"the image {name[:200]} is not a file. Give a path from the data's folder; URLs are not fetched")
 
 
+def inline_images(messages: Any) -> list[Any]:
+    """Those that the parts of OpenAI's messages name themselves."""
+    contents = [turn.get("content") for turn in messages] if isinstance(messages, list) else []
+    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+    found = [part[key] for part in parts for key in ("image_url", "image", "url", "path") if part.get(key)]
+    return [each.get("url", each) if isinstance(each, dict) else each for each in found]
+
+
 def attach_images(turns: Messages, images: Any, folder: Path) -> None:
     """Give each <image> in the turns its image. With no such mark, they all go before the first question."""
     waiting = [_reference(image, folder) for image in (images if isinstance(images, list) else [images])]

@@ -11,6 +11,7 @@ from grpokit.errors import InputError
 
 _TOO_DEEP = f"more than {MAX_NESTING} levels of nesting. Flatten the row"
 _REMARK = re.compile(r"^[ \t]*(?:#|//|```).*$", re.MULTILINE)  # a comment or a code fence, on a line of its own
+_ROW_KEYS = set("question prompt problem answer messages conversations instruction text chosen".split())
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -47,13 +48,11 @@ def _unwrap(value: Any, path: Path) -> list[Any] | None:
         names = list(map(str, value["columns"]))
         return [dict(zip(names, row, strict=False)) if isinstance(row, list) else row for row in value["data"]]
     lists = {
-        key: items
-        for key, items in value.items()
-        if isinstance(items, list) and items and isinstance(items[0], dict) and not {"role", "from"} & set(items[0])
+        key: items for key, items in value.items() if isinstance(items, list) and items and isinstance(items[0], dict)
     }
-    if lists and not {"question", "prompt", "problem", "answer", "messages", "conversations"} & set(
-        map(str.lower, value)
-    ):
+    if any({"role", "from"} & set(items[0]) for items in lists.values()):  # a conversation
+        return None
+    if lists and not _ROW_KEYS & set(map(str.lower, value)):
         if len(lists) > 1:
             raise InputError(f"{path} holds several lists of rows ({', '.join(lists)}). Save each in its own file.")
         return next(iter(lists.values()))

@@ -83,7 +83,7 @@ def _files_in(folder: Path, suffixes: set[str]) -> list[Path]:
     if not files:
         raise InputError(f"{folder} holds no data file. Name a folder with {', '.join(sorted(suffixes))} files.")
     splits = {word for path in files for word in re.findall(r"(?<![a-z])(train|test|val|dev)", path.name.lower())}
-    if len(splits) > 1:
+    if len(splits) > 1 and not (suffixes > SUFFIXES and len(files) > 10):  # a corpus has such words by chance
         raise InputError(f"{folder} holds several splits ({', '.join(sorted(splits))}). Name the files of one.")
     return files
 

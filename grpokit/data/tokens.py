@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from jinja2 import TemplateError
@@ -36,7 +37,7 @@ class PromptCodec:
             return f"{earlier}Assistant:\n{turns[-1]['content'] if whole else ''}"
         options = {"tokenize": False, "add_generation_prompt": not whole, "tools": tools, **self._template_options}
         try:
-            return owner.apply_chat_template(list(map(in_parts, turns)) if self.processor else turns, **options)
+            text = owner.apply_chat_template(list(map(in_parts, turns)) if self.processor else turns, **options)
         except TemplateError as error:
             if len(turns) > 1 and turns[0]["role"] == "system":  # some templates, such as Gemma's, have no such role
                 system, first, *rest = turns
@@ -45,6 +46,18 @@ class PromptCodec:
             raise InputError(
                 f"The model's chat template refuses a prompt ({first_line(error)}). Mend its roles."
             ) from None
+        thought, closed, _ = turns[-1]["content"].partition("</think>") if whole else ("", "", "")
+        if closed and thought.replace("<think>", "").strip() not in text:  # DeepSeek-R1's drops it from any reply
+            asked, reply = self._apply_template(prompt[:-1], whole=False), turns[-1]["content"]
+            return asked + (reply.removeprefix("<think>").lstrip() if _OPEN_THINK.search(asked) else reply)
+        return text
+
+    def reply_closer(self) -> int | None:
+        """The token that ends a reply in the template. A base model may not know it as an end."""
+        with suppress(InputError):
+            exchange = [{"role": role, "content": "-"} for role in ("user", "assistant")]
+            return self.encode([exchange], whole=True)[0][-1] if self.tokenizer.chat_template else None
+        return None
 
     def render(self, prompt: str | Messages, whole: bool = False) -> str:
         """The text exactly as the model sees it."""
@@ -53,7 +66,9 @@ class PromptCodec:
             text = self.tokenizer.bos_token + text.removeprefix(self.tokenizer.bos_token)
         if not whole:
             return text
-        return text.rstrip() if text.rstrip().endswith(self._closers) else text.rstrip() + self.tokenizer.eos_token
+        return (
+            text.rstrip() if text.rstrip().endswith(self._closers) else text.rstrip() + (self.tokenizer.eos_token or "")
+        )
 
     def encode(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[list[int]]:
         if self.processor:

@@ -52,6 +52,8 @@ def read_turn(turn: Any) -> dict[str, Any]:
     if (role := ROLES.get(role, role)) not in ("system", "developer", "user", "assistant", "tool"):
         raise ValueError(f"the role {role!r:.40} is not known. Use system, user, assistant or tool")
     extras = {key: turn[key] for key in ("name", "tool_call_id", "reasoning_content") if isinstance(turn.get(key), str)}
+    if turn.get("weight") == 0:  # OpenAI's mark for a reply that is not to be learnt
+        extras["weight"] = 0
     if calls:
         extras["tool_calls"] = json.dumps(_functions(calls, "a tool call"), ensure_ascii=False, default=str)
     return {"role": role, "content": content or "", **extras}

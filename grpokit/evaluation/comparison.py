@@ -20,6 +20,12 @@ SIGNIFICANCE = 0.05
 OPTIMISTIC = (
     "This is optimistic: the checkpoint was chosen for its score on these same problems. Confirm it on other ones."
 )
+_CLOSER_FIT = "That shows a closer fit to such rows, not that answers are right."
+_MEANS = {  # what each measure's rows hold, and what a rise is worth
+    "perplexity": ("log-likelihood a token", _CLOSER_FIT),
+    "margin": ("the chosen reply's lead in log-likelihood", _CLOSER_FIT),
+    "reward": ("the reward model's score", "The run was trained on that model's scores, so read some replies too."),
+}
 Pair = tuple[dict[str, Any], dict[str, Any]]
 
 
@@ -91,7 +97,7 @@ def _verdict(strict: Change, lenient: Change, layout: Change, reformatted: int, 
     return "no_clear_change", f"No clear change: accuracy went {strict}, and with tags ignored {lenient}; {limit}."
 
 
-def _compare_likelihoods(before: Scores, after: Scores) -> dict[str, Any]:
+def _compare_means(before: Scores, after: Scores) -> dict[str, Any]:
     """A paired t-test, with the row as the unit of chance."""
     old, new = (sorted(scores["rows"], key=lambda row: (row["id"], row["weight"])) for scores in (before, after))
     if [(row["id"], row["weight"]) for row in old] != [(row["id"], row["weight"]) for row in new]:
@@ -103,7 +109,7 @@ def _compare_likelihoods(before: Scores, after: Scores) -> dict[str, Any]:
     changes = [b["value"] - a["value"] for a, b in zip(old, new, strict=True)]
     difference, interval, p_value = ratio_estimate(changes, weights)
     first, last = (sum(row["value"] for row in rows) / sum(weights) for rows in (old, new))
-    change = f"the chosen reply's lead in log-likelihood went from {first:+.2f} to {last:+.2f}"
+    change = f"{_MEANS[before['measure']][0]} went from {first:+.2f} to {last:+.2f}"
     if before["measure"] == "perplexity":
         change = f"perplexity went from {math.exp(min(-first, 700)):,.2f} to {math.exp(min(-last, 700)):,.2f}"
     verdict = "no_clear_change" if p_value >= SIGNIFICANCE else "better" if difference > 0 else "worse"
@@ -122,7 +128,7 @@ def _compare_likelihoods(before: Scores, after: Scores) -> dict[str, Any]:
 def compare(before: Scores, after: Scores) -> dict[str, Any]:
     if (measure := measure_of(before)) != measure_of(after):
         raise InputError(f"One file measures {measure}, and the other {measure_of(after)}. Score both with one config.")
-    comparison = (_compare_answers if measure == "accuracy" else _compare_likelihoods)(before, after)
+    comparison = (_compare_answers if measure == "accuracy" else _compare_means)(before, after)
     return {"format_version": FORMAT_VERSION, **comparison, "optimistic": bool(after.get("chosen_on_these_problems"))}
 
 
@@ -151,10 +157,13 @@ def explain(comparison: dict[str, Any]) -> list[str]:
     """The lines that lead up to the verdict's sentence."""
     lines, caveat = [], [OPTIMISTIC] if comparison["optimistic"] else []
     if measure := comparison.get("measure"):
-        what = "Log-likelihood a token" if measure == "perplexity" else "The chosen reply's lead"
+        what, worth = _MEANS[measure]
         line = "{0}: {difference:+.3f} (95% interval {interval[0]:+.3f} to {interval[1]:+.3f}, p = {p_value:.2g})."
-        rose = "It rose on {rose:,} of {n:,} rows. That shows a closer fit to such rows, not that answers are right."
-        return [line.format(what, **comparison), rose.format(**comparison), *caveat]
+        return [
+            line.format(what.capitalize(), **comparison),
+            "It rose on {rose:,} of {n:,} rows. ".format(**comparison) + worth,
+            *caveat,
+        ]
     for name, label in (("accuracy", "Accuracy"), ("lenient_accuracy", "With tags ignored"), ("format_rate", "Format")):
         change = comparison[name]
         low, high = (f"{100 * end:+.1f}" for end in change["interval"])

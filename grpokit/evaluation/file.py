@@ -1,5 +1,6 @@
 """Read an evaluation file, and put its scores into words."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, Literal
@@ -20,10 +21,11 @@ LABELS = {
     "cut_off_rate": "cut off",
     "mean_length": "tokens",
     "perplexity": "perplexity",
+    "reward": "reward model's score",
     "margin": "margin of the chosen reply",
     "preference_accuracy": "chosen reply likelier",
 }
-_FORMS = {"mean_length": ".1f", "perplexity": ",.2f", "margin": "+.2f"}  # the rest are shares
+_FORMS = {"mean_length": ".1f", "perplexity": ",.2f", "margin": "+.2f", "reward": "+.3f"}  # the rest are shares
 
 
 class _Result(BaseModel):
@@ -47,10 +49,19 @@ class _Row(BaseModel):
     weight: int = Field(ge=1)
 
 
-class _LikelihoodFile(BaseModel):
+class _RowsFile(BaseModel):
     format_version: int
-    measure: Literal["perplexity", "margin"]
+    measure: Literal["perplexity", "margin", "reward"]
     rows: list[_Row] = Field(min_length=1)
+
+
+def row_identity(row: dict[str, Any]) -> dict[str, str]:
+    """What pairs a row that has no gold answer with itself in another file."""
+    replies = [turn["content"] for side in ("completion", "chosen", "rejected") for turn in row.get(side) or ()]
+    return {
+        "id": hashlib.sha256("\0".join([row["question"], *replies]).encode()).hexdigest()[:16],
+        "question": row["question"][:200],
+    }
 
 
 def measure_of(scores: Scores) -> str:
@@ -70,7 +81,7 @@ def read_scores(path: Path) -> Scores:
     version: Any
     try:
         scores = json.loads(text)
-        layout = _LikelihoodFile if isinstance(scores, dict) and "measure" in scores else _File
+        layout = _RowsFile if isinstance(scores, dict) and "measure" in scores else _File
         if (version := layout.model_validate(scores, strict=True).format_version) <= FORMAT_VERSION:
             return scores
     except ValidationError as failure:

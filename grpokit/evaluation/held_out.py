@@ -1,4 +1,6 @@
-"""Score held-out rows by the measure that suits them: accuracy where they have gold answers, and else likelihood."""
+"""Score held-out rows by the measure that suits them: accuracy, a reward model's score, or likelihood."""
+
+from typing import Literal
 
 from grpokit.config.keys import SharedConfig
 from grpokit.data.examples import fitting
@@ -6,25 +8,25 @@ from grpokit.data.problems import Problem
 from grpokit.errors import InputError, suggest
 from grpokit.evaluation.file import Scores
 from grpokit.evaluation.likelihood import evaluate_likelihood
+from grpokit.evaluation.reward import evaluate_reward
 from grpokit.evaluation.scores import evaluate
 from grpokit.rollout.sampler import Sampler
 
 
-def scores_answers(rows: list[Problem], config: SharedConfig) -> bool:
-    """Whether the measure is accuracy. It refuses rows that have no measure."""
+def choose_measure(rows: list[Problem], config: SharedConfig) -> Literal["accuracy", "reward", "likelihood"]:
+    """It refuses rows that have none."""
     if config.data_kind in ("problems", "pairs", "text"):
-        return config.data_kind == "problems"
-    if (
-        config.option("eval_measure") != "perplexity"
-        and not config.option("vision")
-        and all(r.get("answer") for r in rows)
-    ):
-        return True
+        return "accuracy" if config.data_kind == "problems" else "likelihood"
+    can_answer = config.option("eval_measure") != "perplexity" and not config.option("vision")
+    if can_answer and all(row.get("answer") for row in rows):
+        return "accuracy"
+    if config.option("reward_model_name"):
+        return "reward"
     for row in (row for row in rows if not row.get("completion")):
         raise InputError(
             f"A held-out row has nothing to be scored against: {row['question'][:80]!r}. Give it an answer or a reply."
         )
-    return False
+    return "likelihood"
 
 
 def usable_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[Problem]:
@@ -33,8 +35,10 @@ def usable_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> 
     for name in set(config.eval_columns or ()) - known if rows else ():
         hint = suggest(name, known) or f" Choose among {', '.join(sorted(known))}."
         raise InputError(f"eval_columns: the held-out problems have no column {name}.{hint}")
-    return fitting(sampler.codec, rows, config, sampler.model.config, "held-out", not scores_answers(rows, config))
+    whole = choose_measure(rows, config) == "likelihood"
+    return fitting(sampler.codec, rows, config, sampler.model.config, "held-out", whole)
 
 
 def score_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> Scores:
-    return (evaluate if scores_answers(rows, config) else evaluate_likelihood)(sampler, rows, config)
+    scorers = {"accuracy": evaluate, "reward": evaluate_reward, "likelihood": evaluate_likelihood}
+    return scorers[choose_measure(rows, config)](sampler, rows, config)

@@ -1,6 +1,5 @@
 """Score held-out rows that have no gold answer, by how likely the model finds their text."""
 
-import hashlib
 import math
 from contextlib import suppress
 from typing import Any
@@ -12,7 +11,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.data.examples import Example, conversation_examples, learnt_tokens, reply_example, text_examples
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import ratio_estimate, share_interval
-from grpokit.evaluation.file import FORMAT_VERSION, Scores
+from grpokit.evaluation.file import FORMAT_VERSION, Scores, row_identity
 from grpokit.models.source import sequence_limit
 from grpokit.models.weights import whole_weights
 from grpokit.rollout.engine import inference
@@ -34,15 +33,8 @@ def _examples(sampler: Sampler, row: Problem, config: SharedConfig) -> list[Exam
     return conversation_examples(sampler.codec, row)
 
 
-def _identity(row: Problem) -> str:
-    replies = [turn["content"] for side in ("completion", "chosen", "rejected") for turn in row.get(side) or ()]
-    return hashlib.sha256("\0".join([row["question"], *replies]).encode()).hexdigest()[:16]
-
-
 def _results(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[dict[str, Any]]:
-    results: list[Any] = [
-        {"id": _identity(row), "question": row["question"][:200], "value": 0.0, "weight": 0} for row in rows
-    ]
+    results: list[Any] = [row_identity(row) | {"value": 0.0, "weight": 0} for row in rows]
     examples = [each | {"row": n} for n, row in enumerate(rows) for each in _examples(sampler, row, config)]
     for part in plan_examples(examples, TOKENS_PER_PASS, PADDED_ROWS if sampler.obstacle else None):
         stop_if_asked()

@@ -11,7 +11,7 @@ from grpokit.runs.folder import RunFolder
 
 WEIGHTS = "adapter_model.safetensors"
 WEIGHT_FILES = (WEIGHTS, "model.safetensors", "model.safetensors.index.json")  # an adapter's, or a whole model's
-_LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
+LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
 # What else decides an adapter's shape and arithmetic.
 _INHERITED = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "modules_to_save")
 
@@ -47,7 +47,7 @@ def find_weights(path: str, key: str) -> Path:
 
 def _target_modules(model: Any, wanted: list[str]) -> list[str]:
     head = model.get_output_embeddings()
-    paths = [path for path, module in model.named_modules() if module is not head and type(module).__name__ in _LINEAR]
+    paths = [path for path, module in model.named_modules() if module is not head and type(module).__name__ in LINEAR]
     names = sorted({path.rpartition(".")[2] for path in paths})
     missing = [name for name in wanted if not any(f".{path}".endswith(f".{name}") for path in paths)]
     if wanted == ["all-linear"]:
@@ -86,7 +86,7 @@ def _vision_targets(model: Any, config: SharedConfig) -> list[str]:
     targets = [
         path
         for path, module in model.named_modules()
-        if type(module).__name__ in _LINEAR and module not in left_out
+        if type(module).__name__ in LINEAR and module not in left_out
         if module not in language or path.endswith(wanted)
     ]
     if not targets:

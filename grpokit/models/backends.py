@@ -25,6 +25,12 @@ def _quantization(config: SharedConfig, plan: Plan) -> dict[str, Any]:
     return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if config.load_in_8bit else {}
 
 
+def load_base(config: SharedConfig, plan: Plan) -> Any:
+    """Through transformers, with no adapter."""
+    dtype = torch.float32 if config.full_finetuning else plan.torch_dtype
+    return load_pretrained(config, dtype=dtype, device_map={"": plan.torch_device}, **_quantization(config, plan))
+
+
 def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
     tokenizer = read_tokenizer(config)
     if config.option("from_scratch"):
@@ -34,8 +40,7 @@ def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]
                 read_model_config(config), dtype=torch.float32, trust_remote_code=config.trust_remote_code
             )
         return model.to(plan.torch_device), tokenizer
-    dtype = torch.float32 if config.full_finetuning else plan.torch_dtype
-    model = load_pretrained(config, dtype=dtype, device_map={"": plan.torch_device}, **_quantization(config, plan))
+    model = load_base(config, plan)
     if config.full_finetuning:
         for part in frozen_parts(model, config):
             part.requires_grad_(False)
@@ -86,6 +91,13 @@ def _vllm_rank(config: SharedConfig) -> int:
     return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), 512)
 
 
+def make_trainable(model: Any) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
+            module.p = 0.0  # the policy that is trained must be the one that sampled
+    keep_4bit_weights_trainable(model)
+
+
 def load_model(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
     """Return the model, with a fresh adapter, `init_adapter` or none, and its tokenizer."""
     read_model_config(config)
@@ -96,8 +108,5 @@ def load_model(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
         model, tokenizer = load(config, plan)
     if adapter:
         load_adapter_weights(model, adapter)
-    for name, module in model.named_modules():
-        if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
-            module.p = 0.0  # the policy that is trained must be the one that sampled
-    keep_4bit_weights_trainable(model)
+    make_trainable(model)
     return model, tokenizer

@@ -1,6 +1,7 @@
 """The frozen models that some recipes need beside the one they train: a teacher, a reference, a reward model."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from peft import PeftModel
@@ -11,7 +12,6 @@ from grpokit.config.start import resolve_model
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.models.adapters import find_adapter
-from grpokit.models.plan import Plan
 from grpokit.models.source import load_pretrained, read_model_config, read_tokenizer
 
 KEYS = ("teacher_model_name", "reward_model_name")
@@ -41,10 +41,10 @@ def companion_configs(config: SharedConfig) -> list[Any]:
     return list(found.values())
 
 
-def load_frozen(config: SharedConfig, plan: Plan, key: str, cls: Any = None, dtype: Any = None) -> Any:
+def load_frozen(config: SharedConfig, key: str, device: Any, dtype: Any, cls: Any = None) -> Any:
     """The model that `key` names, whole on every rank."""
     described = _described(config, key)
-    model = load_pretrained(described, cls, key, dtype=dtype or plan.torch_dtype, device_map={"": plan.torch_device})
+    model = load_pretrained(described, cls, key, dtype=dtype, device_map={"": device})
     if described.init_adapter:
         model = PeftModel.from_pretrained(model, find_adapter(described.init_adapter, key)).get_base_model()
     return model.eval().requires_grad_(False)
@@ -53,13 +53,33 @@ def load_frozen(config: SharedConfig, plan: Plan, key: str, cls: Any = None, dty
 class RewardModel:
     """A reward function: a classifier's score for the conversation, in that model's own chat template."""
 
-    def __init__(self, config: SharedConfig, plan: Plan) -> None:
+    def __init__(self, config: SharedConfig, device: Any, dtype: Any) -> None:
         key = "reward_model_name"
         self._codec = PromptCodec(read_tokenizer(_described(config, key), key), config)
-        self._model = load_frozen(config, plan, key, AutoModelForSequenceClassification)
+        self._model = load_frozen(config, key, device, dtype, AutoModelForSequenceClassification)
+        context = getattr(self._model.config, "max_position_embeddings", None) or 1 << 20
+        self._limit = min(context, self._codec.tokenizer.model_max_length)
+
+    def _encode(self, conversation: list[Any]) -> list[int]:
+        tokenizer = self._codec.tokenizer
+        if tokenizer.chat_template:
+            ids = self._codec.encode([conversation], whole=True)[0]
+        else:  # as an encoder is trained: the question and the reply, as a pair
+            ids = tokenizer(conversation[-2]["content"], conversation[-1]["content"])["input_ids"]
+        return ids[:1] + ids[1:][1 - self._limit :]  # where it is too long, the reply matters most
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        whole = self._codec.encode([a + b for a, b in zip(prompts, completions, strict=True)], whole=True)
+        whole = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
         # One at a time, because classifiers differ in how they find the last token among padding.
         return [self._model(torch.tensor([ids], device=self._model.device)).logits.item() for ids in whole]
+
+
+_in_use: WeakValueDictionary[str, RewardModel] = WeakValueDictionary()
+
+
+def reward_model(config: SharedConfig, device: Any, dtype: Any) -> RewardModel:
+    """Training and its held-out scores share one."""
+    name = config.option("reward_model_name")
+    _in_use[name] = model = _in_use.get(name) or RewardModel(config, device, dtype)
+    return model

@@ -1,11 +1,14 @@
 """The interface that every rollout engine offers."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
+
+STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
 
 
 @dataclass(frozen=True)
@@ -21,15 +24,17 @@ class Sampling:
     suppress_tokens: tuple[int, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
     watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
+    holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string; not under vLLM
 
     def greedy(self) -> "Sampling":
         """The settings for evaluation."""
         return replace(self, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, extra={})
 
     def trim(self, token_ids: list[int]) -> list[int]:
-        """Cut after the first end token."""
+        """Cut after the first end token, or after the token that completes a stop string."""
         ends = (index + 1 for index, token in enumerate(token_ids) if token in self.end_tokens)
-        return token_ids[: next(ends, len(token_ids))]
+        ids, stops = token_ids[: next(ends, len(token_ids))], self.holds_stop
+        return ids[: bisect_left(range(len(ids)), True, key=lambda last: stops(ids[: last + 1])) + 1] if stops else ids
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from grpokit.errors import InputError
-from grpokit.rollout.engine import Completion, Sampling, inference
+from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, inference
 from grpokit.signals import stop_if_asked
 
 MAX_ROWS = 32
@@ -31,6 +31,7 @@ class GenerateEngine:
             "pad_token_id": self._pad,
             "suppress_tokens": list(sampling.suppress_tokens) or None,
             "use_cache": True,
+            "remove_invalid_values": True,  # on a GPU, sampling from NaN would end the process
             "disable_compile": True,
         }
         if refused := set(sampling.extra) & {*options, "stop_strings", "num_return_sequences"}:
@@ -57,11 +58,12 @@ class GenerateEngine:
         input_ids = torch.tensor([[self._pad] * (width - len(ids)) + list(ids) for ids in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
 
-        def after_each_token(ids: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+        def after_each_token(ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             stop_if_asked()
             if sampling.watch:
                 sampling.watch(ids[0, width:].tolist())
-            return False
+            stops, recent = sampling.holds_stop, ids[:, width:][:, -STOP_WINDOW:]
+            return ids.new_tensor(list(map(stops, recent.tolist())) if stops else [0] * len(ids)).bool()
 
         output = self.model.generate(
             input_ids=input_ids,

@@ -11,7 +11,7 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 from grpokit.models.packing import PackedRow
 from grpokit.rollout.cache import Cache, JoinedCaches
 from grpokit.rollout.decoder import Decoder, decoder
-from grpokit.rollout.engine import Completion, Sampling, inference
+from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, inference
 from grpokit.signals import stop_if_asked
 
 MAX_ROWS = 128  # of one wave
@@ -68,6 +68,9 @@ class _Wave:
         self._token_ids[self._samples, self._step], self._logprobs[self._samples, self._step] = tokens, logprobs
         self._live &= (tokens[:, None] != self._end_tokens).all(-1)
         if self._step % self._sync_every == 0:
+            if stops := self._sampling.holds_stop:
+                recent = self._token_ids[self._samples, max(0, self._step - STOP_WINDOW) : self._step + 1]
+                self._live &= self._live.new_tensor([not stops(ids) for ids in recent.tolist()])
             tokens = self._drop_finished(tokens)
         self._step += 1
         if self._sampling.watch:

@@ -18,9 +18,9 @@ from grpokit.rollout.vllm import VllmEngine
 from grpokit.signals import Stopped, stop_together
 
 
-def _end_tokens(model: Any, tokenizer: Any) -> tuple[int, ...]:
-    """Every token that the model or its tokenizer calls an end."""
-    declared = (tokenizer.eos_token_id, model.generation_config.eos_token_id)
+def _end_tokens(model: Any, codec: PromptCodec) -> tuple[int, ...]:
+    """Every token that the model, its tokenizer or its chat template calls an end."""
+    declared = (codec.tokenizer.eos_token_id, model.generation_config.eos_token_id, codec.reply_closer())
     tokens = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
     return tuple(dict.fromkeys(token for token in tokens if token is not None))
 
@@ -34,7 +34,7 @@ def make_sampling(config: SharedConfig, model: Any, tokenizer: Any) -> Sampling:
         extra["repetition_penalty"] = config.trl_options["repetition_penalty"]
     return Sampling(
         max_tokens=config.max_completion_length,
-        end_tokens=_end_tokens(model, tokenizer),
+        end_tokens=_end_tokens(model, PromptCodec(tokenizer, config)),
         temperature=config.temperature,
         top_k=config.top_k,
         top_p=config.top_p,

@@ -51,14 +51,14 @@ def saved_weights(path: str | Path) -> str | None:
 
 
 @contextmanager
-def locked(folder: RunFolder) -> Iterator[None]:
+def locked(folder: RunFolder, key: str = "output_dir") -> Iterator[None]:
     """The system releases the lock when its process ends, however it ends."""
-    check_writable("output_dir", folder.path)
+    check_writable(key, folder.path)
     try:
         held = FileLock(folder.path / ".lock").acquire(timeout=0)
     except Timeout:
         raise InputError(
-            f"Another process is training in {folder.path}. Wait for it, stop it, or choose another --output_dir."
+            f"Another process is training in {folder.path}. Wait for it, stop it, or choose another --{key}."
         ) from None
     with held:
         yield

@@ -25,6 +25,7 @@ _HELD_OUT = {
     "eval_accuracy": "accuracy {:.1%}",
     "eval_lenient_accuracy": "({:.1%} with tags ignored)",
     "eval_perplexity": "perplexity {:,.2f}",
+    "eval_reward": "reward {:+.3f}",
     "eval_margin": "margin {:+.2f}",
 }
 

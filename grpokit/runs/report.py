@@ -25,6 +25,7 @@ _CURVES = {
     "reward": "Reward",
     "eval_accuracy": "Held-out accuracy",
     "eval_perplexity": "Held-out perplexity",
+    "eval_reward": "Held-out reward",
     "eval_margin": "Held-out margin of the chosen reply",
     "accuracy": "Accuracy of samples",
     "format_rate": "Format rate",

@@ -30,13 +30,17 @@ def with_weights(config: C, path: str | None, key: str) -> C:
     )
 
 
-def load_sampler(config: SharedConfig) -> Sampler:
+def outside_training(config: C) -> C:
     """vLLM and Unsloth take longer to start than they would save, so this leaves them out."""
     if config.use_vllm or config.rollout_engine == "vllm" or config.backend == "unsloth":
         note("Outside training, the model runs on transformers, without Unsloth or vLLM.")
     plain = {"backend": "transformers", "use_vllm": False, "vllm_server_base_url": None, "sharding": "ddp"}
     engine = {"rollout_engine": "auto"} if config.rollout_engine == "vllm" else {}
-    config = config.model_copy(update=plain | engine | {"optim": "adamw_torch"})
+    return config.model_copy(update=plain | engine | {"optim": "adamw_torch"})
+
+
+def load_sampler(config: SharedConfig) -> Sampler:
+    config = outside_training(config)
     plan = set_up(config)
     PartialState(cpu=plan.device == "cpu")
     return make_sampler(config, plan, *load_model(config, plan))

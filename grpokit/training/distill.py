@@ -27,7 +27,7 @@ class DistillTrainer(Stepwise, SFTTrainer):
 
     def __init__(self, config: Any, plan: Any, *, loss: Callable[..., Tensor], **kwargs: Any) -> None:
         super().__init__(config, plan, **kwargs)
-        self._loss, self._teacher = loss, load_frozen(config, plan, "teacher_model_name")
+        self._loss, self._teacher = loss, load_frozen(config, "teacher_model_name", plan.torch_device, plan.torch_dtype)
         probe = probe_tokens(self.sampler.codec.tokenizer)
         self._packs_teacher = bool(self.token_budget) and not find_obstacle(self._teacher, probe)
 

@@ -1,8 +1,11 @@
 """TRL's `DPOTrainer`, on pairs from a file or from rollouts."""
 
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
+from trl.trainer.utils import use_adapter
 
 from grpokit.data.examples import IGNORED, Example, example_of, reply_example
 from grpokit.data.problems import Problem
@@ -43,10 +46,19 @@ class PreferenceTrainer(Stepwise, DPOTrainer):
     def size(self, example: Example) -> int:
         return 1
 
+    @torch.no_grad()
+    def _reference_logprobs(self, input_ids: Tensor, attention_mask: Tensor, completion_mask: Tensor) -> Tensor:
+        """TRL's own method would add a hook to the model at each call, under gradient checkpointing."""
+        has_copy, labels = self.ref_model is not None, input_ids.masked_fill(completion_mask == 0, IGNORED)
+        run = self.runner(self.ref_model if has_copy else self.model)
+        with nullcontext() if has_copy else use_adapter(self.model, "ref"), self.accelerator.autocast():
+            return run(
+                input_ids=input_ids, attention_mask=attention_mask, labels=labels, fused_lm_head=True
+            ).log_probs.sum(1)
+
     def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
         batch = {name: value.to(self.args.device) for name, value in self.data_collator(examples).items()}
-        reference = self.runner(self.model if self.ref_model is None else self.ref_model)
-        batch["ref_chosen_logps"], batch["ref_rejected_logps"] = self.compute_ref_log_probs(reference, batch)
+        batch["ref_chosen_logps"], batch["ref_rejected_logps"] = self._reference_logprobs(**batch).chunk(2)
         self.precompute_ref_logps = True
 
         def mean_length(pairs: list[Example]) -> float:

@@ -49,7 +49,7 @@ class PpoTrainer(Stepwise, SFTTrainer):
         policy = self.model if config.full_finetuning else self.model.get_base_model()
         self._reference = None  # with an adapter, the reference is the same model
         if config.kl_coef and config.full_finetuning:
-            self._reference = load_frozen(config, plan, "model_name", dtype=torch.float32)
+            self._reference = load_frozen(config, "model_name", plan.torch_device, torch.float32)
         elif config.kl_coef and config.init_adapter:
             _copy_adapter(self.model, "ref")
         for model in filter(None, (policy, self._reference)):
@@ -83,7 +83,8 @@ class PpoTrainer(Stepwise, SFTTrainer):
     @torch.no_grad()
     def _measure(self, examples: list[Example]) -> list[Tensor]:
         """The round's log-probabilities, values and log-ratios to the reference, each shaped (examples, tokens)."""
-        passes, found = self.own_passes(examples), []
+        passes = self.own_passes(examples)
+        found: list[tuple[int, Any]] = []
         spare = max(gather_object([len(passes)])) - len(passes)  # each pass may gather weights, or meet the other ranks
         self.model.eval()
         for rows in passes + [examples[:1]] * spare:

@@ -13,7 +13,7 @@ from grpokit.console import note
 from grpokit.data.dataset import to_problems
 from grpokit.data.examples import Example, example_of, fitting, learnt_tokens
 from grpokit.data.problems import Problem
-from grpokit.models.companions import RewardModel
+from grpokit.models.companions import reward_model
 from grpokit.models.plan import Plan
 from grpokit.rollout.sampler import make_sampler
 from grpokit.rollout.vllm import start_vllm
@@ -53,7 +53,9 @@ class Stepwise(RecipeTrainer):
         self.is_unsloths = plan.backend == "unsloth" and plan.device == "cuda"
         self.rewards, self._choose, self._plan = list(reward_funcs), choose, plan
         if config.option("reward_model_name"):
-            self.rewards.append(Reward("reward_model", RewardModel(config, plan), {}, config))
+            self.rewards.append(
+                Reward("reward_model", reward_model(config, plan.torch_device, plan.torch_dtype), {}, config)
+            )
         vllm = start_vllm(config, self.accelerator, model, processing_class) if plan.rollout_engine == "vllm" else None
         self.sampler = make_sampler(config, plan, model, processing_class, vllm)
         if (packs := config.option("packing", True)) and self.sampler.obstacle:
@@ -66,8 +68,12 @@ class Stepwise(RecipeTrainer):
         config = self.run_config
         if config.data_kind == "text":
             return TextFeed(self, dataset)
-        whole = config.data_kind in ("conversations", "pairs")
-        rows = fitting(self.sampler.codec, to_problems(dataset), config, self.model.config, "training", whole)
+        rows = to_problems(dataset)
+        for whole, applies in (
+            (True, config.data_kind in ("conversations", "pairs")),
+            (False, config.samples_in_training),
+        ):
+            rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole) if applies else rows
         return RoundFeed(self, rows, self.from_groups) if self.rewards else RowFeed(self, rows, self.from_rows)
 
     # What a subclass says

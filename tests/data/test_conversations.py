@@ -9,8 +9,9 @@ from conf_train import load_config
 from grpokit import AnswerFormat, InputError, load_dataset
 from grpokit.data.examples import IGNORED, conversation_examples, text_examples, token_weights
 from grpokit.data.tokens import PromptCodec
+from grpokit.rollout.sampler import make_sampling
 from tests.recipes.keys import write_rows
-from tests.tiny import CHAT_TEMPLATE, make_tokenizer
+from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
 
 FORMAT = AnswerFormat()
 CALL = {"name": "find", "arguments": {"city": "Oslo"}}
@@ -126,6 +127,8 @@ def test_the_layouts_of_a_pair_read_alike(read):
         {"role": role, "content": text} for role, text in [("user", "Q"), ("assistant", "y"), ("assistant", "n")]
     )
     rows = read(
+        {"chosen": [user, yes], "rejected": [user, no]},
+        {"chosen": "\n\nHuman: Q\n\nAssistant: y", "rejected": "\n\nHuman: Q\n\nAssistant: n"},
         {"prompt": "Q", "chosen": "y", "rejected": "n"},
         {"prompt": [user], "chosen": [yes], "rejected": [no]},
         {"prompt": "Q", "chosen": [user, yes], "rejected": [user, no]},
@@ -187,3 +190,31 @@ def test_the_pieces_of_a_document_learn_each_token_once(codec, text, limit):
     pieces = text_examples(codec, text, limit)
     assert [token for piece in pieces for token in piece["labels"][1:]] == [*codec.tokenizer(text)["input_ids"], 2]
     assert max(len(piece["input_ids"]) for piece in pieces) <= limit
+
+
+def test_a_template_that_drops_reasoning_from_every_reply_cannot_keep_it_from_being_learnt(read):
+    (row,) = read({"question": "Q", "answer": "So.\n#### 1"}, reasoning_tag="think")
+    dropping = CHAT_TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]").replace(
+        "assistant:", "assistant:<think>\n"
+    )
+    assert learnt(row, dropping)[0][1] == "So.\n</think>\n<answer>\n1\n</answer></s>"
+
+
+def test_the_token_that_closes_a_reply_ends_sampling_although_a_base_model_does_not_know_it():
+    tokenizer = make_tokenizer(chat_template=CHAT_TEMPLATE.replace("eos_token", "pad_token"))
+    assert 0 in make_sampling(config(), make_model(), tokenizer).end_tokens
+
+
+def test_examples_and_replies_of_weight_0_are_not_learnt_beside_a_rows_own_system_prompt(read):
+    said = [("system", "S"), ("user", "A"), ("assistant", "one"), ("user", "B"), ("assistant", "two")]
+    messages = [{"role": role, "content": text, "weight": int(text != "one")} for role, text in said]
+    (row,) = read({"messages": messages}, examples=[{"question": "E", "reasoning": "r", "answer": 2}])
+    assert [replies for _, replies in learnt(row)] == [" two</s>"]
+
+
+def test_a_long_answer_keeps_its_solution_and_an_inline_image_is_not_dropped(read):
+    (row,) = read({"problem": "Q", "solution": "So.", "answer": "x^3 + 3x - 6"})
+    assert row["completion"][0]["content"] == FORMAT.write("So.", "x^3 + 3x - 6")
+    asked = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:;base64,AA=="}}]}
+    (row,) = read({"messages": [asked, {"role": "assistant", "content": "y"}]}, vision=True)
+    assert row["prompt"][0]["images"] == ["data:;base64,AA=="]

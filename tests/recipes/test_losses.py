@@ -9,6 +9,8 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from transformers import AutoModelForCausalLM
 
 import train_ppo
+from grpokit.rollout.engine import Completion
+from grpokit.rollout.sampler import Sampler
 from tests.recipes.keys import pairs, recipe_of, run, write_rows
 from tests.tiny import make_model, make_tokenizer, read_lines, save_model, saved_weights
 
@@ -128,17 +130,28 @@ def test_distillation(keys, chats, tmp_path, divergence, architecture):
     assert first_loss(folder) == pytest.approx(torch.cat(terms).mean().item(), rel=1e-4)
 
 
-def test_rejection_trains_on_what_it_keeps_and_saves_that_for_sft(keys, tmp_path):
-    folder = run(keys("rejection", steps_per_round=1, max_steps=1, max_kept_per_prompt=1, min_reward=0.5))
-    samples, kept = (read_lines(folder / name) for name in ("samples.jsonl", "kept.jsonl"))
-    for row in kept:
-        group = [sample for sample in samples if sample["prompt"] == row["prompt"]]
-        assert any(s["completion"] == row["completion"][0]["content"] and s["reward"] >= 0.5 for s in group)
-    assert 0 < len(kept) == read_lines(folder / "metrics.jsonl")[0]["kept"] <= 2
-    again = run(
-        keys("sft", train_data_path=str(folder / "kept.jsonl"), output_dir=str(tmp_path / "sft"), skip_bad_rows=True)
+def test_rejection_has_the_cross_entropy_of_what_it_keeps_and_saves_that_for_sft(keys, tmp_path, monkeypatch):
+    """One reply is rejected, one is cut off, and one is a copy."""
+    replies = [tokens(text) for text in (" It is two</s>", " Ten</s>", " It is two</s>", " It is two and")]
+    monkeypatch.setattr(Sampler, "generate", lambda *args: list(map(Completion, replies)))
+    (tmp_path / "r.py").write_text("def two(completions): return [float('two' in str(each)) for each in completions]")
+    data = write_rows(tmp_path / "p.jsonl", [{"question": "Add 1.", "answer": 2}])
+    folder = run(
+        keys(
+            "rejection",
+            **ONE_STEP,
+            train_data_path=data,
+            reward_funcs=[f"{tmp_path}/r.py:two"],
+            steps_per_round=1,
+            min_reward=1,
+        )
     )
-    assert first_loss(again) > 0
+    ids, learnt = conversation("Add 1.", "It is two")
+    assert first_loss(folder) == pytest.approx(losses(make_model(), ids)[learnt[1:]].mean().item(), rel=1e-5)
+    assert [row["completion"][0]["content"] for row in read_lines(folder / "kept.jsonl")] == [" It is two"]
+    assert (
+        first_loss(run(keys("sft", train_data_path=str(folder / "kept.jsonl"), output_dir=str(tmp_path / "sft")))) > 0
+    )
 
 
 def test_a_round_that_keeps_nothing_changes_nothing(keys):

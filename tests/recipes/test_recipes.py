@@ -98,7 +98,8 @@ def test_a_reward_model_scores_prompts_that_have_no_answer(keys, tmp_path):
     make_tokenizer().save_pretrained(tmp_path / "scorer")
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": f"Say {n}."} for n in range(16)])
     config = keys("ppo", train_data_path=data, reward_funcs=[], reward_model_name=str(tmp_path / "scorer"), max_steps=1)
-    samples = read_lines(run(config) / "samples.jsonl")
+    samples = read_lines((folder := run(config | {"eval_fraction": 0.25})) / "samples.jsonl")
+    assert "the reward model&#39;s score went from" in (folder / "report.html").read_text()
     sample = next(row for row in samples if row["completion"] == row["completion"].strip())
     ids = make_tokenizer().apply_chat_template(
         [*sample["prompt"], {"role": "assistant", "content": sample["completion"]}], return_tensors="pt"

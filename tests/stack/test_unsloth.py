@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests import processes
+from tests.recipes.keys import recipe_keys
 from tests.tiny import ROOT, TWO_RANKS, read_lines
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -130,3 +131,18 @@ def test_unsloth_still_needs_our_workarounds():
     models = Path(find_spec("unsloth").origin).parent / "models"
     assert "FastLlamaModel.for_inference(self)" in (models / "llama.py").read_text()
     assert "def _wrap_grpo_ddp_gradient_sync(" in (models / "rl.py").read_text()
+
+
+def test_the_other_recipes_learn_the_same_on_both_backends(tiny_model, tmp_path):
+    """In one process, on Unsloth's CPU backend with a 4-bit base."""
+    plain = {"load_in_4bit": True, "optim": "sgd", "gradient_checkpointing": True}
+    configs = {name: recipe_keys(name, tiny_model, tmp_path, **plain) for name in ("sft", "dpo", "ppo")}
+    runs = [keys | {"backend": "unsloth", "output_dir": f"{name}/run"} for name, keys in configs.items()]
+    command = [sys.executable, "-m", "tests.stack.other_recipes", json.dumps(runs)]
+    done = subprocess.run(
+        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True
+    )
+    assert done.stderr.count("with backend unsloth") == 3, done.stdout + done.stderr
+    for name, keys in configs.items():
+        run_on_transformers(plain_folder := tmp_path / f"plain-{name}", keys)
+        torch.testing.assert_close(adapter(tmp_path / name), adapter(plain_folder), atol=1e-6, rtol=1e-4)

@@ -8,7 +8,8 @@ import torch
 
 from grpokit.models import plan
 from grpokit.rollout.native import NativeEngine
-from grpokit.training import grpo
+from grpokit.training import grpo, stepwise
+from tests.recipes.keys import recipe_keys, run
 from tests.tiny import read_lines, save_model
 
 GAP = "sampling/sampling_logp_difference/mean"
@@ -31,15 +32,18 @@ def samplers(monkeypatch):
     monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", keep_plain_weights)
     monkeypatch.setattr(vllm_generation, "LLM", lambda **options: LLM(**options, enforce_eager=True, dtype="float32"))
     monkeypatch.setattr(plan, "_vllm_obstacle", lambda *arguments: None)
-    monkeypatch.setattr(grpo, "make_sampler", lambda *arguments: made.append(make_sampler(*arguments)) or made[-1])
+    for module in (grpo, stepwise):
+        monkeypatch.setattr(
+            module, "make_sampler", lambda *arguments: made.append(make_sampler(*arguments)) or made[-1]
+        )
     return made
 
 
 def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(samplers, train, tmp_path):
     keys = {"model_name": save_model(tmp_path / "model", head_dim=32), "rollout_engine": "vllm", "temperature": 0.7}
     train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1)
-    run = train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1, max_steps=3)
-    gaps = [row[GAP] for row in read_lines(run / "metrics.jsonl")]
+    folder = train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1, max_steps=3)
+    gaps = [row[GAP] for row in read_lines(folder / "metrics.jsonl")]
     assert (len(gaps), max(gaps) < 1e-3) == (3, True)
 
     sampler, prompts = samplers[-1], [[1, 40, 41, token] for token in range(200, 216)]
@@ -65,3 +69,14 @@ def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(sampler
     assert drawn(top_p=probabilities[:2].sum().item() - 1e-3) == set(ranked[:2])
     assert drawn(min_p=(probabilities[1] / probabilities[0]).item() - 1e-3) == set(ranked[:2])
     assert drawn(top_k=2, suppress_tokens=(ranked[0],)) == set(ranked[1:3])
+
+
+def test_ppo_samples_with_it_from_fresh_weights(samplers, tmp_path):
+    model = save_model(tmp_path / "model", head_dim=32)
+    run(recipe_keys("ppo", model, tmp_path, rollout_engine="vllm", gpu_memory_utilization=0.1))
+    sampler, prompts = samplers[-1], [[1, 40, 41, 200]]
+    theirs, ours = (
+        each.generate(prompts, sampler.sampling.greedy()) for each in (sampler.engine, NativeEngine(sampler.model))
+    )
+    assert (sampler.engine.name, theirs[0].token_ids) == ("vllm", ours[0].token_ids)
+    assert theirs[0].logprobs == pytest.approx(ours[0].logprobs, abs=1e-3)

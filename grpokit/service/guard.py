@@ -1,0 +1,52 @@
+"""What every request must pass before it is read: the key, and the limit on its size."""
+
+import base64
+import secrets
+from typing import Any
+
+from fastapi import HTTPException
+from fastapi.datastructures import Headers
+from fastapi.responses import JSONResponse
+
+
+def refusal(status: int, message: str) -> JSONResponse:
+    """In a form that both clients show. Neither tries again, unless the queue was full."""
+    headers = {"x-should-retry": str(status == 429).lower()}
+    headers |= {"www-authenticate": 'Basic realm="any name, and the key as the password"'} if status == 401 else {}
+    return JSONResponse({"error": {"message": message.encode(errors="replace").decode()}}, status, headers)
+
+
+def _given_key(headers: Headers, method: str) -> bytes:
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic" and method == "GET":  # a browser adds this to any site's request, so it only reads
+        try:
+            return base64.b64decode(value).partition(b":")[2]
+        except ValueError:
+            return b""
+    return headers.get("x-api-key", value if scheme.lower() == "bearer" else "").encode("latin-1")
+
+
+class Guard:
+    def __init__(self, app: Any, key: str, max_bytes: int) -> None:
+        self._app, self._keys, self._max_bytes = app, [key.encode(), f"tml-{key}".encode()], max_bytes
+        self._too_large = f"The request is past the limit of {max_bytes:,} bytes. Split it, or raise --max_body_mb."
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        headers, size, app = Headers(scope=scope), 0, self._app
+        given = _given_key(headers, scope["method"])
+
+        async def receive_within_limit() -> Any:
+            """For a body that does not state its length."""
+            nonlocal size
+            message = await receive()
+            if (size := size + len(message.get("body", b""))) > self._max_bytes:
+                raise HTTPException(413, self._too_large)
+            return message
+
+        if scope["path"] == "/health" and scope["method"] == "GET":
+            pass
+        elif not any(secrets.compare_digest(given, key) for key in self._keys):
+            app = refusal(401, "The key is missing or wrong. Give the server's GRPOKIT_API_KEY, or the one it printed.")
+        elif int(headers.get("content-length", 0)) > self._max_bytes:
+            app = refusal(413, self._too_large)
+        await app(scope, receive_within_limit, send)

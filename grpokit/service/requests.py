@@ -1,0 +1,113 @@
+"""The JSON bodies of the Tinker SDK. Fields that a later SDK adds are ignored."""
+
+from typing import Annotated, Any, Literal
+
+from fastapi import Depends, Request
+from pydantic import BaseModel, ConfigDict, Field
+
+from grpokit.service.sampling import SamplingParams
+from grpokit.service.service import Service
+
+
+async def _service(request: Request) -> Service:
+    return request.app.state.service
+
+
+Served = Annotated[Service, Depends(_service)]
+_Metadata = Annotated[dict[str, str], Field(max_length=64)] | None
+
+
+def explain(errors: Any) -> str:
+    """The first of pydantic's errors, without the input, which may be large."""
+    place = ".".join(str(part) for part in errors[0]["loc"] if part != "body" and "[" not in str(part))
+    return f"{place[:200] or 'The body'}: {errors[0]['msg']}."
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(protected_namespaces=())
+
+
+class Session(Body):
+    session_id: str
+
+
+class NewRun(Session):
+    model_seq_id: int = Field(ge=0, lt=2**63)
+    base_model: str | None = None
+    user_metadata: dict[str, Any] | None = Field(None, max_length=64)
+    optimizer_config: dict[Literal["type"], Literal["adamw"]] | None = None
+
+    @property
+    def run_id(self) -> str:
+        return f"{self.session_id}:train:{self.model_seq_id}"  # the SDK works this out for itself too
+
+
+class Lora(Body):
+    rank: int = Field(ge=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = True
+
+
+class CreateModel(NewRun):
+    lora_config: Lora
+
+
+class LoadWeights(NewRun):
+    path: str
+    optimizer: bool
+
+
+class RunCall(Body):
+    model_id: str
+    seq_id: int | None = Field(None, ge=0)
+
+
+class OptimStep(RunCall):
+    adam_params: dict[str, Any] | None = None  # checked later, so that a refused call still takes its turn
+
+
+class Save(RunCall):
+    path: str | None = None
+    overwrite: bool = False
+    ttl_seconds: int | None = Field(None, ge=1, le=10**10)
+    kind: str = "snapshot"
+    user_metadata: _Metadata = None
+
+
+class NewSampler(Body):
+    base_model: str | None = None
+    model_path: str | None = None
+
+
+class Chunk(Body):
+    type: Literal["encoded_text"] = "encoded_text"
+    tokens: list[int]
+
+
+class Prompt(Body):
+    chunks: list[Chunk]
+
+
+class Sample(Body):
+    sampling_session_id: str = Field(max_length=64)
+    seq_id: int | None = None
+    prompt: Prompt
+    num_samples: int = 1
+    sampling_params: SamplingParams
+    prompt_logprobs: bool = False
+    prompt_logprobs_last_n: int | None = Field(None, ge=1)
+    # Not supported, and so refused
+    topk_prompt_logprobs: Literal[0] = 0
+    topk_sample_logprobs: Literal[0] = 0
+    prompt_alt_tokens_k: Literal[0] = 0
+    target_prompt_logprobs: None = None
+
+
+class Retrieve(Body):
+    request_id: str
+
+
+class WeightsInfo(Body):
+    tinker_path: str

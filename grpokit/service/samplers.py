@@ -1,0 +1,163 @@
+"""The weights that a client can sample from: the base model, a sampler's, a checkpoint's and a finished run's."""
+
+import os
+import shutil
+import threading
+import time
+import uuid
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from grpokit.data.tokens import PromptCodec
+from grpokit.errors import InputError
+from grpokit.files import digest, explained_writing
+from grpokit.models.source import read_model_config, read_tokenizer, sequence_limit
+from grpokit.rollout.sampler import Sampler
+from grpokit.runs.folder import RunFolder
+from grpokit.runs.results import trained_preamble
+from grpokit.runs.trained import load_sampler, with_weights
+from grpokit.service.model import SharedModel
+from grpokit.service.options import ServiceOptions
+from grpokit.service.state import Adapter
+from grpokit.service.store import MANIFEST, NotFoundError, Store
+
+OpenRun = Callable[[Path], tuple[RunFolder, Any]]
+_BASE = "base-"  # starts the id of a sampler that has no weights of its own, and so needs no record
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # some file systems have no links
+        shutil.copy(source, target)
+
+
+class Snapshots:
+    """Each sampler's weights, as they were when it was made. They wait on the disk, and the latest few in memory."""
+
+    def __init__(self, model: SharedModel, store: Store, options: ServiceOptions) -> None:
+        self._model, self._store, self._options = model, store, options
+        self._used_at: OrderedDict[str, float] = OrderedDict()
+        self._linked: dict[str, float] = {}  # likewise, for the samplers that were made from a checkpoint
+        self._lock = threading.RLock()
+        self._read = lru_cache(2)(lambda name: Adapter.read(store.scratch / name, model.device))
+
+    def __len__(self) -> int:
+        return len(self._used_at)
+
+    def add(self, adapter: Adapter | None) -> str:
+        name = uuid.uuid4().hex
+        if adapter is None:
+            return _BASE + name
+        with explained_writing(self._store.folder):
+            adapter.write(self._store.scratch / name, self._model.name)
+        with self._lock:
+            self._used_at[name] = time.monotonic()
+            self.free()
+        return name
+
+    def add_saved(self, path: str) -> str:
+        """Links to the checkpoint's files, which last for as long as it does, and for as long as they are in use."""
+        with self._store.lock, self._lock:
+            place = self._store.find_for(path, self._model.name)
+            if (linked := digest(place / MANIFEST)[:16]) not in self._linked:
+                shutil.copytree(place, self._store.scratch / linked, copy_function=_link, dirs_exist_ok=True)
+            self._linked[linked] = time.monotonic()
+        return f"{linked}-{uuid.uuid4().hex}"
+
+    def touch(self, name: str) -> None:
+        with self._lock:
+            if name in self._used_at:
+                self._used_at[name] = time.monotonic()
+                self._used_at.move_to_end(name)
+            elif (linked := name.partition("-")[0]) in self._linked:
+                self._linked[linked] = time.monotonic()
+            elif not name.startswith(_BASE):
+                raise NotFoundError(
+                    "That sampler is gone: it was idle, more than --max_samplers were made since its last use, or the "
+                    "server restarted. Make a new one. Use save_weights_for_sampler for weights that must last."
+                )
+
+    def get(self, name: str) -> Adapter | None:
+        with self._lock:
+            self.touch(name)
+            return None if name.startswith(_BASE) else self._read(name.partition("-")[0])
+
+    def free(self) -> None:
+        with self._lock:
+            oldest = time.monotonic() - self._options.idle_seconds
+            while self._used_at and (
+                len(self) > self._options.max_samplers or next(iter(self._used_at.values())) < oldest
+            ):
+                shutil.rmtree(self._store.scratch / self._used_at.popitem(last=False)[0], ignore_errors=True)
+            for name in [name for name, used_at in self._linked.items() if used_at < oldest]:
+                with suppress(OSError):
+                    if (self._store.scratch / name / MANIFEST).stat().st_nlink == 1:  # the checkpoint is gone
+                        del self._linked[name]
+                        shutil.rmtree(self._store.scratch / name)
+
+
+@dataclass(eq=False)
+class FinishedRun:
+    """It may have any base, so it gets a model of its own."""
+
+    folder: RunFolder
+    config: Any
+    max_length: int
+    vocabulary: int
+
+    @cached_property
+    def codec(self) -> PromptCodec:
+        return PromptCodec(read_tokenizer(self.config), self.config)
+
+    @cached_property
+    def preamble(self) -> list[dict[str, Any]]:
+        return trained_preamble(self.folder, self.config) or []
+
+
+class FinishedRuns:
+    """Those in the folders that the owner named. One at a time is in memory."""
+
+    def __init__(self, folders: list[str], open_run: OpenRun, max_length: int) -> None:
+        self._folders, self._open_run, self._max_length = list(map(Path, folders)), open_run, max_length
+        self._opened = lru_cache(16)(self._open)
+        self._loaded: tuple[FinishedRun, Sampler] | None = None
+        self._used_at = 0.0
+
+    def by_name(self) -> dict[str, RunFolder]:
+        found: dict[str, RunFolder] = {}
+        for file in (
+            file for folder in self._folders for file in [*folder.glob("run.json"), *sorted(folder.glob("*/run.json"))]
+        ):
+            try:
+                if (run := RunFolder(file.parent.resolve())).record().get("state") == "finished":
+                    found.setdefault(run.path.name, run)
+            except InputError:  # a damaged run hides no other
+                continue
+        return found
+
+    def _open(self, path: Path, start_id: str | None) -> FinishedRun:
+        run, config = self._open_run(path)
+        config = with_weights(config, str(path), "model")
+        shape, longest = read_model_config(config), config.model_copy(update={"max_seq_length": self._max_length})
+        return FinishedRun(run, config, sequence_limit(longest, shape), shape.get_text_config().vocab_size)
+
+    def find(self, name: str) -> FinishedRun | None:
+        run = self.by_name().get(name)
+        return self._opened(run.path, run.record().get("start_id")) if run else None
+
+    def sampler(self, run: FinishedRun) -> Sampler:
+        if not self._loaded or self._loaded[0] is not run:
+            self._loaded = None  # first, to make room
+            self._loaded = run, load_sampler(run.config)
+        self._used_at = time.monotonic()
+        return self._loaded[1]
+
+    def free(self, idle_seconds: float) -> None:
+        if time.monotonic() - self._used_at > idle_seconds:
+            self._loaded = None

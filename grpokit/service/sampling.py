@@ -1,0 +1,100 @@
+"""Draw completions for the calls of one batch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Annotated, Any
+
+import torch
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
+
+from grpokit.errors import InputError
+from grpokit.rollout.engine import Completion
+from grpokit.rollout.sampler import Sampler
+
+MAX_SAMPLES, MAX_STOPS, MAX_STOP_BYTES = 1024, 32, 64
+_Stops = tuple[Annotated[bytes, Field(min_length=1, max_length=MAX_STOP_BYTES)] | StrictInt, ...]
+
+
+class SamplingParams(BaseModel):
+    """Equal for the calls that can share a batch."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    max_tokens: int | None = Field(None, ge=1)  # None: as many as fit
+    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    temperature: Annotated[float, AfterValidator(lambda value: value * (value > 1e-5))] = Field(1.0, ge=0, le=100)
+    top_k: int = Field(-1, ge=-1)
+    top_p: float = Field(1.0, gt=0, le=1)
+    # Texts or tokens, beside the model's end tokens. An empty list turns even those off.
+    stop: Annotated[_Stops | None, BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)] = None
+
+    @property
+    def stop_texts(self) -> list[str]:
+        return [stop.decode() for stop in self.stop or () if isinstance(stop, bytes)]
+
+    def tokens(self, prompt: list[int], count: int) -> int:
+        return count * (len(prompt) + (self.max_tokens or 0))
+
+    def fitted(self, prompt: list[int], count: int, max_length: int, max_call_tokens: int) -> "SamplingParams":
+        """With `max_tokens` set. It refuses a call that is past a limit."""
+        tokens = self.max_tokens or max(1, max_length - len(prompt))
+        if len(prompt) + tokens > max_length + (tokens == 1):  # one token more needs no further position
+            raise InputError(
+                f"The prompt's {len(prompt):,} tokens and max_tokens ({tokens:,}) pass the limit of {max_length:,}. "
+                "Shorten one, or raise the server's max_seq_length."
+            )
+        if (
+            not 1 <= count <= MAX_SAMPLES
+            or count * (len(prompt) + tokens) > max_call_tokens
+            or len(self.stop or ()) > MAX_STOPS
+        ):
+            raise InputError(
+                f"One call is limited to 1 to {MAX_SAMPLES:,} samples, {max_call_tokens:,} tokens in all and "
+                f"{MAX_STOPS} stops. Split this one."
+            )
+        return self.model_copy(update={"max_tokens": tokens})
+
+
+@dataclass
+class Sampled:
+    completions: list[Completion]
+    stopped: list[bool]  # for each: whether it ended before max_tokens cut it off
+    prompt_logprobs: list[float] | None = None
+
+
+def draw(
+    sampler: Sampler,
+    params: SamplingParams,
+    calls: list[tuple[list[int], int]],
+    watch: Callable[[list[int]], None] | None = None,
+) -> list[Sampled]:
+    """`calls` has each one's prompt and number of samples. A call with a seed comes alone, so that it repeats."""
+    texts, tokens = params.stop_texts, [stop for stop in params.stop or () if isinstance(stop, int)]
+
+    def holds_stop(token_ids: list[int]) -> bool:
+        text = sampler.codec.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+        return any(stop in text for stop in texts)
+
+    changes: dict[str, Any] = params.model_dump(include={"max_tokens", "top_k", "top_p"})
+    sampling = replace(
+        sampler.sampling.greedy(),
+        **changes,
+        temperature=params.temperature,
+        end_tokens=() if params.stop == () else (*sampler.sampling.end_tokens, *tokens),
+        holds_stop=holds_stop if texts else None,
+        watch=watch,
+    )
+    torch.manual_seed(params.seed) if params.seed is not None else torch.seed()
+    completions = sampler.engine.generate([prompt for prompt, count in calls for _ in range(count)], sampling)
+    if any(math.isnan(value) for done in completions for value in done.logprobs or ()):
+        raise InputError(
+            "These weights give NaN, so they cannot be sampled. Go back to a checkpoint, with a lower rate."
+        )
+    stream = iter(completions)
+    groups = [list(islice(stream, count)) for _, count in calls]
+    return [
+        Sampled(group, [done.token_ids[-1] in sampling.end_tokens or holds_stop(done.token_ids) for done in group])
+        for group in groups
+    ]

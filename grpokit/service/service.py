@@ -1,0 +1,89 @@
+"""The parts of the service, and the loop of the thread that does its work."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from grpokit.config.keys import SharedConfig
+from grpokit.errors import InputError
+from grpokit.service.jobs import Jobs
+from grpokit.service.model import Datum, SharedModel
+from grpokit.service.options import ServiceOptions
+from grpokit.service.samplers import FinishedRuns, OpenRun, Snapshots
+from grpokit.service.sampling import Sampled, SamplingParams, draw
+from grpokit.service.state import Adapter
+from grpokit.service.store import NotFoundError, Store
+from grpokit.service.training import TrainingRuns
+
+
+class Service:
+    def __init__(self, config: SharedConfig, options: ServiceOptions, folder: Path, open_run: OpenRun) -> None:
+        self.options, self.store, self.jobs = options, Store(folder), Jobs(options.max_queue, options.max_call_tokens)
+        self.model = SharedModel(config)
+        self.runs = TrainingRuns(self.model, self.store, options)
+        self.snapshots = Snapshots(self.model, self.store, options)
+        self.finished = FinishedRuns([config.output_dir, *options.finished_runs], open_run, config.max_seq_length or 0)
+
+    def check_model(self, name: str | None) -> None:
+        if name not in (None, self.model.name):
+            raise NotFoundError(f"This server holds {self.model.name}, and no model {name!r:.80}. Name that one.")
+
+    def check_tokens(self, tokens: list[int], place: str) -> None:
+        if not 0 < len(tokens) <= (limit := self.model.max_length):
+            raise InputError(
+                f"{place} has {len(tokens):,} tokens. Give it 1 to {limit:,}, or raise the server's max_seq_length."
+            )
+        if min(tokens) < 0 or max(tokens) >= self.model.vocabulary:
+            raise InputError(
+                f"{place} has a token outside 0 to {self.model.vocabulary - 1}. Use this model's tokenizer."
+            )
+
+    def logprobs(
+        self, adapter: Adapter | None, sequences: list[list[int]], temperature: float = 1.0
+    ) -> list[list[float]]:
+        """Of each token, given those before it. The first has NaN."""
+        data = [Datum(ids[:-1] or ids, {"target_tokens": torch.tensor(ids[1:] or ids)}) for ids in sequences]
+        found = self.model.run(adapter, data, temperature=temperature)[0]
+        return [[torch.nan, *own.tolist()][: len(ids)] for own, ids in zip(found, sequences, strict=True)]
+
+    def sample(
+        self,
+        adapter: Adapter | None,
+        params: SamplingParams,
+        calls: list[tuple[list[int], int]],
+        watch: Callable[[list[int]], None] | None = None,
+    ) -> list[Sampled]:
+        self.model.use(adapter)
+        results = draw(self.model.sampler, params, calls, watch)
+        for (prompt, _), result in zip(calls, results, strict=True):
+            if result.completions[0].logprobs is None:  # the model's own `generate` reports none
+                found = self.logprobs(
+                    adapter, [prompt + done.token_ids for done in result.completions], params.temperature or 1.0
+                )
+                pairs = zip(result.completions, found, strict=True)
+                result.completions = [replace(done, logprobs=own[len(prompt) :]) for done, own in pairs]
+        return results
+
+    def free(self, run_id: str) -> None:
+        self.runs.free(run_id)
+        if run_id not in self.runs.live:
+            self.jobs.forget(run_id)
+
+    def work(self) -> None:
+        """Until it is interrupted. Then it saves the steps that no checkpoint holds."""
+        try:
+            while True:
+                self.jobs.work()
+                self.jobs.free_results(self.options.idle_seconds)
+                if not self.jobs.summary()["waiting"]:  # a waiting call may need what has been idle during a long step
+                    self.snapshots.free()
+                    self.finished.free(self.options.idle_seconds)
+                    self.store.delete_expired()
+                for run_id in self.runs.idle():
+                    if not self.jobs.is_awaited(run_id):
+                        self.free(run_id)
+        finally:
+            for run_id in list(self.runs.live):
+                self.runs.free(run_id)

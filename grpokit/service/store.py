@@ -1,0 +1,179 @@
+"""The service's folder: each run's record, its losses and its checkpoints. No name from a client leads out of it."""
+
+import json
+import re
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from grpokit.errors import InputError
+from grpokit.files import digest, explained_writing, flush, write_json
+from grpokit.runs.folder import RunFolder
+
+FORMAT_VERSION = 1
+SWEEP_SECONDS = 60
+KINDS = {"weights": "training", "sampler_weights": "sampler"}  # a checkpoint's folder, and the SDK's name for it
+RECORD, MANIFEST = "service_run.json", "saved.json"
+_NAME = re.compile(r"\w[\w.:=+-]{0,127}", re.ASCII)
+
+
+class NotFoundError(InputError):
+    """The run, checkpoint, sampler or model that a client names is not here."""
+
+
+def checked_name(name: str) -> str:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{name!r:.80} cannot be a name. Use a letter or digit, then up to 127 of those or of _.:=+-")
+    return name
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat()
+
+
+def _read(file: Path) -> dict[str, Any] | None:
+    try:
+        record = json.loads(file.read_bytes())
+        version = record["format_version"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    if version > FORMAT_VERSION:
+        raise InputError(f"{file.parent.name} was written by a newer grpokit (format {version}). Upgrade the server.")
+    return record
+
+
+def _expiry(manifest: dict[str, Any]) -> datetime | None:
+    seconds = manifest.get("ttl_seconds")
+    return datetime.fromisoformat(manifest["time"]) + timedelta(seconds=seconds) if seconds else None
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.scratch = folder, folder / ".scratch"
+        self.lock = threading.RLock()  # held while a checkpoint is read, replaced or deleted
+        self._next_sweep = 0.0
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir(parents=True)
+        for old in folder.glob("*/*/.replaced-*"):  # a crash fell between the two moves of `save`
+            if (target := old.with_name(old.name.removeprefix(".replaced-"))).exists():
+                shutil.rmtree(old)
+            else:
+                old.rename(target)
+
+    def has_run(self, run_id: str) -> bool:
+        return (self.folder / checked_name(run_id) / RECORD).exists()
+
+    def add_run(self, run_id: str, record: dict[str, Any]) -> None:
+        with explained_writing(self.folder):
+            for kind in KINDS:
+                (self.folder / checked_name(run_id) / kind).mkdir(parents=True, exist_ok=True)
+            write_json(self.folder / run_id / RECORD, {"format_version": FORMAT_VERSION, "time": now(), **record})
+            flush(self.folder / run_id)
+            flush(self.folder)
+
+    def run(self, run_id: str) -> dict[str, Any]:
+        if not (record := _read(self.folder / checked_name(run_id) / RECORD)):
+            raise NotFoundError(f"There is no run {run_id}. list_training_runs shows those that there are.")
+        return record | {"id": run_id}
+
+    def runs(self) -> list[dict[str, Any]]:
+        """Newest first."""
+        found = [
+            record | {"id": file.parent.name} for file in self.folder.glob(f"*/{RECORD}") if (record := _read(file))
+        ]
+        return sorted(found, key=lambda record: record["time"], reverse=True)
+
+    def log(self, run_id: str) -> RunFolder:
+        """For the run's metrics.jsonl."""
+        return RunFolder(self.folder / checked_name(run_id))
+
+    def place(self, path: str) -> Path:
+        match = re.fullmatch(rf"tinker://([^/]+)/({'|'.join(KINDS)})/(.+)", path)
+        if not match:
+            raise InputError(f"{path!r:.80} is not a checkpoint's path. Write tinker://RUN/weights/NAME.")
+        return self.folder / checked_name(match[1]) / match[2] / checked_name(match[3])
+
+    def save(self, path: str, write: Callable[[Path], None], overwrite: bool = False, **facts: Any) -> None:
+        """When it returns, the checkpoint is on the disk. Until then, an earlier one of that name is."""
+        target, partial = self.place(path), self.scratch / uuid.uuid4().hex
+        if target.exists() and not overwrite:
+            raise InputError(f"{path} exists. Choose another name, or for save_state, pass overwrite=True.")
+        try:
+            with explained_writing(self.folder):
+                partial.mkdir()
+                write(partial)
+                files = list(partial.iterdir())
+                listed = {
+                    "size": sum(file.stat().st_size for file in files),
+                    "files": {f.name: digest(f) for f in files},
+                }
+                write_json(partial / MANIFEST, {"format_version": FORMAT_VERSION, "time": now(), **facts, **listed})
+                for each in (*files, partial):
+                    flush(each)
+                with self.lock:
+                    replaced = target.with_name(f".replaced-{target.name}")
+                    if target.exists():
+                        target.rename(replaced)
+                    partial.rename(target)
+                    flush(target.parent)
+                    shutil.rmtree(replaced, ignore_errors=True)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def find(self, path: str, verify: bool = False) -> Path:
+        if not (manifest := _read((place := self.place(path)) / MANIFEST)):
+            raise NotFoundError(f"There is no checkpoint {path}. list_checkpoints shows those that there are.")
+        for name, expected in manifest["files"].items() if verify else ():
+            if not (place / name).is_file() or digest(place / name) != expected:
+                raise InputError(f"{path} is damaged: {name} is missing or has changed. Use another checkpoint.")
+        return place
+
+    def delete(self, path: str) -> None:
+        with self.lock:
+            shutil.rmtree(self.find(path).rename(self.scratch / uuid.uuid4().hex))
+
+    def checkpoints(self, run_id: str) -> list[dict[str, Any]]:
+        """Newest first, as the SDK lists them."""
+        base_model = self.run(run_id)["base_model"]
+        found = [
+            {
+                "checkpoint_id": f"{kind}/{file.parent.name}",
+                "checkpoint_type": KINDS[kind],
+                "tinker_path": f"tinker://{run_id}/{kind}/{file.parent.name}",
+                "time": manifest["time"],
+                "size_bytes": manifest["size"],
+                "user_metadata": manifest.get("user_metadata"),
+                "expires_at": _expiry(manifest),
+                "base_model": base_model,
+            }
+            for kind in KINDS
+            for file in (self.folder / run_id / kind).glob(f"[!.]*/{MANIFEST}")
+            if (manifest := _read(file))
+        ]
+        return sorted(found, key=lambda checkpoint: checkpoint["time"], reverse=True)
+
+    def all_checkpoints(self) -> list[dict[str, Any]]:
+        return [checkpoint for run in self.runs() for checkpoint in self.checkpoints(run["id"])]
+
+    def delete_expired(self) -> None:
+        """It looks at most once in `SWEEP_SECONDS`. A fault here must not stop the server."""
+        if time.monotonic() < self._next_sweep:
+            return
+        self._next_sweep = time.monotonic() + SWEEP_SECONDS
+        with suppress(InputError, OSError):
+            for each in self.all_checkpoints():
+                if each["expires_at"] and each["expires_at"] < datetime.now(UTC):
+                    self.delete(each["tinker_path"])
+
+    def find_for(self, path: str, base_model: str) -> Path:
+        """A checkpoint that is whole, and that was trained on this model."""
+        place = self.find(path, verify=True)
+        if (own := self.run(place.parents[1].name)["base_model"]) != base_model:
+            raise InputError(f"{path} was trained on {own}, and this server holds {base_model}. Use another.")
+        return place

@@ -1,0 +1,207 @@
+"""The Tinker SDK's calls that return futures. Each is checked at once, and then waits for the working thread."""
+
+import asyncio
+import math
+import uuid
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+from torch import Tensor
+
+from grpokit.errors import InputError
+from grpokit.service import wire
+from grpokit.service.jobs import Failure, Job
+from grpokit.service.registry import find_loss
+from grpokit.service.requests import (
+    CreateModel,
+    LoadWeights,
+    NewRun,
+    OptimStep,
+    Retrieve,
+    RunCall,
+    Sample,
+    Save,
+    Served,
+    explain,
+)
+from grpokit.service.sampling import Sampled, SamplingParams
+from grpokit.service.service import Service
+from grpokit.service.state import AdamParams, Moments
+from grpokit.service.store import checked_name
+
+router = APIRouter(prefix="/api/v1", tags=["Tinker: calls"])
+CANDIDATES_PER_TOKEN = 32  # so many count as one token
+POLL_SECONDS = 30  # the SDK gives up on a request after 45
+_UNKNOWN = (
+    "The server does not know this call. It has restarted since, or has freed the result, or later calls of the run "
+    "went first. Go on from a checkpoint."
+)
+Work = Callable[[], Any]
+
+
+def _in_turn(
+    service: Service, kind: str, call: RunCall, prepare: Callable[[], Work], tokens: int = 0
+) -> dict[str, str]:
+    """Queue a call of a run. One that `prepare` refuses fails at once, and still takes its turn."""
+    service.runs.get(call.model_id)
+    job = Job(kind, lambda: None, f"{call.model_id}:{call.seq_id or uuid.uuid4().hex}", call.model_id, call.seq_id)
+    try:
+        job.work, job.tokens = prepare(), tokens
+    except (InputError, ValidationError) as error:
+        job.future.set_result(Failure(explain(error.errors()) if isinstance(error, ValidationError) else str(error)))
+    service.jobs.submit(job)
+    return {"request_id": job.id, "model_id": call.model_id}
+
+
+def _new_run(service: Service, kind: str, body: NewRun, start: Work) -> dict[str, str]:
+    service.check_model(body.base_model)
+    if (job_id := checked_name(body.run_id)) not in service.runs.live:  # otherwise this is a retry
+        service.runs.check_room()
+        service.jobs.submit(Job(kind, lambda: start() or {"model_id": body.run_id, "type": kind}, job_id))
+    return {"request_id": job_id, "model_id": body.run_id}
+
+
+@router.post("/create_model")
+def create_model(service: Served, body: CreateModel) -> dict[str, str]:
+    lora = body.lora_config
+    if lora.rank > service.options.max_rank:
+        raise InputError(
+            f"rank {lora.rank} is past the limit of {service.options.max_rank}. Lower it, or raise --max_rank."
+        )
+
+    def start() -> None:
+        adapter = service.model.new_adapter(lora.rank, lora.seed, lora.train_attn, lora.train_mlp, lora.train_unembed)
+        service.runs.start(body.run_id, adapter, Moments(), body.user_metadata)
+
+    return _new_run(service, "create_model", body, start)
+
+
+@router.post("/load_weights")
+def load_weights(service: Served, body: LoadWeights) -> dict[str, str]:
+    """Start a new run from a checkpoint."""
+    service.store.find(body.path)
+    start = partial(service.runs.load, body.run_id, body.path, body.optimizer, body.user_metadata)
+    return _new_run(service, "load_weights", body, start)
+
+
+def _forward_backward(service: Service, body: bytes) -> dict[str, str]:
+    request = wire.read_request(body)
+
+    def prepare() -> Work:
+        loss, data, room = find_loss(request.loss_fn), [], service.options.max_call_tokens
+        for number, datum in enumerate(request.data):
+            service.check_tokens(tokens := wire.read_tokens(datum, place := f"Datum {number}"), place)
+            loss.check_inputs(datum.loss_fn_inputs, place)
+            data.append(wire.read_datum(datum, tokens, service.model.vocabulary, place))
+            if (
+                room := room
+                - max(len(tokens), max(map(Tensor.numel, data[-1].inputs.values())) // CANDIDATES_PER_TOKEN)
+            ) < 0:
+                raise InputError(f"One call is limited to {service.options.max_call_tokens:,} tokens. Split this one.")
+        if not data or request.head_losses:
+            raise InputError("A call needs at least one datum, and this server has no head_losses. Mend the call.")
+        summed = loss.with_options(wire.loss_options(request))
+        return partial(service.runs.score, request.model_id, data, summed, not request.forward_only)
+
+    tokens = sum(len(chunk.encoded_text.tokens) for datum in request.data for chunk in datum.model_input) // 4
+    call = RunCall(model_id=request.model_id, seq_id=max(0, request.seq_id))
+    return _in_turn(service, "forward" if request.forward_only else "forward_backward", call, prepare, tokens)
+
+
+@router.post("/forward_backward")
+async def forward_backward(service: Served, request: Request) -> dict[str, str]:
+    """The body is the SDK's protobuf ForwardBackwardRequest. With its `forward_only`, no gradient is added."""
+    return await run_in_threadpool(_forward_backward, service, await request.body())
+
+
+@router.post("/optim_step")
+def optim_step(service: Served, body: OptimStep) -> dict[str, str]:
+    def prepare() -> Work:
+        if body.adam_params is None:
+            raise InputError("This server's only optimiser is AdamW. Pass AdamParams.")
+        params = AdamParams.model_validate(body.adam_params)
+        return lambda: {"metrics": service.runs.step(body.model_id, params)}
+
+    return _in_turn(service, "optim_step", body, prepare)
+
+
+def _saving(service: Service, body: Save, kind: str) -> Work:
+    name = checked_name(uuid.uuid4().hex if body.path is None else body.path)
+    facts = {"user_metadata": body.user_metadata, "ttl_seconds": body.ttl_seconds}
+    return lambda: {"path": service.runs.save(body.model_id, kind, name, body.overwrite, **facts)}
+
+
+@router.post("/save_weights")
+def save_weights(service: Served, body: Save) -> dict[str, str]:
+    """With the optimiser's state."""
+    return _in_turn(service, "save_weights", body, partial(_saving, service, body, "weights"))
+
+
+@router.post("/save_weights_for_sampler")
+def save_weights_for_sampler(service: Served, body: Save) -> dict[str, str]:
+    """With a path, as a checkpoint. Without one, for a new sampler alone."""
+
+    def prepare() -> Work:
+        if body.kind != "snapshot":
+            raise InputError("A sampler here keeps the weights that it was made from. Pass kind='snapshot'.")
+        if body.path is not None:
+            return _saving(service, body, "sampler_weights")
+        return lambda: {"sampling_session_id": service.snapshots.add(service.runs.get(body.model_id).adapter)}
+
+    return _in_turn(service, "save_weights_for_sampler", body, prepare)
+
+
+def _sample(
+    service: Service, sampler_id: str, params: SamplingParams, calls: list[tuple[list[int], Sample]]
+) -> list[Sampled]:
+    adapter = service.snapshots.get(sampler_id)
+    results = service.sample(adapter, params, [(prompt, body.num_samples) for prompt, body in calls])
+    for (prompt, body), result in zip(calls, results, strict=True):
+        if body.prompt_logprobs:
+            wanted = service.logprobs(adapter, [prompt])[0][-(body.prompt_logprobs_last_n or len(prompt)) :]
+            result.prompt_logprobs = [math.nan] * (len(prompt) - len(wanted)) + wanted
+    return results
+
+
+@router.post("/asample")
+def asample(service: Served, body: Sample) -> dict[str, Any]:
+    """Calls that wait together, with the same sampler and settings and no seed, share one batch."""
+    service.snapshots.touch(sampler_id := body.sampling_session_id)
+    service.check_tokens(prompt := [token for chunk in body.prompt.chunks for token in chunk.tokens], "The prompt")
+    params = body.sampling_params.fitted(
+        prompt, body.num_samples, service.model.max_length, service.options.max_call_tokens
+    )
+    job_id = f"{sampler_id}:{uuid.uuid4().hex if body.seq_id is None else body.seq_id}"
+    batch = (sampler_id, params) if params.seed is None else job_id
+    service.jobs.submit(
+        Job(
+            "sample",
+            partial(_sample, service, sampler_id, params),
+            job_id,
+            batch=batch,
+            argument=(prompt, body),
+            tokens=params.tokens(prompt, body.num_samples),
+        )
+    )
+    return {"request_id": job_id, "sample_sequence_ids": [f"{job_id}:{n}" for n in range(body.num_samples)]}
+
+
+@router.post("/retrieve_future")
+async def retrieve_future(service: Served, body: Retrieve, request: Request) -> Response:
+    """Waits for a while. Status 408 means not yet."""
+    if not (job := service.jobs.find(body.request_id)):
+        return JSONResponse({"error": _UNKNOWN, "category": "server"})
+    await asyncio.wait([asyncio.wrap_future(job.future)], timeout=POLL_SECONDS)
+    if not job.future.done() or await request.is_disconnected():  # a client that was cut off will ask again
+        return JSONResponse({"type": "try_again", "request_id": job.id, "queue_state": "active"}, 408)
+    service.jobs.mark_fetched(job)
+    if isinstance(result := job.future.result(), Failure):
+        return JSONResponse({"error": result.message, "category": "user" if result.is_clients else "server"})
+    if isinstance(result, dict):
+        return JSONResponse(result)
+    return Response(await run_in_threadpool(wire.write_result, result), media_type="application/x-protobuf")

@@ -1,0 +1,133 @@
+"""The runs in memory, and what a client can do with one. Only the working thread changes them."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from grpokit.console import warn
+from grpokit.errors import InputError, first_line
+from grpokit.service.model import Datum, SharedModel
+from grpokit.service.options import ServiceOptions
+from grpokit.service.state import OPTIMISER, AdamParams, Adapter, Moments, Tensors, adam_step, are_finite
+from grpokit.service.store import NotFoundError, Store
+
+SILENT_SECONDS = 300  # with no heartbeat, which the SDK sends every 10: its program has gone
+RESCUED = "when_freed"  # the checkpoint of a run that was freed with steps unsaved
+
+
+@dataclass
+class Scored:
+    logprobs: list[Tensor]
+    loss: float
+
+
+@dataclass
+class TrainingRun:
+    adapter: Adapter
+    moments: Moments = field(default_factory=Moments)
+    gradients: Tensors = field(default_factory=dict)  # since the last step
+    loss: float = 0.0  # likewise
+    is_saved: bool = True
+    used_at: float = field(default_factory=time.monotonic)
+    heard_at: float = field(default_factory=time.monotonic)
+
+
+class TrainingRuns:
+    def __init__(self, model: SharedModel, store: Store, options: ServiceOptions) -> None:
+        self._model, self._store, self._options = model, store, options
+        self.live: dict[str, TrainingRun] = {}
+
+    def get(self, run_id: str) -> TrainingRun:
+        if not (run := self.live.get(run_id)):
+            saved = [
+                each["tinker_path"] for each in self._store.checkpoints(run_id) if each["checkpoint_type"] == "training"
+            ]
+            fix = (
+                f"Go on with create_training_client_from_state_with_optimizer({saved[0]!r})"
+                if saved
+                else "Start a new one"
+            )
+            raise NotFoundError(
+                f"The run {run_id} is no longer in memory: it was idle, or the server restarted. {fix}."
+            )
+        run.used_at = run.heard_at = time.monotonic()
+        return run
+
+    def of_session(self, session_id: str) -> dict[str, TrainingRun]:
+        return {run_id: run for run_id, run in self.live.copy().items() if run_id.startswith(f"{session_id}:")}
+
+    def check_room(self) -> None:
+        if len(self.live) >= (limit := self._options.max_runs):
+            raise InputError(f"The server is at its limit of {limit} runs. Close a ServiceClient, or raise --max_runs.")
+
+    def start(self, run_id: str, adapter: Adapter, moments: Moments, metadata: dict[str, Any] | None) -> None:
+        self.check_room()
+        if self._store.has_run(run_id):
+            raise InputError(f"The run {run_id} exists. Start a new one from a new ServiceClient.")
+        texts = {key: str(value) for key, value in (metadata or {}).items()}
+        self._store.add_run(run_id, {"base_model": self._model.name, "rank": adapter.rank, "user_metadata": texts})
+        self.live[run_id] = TrainingRun(adapter, moments)
+
+    def load(self, run_id: str, path: str, with_optimiser: bool, metadata: dict[str, Any] | None) -> None:
+        with self._store.lock:
+            place, device = self._store.find_for(path, self._model.name), self._model.device
+            if with_optimiser and not (place / OPTIMISER).exists():
+                raise InputError(f"{path} has weights for a sampler, and no optimiser. Name one from save_state.")
+            adapter, moments = Adapter.read(place, device), Moments.read(place, device) if with_optimiser else Moments()
+        self.start(run_id, adapter, moments, metadata)
+
+    def score(
+        self, run_id: str, data: list[Datum], loss: Callable[[Tensor, Mapping[str, Tensor]], Tensor], backward: bool
+    ) -> Scored:
+        run = self.get(run_id)
+        logprobs, total, gradients = self._model.run(run.adapter, data, loss, backward)
+        if backward:
+            summed = {name: value + run.gradients.get(name, 0) for name, value in gradients.items()}
+            if not are_finite(summed):
+                raise InputError("The summed gradient is not finite, so nothing was added. Scale the loss down.")
+            run.gradients, run.loss = summed, run.loss + total
+        return Scored(logprobs, total)
+
+    def step(self, run_id: str, params: AdamParams) -> dict[str, float]:
+        """With no gradient, as after a call that failed, momentum alone must not move the weights."""
+        run = self.get(run_id)
+        if not run.gradients:
+            return {"grad_norm": 0.0, "step": run.moments.steps}
+        adapter, moments, norm = adam_step(run.adapter, run.moments, run.gradients, params)
+        metrics = {"grad_norm": norm, "step": moments.steps}
+        self._store.log(run_id).append(
+            "metrics.jsonl", [metrics | {"loss": run.loss, "learning_rate": params.learning_rate}]
+        )
+        run.adapter, run.moments, run.gradients, run.loss, run.is_saved = adapter, moments, {}, 0.0, False
+        return metrics
+
+    def save(self, run_id: str, kind: str, name: str, overwrite: bool = False, **facts: Any) -> str:
+        run, path = self.get(run_id), f"tinker://{run_id}/{kind}/{name}"
+
+        def write(folder: Path) -> None:
+            run.adapter.write(folder, self._model.name)
+            if kind == "weights":
+                run.moments.write(folder)
+
+        self._store.save(path, write, overwrite, **facts)
+        run.is_saved |= kind == "weights"
+        return path
+
+    def idle(self) -> list[str]:
+        now, limit = time.monotonic(), self._options.idle_seconds
+        return [
+            name for name, run in self.live.items() if now - run.used_at > limit or now - run.heard_at > SILENT_SECONDS
+        ]
+
+    def free(self, run_id: str) -> None:
+        """Steps that no checkpoint holds are saved first. If that fails, the run stays."""
+        try:
+            if run_id in self.live and not self.get(run_id).is_saved:
+                self.save(run_id, "weights", RESCUED, overwrite=True)
+            self.live.pop(run_id, None)
+        except Exception as error:  # whatever it is, the other runs go on
+            warn(f"The run {run_id} could not be saved ({first_line(error)}).")
