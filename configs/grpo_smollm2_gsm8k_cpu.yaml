@@ -9,9 +9,9 @@ output_dir: outputs/gsm8k-after-warm-start
 
 max_completion_length: 160
 beta: 0.02  # KL is measured against the warm start
-max_steps: 6
+max_steps: 12
 
-learning_rate: 2.0e-4
+learning_rate: 4.0e-4
 adam_beta1: 0.6
 lr_scheduler_type: linear
 warmup_ratio: 0

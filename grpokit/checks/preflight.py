@@ -26,7 +26,7 @@ def preflight(
     folder = RunFolder(config.output_dir)
     if is_main_rank():
         with locked(folder) if (folder.path / "run.json").exists() else nullcontext():
-            claim(folder, config, run_facts([*problems, *held_out], rewards))
+            claim(folder, config, run_facts(config, [*problems, *held_out], rewards))
     read_model_config(config)
     companion_configs(config)
     choose_measure(held_out, config)

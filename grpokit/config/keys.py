@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 from grpokit.answers.format import AnswerFormat
 from grpokit.console import note, world_size
 
+PATH_KEYS_READ = "init_adapter model_name teacher_model_name reward_model_name train_data_path eval_data_path".split()
 DEFAULT_PROMPT_LENGTH = 512
 DEFAULT_TARGET_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 

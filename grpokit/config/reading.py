@@ -9,22 +9,14 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from grpokit.config.keys import Keys, SharedConfig
+from grpokit.config.keys import PATH_KEYS_READ, Keys, SharedConfig
 from grpokit.config.start import follow_run
 from grpokit.config.yaml_file import parse_yaml
 from grpokit.errors import InputError, suggest
 from grpokit.text import open_text
 
 MAX_CONFIG_BYTES = 256 << 10
-_PATH_KEYS: tuple[str, ...] = (
-    "model_name",
-    "init_adapter",
-    "train_data_path",
-    "eval_data_path",
-    "output_dir",
-    "save_path",
-)
-_PATH_KEYS += ("teacher_model_name", "reward_model_name")
+_PATH_KEYS = (*PATH_KEYS_READ, "output_dir", "save_path")
 
 C = TypeVar("C", bound=SharedConfig)
 

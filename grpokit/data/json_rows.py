@@ -11,7 +11,7 @@ from grpokit.errors import InputError
 
 _TOO_DEEP = f"more than {MAX_NESTING} levels of nesting. Flatten the row"
 _REMARK = re.compile(r"^[ \t]*(?:#|//|```).*$", re.MULTILINE)  # a comment or a code fence, on a line of its own
-_ROW_KEYS = set("question prompt problem answer messages conversations instruction text chosen".split())
+_PROBLEM_KEYS = {"question", "prompt", "problem", "answer", "messages", "conversations"}
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
@@ -52,7 +52,8 @@ def _unwrap(value: Any, path: Path) -> list[Any] | None:
     }
     if any({"role", "from"} & set(items[0]) for items in lists.values()):  # a conversation
         return None
-    if lists and not _ROW_KEYS & set(map(str.lower, value)):
+    outer, inner = set(map(str.lower, value)), {key.lower() for items in lists.values() for key in items[0]}
+    if lists and not outer & _PROBLEM_KEYS and (inner & _PROBLEM_KEYS or not outer & {"instruction", "text", "chosen"}):
         if len(lists) > 1:
             raise InputError(f"{path} holds several lists of rows ({', '.join(lists)}). Save each in its own file.")
         return next(iter(lists.values()))

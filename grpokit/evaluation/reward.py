@@ -1,5 +1,7 @@
 """Score held-out prompts that have no gold answer, by what a reward model makes of the greedy replies."""
 
+from typing import Any
+
 from accelerate.utils import gather_object
 
 from grpokit.config.keys import SharedConfig
@@ -19,7 +21,7 @@ def evaluate_reward(sampler: Sampler, rows: list[Problem], config: SharedConfig)
     texts = [sampler.text(ids, done.token_ids) for ids, done in zip(prompt_ids, completions, strict=True)]
     score = reward_model(config, sampler.model.device, sampler.model.get_input_embeddings().weight.dtype)
     values = score(prompts, [[{"role": "assistant", "content": text}] for text in texts])
-    results = [
+    results: list[Any] = [
         row_identity(row) | {"completion": text, "value": value, "weight": 1}
         for row, (text, value) in zip(rows, gather_object(list(zip(texts, values, strict=True))), strict=False)
     ]

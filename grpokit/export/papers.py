@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from grpokit.config.keys import SharedConfig
+from grpokit.config.start import first_base
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
 from grpokit.evaluation.comparison import explain
@@ -31,8 +32,9 @@ def _results(results: Results | None) -> list[str]:
 
 def model_card(config: SharedConfig, turns: Messages, results: Results | None, agreement: str) -> str:
     """`config` is the run's own. `results` is None for weights that they do not describe."""
-    is_local = Path(config.model_name).exists()  # a folder's place on this machine is nobody's business
-    base = Path(config.model_name).resolve().name if is_local else config.model_name
+    name = first_base(config.model_name)
+    is_local = Path(name).exists()  # a folder's place on this machine is nobody's business
+    base = Path(name).resolve().name if is_local else name
     header = {"tags": ["grpokit", "trl"], "pipeline_tag": "text-generation"} | (
         {} if is_local or config.option("from_scratch") else {"base_model": base}
     )
@@ -81,7 +83,8 @@ def _go_template(codec: PromptCodec) -> str:
 def modelfile(
     file_name: str, turns: Messages, config: SharedConfig, codec: PromptCodec, end_tokens: tuple[int, ...]
 ) -> str:
-    lines = [f"FROM ./{file_name}", f"TEMPLATE {_quoted(_go_template(codec))}"]
+    template = "{{ .Prompt }}" if config.data_kind == "text" else _go_template(codec)
+    lines = [f"FROM ./{file_name}", f"TEMPLATE {_quoted(template)}"]
     for turn in turns:
         lines.append(
             f"{'SYSTEM' if turn['role'] == 'system' else 'MESSAGE ' + turn['role']} {_quoted(turn['content'])}"

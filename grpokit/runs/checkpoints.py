@@ -70,7 +70,7 @@ class Checkpoints:
     def best(self, whole: bool = False) -> Path | None:
         """The one with the best held-out score; of equals, the earliest. `whole` passes over damaged ones."""
         scores = {path: score for path in self.by_step().values() if (score := read_manifest(path).get("score"))}
-        for path in sorted(scores, key=lambda path: -scores[path]["merit"]):
+        for path in sorted(scores, key=lambda path: -scores[path].get("merit", scores[path].get("accuracy"))):
             if not (whole and (damage := _damage(path))):
                 return path
             warn(f"{path} scored best, but it is damaged ({damage}).")

@@ -10,11 +10,13 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.keys import PATH_KEYS_READ, SharedConfig
+from grpokit.config.start import start_mark
 from grpokit.console import world_size
+from grpokit.data.reading import source_names
 from grpokit.errors import InputError
 from grpokit.files import check_writable, digest
-from grpokit.models.adapters import WEIGHT_FILES
+from grpokit.models.adapters import WEIGHT_FILES, find_adapter
 from grpokit.runs.folder import RunFolder, stored_keys
 
 # Changing one of these does not make a different run.
@@ -36,10 +38,12 @@ def questions_fingerprint(problems: Iterable[dict[str, Any]]) -> str:
     return fingerprint({"question": question} for question in sorted(str(row["question"]) for row in problems))
 
 
-def run_facts(problems: Iterable[dict[str, Any]], rewards: Iterable[Any]) -> dict[str, Any]:
+def run_facts(config: SharedConfig, problems: Iterable[dict[str, Any]], rewards: Iterable[Any]) -> dict[str, Any]:
     """What must stay the same, beside the config, for a run to continue."""
     codes = {reward.__name__: reward.fingerprint for reward in rewards}
-    return {"data_fingerprint": fingerprint(problems), "reward_fingerprints": codes, "ranks": world_size()}
+    adapter = saved_weights(find_adapter(config.init_adapter)) if config.init_adapter else None
+    start = {"base_mark": start_mark(config.model_name), "adapter_mark": adapter}
+    return {"data_fingerprint": fingerprint(problems), "reward_fingerprints": codes, "ranks": world_size(), **start}
 
 
 def saved_weights(path: str | Path) -> str | None:
@@ -73,8 +77,9 @@ def claim(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -> boo
     check_writable("output_dir", folder.path)
     check_writable("save_path", Path(config.save_path))
     if config.overwrite:
-        for key, source in (("init_adapter", config.init_adapter), ("model_name", config.model_name)):
-            if source and _is_cleared(Path(source).resolve(), folder):
+        for key in PATH_KEYS_READ:
+            names = source_names(config.option(key) or [])
+            if any(_is_cleared(Path(name).resolve(), folder) for name in names):
                 raise InputError(
                     f"--overwrite would delete {key}, which lies in {folder.path}. Choose another --output_dir."
                 )
@@ -143,6 +148,8 @@ def _difference(
     for key, value in stored_keys(config).items():
         if key not in free and stored.get(key, value) != value:
             return f"{key} was {stored[key]!r:.80}, and is now {value!r:.80}"
+    if any(record.get(key) not in (None, facts[key]) for key in facts.keys() & {"base_mark", "adapter_mark"}):
+        return "the weights that it began from have been trained again since"
     if facts.get("data_fingerprint", record["data_fingerprint"]) != record["data_fingerprint"]:
         return "the problems in its data files have changed since it began"
     return None

@@ -65,7 +65,9 @@ class ProgressView:
             self._next_sample = step + SAMPLE_EVERY - 1
             sample = samples[0]
             question = sample["prompt"] if isinstance(sample["prompt"], str) else sample["prompt"][-1]["content"]
-            heading = f"Sample at step {step}, reward {sample['reward']:.2f}, gold answer {sample['answer']!s:.40}:"
+            reward = f", reward {sample['reward']:.2f}" if sample["rewards"] else ""
+            gold = f", gold answer {sample['answer']!s:.40}" if sample["answer"] else ""
+            heading = f"Sample at step {step}{reward}{gold}:"
             note(
                 heading
                 + "\n"

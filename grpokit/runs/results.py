@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
-from grpokit.data.prompts import Messages, preamble
+from grpokit.data.prompts import Messages, preamble, shared_turns
 from grpokit.errors import InputError
 from grpokit.evaluation.comparison import compare
 from grpokit.evaluation.file import Scores, read_scores
@@ -48,4 +48,7 @@ def first_samples(folder: RunFolder) -> list[dict[str, Any]]:
 
 def trained_preamble(folder: RunFolder, config: SharedConfig) -> Messages | None:
     """The turns that came before every question, or None for plain text. Ready prompts never had the config's."""
-    return folder.record().get("preamble", preamble(config))
+    if "preamble" in (record := folder.record()):
+        return record["preamble"]
+    prompts = [sample["prompt"] for sample in first_samples(folder)]
+    return shared_turns(prompts) if prompts else preamble(config)

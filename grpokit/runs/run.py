@@ -80,7 +80,7 @@ class Run:
             "directory": os.getcwd(),
             "start_id": uuid.uuid4().hex,
             "preamble": shared_turns([row["prompt"] for row in rows]),
-            **run_facts([*rows, *held_out], trainer.rewards),
+            **run_facts(config, [*rows, *held_out], trainer.rewards),
         }
 
     def __enter__(self) -> Self:

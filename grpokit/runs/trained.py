@@ -1,11 +1,13 @@
 """Load a model to use, not to train: a base model, an adapter, a checkpoint or a finished run."""
 
+import re
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from accelerate import PartialState
 
 from grpokit.config.keys import SharedConfig
+from grpokit.config.start import resolve_model
 from grpokit.console import note
 from grpokit.models.adapters import WEIGHTS, find_weights
 from grpokit.models.backends import load_model
@@ -23,11 +25,14 @@ def with_weights(config: C, path: str | None, key: str) -> C:
     if path is None:
         return config
     folder = find_weights(path, key)
-    if (folder / WEIGHTS).is_file():
-        return config.model_copy(update={"init_adapter": str(folder), "full_finetuning": False, "use_adalora": False})
-    return config.model_copy(
-        update={"model_name": str(folder), "init_adapter": None, "from_scratch": False, "model_options": {}}
-    )
+    loaded: dict[str, Any] = {"from_scratch": False, "model_options": {}, "use_adalora": False}
+    if not (folder / WEIGHTS).is_file():
+        return config.model_copy(update=loaded | {"model_name": str(folder), "init_adapter": None})
+    base, is_runs = resolve_model(path, key)
+    if is_runs and base != config.model_name and (Path(base).exists() or re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base)):
+        note(f"The base model is {base}, which that run was trained on.")  # unless it has moved: then the config knows
+        loaded["model_name"] = base
+    return config.model_copy(update=loaded | {"init_adapter": str(folder), "full_finetuning": False})
 
 
 def outside_training(config: C) -> C:

@@ -73,7 +73,7 @@ def serve(
     for name in (name for name in options.finished_runs if not Path(name).is_dir()):
         raise InputError(f"--finished_runs: {name} is not a folder. Relative paths start at {Path.cwd()}.")
     if config.init_adapter:
-        warn("init_adapter is not used: clients start from the bare model. --finished_runs offers a run for sampling.")
+        warn(f"The adapter in {config.init_adapter} is not used: clients train on {config.model_name} alone.")
     frozen = {"full_finetuning": False, "vision": False, "model_options": {}}
     config = outside_training(config).model_copy(update=frozen)
     folder = Path(options.service_dir or Path(config.output_dir, "service")).expanduser()

@@ -113,7 +113,8 @@ class SharedModel:
         temperature: float = 1.0,
     ) -> tuple[list[Tensor], float, Tensors]:
         """Return each datum's log-probabilities, the summed loss, and if asked, the adapter's gradient."""
-        parameters, found, total = self.use(adapter), {}, 0.0
+        parameters, total = self.use(adapter), 0.0
+        found: dict[int, Tensor] = {}
         self._model.train(backward and self._model.is_gradient_checkpointing)  # which needs that mode
         attention = nullcontext() if self.sampler.obstacle else layout_attention(self._model)
         with torch.set_grad_enabled(backward), attention, fused_adapters(self._model):

@@ -42,7 +42,7 @@ def _tensor(message: Any, length: int) -> Tensor:
     if not message.HasField("sparse_csr"):
         return torch.from_numpy(np.frombuffer(message.dense, kind).reshape(shape or length).copy())
     sparse, dense = message.sparse_csr, np.zeros(shape, kind)
-    counts = np.diff(np.frombuffer(sparse.crow_indices, np.int64))
+    counts: Any = np.diff(np.frombuffer(sparse.crow_indices, np.int64))
     if counts.min() < 0 or counts.max() > shape[1]:
         raise ValueError
     rows = np.repeat(np.arange(length), counts)
@@ -95,7 +95,7 @@ def write_result(result: Scored | Sampled) -> bytes:
     output = proto.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics={"loss:sum": result.loss})
     for own in result.logprobs:  # a record for each, because their shapes may differ
         data = own.numpy().tobytes()
-        tensor = {"data": data, "offsets": _bytes([0, len(data)], np.int64), "trailing_shape": own.shape[1:]}
+        tensor: Any = {"data": data, "offsets": _bytes([0, len(data)], np.int64), "trailing_shape": own.shape[1:]}
         output.loss_fn_outputs.add(
             num_datums=1, fields={"logprobs": proto.BatchedTensor(**tensor, dtype=proto.DTYPE_FLOAT32)}
         )

@@ -70,6 +70,7 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
         ]
         self._selector = PromptSelector(train_dataset, config)
         self.sampler = make_sampler(config, plan, model, processing_class, getattr(self, "vllm_generation", None))
+        self.eos_token_ids = list(self.sampler.sampling.end_tokens)  # TRL tells by these what was cut off
         self.token_budget, self.padded_budget = self._choose_token_budget(plan), config.max_tokens_per_pass
         self.announce(plan)
 

@@ -58,7 +58,7 @@ def test_the_demo_passes(monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(ROOT)
     main(["check", "--config", "configs/demo.yaml", "--output_dir", str(tmp_path)])
     words = capsys.readouterr().out
-    assert "134,515,008 parameters, and 4,884,480 more to train" in words
+    assert "134,515,008 parameters, and 4,884,480 to train" in words
     assert "<|im_start|>assistant" in words
     assert words.endswith("Nothing found would spoil this run.\n")
 

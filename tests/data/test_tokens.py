@@ -32,5 +32,5 @@ def test_a_template_that_opens_think_is_taken_into_account():
     codec = PromptCodec(make_tokenizer(chat_template=CHAT_TEMPLATE + "{{ '<think>\n' }}"), CONFIG)
     prompt, completion = codec.encode([MESSAGES, "a\n</think>"])
     assert codec.decode(prompt, completion) == "<think>\na\n</think>"
-    (finding,) = check_template(CONFIG, codec, {"prompt": MESSAGES})
+    (finding,) = check_template(CONFIG, codec, {"prompt": MESSAGES, "answer": "1"})
     assert "Set reasoning_tag: think" in finding.message

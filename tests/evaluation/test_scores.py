@@ -63,11 +63,11 @@ def test_the_command_gives_the_runs_own_scores(train, tmp_path, capsys, refusal)
 @pytest.fixture
 def scripted(monkeypatch):
     """Replace the held-out accuracies of a run, in the order that they are measured."""
-    real = run_module.evaluate
+    real = run_module.score_rows
 
     def script(*accuracies):
         left = list(accuracies)
-        monkeypatch.setattr(run_module, "evaluate", lambda *args: real(*args) | {"accuracy": left.pop(0)})
+        monkeypatch.setattr(run_module, "score_rows", lambda *args: real(*args) | {"accuracy": left.pop(0)})
 
     return script
 

@@ -13,6 +13,8 @@ import train_sft
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.cli.main import main
+from grpokit.config.start import first_base
+from grpokit.runs.trained import with_weights
 from tests.recipes.keys import VARIANTS, pairs, recipe_of, run, write_rows
 from tests.tiny import assert_same_weights, make_model, make_tokenizer, read_lines, saved_weights, settings
 
@@ -81,6 +83,7 @@ def test_one_run_starts_the_next_by_its_folder_with_kl_0(keys, tiny_model, tmp_p
     shape = {"from_scratch": True, "model_options": {"hidden_size": 32, "num_hidden_layers": 1}}
     pretrained = run(keys("pretrain", **shape, output_dir=str(tmp_path / "pre")))
     assert AutoModelForCausalLM.from_pretrained(pretrained / "adapter").config.head_dim == 8
+    assert first_base(str(pretrained / "adapter")) == str(pretrained)
     tuned = run(keys("sft", model_name=str(pretrained), output_dir=str(tmp_path / "sft")))
     for following in (
         settings(str(tuned), tmp_path, beta=0.1),
@@ -177,3 +180,20 @@ def test_check_finds_a_threshold_that_keeps_the_wrong_completions(keys, tmp_path
     with pytest.raises(SystemExit):
         main(["check", "--config", str(file)])
     assert f"{message}. Set it above 0.5, and at most 2.5." in capsys.readouterr().out
+
+
+def test_a_run_keeps_hold_of_what_it_started_from(keys, tiny_model, tmp_path):
+    first = keys("sft", load_in_4bit=True, output_dir=str(tmp_path / "first"))
+    second = keys("sft", model_name=str(run(first)))
+    assert load_config(**second).load_in_4bit
+    assert (
+        with_weights(load_config(**keys("sft", model_name="another")), first["output_dir"], "-").model_name
+        == tiny_model
+    )
+    run(second)
+    run(first | {"max_steps": 3})
+    with pytest.raises(InputError, match="that it began from have been trained again"):
+        run(second | {"max_steps": 3})
+    (kept := tmp_path / "run/kept.jsonl").write_text('{"prompt": "Q", "completion": "A reply."}')
+    with pytest.raises(InputError, match="--overwrite would delete train_data_path"):
+        run(keys("sft", train_data_path=str(kept), overwrite=True))

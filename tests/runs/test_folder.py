@@ -85,7 +85,7 @@ def test_raising_max_steps_extends_a_finished_run(train, refusal, tmp_path):
 
 
 def test_a_run_stopped_in_its_last_evaluation_takes_no_further_step(train, tmp_path, monkeypatch):
-    real = run_module.evaluate
+    real = run_module.score_rows
 
     def interrupt_after_training(*arguments):
         if (tmp_path / "run/eval_before.json").exists():
@@ -93,7 +93,7 @@ def test_a_run_stopped_in_its_last_evaluation_takes_no_further_step(train, tmp_p
         return real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(run_module, "evaluate", interrupt_after_training)
+        patch.setattr(run_module, "score_rows", interrupt_after_training)
         with pytest.raises(SystemExit):
             train(eval_fraction=0.02)
     assert_same_weights(train(eval_fraction=0.02), train(eval_fraction=0.02, output_dir=tmp_path / "unbroken"))

@@ -236,7 +236,6 @@ def test_the_example_loop_raises_a_reward(server, keys, tmp_path):
     lines = subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
     rewards = [float(line.split()[3].rstrip(",")) for line in lines if line.startswith("step")]
     assert sum(rewards[-3:]) > sum(rewards[:3]) + 0.3, rewards
-    print(rewards)
     assert lines[-1].endswith("/sampler_weights/final")
 
 
