@@ -14,7 +14,7 @@ from typing import Any
 from grpokit.errors import InputError, RunError, first_line
 
 GAP_SECONDS = 3.0  # that a call waits for an earlier one of its run, which may have been lost or refused unread
-LINGER_SECONDS, MAX_LINGER_SECONDS = 0.02, 0.5  # that a call waits for others to share its batch
+LINGER_SECONDS, MAX_LINGER_SECONDS = 0.05, 1.0  # that a call waits for others to share its batch
 QUEUED_FULL_CALLS = 8  # the queue holds as many tokens as this many of the largest calls, and a batch as one
 KEPT_SECONDS = 600  # a result that nobody has fetched
 KEPT_FETCHED = 64  # the latest fetched results stay, in case the reply was lost
@@ -119,18 +119,19 @@ class Jobs:
             self._turns[first.run_id] = first.turn + 1
         return jobs
 
-    def work(self) -> None:
-        """Do the next call or batch, if there is one within a moment."""
+    def work(self) -> list[Job]:
+        """Do the next call or batch, if there is one within a moment, and return it."""
         with self._changed:
             self._working = self._take()
             if not self._working:
-                self._changed.wait(LINGER_SECONDS / 2 if self._waiting else 0.5)
-                return
+                self._changed.wait(LINGER_SECONDS / 5 if self._waiting else 0.5)
+                return []
         jobs = [job for job in self._working if not job.future.done()]  # a refused call only takes its turn
         for job, outcome in zip(jobs, _outcomes(jobs) if jobs else [], strict=True):
             job.time, job.work, job.argument = time.monotonic(), lambda: None, None  # which frees the request
             job.future.set_result(outcome)
         self._working = []
+        return jobs
 
     def free_results(self, seconds: float) -> None:
         oldest = time.monotonic() - min(seconds, KEPT_SECONDS)

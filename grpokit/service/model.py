@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -29,6 +30,21 @@ MAX_LOGITS = 1 << 28  # of a pass, unless max_tokens_per_pass is set: all are he
 class Datum:
     tokens: list[int]
     inputs: Tensors  # `target_tokens` is (tokens,), or (tokens, candidates)
+
+
+class _LogProbsAt(torch.autograd.Function):
+    """`logits.log_softmax(-1)[rows, tokens]`, with no further tensor of that size for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        ctx.kept = logits.log_softmax(-1), rows, tokens
+        return ctx.kept[0][rows, tokens]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        logprobs, rows, tokens = vars(ctx).pop("kept")
+        by_row = grad.new_zeros(len(logprobs)).index_add_(0, rows, grad)
+        return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, tokens), grad, accumulate=True), None, None
 
 
 class SharedModel:
@@ -100,8 +116,9 @@ class SharedModel:
         places = [
             each.new_tensor(own).repeat_interleave(each[0].numel()) for own, each in zip(slots, targets, strict=True)
         ]
-        # One lookup for all, because each costs a gradient of the logits' size.
-        found = logits.flatten(0, 1).log_softmax(-1)[torch.cat(places), torch.cat([each.flatten() for each in targets])]
+        found = _LogProbsAt.apply(
+            logits.flatten(0, 1), torch.cat(places), torch.cat([each.flatten() for each in targets])
+        )
         return [own.view_as(each) for own, each in zip(found.split(list(map(len, places))), targets, strict=True)]
 
     def run(

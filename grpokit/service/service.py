@@ -1,5 +1,6 @@
 """The parts of the service, and the loop of the thread that does its work."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 
 from grpokit.config.keys import SharedConfig
+from grpokit.console import note
 from grpokit.errors import InputError
 from grpokit.service.jobs import Jobs
 from grpokit.service.model import Datum, SharedModel
@@ -21,7 +23,7 @@ from grpokit.service.training import TrainingRuns
 class Service:
     def __init__(self, config: SharedConfig, options: ServiceOptions, folder: Path, open_run: OpenRun) -> None:
         self.options, self.store, self.jobs = options, Store(folder), Jobs(options.max_queue, options.max_call_tokens)
-        self.model = SharedModel(config)
+        self.model, self._verbose = SharedModel(config), config.verbose
         self.runs = TrainingRuns(self.model, self.store, options)
         self.snapshots = Snapshots(self.model, self.store, options)
         self.finished = FinishedRuns([config.output_dir, *options.finished_runs], open_run, config.max_seq_length or 0)
@@ -75,7 +77,9 @@ class Service:
         """Until it is interrupted. Then it saves the steps that no checkpoint holds."""
         try:
             while True:
-                self.jobs.work()
+                started = time.monotonic()
+                if (done := self.jobs.work()) and self._verbose:
+                    note(f"{len(done)} {done[0].kind}: {time.monotonic() - started:.2f} s")
                 self.jobs.free_results(self.options.idle_seconds)
                 if not self.jobs.summary()["waiting"]:  # a waiting call may need what has been idle during a long step
                     self.snapshots.free()
