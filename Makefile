@@ -5,7 +5,7 @@ INSTALL = -m pip install --quiet --no-compile
 STOCK_TRL = .venv/peers/trl-1.14.2
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 
-.PHONY: setup demo test test-processes test-service test-kills test-stack test-gpu lint bench
+.PHONY: setup demo test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu lint bench
 
 setup: .venv/installed
 
@@ -15,7 +15,7 @@ demo: .venv/installed
 test: .venv/installed $(STOCK_TRL)
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack --ignore tests/launched --ignore tests/service $(ARGS)
 
-# Several ranks, sharding, signals and kills.
+# Several ranks, sharding, signals, kills and installs.
 test-processes: .venv/installed
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile tests/launched $(ARGS)
 
@@ -26,8 +26,12 @@ test-service: .venv/installed
 test-kills: .venv/installed
 	$(ON_CPU) KILLS=50 .venv/bin/python -m pytest -s tests/launched/test_survival.py -k random_moments
 
-test-stack: .venv-stack/installed .venv-vllm/installed
+test-stack: test-unsloth test-vllm
+
+test-unsloth: .venv-stack/installed
 	$(ON_CPU) .venv-stack/bin/python -m pytest -n 2 tests/stack/test_unsloth.py $(ARGS)
+
+test-vllm: .venv-vllm/installed
 	$(ON_CPU) .venv-vllm/bin/python -m pytest tests/stack/test_vllm.py tests/stack/test_vllm_calls.py $(ARGS)
 
 test-gpu: .venv/installed

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from conf_train import Config
+from grpokit.config.reading import recipe_classes
 from tests.tiny import ROOT, read_lines, saved_weights
 
 PATHS = {  # the number of GPUs, and the keys
@@ -18,6 +20,10 @@ PATHS = {  # the number of GPUs, and the keys
     "transformers, vLLM": (1, {"rollout_engine": "vllm"}),
     "Unsloth, 4-bit": (1, {"backend": "unsloth", "load_in_4bit": True, "rollout_engine": "auto", "use_vllm": False}),
     "Unsloth, 4-bit, vLLM": (1, {"backend": "unsloth", "load_in_4bit": True, "rollout_engine": "vllm"}),
+    "SFT, Unsloth, 4-bit": (1, {"recipe": "sft", "backend": "unsloth", "load_in_4bit": True, "rollout_engine": "auto"}),
+    "DPO, 8-bit": (1, {"recipe": "dpo", "pair_source": "rollouts", "load_in_8bit": True, "rollout_engine": "auto"}),
+    "PPO, Unsloth, vLLM": (1, {"recipe": "ppo", "backend": "unsloth", "rollout_engine": "vllm"}),
+    "distillation": (1, {"recipe": "distill", "teacher_model_name": "HuggingFaceTB/SmolLM2-360M-Instruct"}),
     "two GPUs, Unsloth, 4-bit, vLLM": (2, {"backend": "unsloth", "load_in_4bit": True, "rollout_engine": "vllm"}),
     "two GPUs, FSDP2": (2, {"sharding": "fsdp2"}),
     "two GPUs, ZeRO-3": (2, {"sharding": "zero3"}),
@@ -39,7 +45,8 @@ KEYS = {
 
 def attempt(ranks, keys, run):
     """What went wrong, or None, and the largest gap between the sampler and the trainer."""
-    flags = [f"--{key}={value}" for key, value in (KEYS | keys | {"output_dir": run}).items()]
+    known = recipe_classes(Config)[keys.get("recipe", "grpo")].model_fields
+    flags = [f"--{key}={value}" for key, value in (KEYS | keys | {"output_dir": run}).items() if key in known]
     for steps in (2, 3):
         command = [sys.executable, "-m", "grpokit", "train", *flags, f"--max_steps={steps}"]
         done = subprocess.run([*command, *["--nproc=2"] * (ranks > 1)], cwd=ROOT, capture_output=True, text=True)

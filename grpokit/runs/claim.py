@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +41,9 @@ def questions_fingerprint(problems: Iterable[dict[str, Any]]) -> str:
 def run_facts(config: SharedConfig, problems: Iterable[dict[str, Any]], rewards: Iterable[Any]) -> dict[str, Any]:
     """What must stay the same, beside the config, for a run to continue."""
     codes = {reward.__name__: reward.fingerprint for reward in rewards}
-    adapter = saved_weights(find_adapter(config.init_adapter)) if config.init_adapter else None
-    start = {"base_mark": start_mark(config.model_name), "adapter_mark": adapter}
+    start = {"base_mark": start_mark(config.model_name)}
+    with suppress(InputError):  # loading the model names that fault
+        start["adapter_mark"] = saved_weights(find_adapter(config.init_adapter)) if config.init_adapter else None
     return {"data_fingerprint": fingerprint(problems), "reward_fingerprints": codes, "ranks": world_size(), **start}
 
 

@@ -167,7 +167,7 @@ def test_machines_that_share_no_folder_are_told_so(keys, tmp_path):
     [
         ({"backend": "unsloth", "use_vllm": True, "sharding": "fsdp2"}, "Unsloth and its vLLM do not take sharding"),
         ({"load_in_4bit": True, "sharding": "zero3"}, "cannot split 4-bit weights"),
-        ({"load_in_4bit": True, "full_finetuning": True}, "cannot train a 4-bit base"),
+        ({"load_in_4bit": True, "full_finetuning": True}, "cannot train 4-bit weights"),
         ({"offload": True}, "offload needs something to offload"),
         ({"optim": "paged_adamw_8bit", "sharding": "zero2"}, "cannot work on sharded weights"),
         ({"vllm_server_base_url": "http://127.0.0.1:8000", "rollout_engine": "hf"}, "vllm_server_base_url needs"),

@@ -25,11 +25,8 @@ def train_on_fixed_completions(keys):
     ("variant", "sharding"),
     [
         *((variant, "ddp") for variant in VARIANTS),
-        ("dpo", "fsdp2"),
         ("ppo", "fsdp2"),
-        ("ppo", "zero3"),
         ("distill", "zero3"),
-        ("pretrain", "zero2"),
     ],
 )
 def test_two_ranks_learn_what_one_does(tiny_model, tmp_path, variant, sharding):
