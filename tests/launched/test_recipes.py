@@ -11,6 +11,8 @@ from tests import processes
 from tests.recipes.keys import VARIANTS, recipe_keys
 from tests.tiny import make_model, read_lines, saved_weights
 
+SHARDED = [("dpo", "fsdp2"), ("ppo", "fsdp2"), ("ppo", "zero3"), ("distill", "zero3"), ("pretrain", "zero2")]
+
 
 def train_on_fixed_completions(keys):
     def generate(sampler, prompts, sampling=None):
@@ -25,8 +27,7 @@ def train_on_fixed_completions(keys):
     ("variant", "sharding"),
     [
         *((variant, "ddp") for variant in VARIANTS),
-        ("ppo", "fsdp2"),
-        ("distill", "zero3"),
+        *(pytest.param(*pair, marks=pytest.mark.slow) for pair in SHARDED),
     ],
 )
 def test_two_ranks_learn_what_one_does(tiny_model, tmp_path, variant, sharding):

@@ -34,7 +34,7 @@ def unknown_loader_arguments(config, plan, model):
     gpu_plan = type(plan)(**vars(plan) | {"device": "cuda", "rollout_engine": "vllm"})
     base = mock.Mock(wraps=model.get_base_model(), vllm_engine=None)
     with (
-        mock.patch.object(FastLanguageModel, "from_pretrained", return_value=(base, None)) as load,
+        mock.patch.object(FastLanguageModel, "from_pretrained", return_value=(base, mock.Mock())) as load,
         mock.patch.object(FastLanguageModel, "get_peft_model") as add_lora,
         mock.patch("grpokit.models.adapters._target_modules"),
     ):

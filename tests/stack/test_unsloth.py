@@ -133,6 +133,7 @@ def test_unsloth_still_needs_our_workarounds():
     assert "def _wrap_grpo_ddp_gradient_sync(" in (models / "rl.py").read_text()
 
 
+@pytest.mark.slow
 def test_the_other_recipes_learn_the_same_on_both_backends(tiny_model, tmp_path):
     """In one process, on Unsloth's CPU backend with a 4-bit base."""
     plain = {"load_in_4bit": True, "optim": "sgd", "gradient_checkpointing": True}

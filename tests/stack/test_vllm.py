@@ -71,6 +71,7 @@ def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(sampler
     assert drawn(top_k=2, suppress_tokens=(ranked[0],)) == set(ranked[1:3])
 
 
+@pytest.mark.slow
 def test_ppo_samples_with_it_from_fresh_weights(samplers, tmp_path):
     model = save_model(tmp_path / "model", head_dim=32)
     run(recipe_keys("ppo", model, tmp_path, rollout_engine="vllm", gpu_memory_utilization=0.1))
