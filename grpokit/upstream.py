@@ -71,9 +71,9 @@ def unsharded_loading() -> Iterator[None]:
 
 
 def stock_trainer(module: str, name: str) -> Any:
-    """TRL's own class. On a GPU, Unsloth 2026.10 puts one in its place whose loss knows no token weights."""
+    """TRL's own class. Unsloth 2026.10 replaces it on a GPU, and its loss on a CPU, and so would lose our weights."""
     cls = getattr(importlib.import_module(f"trl.trainer.{module}"), name)
-    if cls.__module__.startswith("trl."):
+    if cls.__module__.startswith("trl.") and "unsloth" not in sys.modules:
         return cls
     path = Path(importlib.import_module("trl.trainer").__path__[0], f"{module}.py")
     spec: Any = importlib.util.spec_from_file_location(f"trl.trainer.stock_{module}", path)
