@@ -14,6 +14,13 @@ class InputError(ValueError):
     """Bad input. The message names the place, the cause and the fix."""
 
 
+class NewerFormatError(InputError):
+    """A file is sound, but only a later release can read it."""
+
+    def __init__(self, path: object, version: int) -> None:
+        super().__init__(f"{path} was written by a newer grpokit (format {version}). Upgrade grpokit to use it.")
+
+
 class RunError(RuntimeError):
     """A run cannot go on, for a cause that needs no traceback, such as a full disk. The message names the fix."""
 

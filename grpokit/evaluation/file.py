@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from grpokit.errors import InputError, first_line
+from grpokit.errors import InputError, NewerFormatError, first_line
 from grpokit.text import open_text
 
 FORMAT_VERSION = 1
@@ -92,7 +92,7 @@ def read_scores(path: Path) -> Scores:
             raise InputError(f"{path} is not an evaluation file ({place}: {error['msg']}). {fix}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not JSON ({first_line(error)}). {fix}") from None
-    raise InputError(f"{path} was written by a newer grpokit (format {version}). Upgrade to read it.")
+    raise NewerFormatError(path, version)
 
 
 def describe(scores: Scores) -> str:

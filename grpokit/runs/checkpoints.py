@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpokit.console import warn
-from grpokit.errors import InputError
+from grpokit.errors import NewerFormatError
 from grpokit.files import digest, flush
 
 FORMAT_VERSION = 1
@@ -22,7 +22,7 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     except (OSError, ValueError, KeyError, TypeError):
         return {}
     if version > FORMAT_VERSION:
-        raise InputError(f"{checkpoint} was written by a newer grpokit (format {version}). Upgrade to use it.")
+        raise NewerFormatError(checkpoint, version)
     return manifest
 
 

@@ -14,7 +14,7 @@ from grpokit.config.keys import PATH_KEYS_READ, SharedConfig
 from grpokit.config.start import start_mark
 from grpokit.console import world_size
 from grpokit.data.reading import source_names
-from grpokit.errors import InputError
+from grpokit.errors import InputError, NewerFormatError
 from grpokit.files import check_writable, digest
 from grpokit.models.adapters import WEIGHT_FILES, find_adapter
 from grpokit.runs.folder import RunFolder, stored_keys
@@ -115,9 +115,9 @@ def _continues(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -
         record = folder.record()
         stored = yaml.safe_load((folder.path / "config.yaml").read_bytes())
         is_longer = _is_longer(config, stored, record.get("steps", 0))
-    except (InputError, OSError, KeyError, TypeError, yaml.YAMLError) as error:
-        if "newer grpokit" in str(error):
-            raise
+    except NewerFormatError:
+        raise
+    except (InputError, OSError, KeyError, TypeError, yaml.YAMLError):
         raise InputError(f"{folder.path} holds a run whose run.json or config.yaml is damaged. {_REPLACE}") from None
 
     if record["state"] == "finished":

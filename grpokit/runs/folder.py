@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from grpokit.config.keys import SharedConfig
-from grpokit.errors import InputError, first_line
+from grpokit.errors import InputError, NewerFormatError, first_line
 from grpokit.files import explained_writing, write_json, write_text
 from grpokit.runs.checkpoints import Checkpoints
 
@@ -54,7 +54,7 @@ class RunFolder:
                 f"{self.path} has no run.json that can be read ({first_line(error)}). Name a run's output_dir."
             ) from None
         if version > FORMAT_VERSION:
-            raise InputError(f"{self.path} was written by a newer grpokit (format {version}). Upgrade to use it.")
+            raise NewerFormatError(self.path, version)
         return record
 
     def locate(self, name: str) -> str:

@@ -12,7 +12,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
-from grpokit.errors import InputError
+from grpokit.errors import InputError, NewerFormatError
 from grpokit.files import digest, explained_writing, flush, write_json
 from grpokit.runs.folder import RunFolder
 
@@ -44,7 +44,7 @@ def _read(file: Path) -> dict[str, Any] | None:
     except (OSError, ValueError, KeyError, TypeError):
         return None
     if version > FORMAT_VERSION:
-        raise InputError(f"{file.parent.name} was written by a newer grpokit (format {version}). Upgrade the server.")
+        raise NewerFormatError(file.parent.name, version)
     return record
 
 
