@@ -29,9 +29,8 @@ class ModelTrainer(grpokit.Recipe):
         """TRL's `DPOConfig`. The loss is a weighted sum of TRL's own."""
         config, plan, noise = self.config, self.plan, self.config.label_smoothing
         losses: dict[str, float] = {config.loss_type: 1.0}
-        if (
-            noise
-        ):  # TRL smooths only its "robust" loss. This mix is (1 - noise) * loss + noise * loss of the flipped pair.
+        if noise:
+            # TRL smooths only its "robust" loss. This mix is (1 - noise) * loss + noise * loss of the flipped pair.
             losses = {"sigmoid": 2 * (1 - noise), "robust": 2 * noise - 1}
         if config.nll_weight:
             losses["sft"] = config.nll_weight

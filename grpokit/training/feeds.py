@@ -17,7 +17,16 @@ from grpokit.data.documents import Documents
 from grpokit.data.examples import Example, learnt_tokens, text_examples
 from grpokit.data.problems import Problem
 from grpokit.models.source import sequence_limit
-from grpokit.training.groups import Group, Rollout, answer_metrics, as_groups, logged_samples, own_share, roll_out
+from grpokit.training.groups import (
+    Group,
+    Rollout,
+    answer_metrics,
+    as_groups,
+    logged_samples,
+    own_share,
+    raise_on_all_ranks,
+    roll_out,
+)
 from grpokit.training.rewards import RewardError, score
 
 
@@ -104,15 +113,13 @@ def sample_groups(trainer: Any, problems: list[Problem]) -> list[Group]:
 
 
 def _reward(trainer: Any, rows: list[Problem], rollouts: list[Rollout]) -> None:
-    """A reward's fault waits until the ranks have met, so that all of them save and stop together."""
     texts, token_ids = [each.text for each in rollouts], [each.completion.token_ids for each in rollouts]
-    fault, values = None, {}
+    faults, values = [], {}
     try:
         values = score(trainer.rewards, rows, texts, token_ids, trainer.state)
     except RewardError as error:
-        fault = error
-    if messages := gather_object([str(fault)] if fault else []):
-        raise RewardError(messages[0]) from fault
+        faults.append(error)
+    raise_on_all_ranks(faults)
     weights = [*(trainer.run_config.option("reward_weights") or ()), *[1.0] * len(values)]  # a reward model weighs 1
     for row, rollout in enumerate(rollouts):
         given = [column[row] for column in values.values()]

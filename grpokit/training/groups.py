@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from accelerate import PartialState
+from accelerate.utils import gather_object
 
 from grpokit.answers.judge import is_correct, is_leniently_correct
 from grpokit.config.keys import SharedConfig
@@ -13,6 +14,7 @@ from grpokit.data.problems import Problem
 from grpokit.models.libraries import hushed
 from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import Sampler
+from grpokit.training.rewards import RewardError
 
 
 @dataclass
@@ -60,6 +62,12 @@ def roll_out(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> lis
         lenient = correct or is_leniently_correct(text, row.get("answer"), layout.answer_tag)
         rollouts.append(Rollout(ids, completion, text, cut_off, correct, lenient, layout.matches(text)))
     return rollouts
+
+
+def raise_on_all_ranks(faults: list[RewardError]) -> None:
+    """Every rank brings the faults that its rewards met, if any, so that all of them save and stop together."""
+    if messages := gather_object(list(map(str, faults))):
+        raise RewardError(messages[0]) from next(iter(faults), None)
 
 
 def as_groups(problems: list[Problem], rollouts: list[Rollout]) -> list[Group]:

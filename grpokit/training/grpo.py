@@ -17,7 +17,16 @@ from grpokit.models.plan import Plan
 from grpokit.models.source import prompt_limit
 from grpokit.rollout.sampler import make_sampler
 from grpokit.training.base import RecipeTrainer
-from grpokit.training.groups import Group, Rollout, answer_metrics, as_groups, logged_samples, own_share, roll_out
+from grpokit.training.groups import (
+    Group,
+    Rollout,
+    answer_metrics,
+    as_groups,
+    logged_samples,
+    own_share,
+    raise_on_all_ranks,
+    roll_out,
+)
 from grpokit.training.passes import Batch
 from grpokit.training.rewards import Reward, RewardError, as_completion
 from grpokit.training.selection import PromptSelector
@@ -26,7 +35,7 @@ from grpokit.upstream import EpochSampler
 
 
 def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:
-    """Hold a reward's fault until the ranks have met, so that all of them save and stop together."""
+    """Hold a reward's fault until the ranks have met."""
 
     def call(**arguments: Any) -> Any:
         try:
@@ -88,8 +97,7 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
         replies = [as_completion(prompt, rollout.text) for prompt, rollout in zip(prompts, rollouts, strict=True)]
         self._faults.clear()
         rewards = super()._calculate_rewards(rows, prompts, replies, [r.completion.token_ids for r in rollouts])
-        if messages := gather_object(list(map(str, self._faults))):
-            raise RewardError(messages[0]) from next(iter(self._faults), None)
+        raise_on_all_ranks(self._faults)
         return rewards
 
     def _roll_out(self, problems: list[Problem]) -> list[Group]:

@@ -69,11 +69,10 @@ class Stepwise(RecipeTrainer):
         if config.data_kind == "text":
             return TextFeed(self, dataset)
         rows = to_problems(dataset)
-        for whole, applies in (
-            (True, config.data_kind in ("conversations", "pairs")),
-            (False, config.samples_in_training),
-        ):
-            rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole) if applies else rows
+        if config.data_kind in ("conversations", "pairs"):
+            rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=True)
+        if config.samples_in_training:
+            rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=False)
         return RoundFeed(self, rows, self.from_groups) if self.rewards else RowFeed(self, rows, self.from_rows)
 
     # What a subclass says
