@@ -1,6 +1,7 @@
 """Time the demo until it reaches a held-out accuracy: grpokit, each of its sampling options, and stock TRL.
 
 The time is that of the steps. After each step, grpokit's engine scores the model, off the clock.
+Stock TRL's steps take minutes on a CPU, so it stops at the lowest target.
 """
 
 import argparse
@@ -11,10 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-TRAINERS = ("grpokit", "dynamic_sampling", "skip_prompts", "trl-1.14.2")
+OPTIONS, PEERS = ("dynamic_sampling", "skip_prompts"), ("trl-1.14.2",)
+TRAINERS = ("grpokit", *OPTIONS, *PEERS)
 _SAME_NAME = """seed learning_rate lr_scheduler_type adam_beta1 adam_beta2 optim max_steps temperature min_p beta
 num_generations per_device_train_batch_size gradient_accumulation_steps max_completion_length""".split()
 
@@ -26,10 +29,10 @@ def make_trainer(name: str, seed: int, folder: str) -> tuple[Any, Any]:
     from grpokit.models.plan import make_plan
     from train_grpo import ModelTrainer
 
-    option = {name: True} if name in TRAINERS[1:3] else {}
+    option = {name: True} if name in OPTIONS else {}
     recipe = ModelTrainer(config := load_config("configs/demo.yaml", seed=seed, output_dir=folder, **option))
     common = {"reward_funcs": recipe.load_rewards(), "train_dataset": recipe.load_data(config.train_data_path)}
-    if not name.startswith("trl"):
+    if name not in PEERS:
         model, tokenizer = recipe.load_model()
         arguments = {"model": model, "processing_class": tokenizer, "args": recipe.trl_config()}
         return grpokit.GroupTrainer(config, recipe.plan, **arguments, **common), config
@@ -73,26 +76,34 @@ def train_to_target(name: str, seed: int, target: float, scratch: Path) -> dict[
     return {"seconds": seconds, "accuracies": accuracies}
 
 
+def time_to(target: float, seconds: list[float], accuracies: list[float]) -> str:
+    steps = next((step for step, accuracy in enumerate(accuracies, 1) if accuracy >= target), None)
+    return f"{sum(seconds[:steps]):.0f}" if steps else f"over {sum(seconds):.0f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", type=float, default=0.6)
+    parser.add_argument("--targets", nargs="+", type=float, default=[0.6, 0.7])
     parser.add_argument("--seeds", nargs="+", type=int, default=[3407, 1, 2])
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    targets = sorted(options.targets)
     if options.worker:
-        print("\n" + json.dumps(train_to_target(options.trainers[0], options.seeds[0], options.target, options.worker)))
+        name, seed = options.trainers[0], options.seeds[0]
+        print("\n" + json.dumps(train_to_target(name, seed, targets[0 if name in PEERS else -1], options.worker)))
         return
-    print(f"| trainer | seed | seconds to {options.target:.0%} | accuracy after each step |\n|---|---|---|---|")
+    header = ["trainer", "seed", *(f"seconds to {target:.0%}" for target in targets), "accuracy after each step"]
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     with tempfile.TemporaryDirectory() as scratch:
-        for seed, name in ((seed, name) for seed in options.seeds for name in options.trainers):
-            flags = f"--target={options.target} --seeds={seed} --trainers={name} --worker={scratch}".split()
-            env = os.environ | ({"PYTHONPATH": f"{sys.prefix}/peers/{name}"} if name.startswith("trl") else {})
+        for seed, name in product(options.seeds, options.trainers):
+            flags = [f"--seeds={seed}", f"--trainers={name}", f"--worker={scratch}", "--targets", *map(str, targets)]
+            env = os.environ | ({"PYTHONPATH": f"{sys.prefix}/peers/{name}"} if name in PEERS else {})
             output = subprocess.check_output([sys.executable, "-m", "benchmarks.learning", *flags], env=env, text=True)
             result = json.loads(output.splitlines()[-1])
-            reached = "" if result["accuracies"][-1] >= options.target else "not reached in "
+            times = " | ".join(time_to(target, **result) for target in targets)
             curve = ", ".join(f"{100 * accuracy:.1f}" for accuracy in result["accuracies"])
-            print(f"| {name} | {seed} | {reached}{sum(result['seconds']):.0f} | {curve} |", flush=True)
+            print(f"| {name} | {seed} | {times} | {curve} |", flush=True)
 
 
 if __name__ == "__main__":
