@@ -12,12 +12,14 @@ from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
 from grpokit.models.adapters import lora_options
+from grpokit.models.linear import LLAMA_LIKE
 from grpokit.models.plan import Plan
 from grpokit.models.source import model_class
 
 GB = 1e9
 LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the CUDA context instead
-KEPT_PER_WIDTH, KEPT_PER_MLP_WIDTH = 15, 5  # roughly what a layer keeps for one token's backward pass
+# Roughly what a layer keeps for one token's backward pass, in multiples of its width and of its MLP's.
+KEPT, KEPT_WHEN_FUSED = (15, 5), (13, 3)
 
 
 def model_size(config: SharedConfig, model_config: Any, companions: list[Any]) -> dict[str, int]:
@@ -52,18 +54,20 @@ def _peak_memory(
     adapter = size["trainable_parameters"] * (8 + moments)
 
     layers, width, heads = shape.num_hidden_layers, shape.hidden_size, shape.num_attention_heads
-    per_layer = KEPT_PER_WIDTH * width + KEPT_PER_MLP_WIDTH * (getattr(shape, "intermediate_size", None) or 4 * width)
+    is_cpu_float = (plan.device, plan.dtype) == ("cpu", "float32")
+    is_fused = is_cpu_float and shape.model_type in LLAMA_LIKE and not (config.full_finetuning or quantised)
+    widths, mlp_widths = KEPT_WHEN_FUSED if is_fused else KEPT
+    per_layer = widths * width + mlp_widths * (getattr(shape, "intermediate_size", None) or 4 * width)
     per_token = layers * width + 2 * per_layer if plan.gradient_checkpointing else layers * per_layer
     sequence = longest_prompt + (config.max_completion_length if config.samples_in_training else 0)
     tokens = min(max(plan.token_budget, sequence, 2 * longest_prompt), rows * sequence)
-    per_token += (
-        4 * shape.vocab_size if config.option("teacher_model_name") else 0
-    )  # both models' logits, and gradients
+    if config.option("teacher_model_name"):
+        per_token += 4 * shape.vocab_size  # both models' logits, and gradients
     update = tokens * per_token * value_bytes
 
     cached_per_token = 2 * layers * width * getattr(shape, "num_key_value_heads", heads) / heads
-    merged_copy = size["parameters"] * 4 if (plan.device, plan.dtype) == ("cpu", "float32") else 0
-    rollout = merged_copy + rows * sequence * cached_per_token * value_bytes
+    copied = size["parameters"] * 4 if is_cpu_float else 0  # at most
+    rollout = copied + rows * sequence * cached_per_token * value_bytes
     return LIBRARIES + weights + adapter + (update if plan.rollout_engine == "vllm" else max(update, rollout))
 
 

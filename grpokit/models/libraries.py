@@ -1,7 +1,6 @@
 """Import the heavy libraries in the order that they need, and keep them quiet."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import sys
@@ -18,9 +17,14 @@ import torch
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.errors import InputError, first_line
+from grpokit.models.heap import keep_freed_memory
 from grpokit.models.plan import Plan, make_plan
 
 _LIBRARIES = "transformers|trl|peft|torch|torchao|accelerate|datasets|bitsandbytes|huggingface_hub|unsloth|unsloth_zoo"
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "grpokit"
 
 
 @cache
@@ -55,15 +59,6 @@ def quieten(config: SharedConfig) -> None:
         logging.getLogger(name).setLevel(logging.ERROR)
 
 
-def _keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it returns each to the system, and every tensor pays page faults."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt:
-        m_trim_threshold, m_mmap_threshold = -1, -3
-        mallopt(m_trim_threshold, 2**31 - 1)
-        mallopt(m_mmap_threshold, 2**30)
-
-
 def _share_threads() -> None:
     """Give each rank its share of the cores. torchrun gives it one thread, unless the user set a number."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -77,8 +72,7 @@ def _share_threads() -> None:
 def _import_unsloth(verbose: bool) -> None:
     if "unsloth" not in sys.modules and "trl" in sys.modules:
         warn("trl was imported before Unsloth, which may miss its speed-ups. Import trl after loading the model.")
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grpokit"
-    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(folder / "unsloth_compiled_cache"))
+    os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(cache_folder() / "unsloth_compiled_cache"))
     os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
     os.environ.setdefault("UNSLOTH_AUTO_INSTALL", "0")
     try:
@@ -100,7 +94,7 @@ def set_up(config: SharedConfig) -> Plan:
             os.environ.setdefault("UNSLOTH_MIXED_PRECISION", "bfloat16")
         _import_unsloth(config.verbose)  # before transformers, peft and trl, which it patches
     if plan.device == "cpu":
-        _keep_freed_memory()
+        keep_freed_memory()
         _share_threads()
     else:
         torch.cuda.set_device(plan.torch_device)

@@ -7,6 +7,7 @@ The model's own `forward` does the work; only its attention function is ours.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any, Protocol
 
 import torch
@@ -118,15 +119,24 @@ class PackedRow:
         self._subtree_ends = torch.tensor(
             [subtree_ends.get(slot, len(nodes)) for slot in range(len(nodes))], device=device
         )
-        self._key_counts = [len(keys) for keys in block_keys]
-        self._key_slots = torch.tensor([slot for keys in block_keys for slot in keys], device=device)
+        # While runs see most of what lies before them, as in a prompt, they take all of it: a view, and no copy.
+        self._view_ends = [keys[-1] + 1 for keys in takewhile(lambda keys: len(keys) > 0.75 * keys[-1], block_keys)]
+        copied = block_keys[len(self._view_ends) :]
+        self._key_counts = [len(keys) for keys in copied]
+        self._key_slots = torch.tensor([slot for keys in copied for slot in keys], dtype=torch.long, device=device)
         self._masks: dict[int | None, list[Tensor]] = {}
+
+    def _by_block(self, keys: Tensor, dim: int) -> list[Tensor]:
+        """One gather and one split for all the copies, so that the backward pass is linear in the tokens."""
+        views = [keys.narrow(dim, 0, end) for end in self._view_ends]
+        return [*views, *keys.index_select(dim, self._key_slots).split_with_sizes(self._key_counts, dim)]
 
     def _block_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
         if window not in self._masks:
             positions = self.position_ids[0]
             self._masks[window] = []
-            for size, keys in zip(self._block_sizes, self._key_slots.split(self._key_counts), strict=True):
+            slots = torch.arange(len(positions), device=positions.device)
+            for size, keys in zip(self._block_sizes, self._by_block(slots, 0), strict=True):
                 queries = keys[-size:, None]
                 visible = (keys <= queries) & (queries < self._subtree_ends[keys])
                 if window is not None:
@@ -139,10 +149,7 @@ class PackedRow:
     ) -> Tensor:
         if query.is_cuda:  # CUDA's memory-efficient kernel takes a mask or grouped heads, but not both
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        # One gather and one split for all blocks, so that the backward pass is linear in the tokens.
-        queries = query.split(self._block_sizes, dim=2)
-        keys = key.index_select(2, self._key_slots).split(self._key_counts, dim=2)
-        values = value.index_select(2, self._key_slots).split(self._key_counts, dim=2)
+        queries, keys, values = query.split(self._block_sizes, dim=2), self._by_block(key, 2), self._by_block(value, 2)
         outputs = [
             torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not query.is_cuda)
             for q, k, v, mask in zip(queries, keys, values, self._block_masks(window, query.dtype), strict=True)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from grpokit.models.packing import PackedRow, additive_mask, common_length
+from grpokit.rollout.kernels import load_kernels
 
 
 @dataclass
@@ -16,8 +17,8 @@ class _Layer:
     own_values: Tensor
 
 
-def _left_pad(slots: list[list[int]], device: torch.device) -> Tensor:
-    width = max(map(len, slots))
+def _left_pad(slots: list[list[int]], device: torch.device, multiple: int = 1) -> Tensor:
+    width = -(-max(map(len, slots)) // multiple) * multiple
     return torch.tensor([[-1] * (width - len(row)) + row for row in slots], dtype=torch.long, device=device)
 
 
@@ -34,15 +35,15 @@ class Cache:
         self._max_rows, self._max_tokens = max_rows, max_tokens
         self._device = device = packed.input_ids.device
         self._layers: dict[object, _Layer] = {}
-        self._masks: dict[int | None, tuple[Tensor, Tensor]] = {}
-        self._grids: dict[int, tuple[Tensor, Tensor]] = {}
+        self._masks: dict[object, tuple[Tensor, Tensor]] = {}
+        self._grids: dict[int, list[Tensor]] = {}
         self._prefilling = True
 
         paths = packed.slots
         cut = max(map(len, paths)) if max_rows >= 2 * len(paths) else common_length(paths)
         groups: dict[tuple[int, ...], int] = {}
         self._group_of_row = [groups.setdefault(tuple(path[:cut]), len(groups)) for path in paths]
-        self._shared_slots = _left_pad([list(path) for path in groups], device)
+        self._shared_slots = _left_pad([list(path) for path in groups], device, multiple=16)  # whole vectors
         self._own_slots = _left_pad([path[cut:] for path in paths], device)
         self._length = self._own_slots.shape[1]
 
@@ -100,16 +101,20 @@ class Cache:
         own_values = cached.own_values[: rows * kv_heads, :length]
         own_keys.select(1, -1).view_as(key).copy_(key)
         own_values.select(1, -1).view_as(value).copy_(value)
-        grid = self._grid(kv_heads)
         shared_mask, own_mask = self._row_masks(window, kv_heads, query.dtype)
+        sources, to_grid, from_grid = self._grid(kv_heads)
+        query = query.reshape(rows * kv_heads, -1, dim)  # the query heads of one kv head lie together
+        if query.is_cpu and query.dtype == torch.float32 and value.shape[-1] == dim and (kernels := load_kernels()):
+            shared = cached.shared_keys, cached.shared_values, shared_mask
+            output = kernels.attend(query, shared, (cached.own_keys, cached.own_values, own_mask), sources, scale)
+            return output.view(rows, 1, -1, dim)
 
         def times_shared(per_row: Tensor, shared: Tensor) -> Tensor:
             """Multiply each row by its group's matrix, reading that matrix once."""
-            (to_grid, from_grid), (_, heads, width) = grid, per_row.shape
+            _, heads, width = per_row.shape
             product = torch.bmm(per_row.index_select(0, to_grid).view(shared.shape[0], -1, width), shared)
             return product.view(-1, heads, shared.shape[2]).index_select(0, from_grid)
 
-        query = query.reshape(rows * kv_heads, -1, dim)  # the query heads of one kv head lie together
         own_scores = torch.baddbmm(own_mask, query, own_keys.mT, alpha=scale)
         if shared_length := shared_mask.shape[-1]:
             scores = torch.cat([times_shared(query, cached.shared_keys).add_(shared_mask), own_scores], -1)
@@ -131,8 +136,11 @@ class Cache:
 
         return _Layer(shared(keys * scale).mT.contiguous(), shared(values).contiguous(), own(keys), own(values))
 
-    def _grid(self, kv_heads: int) -> tuple[Tensor, Tensor]:
-        """Indices from (row, kv head) to (group, kv head, member) and back. Empty cells borrow row 0."""
+    def _grid(self, kv_heads: int) -> list[Tensor]:
+        """Each (row, kv head)'s (group, kv head), and indices to a grid of (group, kv head, member) and back.
+
+        Empty cells borrow row 0.
+        """
         if kv_heads not in self._grids:
             sizes = [0] * len(self._shared_slots)
             members = []
@@ -143,19 +151,19 @@ class Cache:
             from_grid = (head_of_group * max(sizes) + torch.tensor(members)[:, None]).flatten()
             to_grid = torch.zeros(len(sizes) * kv_heads * max(sizes), dtype=torch.long)
             to_grid[from_grid] = torch.arange(len(from_grid))
-            self._grids[kv_heads] = to_grid.to(self._device), from_grid.to(self._device)
+            self._grids[kv_heads] = [index.flatten().to(self._device) for index in (head_of_group, to_grid, from_grid)]
         return self._grids[kv_heads]
 
     def _row_masks(self, window: int | None, kv_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if window not in self._masks:
+        if (kind := (window, kv_heads, dtype)) not in self._masks:
             own = self._own_positions[:, : self._length]
             oldest = 0 if window is None else (own[:, -1:] - window + 1).clamp(min=0)
             shared_mask, own_mask = (
                 additive_mask(positions >= oldest, dtype).repeat_interleave(kv_heads, dim=0)[:, None]
                 for positions in (self._shared_positions, own)
             )
-            self._masks[window] = shared_mask, own_mask
-        return self._masks[window]
+            self._masks[kind] = shared_mask, own_mask
+        return self._masks[kind]
 
 
 class JoinedCaches:

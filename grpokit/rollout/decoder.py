@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from grpokit.models.linear import PanelLinear, can_merge, is_plain, merged_layers, merged_weight
+from grpokit.models.linear import LLAMA_LIKE, is_plain
 from grpokit.models.packing import Layout, layout_attention
+from grpokit.rollout.linear import RolloutLinear, can_copy, factors, joined, rollout_layers
 
 # Takes ids and positions shaped (batch, tokens), a layout, and the tokens to score. Returns their logits.
 Decoder = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
-_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def _rms_norm(norm: Any, order: Callable[[Tensor], Tensor] = lambda weight: weight) -> Callable[[Tensor], Tensor]:
@@ -32,25 +32,23 @@ def _projections(block: Any) -> list[Any]:
 
 
 class _Block:
-    """One layer, with the adapter merged, and with projections that share an input joined into one product."""
+    """One layer, with projections that share an input joined into one product."""
 
     def __init__(self, block: Any) -> None:
         attention = block.self_attn
-        q, k, v, o, gate, up, down = _projections(block)
+        q, k, v, o, gate, up, down = map(factors, _projections(block))
         dim = attention.head_dim
 
         def paired(rows: Tensor) -> Tensor:
             """Put each dimension beside the one that it rotates with, so that a rotation is a complex product."""
-            return rows.unflatten(0, (-1, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
+            return rows.unflatten(0, (len(rows) // dim, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
 
-        bias = None if q.bias is None else torch.cat([paired(q.bias), paired(k.bias), v.bias])
-        self._qkv = PanelLinear(torch.cat([paired(merged_weight(q)), paired(merged_weight(k)), merged_weight(v)]), bias)
-        self._gate_up = PanelLinear(torch.cat([merged_weight(gate), merged_weight(up)]), None)
-        self._o, self._down = (PanelLinear(merged_weight(layer), layer.bias) for layer in (o, down))
+        self._qkv = RolloutLinear(joined(q.reordered(paired), k.reordered(paired), v))
+        self._o, self._gate_up, self._down = map(RolloutLinear, (o, joined(gate, up), down))
         self._norms = _rms_norm(block.input_layernorm), _rms_norm(block.post_attention_layernorm)
         head_norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
         self._head_norms = [_rms_norm(norm, paired) for norm in head_norms if norm is not None]
-        self._heads = [layer.out_features // dim for layer in (q, k, v)]
+        self._heads = [len(layer.weight) // dim for layer in (q, k, v)]
         self._scale = attention.scaling
         self._window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
 
@@ -70,16 +68,16 @@ class _Block:
 
 def _can_fuse(model: Any) -> bool:
     config = model.config
-    if config.model_type not in _LLAMA_LIKE or config.hidden_act != "silu" or getattr(config, "mlp_bias", False):
+    if config.model_type not in LLAMA_LIKE or config.hidden_act != "silu" or getattr(config, "mlp_bias", False):
         return False
     layers = [model.lm_head, *(layer for block in model.model.layers for layer in _projections(block))]
-    return can_merge(model) and all(map(is_plain, layers))
+    return can_copy(model) and all(map(is_plain, layers))
 
 
 def _fused_decoder(model: Any) -> Decoder:
     backbone = model.model
     blocks, norm = list(map(_Block, backbone.layers)), _rms_norm(backbone.norm)
-    head = PanelLinear(merged_weight(model.lm_head), model.lm_head.bias)
+    head = RolloutLinear(factors(model.lm_head))
 
     def decode(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
         hidden = backbone.embed_tokens(input_ids).flatten(0, 1)
@@ -105,5 +103,5 @@ def decoder(model: Any) -> Iterator[Decoder]:
         with torch.inference_mode():  # it saves the bookkeeping of views, and this pass keeps no tensor in the model
             yield fused
     else:
-        with merged_layers(model), layout_attention(model):
+        with rollout_layers(model), layout_attention(model):
             yield own_forward

@@ -15,12 +15,12 @@ from grpokit.errors import InputError
 from grpokit.models.adapters import LINEAR
 from grpokit.models.backends import load_base, make_trainable
 from grpokit.models.libraries import hushed, set_up
-from grpokit.models.linear import fused_adapters
 from grpokit.models.packing import PackedRow, layout_attention
 from grpokit.models.source import read_model_config, read_tokenizer, sequence_limit
 from grpokit.rollout.sampler import make_sampler
 from grpokit.service.state import PREFIX, Adapter, Tensors, are_finite
 from grpokit.training.forward import pad, plan_examples
+from grpokit.training.fused import fused_layers
 
 PADDED_ROWS = 8
 MAX_LOGITS = 1 << 28  # of a pass, unless max_tokens_per_pass is set: all are held, a few times over
@@ -134,7 +134,7 @@ class SharedModel:
         found: dict[int, Tensor] = {}
         self._model.train(backward and self._model.is_gradient_checkpointing)  # which needs that mode
         attention = nullcontext() if self.sampler.obstacle else layout_attention(self._model)
-        with torch.set_grad_enabled(backward), attention, fused_adapters(self._model):
+        with torch.set_grad_enabled(backward), attention, fused_layers(self._model):
             for rows in self._passes(data):
                 logprobs = dict(zip(rows, self._logprobs([data[row] for row in rows], temperature), strict=True))
                 if loss:

@@ -8,10 +8,10 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
-from grpokit.models.linear import fused_adapters
 from grpokit.models.packing import layout_attention
 from grpokit.models.weights import is_sharded
 from grpokit.signals import stop_together
+from grpokit.training.fused import fused_layers
 from grpokit.upstream import local_metrics
 
 Pass = TypeVar("Pass")
@@ -43,7 +43,7 @@ def backward_passes(
         with (
             _accumulating(trainer, model) if index + 1 < count else nullcontext(),
             layout_attention(trainer.model) if trainer.token_budget else nullcontext(),
-            nullcontext() if is_sharded(trainer.model) else fused_adapters(trainer.model),
+            nullcontext() if is_sharded(trainer.model) else fused_layers(trainer.model),
         ):
             with trainer.compute_loss_context_manager(), local_metrics(trainer.accelerator):
                 loss = loss_of(rows, index < len(passes))

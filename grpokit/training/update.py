@@ -11,6 +11,7 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from trl import GRPOTrainer
 
+from grpokit.models.heap import release_freed_memory
 from grpokit.models.packing import layout_attention
 from grpokit.models.weights import is_sharded
 from grpokit.training.backward import backward_passes
@@ -63,6 +64,9 @@ class RegroupingTrainer(GRPOTrainer):
         lengths = batch["completion_mask"].sum(1).tolist()
 
         def loss_of(rows: list[int], counts: bool) -> Tensor:
+            prompt = batch["prompt_mask"][rows[0]]
+            if prompt.is_cpu and self.token_budget and prompt.sum() > self.token_budget:
+                release_freed_memory()  # this pass is far over the budget, so memory matters more than page faults
             return self.compute_loss(model, select_rows(batch, rows)) * (self._weight(rows, lengths) if counts else 0.0)
 
         return backward_passes(self, model, self._plan(batch, lengths), [lengths.index(min(lengths))], loss_of)

@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.models.plan import make_plan
-from grpokit.rollout import native
+from grpokit.rollout import cache, linear, native
 from grpokit.rollout.agreement import find_obstacle
 from grpokit.rollout.engine import Sampling
 from grpokit.rollout.generate import GenerateEngine
@@ -44,6 +44,14 @@ def with_adapter(model, **options):
     ).eval()
 
 
+@pytest.fixture(params=["our kernels", "torch alone"])
+def either_path(request, monkeypatch):
+    if request.param == "torch alone":
+        for module in (cache, linear):
+            monkeypatch.setattr(module, "load_kernels", lambda: None)
+
+
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"])
 def test_greedy_tokens_equal_generates(architecture):
     model = with_adapter(make_model(architecture), fan_in_fan_out=architecture == "gpt2")
@@ -96,6 +104,7 @@ def test_each_history_runs_once_and_finished_rows_are_dropped():
     assert sum(tokens_per_call[1:]) == len(histories) < sum(len(ids) - 1 for ids in completions)
 
 
+@pytest.mark.usefixtures("either_path")
 @pytest.mark.parametrize("architecture", ["llama", "gemma3"])
 def test_sampled_logprobs_are_the_models_after_rows_have_moved(architecture):
     model = with_adapter(make_model(architecture))
