@@ -107,7 +107,5 @@ def load_kernels() -> Kernels | None:
         with tempfile.TemporaryDirectory() as folder:  # the home folder may be read-only
             return build(Path(folder))
     except OSError as error:
-        note(
-            f"Rollouts take a slower path, because their kernels did not build ({first_line(error)}). Install gcc."
-        )
+        note(f"Rollouts take a slower path, because their kernels did not build ({first_line(error)}). Install gcc.")
         return None
