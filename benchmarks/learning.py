@@ -83,7 +83,7 @@ def time_to(target: float, seconds: list[float], accuracies: list[float]) -> str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", nargs="+", type=float, default=[0.6, 0.7])
+    parser.add_argument("--targets", nargs="+", type=float, default=[0.6, 0.65])
     parser.add_argument("--seeds", nargs="+", type=int, default=[3407, 1, 2])
     parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
