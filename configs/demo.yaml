@@ -1,4 +1,4 @@
-# One-step word problems on a CPU, in under ten minutes. `make demo` runs this.
+# One-step word problems on a CPU, in about ten minutes or less. `make demo` runs this.
 model_name: HuggingFaceTB/SmolLM2-135M-Instruct
 backend: transformers  # these three keep the demo the same on every machine
 dtype: float32
