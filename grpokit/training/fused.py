@@ -1,6 +1,6 @@
 """Layers for an update in float32 on a CPU: the same gradients, with fewer tensors written and fewer kept."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -95,12 +95,17 @@ def _fused_forwards(model: Any) -> dict[Any, Any]:
     return forwards
 
 
+def _in_float32(forward: Callable[[Any, Tensor], Tensor], module: Any, x: Tensor) -> Tensor:
+    """Autocast makes a float32 model's products 16-bit, which operations in place cannot mix with its weights."""
+    return (type(module).forward if torch.is_autocast_enabled("cpu") else forward)(module, x)
+
+
 @contextmanager
 def fused_layers(model: Any) -> Iterator[None]:
     forwards = _fused_forwards(model)
     modules = [module for module in forwards if "forward" not in vars(module)]  # another library's patch stays
     for module in modules:
-        module.forward = partial(forwards[module], module)
+        module.forward = partial(_in_float32, forwards[module], module)
     try:
         yield
     finally:

@@ -54,3 +54,10 @@ def test_less_is_kept_for_the_backward_pass():
     plain, fused = (gradient_and_kept_bytes(model, context)[1] for context in (nullcontext(), fused_layers(model)))
     tokens, layers, width, mlp_width = 200, 2, 64, 128
     assert plain - fused >= 4 * tokens * layers * (2 * mlp_width + width)
+
+
+def test_autocast_gets_the_models_own_layers():
+    model = adapted("llama")
+    with torch.autocast("cpu", cache_enabled=False):
+        plain, fused = (gradient_and_kept_bytes(model, context)[0] for context in (nullcontext(), fused_layers(model)))
+    assert torch.equal(plain, fused)
