@@ -42,7 +42,7 @@ lint: .venv/installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
-bench: .venv/installed $(STOCK_TRL) .venv/peers/trl-newest
+bench: .venv/installed $(STOCK_TRL) .venv/peers/trl-newest $(if $(findstring unsloth,$(EXTRAS)),,.venv-stack/installed)
 	.venv/bin/python -m benchmarks.speed $(ARGS)
 
 .venv/installed: pyproject.toml constraints.txt

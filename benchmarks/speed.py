@@ -32,9 +32,10 @@ HEADER = (
 
 
 def run_worker(trainer: str, options: dict[str, Any], timeout: float | None = None) -> dict[str, Any] | None:
-    python = ROOT / ".venv-stack/bin/python" if trainer == "unsloth" else Path(sys.executable)
+    needs_stack = trainer == "unsloth" and not find_spec("unsloth")  # with a GPU, set-up installs it here
+    python = ROOT / ".venv-stack/bin/python" if needs_stack else Path(sys.executable)
     if not python.exists():
-        print("unsloth is left out: `make test-stack` installs it.", file=sys.stderr)
+        print("unsloth is left out: `make bench` installs it.", file=sys.stderr)
         return None
     env = os.environ | ({"PYTHONPATH": f"{sys.prefix}/peers/{trainer}"} if trainer.startswith("trl") else {})
     command = [str(python), "-m", "benchmarks.speed_worker", json.dumps(options | {"trainer": trainer})]
