@@ -9,7 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from grpokit.models.linear import swappable_layers
+from grpokit.models.linear import is_plain, swappable_layers
 from grpokit.rollout.kernels import load_kernels
 
 PANEL_WIDTHS = (48, 64, 32)  # output columns: the first that divides a layer's
@@ -94,6 +94,15 @@ def can_copy(model: Any) -> bool:
     """Whether the model is in float32 on a CPU, with memory to spare."""
     copy_bytes = sum(4 * layer.in_features * layer.out_features for _, _, layer in swappable_layers(model))
     return 0 < copy_bytes < psutil.virtual_memory().available / 2
+
+
+def copy_obstacle(model: Any) -> str | None:
+    """Why a rollout on a CPU would run some of the model's own layers, and not copies."""
+    if model.get_input_embeddings().weight.dtype != torch.float32:
+        return "the dtype is not float32"
+    if not all(is_plain(layer) for layer in model.modules() if isinstance(layer, LoraLayer)):
+        return "they serve only plain LoRA on Linear layers of 32 or 4 bits"
+    return None if can_copy(model) else "too little memory is free for a copy of the weights"
 
 
 @contextmanager

@@ -19,12 +19,12 @@ MAX_CACHED_TOKENS = 49_152  # of one wave: for long sequences, fewer rows
 SYNC_EVERY = {"cpu": 1, "cuda": 16}  # tokens between looks for finished rows; each makes the host wait for a GPU
 
 
-def draw(logits: Tensor, rows: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def draw(logits: Tensor, rows: Tensor, sampling: Sampling, suppressed: Tensor) -> tuple[Tensor, Tensor]:
     """Pick one token from each of `logits[rows]`. Its log-probability is the model's, before any is filtered out."""
     scores: Any = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
     unfiltered, probs = scores, scores.softmax(-1)
-    if sampling.suppress_tokens:
-        scores = scores.index_fill(1, rows.new_tensor(sampling.suppress_tokens), -torch.inf)
+    if len(suppressed):
+        scores = scores.index_fill(1, suppressed, -torch.inf)
     if sampling.temperature == 0:
         tokens = scores.max(-1, keepdim=True).indices[rows]
     else:
@@ -58,13 +58,14 @@ class _Wave:
         self._token_ids = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=device)
         self._logprobs = torch.zeros(len(prompts), sampling.max_tokens, device=device)
         self._end_tokens = torch.tensor(sampling.end_tokens, dtype=torch.long, device=device)
+        self._suppressed = torch.tensor(sampling.suppress_tokens, dtype=torch.long, device=device)
         self._samples = torch.arange(len(prompts), device=device)  # those still running
         self._rows = torch.tensor(rows, device=device)  # each one's row in the cache
         self._live = torch.ones_like(self._samples, dtype=torch.bool)
 
     def sample(self) -> bool:
         """Draw the next tokens from `logits` into `input_ids`, and return whether any row goes on."""
-        tokens, logprobs = draw(self.logits, self._rows, self._sampling)
+        tokens, logprobs = draw(self.logits, self._rows, self._sampling, self._suppressed)
         self._token_ids[self._samples, self._step], self._logprobs[self._samples, self._step] = tokens, logprobs
         self._live &= (tokens[:, None] != self._end_tokens).all(-1)
         if self._step % self._sync_every == 0:

@@ -15,6 +15,7 @@ from grpokit.errors import InputError
 from grpokit.models.adalora import Pruner
 from grpokit.models.libraries import hushed
 from grpokit.models.plan import Plan
+from grpokit.rollout.linear import copy_obstacle
 from grpokit.rollout.sampler import Sampler
 from grpokit.rollout.vllm import explained_vllm_start
 from grpokit.training.resumable import Resumable
@@ -49,6 +50,9 @@ class RecipeTrainer(Resumable):
             f"Training on {plan.device} with backend {plan.backend}, dtype {plan.dtype}{base} "
             f"and rollout_engine {self.sampler.engine.name}."
         )
+        wants_kernels = config.samples_in_training and (plan.device, self.sampler.engine.name) == ("cpu", "native")
+        if wants_kernels and (reason := copy_obstacle(self.model)):
+            note(f"Rollouts run the model's own layers, and not the CPU kernels, because {reason}.")
 
     def record(self, metrics: dict[str, float]) -> None:
         """The next line of the log has the mean of what was recorded under each name."""

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -68,6 +70,25 @@ def test_waves_and_late_looks_for_finished_rows_change_nothing(monkeypatch):
     monkeypatch.setattr(native, "MAX_ROWS", 4)
     monkeypatch.setitem(native.SYNC_EVERY, "cpu", 5)
     assert token_ids(NativeEngine(model), BATCHES["groups"], Sampling(24, ENDS, 0.0)) == expected
+
+
+def test_between_looks_nothing_would_make_a_host_wait_for_a_gpu(monkeypatch):
+    waits = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            masks = function.__name__ == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
+            if masks or function.__name__ in ("item", "tolist", "__bool__", "nonzero", "tensor", "new_tensor", "cpu"):
+                waits[-1] += 1
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setitem(native.SYNC_EVERY, "cpu", 16)
+    engine = NativeEngine(with_adapter(make_model()).bfloat16())  # as on a GPU, without the kernels
+    for tokens in (4, 16, 17):
+        waits.append(0)
+        with Watch():
+            engine.generate(UNEQUAL * 2, Sampling(tokens, (), top_k=9, top_p=0.9, min_p=0.1, suppress_tokens=(5,)))
+    assert waits[0] == waits[1] < waits[2]
 
 
 def test_waiting_prompts_take_the_place_of_finished_rows(monkeypatch):
@@ -177,6 +198,13 @@ def test_auto_falls_back_and_says_so(architecture, keys, capsys):
     config = load_config(**keys(rollout_engine="native"))
     with pytest.raises(InputError, match="Set rollout_engine: hf"):
         make_sampler(config, make_plan(config), model, make_tokenizer())
+
+
+def test_an_adapter_or_a_lack_of_memory_can_keep_the_kernels_out(monkeypatch):
+    assert linear.copy_obstacle(with_adapter(make_model())) is None
+    assert "plain LoRA" in linear.copy_obstacle(with_adapter(make_model(), use_dora=True))
+    monkeypatch.setattr(linear.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    assert "too little memory" in linear.copy_obstacle(with_adapter(make_model()))
 
 
 def test_the_start_up_check_catches_a_patch_that_drops_positions():

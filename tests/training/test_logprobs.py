@@ -1,5 +1,7 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from grpokit.training import logprobs
 
@@ -19,3 +21,23 @@ def test_values_and_gradients_equal_the_whole_softmax(softcap, train_head, monke
     torch.testing.assert_close(ours, expected)
     inputs = [hidden, weight] if train_head else [hidden]
     torch.testing.assert_close(*(torch.autograd.grad((values * mix).sum(), inputs) for values in (ours, expected)))
+
+
+@pytest.mark.parametrize("train_head", [False, True])
+def test_no_tensor_grows_with_tokens_times_vocabulary(train_head, monkeypatch):
+    sizes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            sizes.extend(value.numel() for value in tree_leaves(result) if isinstance(value, torch.Tensor))
+            return result
+
+    monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 10 * 500)
+    hidden, weight = torch.randn(200, 8, requires_grad=True), torch.randn(500, 8, requires_grad=train_head)
+    kept = []
+    with Watch(), torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        chosen = logprobs.ChunkedLogProbs.apply(hidden, weight, None, torch.arange(200), 1, 0, None, 1, ())[0]
+        chosen.sum().backward()
+    assert max(sizes) == 10 * 500
+    assert 10 * 500 not in kept
