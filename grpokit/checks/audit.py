@@ -1,5 +1,6 @@
 """Run the rewards on completions built from the data, and see whether a right answer really earns the most."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -86,8 +87,11 @@ class _Auditor:
         ids = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
         ids = [[*row, self._tokenizer.eos_token_id or 0][: self._config.max_completion_length] for row in ids]
         values = score(self._rewards, self.problems * (len(texts) // len(self.problems)), texts, ids)
-        rows = zip(*values.values(), strict=True)
-        return values | {"total": [sum(w * (v or 0) for w, v in zip(self._weights, row, strict=True)) for row in rows]}
+        return values | {"total": [self._total(row) for row in zip(*values.values(), strict=True)]}
+
+    def _total(self, row: Sequence[float | None]) -> float | None:
+        given = [weight * value for weight, value in zip(self._weights, row, strict=True) if value is not None]
+        return sum(given) if given else None
 
     def layout(self) -> tuple[str | None, Write]:
         """The configured layout, unless the rewards tell right from wrong only in another. Then that, and its name."""
@@ -99,10 +103,21 @@ class _Auditor:
         }
         answers = self.golds + [_wrong_answer(gold, self.golds) for gold in self.golds]
         for name, write in layouts.items():
-            totals: Any = self.score([write(LINES, answer) for answer in answers])["total"]
+            totals = [total or 0 for total in self.score([write(LINES, answer) for answer in answers])["total"]]
             if sum(totals[: len(self.golds)]) > sum(totals[len(self.golds) :]):
                 return name, write
         return None, layouts[None]
+
+
+def _judge_abstentions(values: dict[str, dict[str, Any]], problems: list[Problem]) -> list[Finding]:
+    """Training leaves out a completion for which every reward returns None."""
+    if rows := [row for row, total in enumerate(values["right"]["total"]) if total is None]:
+        fault = f"a right answer to {problems[rows[0]]['question'][:80]!r}, so such a problem teaches nothing"
+        return [Finding("error", f"Every reward returns None for {fault}. Add a reward for it, or remove it.")]
+    if kinds := [words for kind, words in _MUST_LOSE.items() if None in values[kind]["total"]]:
+        fault = f"{'; '.join(kinds)}, so training never discourages that"
+        return [Finding("warning", f"Every reward returns None for {fault}. Return 0 for a bad completion.")]
+    return []
 
 
 def _judge(values: dict[str, dict[str, Any]], problems: list[Problem]) -> list[Finding]:
@@ -110,10 +125,10 @@ def _judge(values: dict[str, dict[str, Any]], problems: list[Problem]) -> list[F
 
     def earns_as_much(kind: str, than: str, margin: float = -1e-9) -> list[int]:
         pairs = zip(values[kind]["total"], values[than]["total"], strict=True)
-        return [row for row, (one, other) in enumerate(pairs) if one - other > margin]
+        return [row for row, pair in enumerate(pairs) if None not in pair and pair[0] - pair[1] > margin]
 
     names = [name for name in values["right"] if name != "total"]
-    findings = []
+    findings = _judge_abstentions(values, problems)
     if losers := {kind: rows for kind in _MUST_LOSE if (rows := earns_as_much(kind, "right"))}:
         example = problems[next(iter(losers.values()))[0]]["question"]
         findings.append(
@@ -150,7 +165,8 @@ def _judge(values: dict[str, dict[str, Any]], problems: list[Problem]) -> list[F
 
 def _judge_threshold(values: dict[str, dict[str, Any]], threshold: float) -> list[Finding]:
     """Rejection sampling must keep a right answer, and no wrong one."""
-    right, wrong = min(values["right"]["total"]), max(values["wrong"]["total"])
+    rights, wrongs = ([total for total in values[kind]["total"] if total is not None] for kind in ("right", "wrong"))
+    right, wrong = min(rights, default=-math.inf), max(wrongs, default=-math.inf)
     if wrong < threshold <= right or wrong >= right:
         return []
     effect = "a wrong answer is kept" if wrong >= threshold else "a right answer is not kept"

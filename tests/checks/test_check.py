@@ -21,6 +21,9 @@ def constant(completions, **kwargs): return [1.0] * len(completions)
 def longer(completions, **kwargs): return [min(len(text), 400) / 1e4 for text in texts(completions)]
 def hashes(completions, answer, **kwargs):
     return [float(t.count("####") == 1 and t.endswith("#### " + a)) for t, a in zip(texts(completions), answer)]
+def if_answered(completions, answer, **kwargs):
+    return [float(t.endswith(f">\n{a}\n</answer>")) if t else None for t, a in zip(texts(completions), answer)]
+def never(completions, **kwargs): return [None] * len(completions)
 def broken(completions, **kwargs): return kwargs["no_such_column"]
 """
 
@@ -84,6 +87,8 @@ def test_the_default_rewards_pass_the_audit(check, keys):
         (["broken"], "error", "broken raised KeyError"),
         ([*DEFAULTS, "constant"], "warning", "constant is constant"),
         ([*DEFAULTS, "longer"], "warning", "A padded completion earns more"),
+        (["never"], "error", "Every reward returns None for a right answer"),
+        (["if_answered"], "warning", "None for an empty completion, so training never discourages"),
         (["hashes"], "warning", "look for the answer in #### x"),
     ],
 )
