@@ -238,6 +238,12 @@ class PpoConfig(_RoundKeys):
     value_learning_rate: float = Field(3e-4, gt=0)
     """The value head's own rate. It is constant, so that the head learns during the warm-up."""
 
+    @model_validator(mode="after")
+    def _no_dropout(self) -> Self:
+        if self.lora_dropout:
+            raise ValueError("PPO would take dropout's noise for a change of policy, and clip it. Set lora_dropout: 0")
+        return self
+
 
 class DistillConfig(_ExampleKeys):
     recipe: Literal["distill"] = "distill"

@@ -81,8 +81,11 @@ def test_the_stored_config_reproduces_the_run(train, tmp_path):
     ],
     ids=str,
 )
-def test_variants_train_a_float32_adapter(train, overrides):
+def test_variants_train_a_float32_adapter(train, overrides, capsys):
     weights = adapter(train(**overrides))
+    said = capsys.readouterr().err
+    assert ("not the CPU kernels, because the dtype is not float32" in said) == ("dtype" in overrides)
+    assert ("no gap is logged or corrected" in said) == ("lora_dropout" in overrides)
     assert all(value.dtype == torch.float32 and value.isfinite().all() and value.any() for value in weights.values())
 
 
@@ -92,6 +95,18 @@ def test_a_model_with_other_layer_names_and_a_short_context(train, tmp_path, cap
     assert "these are used: c_attn, c_fc, c_proj" in errors
     assert re.search(r"Leaving out \d+ of 200 training prompts longer than 72 tokens", errors)
     assert read_lines(run / "metrics.jsonl")[-1]["sampling/sampling_logp_difference/mean"] < 1e-4  # so dropout is off
+
+
+def test_a_models_functional_dropout_is_off_too(keys, tmp_path):
+    folder = save_model(tmp_path / "llama", attention_dropout=0.5)
+    model, ids = ModelTrainer(load_config(**keys(model_name=folder))).load_model()[0], torch.arange(20)[None]
+    assert torch.equal(model.train()(ids).logits, model.eval()(ids).logits)
+
+
+def test_trl_corrects_for_vllm_unless_there_is_dropout(keys):
+    for dropout in (0.0, 0.1):
+        arguments = ModelTrainer(load_config(**keys(lora_dropout=dropout))).trl_config()
+        assert arguments.vllm_importance_sampling_correction == (not dropout)
 
 
 def test_the_keys_reach_the_trainer(keys):

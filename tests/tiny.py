@@ -31,6 +31,7 @@ ARCHITECTURES = {
     "qwen2": ("Qwen2Config", GROUPED),
     "qwen3": ("Qwen3Config", GROUPED | {"head_dim": 16}),
     "mistral": ("MistralConfig", GROUPED | {"sliding_window": 6}),
+    "mixtral": ("MixtralConfig", GROUPED | {"num_local_experts": 4}),
     "gemma2": ("Gemma2Config", GROUPED | WINDOW | {"head_dim": 16}),
     "gemma3": ("Gemma3TextConfig", GROUPED | WINDOW | {"head_dim": 16}),
     "gpt2": ("GPT2Config", {"n_embd": 64, "n_layer": 2, "n_head": 4}),

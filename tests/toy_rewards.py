@@ -39,3 +39,8 @@ def signals_itself(completion_ids, trainer_state, flag, number, rank="0", **kwar
     if trainer_state.global_step == 2 and os.path.exists(flag) and os.environ.get("RANK", "0") == rank:
         os.kill(os.getpid(), number)
     return checksum(completion_ids)
+
+
+def abstains(completion_ids, share=0.5, **kwargs):
+    """From 1 to 2, or None for about that share of the completions."""
+    return [None if value < share else 1 + value for value in checksum(completion_ids)]

@@ -92,9 +92,12 @@ def _vllm_rank(config: SharedConfig) -> int:
 
 
 def make_trainable(model: Any) -> None:
-    for name, module in model.named_modules():
+    for name, module in model.named_modules():  # no dropout: the policy that is trained must be the one that sampled
         if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
-            module.p = 0.0  # the policy that is trained must be the one that sampled
+            module.p = 0.0
+        for key, value in vars(module).items():
+            if key.endswith("dropout") and isinstance(value, float):  # a rate for `functional.dropout`, as in OPT
+                setattr(module, key, 0.0)
     keep_4bit_weights_trainable(model)
 
 

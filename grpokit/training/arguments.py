@@ -136,6 +136,7 @@ def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> A
         "vllm_gpu_memory_utilization": config.gpu_memory_utilization,
         "vllm_max_model_length": config.max_seq_length,
         "vllm_importance_sampling_mode": "token_truncate",  # TRL's default drops whole sequences
+        "vllm_importance_sampling_correction": not config.lora_dropout,  # it would weigh tokens by dropout's noise
     }
     return training_arguments(GRPOConfig, config, plan, **rollout | recipe_options)
 

@@ -6,27 +6,16 @@ A feed gives every rank the same examples, and they depend only on the seed, the
 import math
 import random
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import islice
 from statistics import fmean, pstdev
 from typing import Any
-
-from accelerate.utils import gather_object
 
 from grpokit.data.documents import Documents
 from grpokit.data.examples import Example, learnt_tokens, text_examples
 from grpokit.data.problems import Problem
 from grpokit.models.source import sequence_limit
-from grpokit.training.groups import (
-    Group,
-    Rollout,
-    answer_metrics,
-    as_groups,
-    logged_samples,
-    own_share,
-    raise_on_all_ranks,
-    roll_out,
-)
+from grpokit.training.groups import Group, Rollout, answer_metrics, logged_samples, raise_on_all_ranks, scored_groups
 from grpokit.training.rewards import RewardError, score
 
 
@@ -89,25 +78,19 @@ class TextFeed(Feed):
 
 
 def sample_groups(trainer: Any, problems: list[Problem]) -> list[Group]:
-    """Sample, score and log a group for each problem. Each rank does its share, and all get the whole."""
-    config, names = trainer.run_config, [reward.__name__ for reward in trainer.rewards]
-    asked = [problem for problem in problems for _ in range(config.group_size)]
-    with trainer.timed("rollout"):
-        rollouts = roll_out(trainer.sampler, rows := own_share(asked), config)
-    with trainer.timed("reward"):
-        _reward(trainer, rows, rollouts)
-    rollouts = gather_object(rollouts)[: len(asked)]
-
+    """Sample, score and log a group for each problem."""
+    groups = scored_groups(trainer, problems, trainer.run_config.group_size, partial(_reward, trainer))
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    names = [reward.__name__ for reward in trainer.rewards]
     metrics = answer_metrics(rollouts) if all(problem.get("answer") for problem in problems) else {}
     metrics["completions/mean_length"] = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
     metrics["completions/clipped_ratio"] = fmean(rollout.cut_off for rollout in rollouts)
-    if names:
-        metrics["reward"], metrics["reward_std"] = (f([each.reward for each in rollouts]) for f in (fmean, pstdev))
+    if totals := [rollout.reward for group in groups for rollout in group.scored]:
+        metrics["reward"], metrics["reward_std"] = fmean(totals), pstdev(totals)
     for name, values in zip(names, zip(*(rollout.rewards for rollout in rollouts), strict=True), strict=True):
         if given := [value for value in values if not math.isnan(value)]:
             metrics[f"rewards/{name}/mean"] = fmean(given)
     trainer.record(metrics)
-    groups = as_groups(problems, rollouts)
     trainer.latest_samples += logged_samples(groups, names, trainer.state.global_step + 1)
     return groups
 

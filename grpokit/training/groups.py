@@ -1,6 +1,7 @@
 """Sample groups of completions across the ranks, and describe them for the logs."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -15,6 +16,8 @@ from grpokit.models.libraries import hushed
 from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import Sampler
 from grpokit.training.rewards import RewardError
+
+SAMPLER_GAP = "sampling/sampling_logp_difference/mean"  # TRL's name for the metric
 
 
 @dataclass
@@ -39,8 +42,13 @@ class Group:
     rollouts: list[Rollout]
 
     @property
+    def scored(self) -> list[Rollout]:
+        """Without those on which every reward abstains: as in TRL's advantages, they do not count as 0."""
+        return [rollout for rollout in self.rollouts if not all(map(math.isnan, rollout.rewards))]
+
+    @property
     def has_signal(self) -> bool:
-        return len({rollout.reward for rollout in self.rollouts}) > 1
+        return len({rollout.reward for rollout in self.scored}) > 1
 
 
 def own_share(rows: list[Any]) -> list[Any]:
@@ -50,7 +58,7 @@ def own_share(rows: list[Any]) -> list[Any]:
     return (rows + rows[-1:] * ranks.num_processes)[ranks.process_index * size :][:size]
 
 
-def roll_out(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[Rollout]:
+def _roll_out(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[Rollout]:
     """One completion for each of this rank's rows, judged but not yet rewarded."""
     prompt_ids, layout = sampler.codec.encode([row["prompt"] for row in rows]), config.answer_format
     with hushed(config.verbose):
@@ -70,8 +78,16 @@ def raise_on_all_ranks(faults: list[RewardError]) -> None:
         raise RewardError(messages[0]) from next(iter(faults), None)
 
 
-def as_groups(problems: list[Problem], rollouts: list[Rollout]) -> list[Group]:
-    size = len(rollouts) // len(problems)
+def scored_groups(
+    trainer: Any, problems: list[Problem], size: int, reward: Callable[[list[Problem], list[Rollout]], None]
+) -> list[Group]:
+    """A group for each problem. Each rank samples its share and has `reward` fill in the rewards; all get the whole."""
+    rows = own_share([problem for problem in problems for _ in range(size)])
+    with trainer.timed("rollout"):
+        rollouts = _roll_out(trainer.sampler, rows, trainer.run_config)
+    with trainer.timed("reward"):
+        reward(rows, rollouts)
+    rollouts = gather_object(rollouts)
     return [Group(problem, rollouts[index * size :][:size]) for index, problem in enumerate(problems)]
 
 

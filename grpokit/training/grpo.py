@@ -21,11 +21,10 @@ from grpokit.training.groups import (
     Group,
     Rollout,
     answer_metrics,
-    as_groups,
     logged_samples,
     own_share,
     raise_on_all_ranks,
-    roll_out,
+    scored_groups,
 )
 from grpokit.training.passes import Batch
 from grpokit.training.rewards import Reward, RewardError, as_completion
@@ -91,27 +90,20 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
             return None
         return plan.token_budget
 
-    def _score(self, rows: list[Problem], rollouts: list[Rollout]) -> Tensor:
-        """Each reward of each completion, of all ranks. Rewards get our text, so they see what evaluation does."""
+    def _score(self, rows: list[Problem], rollouts: list[Rollout]) -> None:
+        """Rewards get our text, so they see what evaluation does."""
         prompts = [row["prompt"] for row in rows]
         replies = [as_completion(prompt, rollout.text) for prompt, rollout in zip(prompts, rollouts, strict=True)]
         self._faults.clear()
-        rewards = super()._calculate_rewards(rows, prompts, replies, [r.completion.token_ids for r in rollouts])
+        rewards = super()._calculate_rewards(rows, prompts, replies, [r.completion.token_ids for r in rollouts]).cpu()
         raise_on_all_ranks(self._faults)
-        return rewards
+        totals = (rewards * self.reward_weights.cpu()).nansum(1)
+        of_all_ranks = list(zip(rewards.tolist(), totals.tolist(), strict=True))
+        for rollout, (values, total) in zip(rollouts, own_share(of_all_ranks), strict=True):
+            rollout.rewards, rollout.reward = values, total
 
     def _roll_out(self, problems: list[Problem]) -> list[Group]:
-        """Sample and score a group for each problem. Each rank does its share, and all get the whole."""
-        rows = own_share([problem for problem in problems for _ in range(self.num_generations)])
-        with self.timed("rollout"):
-            rollouts = roll_out(self.sampler, rows, self.run_config)
-        with self.timed("reward"):
-            rewards = self._score(rows, rollouts).cpu()
-        rollouts = gather_object(rollouts)
-        totals = (rewards * self.reward_weights.cpu()).nansum(1)
-        for rollout, values, total in zip(rollouts, rewards.tolist(), totals.tolist(), strict=True):
-            rollout.rewards, rollout.reward = values, total
-        return as_groups(problems, rollouts)
+        return scored_groups(self, problems, self.num_generations, self._score)
 
     def _sample_groups(self, problems: list[Problem]) -> list[Group]:
         """A group for each problem, and under dynamic sampling more, until as many have a signal."""

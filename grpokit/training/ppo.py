@@ -14,7 +14,7 @@ from grpokit.data.examples import IGNORED, Example, example_of, learnt_tokens
 from grpokit.models.companions import load_frozen
 from grpokit.signals import stop_together
 from grpokit.training.forward import pad, padded
-from grpokit.training.groups import Group
+from grpokit.training.groups import SAMPLER_GAP, Group
 from grpokit.training.sft import SFTTrainer
 from grpokit.training.stepwise import Stepwise
 from grpokit.upstream import adapter_kept_as_it_is
@@ -102,13 +102,16 @@ class PpoTrainer(Stepwise, SFTTrainer):
         return list(pad([by_number[number] for number in range(len(examples))], 0, "cpu").unbind(-1))
 
     def from_groups(self, groups: list[Group]) -> list[Example]:
-        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        if not (rollouts := [rollout for group in groups for rollout in group.scored]):
+            return []
         examples = [
             example_of(each.prompt_ids, each.completion.token_ids) | {"number": n} for n, each in enumerate(rollouts)
         ]
         with self.timed("update"):
             logprobs, values, log_ratio = self._measure(examples)
         mask = pad([[1.0] * learnt_tokens(example) for example in examples], 0, "cpu")
+        if all(sampled := [each.completion.logprobs or [] for each in rollouts]):
+            self.record({SAMPLER_GAP: ((logprobs - pad(sampled, 0, "cpu")).abs().sum() / mask.sum()).item()})
         scores, cut_off = torch.tensor([(each.reward, float(each.cut_off)) for each in rollouts]).T
         advantages, returns, kl = self._estimate(scores, cut_off, log_ratio, values, mask)
         if self.run_config.kl_coef:

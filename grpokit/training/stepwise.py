@@ -96,7 +96,7 @@ class Stepwise(RecipeTrainer):
     def chosen(self, groups: list[Group], sides: Sequence[str] = ()) -> list[list[Rollout]]:
         """What the recipe takes from each group. It is logged a row each, or with `sides`, a row a group."""
         assert self._choose
-        picks = [self._choose(group.rollouts) for group in groups]
+        picks = [self._choose(group.scored) if group.scored else [] for group in groups]
         for group, taken in zip(groups, picks, strict=True):
             row = {
                 "step": self.state.global_step + 1,

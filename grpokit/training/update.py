@@ -11,10 +11,12 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from trl import GRPOTrainer
 
+from grpokit.console import note
 from grpokit.models.heap import release_freed_memory
 from grpokit.models.packing import layout_attention
 from grpokit.models.weights import is_sharded
 from grpokit.training.backward import backward_passes
+from grpokit.training.groups import SAMPLER_GAP
 from grpokit.training.passes import Batch, join_batches, packed_logprobs, plan_passes, select_rows, unpad
 from grpokit.upstream import average_gradients, starting_adapter_as_reference
 
@@ -28,7 +30,10 @@ class RegroupingTrainer(GRPOTrainer):
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._waiting: list[Batch] = []
-        self._scored: tuple[Tensor, Tensor, None] | None = None
+        self._scored: tuple[Tensor, Tensor, Tensor | None] | None = None
+        self._has_dropout = any(isinstance(layer, torch.nn.Dropout) and layer.p for layer in self.model.modules())
+        if self._has_dropout:
+            note("Dropout's noise would pass for a gap between sampler and trainer, so no gap is logged or corrected.")
         needs_reference = self.is_unsloths and self.beta and "ref" not in self.model.peft_config
         self._start = {p: p.data.clone() for p in self.model.parameters() if p.requires_grad and needs_reference}
 
@@ -101,16 +106,21 @@ class RegroupingTrainer(GRPOTrainer):
         TRL does so itself under vLLM. Unsloth's GPU trainer never calls this method.
         """
         sampled = inputs.get("sampling_per_token_logps")
-        if sampled is None or self.use_vllm or not self.can_regroup:
+        if sampled is None or self.use_vllm or self._has_dropout:
             return super()._compute_loss(model, inputs)
         ids, mask = (torch.cat([inputs[f"prompt_{kind}"], inputs[f"completion_{kind}"]], 1) for kind in ("ids", "mask"))
-        self._scored = self._get_per_token_logps_and_entropies(model, ids, mask, sampled.shape[1], compute_entropy=True)
+        self._scored = self._get_per_token_logps_and_entropies(
+            model, ids, mask, sampled.shape[1], compute_entropy=True, compute_aux_loss=self.aux_loss_enabled
+        )
         gap = (inputs.get("old_per_token_logps", self._scored[0].detach()) - sampled) * inputs["completion_mask"]
         if tokens := int(inputs["completion_mask"].sum()):
-            self._metrics["train"]["sampling/sampling_logp_difference/mean"].append(gap.abs().sum().item() / tokens)
-        if self.vllm_importance_sampling_correction and self.loss_type != "vespo":
+            self._metrics["train"][SAMPLER_GAP].append(gap.abs().sum().item() / tokens)
+        if self.vllm_importance_sampling_correction:
             ratio = gap.exp().clamp(max=self.vllm_importance_sampling_clip_max or torch.inf)
-            inputs = inputs | {"advantages": inputs["advantages"][:, None] * ratio}
+            if self.loss_type == "vespo":  # it reshapes the ratio of the whole completion
+                inputs = inputs | {"importance_sampling_ratio": ratio}
+            else:
+                inputs = inputs | {"advantages": inputs["advantages"][:, None] * ratio}
         try:
             return super()._compute_loss(model, inputs)
         finally:

@@ -16,7 +16,7 @@ from grpokit.cli.main import main
 from grpokit.config.start import first_base
 from grpokit.runs.trained import with_weights
 from tests.recipes.keys import VARIANTS, pairs, recipe_of, run, write_rows
-from tests.tiny import assert_same_weights, make_model, make_tokenizer, read_lines, saved_weights, settings
+from tests.tiny import ROOT, assert_same_weights, make_model, make_tokenizer, read_lines, saved_weights, settings
 
 
 def stop_after(keys, step):
@@ -110,6 +110,30 @@ def test_a_reward_model_scores_prompts_that_have_no_answer(keys, tmp_path):
     assert sample["reward"] == pytest.approx(scorer(**ids).logits.item(), abs=1e-5)
     with pytest.raises(InputError, match="not a sequence classifier"):
         run(config | {"reward_model_name": config["model_name"], "overwrite": True})
+
+
+ABSTAINS = [f"{ROOT / 'tests/toy_rewards.py'}:abstains"]
+
+
+def test_a_completion_with_no_reward_is_not_rejected_as_if_it_had_0(keys):
+    folder = run(keys("dpo from rollouts", reward_funcs=ABSTAINS, max_steps=1, steps_per_round=4))
+    samples, kept = read_lines(folder / "samples.jsonl"), read_lines(folder / "kept.jsonl")
+    scored = {row["completion"]: row["reward"] for row in samples if row["rewards"]["abstains"]}
+    assert kept
+    assert {row["rejected"][0]["content"] for row in kept} <= scored.keys()
+    assert read_lines(folder / "metrics.jsonl")[0]["reward"] >= 1.5
+
+
+def test_ppo_logs_its_sampler_gap_and_learns_nothing_from_completions_with_no_reward(keys):
+    (row,) = read_lines(run(keys("ppo", reward_funcs=ABSTAINS, max_steps=1)) / "metrics.jsonl")
+    assert row["sampling/sampling_logp_difference/mean"] < 1e-4 < row["grad_norm"]
+    unscored = keys("ppo", reward_funcs=ABSTAINS, reward_options={"abstains": {"share": 1}}, overwrite=True)
+    assert [row["grad_norm"] for row in read_lines(run(unscored) / "metrics.jsonl")] == [0, 0]
+
+
+def test_ppo_refuses_dropout(keys):
+    with pytest.raises(InputError, match="Set lora_dropout: 0"):
+        load_config(**keys("ppo", lora_dropout=0.1))
 
 
 def test_a_teacher_with_another_vocabulary_is_refused_before_any_weights_load(keys):

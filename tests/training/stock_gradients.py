@@ -35,11 +35,10 @@ def reward(completion_ids, n, **kwargs):
     return [1.0 if index % 4 == 1 else sum(ids) % 7 / 7 for ids, index in zip(completion_ids, n, strict=True)]
 
 
-def lora_model(architecture):
+def lora_model(architecture, dropout=0.0):
+    targets = ["q_proj", "v_proj", "o_proj" if architecture == "mixtral" else "down_proj"]
     model = make_model(architecture)
-    return get_peft_model(
-        model, LoraConfig(r=4, target_modules=["q_proj", "v_proj", "down_proj"], init_lora_weights=False)
-    )
+    return get_peft_model(model, LoraConfig(r=4, target_modules=targets, lora_dropout=dropout, init_lora_weights=False))
 
 
 class Recorder(TrainerCallback):

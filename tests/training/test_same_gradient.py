@@ -1,9 +1,11 @@
 """On the same completions, our update equals stock TRL's."""
 
 import json
+import math
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -11,7 +13,7 @@ import torch
 
 import grpokit
 from conf_train import load_config
-from grpokit.rollout.engine import Completion
+from grpokit.rollout.engine import Completion, inference
 from grpokit.training import resumable
 from tests.tiny import ROOT, make_tokenizer
 from tests.training.stock_gradients import DATASET, Recorder, fixed_completions, lora_model, reward
@@ -36,6 +38,7 @@ OFF_POLICY = {"num_iterations": 2, "epsilon": 0.05}
 CASES = {
     **{loss: {"loss_type": loss} for loss in ("dapo", "grpo", "dr_grpo")},
     **{f"{loss} twice": {"loss_type": loss, **OFF_POLICY} for loss in ("dapo", "grpo", "dr_grpo", "sapo", "vespo")},
+    "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence", **OFF_POLICY, "learning_rate": 0.005},
     "cispo": {"loss_type": "cispo", "epsilon_high": 1.05, **OFF_POLICY},
     "bnpo": {"loss_type": "bnpo", "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1, **OFF_POLICY},
     "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", **OFF_POLICY, "epsilon": 0.01},
@@ -60,9 +63,25 @@ def stock_shuffle(monkeypatch):
     monkeypatch.setattr(resumable, "set_seed", lambda seed: None)
 
 
+@dataclass
 class FixedEngine:
+    """With a `gap` for each length of completion, it reports log-probabilities that far below the model's."""
+
+    model: object
+    gap: object
+
     def generate(self, prompts, sampling):
-        return [Completion(ids) for ids in fixed_completions(prompts)]
+        pairs = zip(prompts, fixed_completions(prompts), strict=True)
+        return [Completion(ids, self.gap and self.logprobs(prompt, ids, sampling)) for prompt, ids in pairs]
+
+    def logprobs(self, prompt, ids, sampling):
+        with inference(self.model):
+            logits = self.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / sampling.temperature
+        return (logits.log_softmax(-1)[range(len(ids)), ids] - self.gap(len(ids))).tolist()
+
+
+def no_gap(length):
+    return 0
 
 
 @pytest.fixture(scope="module")
@@ -78,9 +97,9 @@ def stock(tmp_path_factory):
     return results
 
 
-def run_ours(folder, options, engine=None, **keys):
+def run_ours(folder, options, gap=None, **keys):
     options = COMMON | options
-    recorder, model = Recorder(), lora_model(options.pop("architecture", "llama"))
+    recorder, model = Recorder(), lora_model(options.pop("architecture", "llama"), options.pop("lora_dropout", 0.0))
     keys = {
         "model_name": "-",
         "train_data_path": "-",
@@ -99,15 +118,15 @@ def run_ours(folder, options, engine=None, **keys):
         train_dataset=DATASET,
         callbacks=[recorder],
     )
-    trainer.sampler.engine = engine(model) if engine else FixedEngine()
+    trainer.sampler.engine = FixedEngine(model, gap)
     trainer.train()
     return recorder, trainer
 
 
-@pytest.mark.parametrize("budget", [40, 4096])
+@pytest.mark.parametrize(("budget", "gap"), [(40, no_gap), (4096, None)])
 @pytest.mark.parametrize("case", CASES)
-def test_gradients_and_losses_match_stock_trl(case, budget, stock, tmp_path):
-    ours, trainer = run_ours(tmp_path, CASES[case], max_tokens_per_pass=budget)
+def test_gradients_and_losses_match_stock_trl(case, budget, gap, stock, tmp_path):
+    ours, trainer = run_ours(tmp_path, CASES[case], gap, max_tokens_per_pass=budget)
     assert (trainer.token_budget is None) == (case in ("entropy bonus", "plain path"))
     assert any(gradient.norm() > 0 for gradient in ours.gradients)
     for gradient, expected in zip(ours.gradients, stock[case]["gradients"], strict=True):
@@ -124,21 +143,25 @@ def test_groups_with_no_signal_are_skipped_unless_there_is_a_kl_term(tmp_path):
     assert skipped({"beta": 0.1}) == 0
 
 
-@pytest.mark.parametrize(("gap", "weight"), [(0.5, 1.6487), (2.0, 3.0)])
-def test_a_sampler_gap_is_recorded_and_corrected_with_a_truncated_weight(gap, weight, stock, tmp_path):
-    class OffEngine:
-        def __init__(self, model):
-            self.model = model
-
-        @torch.no_grad()
-        def generate(self, prompts, sampling):
-            completions = []
-            for prompt, ids in zip(prompts, fixed_completions(prompts), strict=True):
-                logprobs = self.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].log_softmax(-1)
-                completions.append(Completion(ids, (logprobs[range(len(ids)), ids] - gap).tolist()))
-            return completions
-
-    ours, trainer = run_ours(tmp_path, {"max_steps": 1}, OffEngine)
-    expected = weight * stock["dapo"]["gradients"][0]
-    assert (ours.gradients[0] - expected).norm() <= 1e-3 * expected.norm()
+@pytest.mark.parametrize("options", [{}, {"top_entropy_quantile": 0.5}], ids=str)
+@pytest.mark.parametrize(("gap", "weight"), [(0.5, math.exp(0.5)), (2.0, 3.0)])
+def test_a_sampler_gap_is_recorded_and_corrected_with_a_truncated_weight(gap, weight, options, tmp_path):
+    ours, trainer = run_ours(tmp_path, options | {"max_steps": 1}, lambda length: gap)
+    expected = weight * run_ours(tmp_path, options | {"max_steps": 1})[0].gradients[0]
+    assert (ours.gradients[0] - expected).norm() <= 1e-4 * expected.norm()
     assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] == pytest.approx(gap, abs=1e-4)
+
+
+def test_vespo_reshapes_the_gap_of_the_whole_completion(stock, tmp_path):
+    ones = {f"vespo_{name}_{sign}": 1.0 for name in ("k", "lambda") for sign in ("pos", "neg")}
+    ours, _ = run_ours(tmp_path, {"loss_type": "vespo", "max_steps": 1, **ones}, lambda length: math.log(2) / length)
+    expected = 2 * math.exp(1 - 2) * stock["dapo"]["gradients"][0]  # w^k e^(lambda (1 - w)), with w = 2
+    assert (ours.gradients[0] - expected).norm() <= 1e-4 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    "options", [{"lora_dropout": 0.3}, {"architecture": "mixtral", "router_aux_loss_coef": 0.5}], ids=str
+)
+def test_an_exact_sampler_changes_no_gradient(options, tmp_path):
+    ours, expected = (run_ours(tmp_path, options | {"max_steps": 1}, gap)[0].gradients[0] for gap in (no_gap, None))
+    assert (ours - expected).norm() <= 1e-4 * expected.norm()

@@ -1,10 +1,12 @@
 """Dynamic sampling, and skipping prompts that teach nothing."""
 
+import math
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
+from grpokit.training.groups import Group
 from grpokit.training.selection import PromptSelector
 from tests.tiny import ROOT, read_lines
 
@@ -51,3 +53,9 @@ def test_a_skipped_prompt_is_still_explored_and_a_signal_clears_its_record():
         assert share_tried() == pytest.approx(expected, abs=0.03)
     selector.record(dull, has_signal=True)
     assert share_tried() == 1
+
+
+@pytest.mark.parametrize(("values", "expected"), [([2, 2, None], False), ([2, 0, None], True), ([None, None], False)])
+def test_a_completion_with_no_reward_is_no_signal(values, expected):
+    rollouts = [SimpleNamespace(reward=value or 0, rewards=[math.nan if value is None else value]) for value in values]
+    assert Group({}, rollouts).has_signal is expected
