@@ -7,38 +7,53 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = 1 << 23  # held at once
+CPU_TILE_LOGITS = 1 << 20  # held at once by the frozen head on a CPU, where they then stay in the cache
 
 
 class _FrozenHead(torch.autograd.Function):
     """With a frozen head, a token's gradient is a fixed vector, times whatever the loss sends back.
 
-    So the forward pass keeps that vector, and the backward pass needs no logits at all.
+    So the forward pass keeps that vector, and the backward pass needs no logits at all. The vocabulary is taken a tile
+    at a time, with sums that are relative to the highest logit so far. That reads the head once for all the tokens.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float, details: bool
-    ) -> Any:
-        logits = _logits(hidden, weight, bias, scale, None, 1.0)
-        logprobs = logits.log_softmax(-1)
-        chosen = logprobs.gather(1, labels[:, None])[:, 0]
-        probs = logprobs.exp()
-        entropy = -torch.einsum("tv,tv->t", probs, logprobs)
-        ctx.save_for_backward(hidden, weight, bias, (weight[labels] - probs.to(weight.dtype) @ weight) * scale)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float) -> Any:
+        size = max(1, (CPU_TILE_LOGITS if hidden.is_cpu else CHUNK_LOGITS) // max(1, len(hidden)))
+        chosen, logit_sum, mass, moment = hidden.new_zeros(4, len(hidden), 1, dtype=torch.float32)
+        top, expected = torch.full_like(mass, -1e30), torch.zeros_like(hidden, dtype=torch.float32)
+        for start in range(0, len(weight), size):
+            tile, places = weight[start : start + size], labels[:, None] - start
+            logits = _logits(hidden, tile, None if bias is None else bias[start : start + size], scale, None, 1.0)
+            chosen = logits.gather(1, places.clamp(0, len(tile) - 1)).where(places >= 0, chosen)
+            logit_sum += logits.sum(-1, keepdim=True)
+            before, top = top, top.maximum(logits.amax(-1, keepdim=True))
+            odds, decay = logits.sub_(top).exp(), (before - top).exp()
+            moment = (moment + mass * (before - top)) * decay + logits.mul_(odds).sum(-1, keepdim=True)
+            mass = mass * decay + odds.sum(-1, keepdim=True)
+            expected.mul_(decay).add_(odds.to(tile.dtype) @ tile)
+        ctx.save_for_backward(hidden, weight, bias, (weight[labels] - expected / mass) * scale)
         ctx.scale = scale
         ctx.set_materialize_grads(False)
-        return chosen, entropy, *(_details(logits, labels) if details else ())
+        columns = chosen - top - mass.log(), mass.log() - moment / mass, logit_sum / len(weight), chosen >= top
+        return tuple(column[:, 0] for column in columns)
 
     @staticmethod
     def backward(ctx: Any, chosen_grad: Tensor | None, entropy_grad: Tensor | None, *unused: Any) -> Any:
         hidden, weight, bias, direction = ctx.saved_tensors
         grad = torch.zeros_like(direction) if chosen_grad is None else chosen_grad[:, None] * direction
         if entropy_grad is not None:  # only with an entropy bonus
-            with torch.enable_grad():
-                hidden = hidden.detach().requires_grad_()
-                entropy = _entropy(_logits(hidden, weight, bias, ctx.scale, None, 1.0).log_softmax(-1))
-            grad = grad + torch.autograd.grad(entropy, hidden, entropy_grad)[0]
-        return grad.to(hidden.dtype), None, None, None, None, None
+            for total, part, sent in zip(*(x.split(_rows(weight)) for x in (grad, hidden, entropy_grad)), strict=True):
+                with torch.enable_grad():
+                    part = part.detach().requires_grad_()
+                    entropy = _entropy(_logits(part, weight, bias, ctx.scale, None, 1.0).log_softmax(-1))
+                total += torch.autograd.grad(entropy, part, sent)[0]
+        return grad.to(hidden.dtype), None, None, None, None
+
+
+def _rows(weight: Tensor) -> int:
+    """The tokens of one chunk."""
+    return max(1, CHUNK_LOGITS // len(weight))
 
 
 def _logits(
@@ -88,13 +103,12 @@ class ChunkedLogProbs:
 
         def score(hidden: Tensor, labels: Tensor) -> Any:
             arguments = (details, labels, hidden, weight, bias, logit_scale, softcap, temperature)
-            if not torch.is_grad_enabled():
-                return _score(*arguments)
-            if softcap is None and not weight.requires_grad and not (bias is not None and bias.requires_grad):
-                return _FrozenHead.apply(hidden, weight, bias, labels, logit_scale / temperature, details)
-            return checkpoint(_score, *arguments, use_reentrant=False)
+            return checkpoint(_score, *arguments, use_reentrant=False) if learns else _score(*arguments)
 
-        rows = max(1, CHUNK_LOGITS // len(weight))
-        chunks = map(score, hidden.split(rows), labels.split(rows))
-        chosen, entropy, *more = map(torch.cat, zip(*chunks, strict=True))
-        return chosen, entropy, None, *(more or (None, None))
+        learns = torch.is_grad_enabled()
+        if learns and softcap is None and not weight.requires_grad and not (bias is not None and bias.requires_grad):
+            chosen, entropy, *more = _FrozenHead.apply(hidden, weight, bias, labels, logit_scale / temperature)
+        else:
+            chunks = map(score, hidden.split(_rows(weight)), labels.split(_rows(weight)))
+            chosen, entropy, *more = map(torch.cat, zip(*chunks, strict=True))
+        return chosen, entropy, None, *(more if details else (None, None))
