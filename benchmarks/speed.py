@@ -66,7 +66,7 @@ def table_row(name: str, result: dict[str, Any], ours: dict[str, Any]) -> str:
         f"{step - rollout - reward:.1f}",
         f"{1000 * per_token(result, 'step'):.1f}",
         f"{result['peak_gb']:.1f}",
-        *(f"{per_token(result, phase) / per_token(ours, phase):.1f}x" for phase in ("step", "rollout")),
+        *(f"{per_token(result, phase) / per_token(ours, phase):.2f}x" for phase in ("step", "rollout")),
         f"{ours['peak_gb'] / result['peak_gb']:.0%}",
     ]
     return f"| {' | '.join(cells)} |"

@@ -2,8 +2,12 @@
 
 import ctypes
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Event, Thread
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+RELEASE_EVERY = 1.0  # seconds
 
 
 def keep_freed_memory() -> None:
@@ -14,7 +18,23 @@ def keep_freed_memory() -> None:
         mallopt(m_mmap_threshold, 2**30)
 
 
-def release_freed_memory() -> None:
-    """Large tensors do not fit the gaps that earlier ones left. Giving those back keeps them out of the peak."""
-    if malloc_trim := getattr(_LIBC, "malloc_trim", None):
-        malloc_trim(0)
+@contextmanager
+def releasing_freed_memory() -> Iterator[None]:
+    """Large tensors do not fit the gaps that earlier ones left. Giving those back keeps them out of the peak.
+
+    The gaps open all through a pass, forward and backward, so a thread does it.
+    """
+    done = Event()
+
+    def release() -> None:
+        while malloc_trim := getattr(_LIBC, "malloc_trim", None):
+            malloc_trim(0)
+            if done.wait(RELEASE_EVERY):
+                return
+
+    (thread := Thread(target=release, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -11,7 +11,7 @@ from grpokit.console import world_size
 from grpokit.errors import InputError
 
 WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine auto."
-CPU_TOKEN_BUDGET = 768  # a larger pass is hardly faster on a CPU, and takes more memory
+CPU_TOKEN_BUDGET = 1024  # a larger pass is hardly faster on a CPU, and takes more memory
 
 
 @dataclass

@@ -17,8 +17,6 @@ from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import Sampler
 from grpokit.training.rewards import RewardError
 
-SAMPLER_GAP = "sampling/sampling_logp_difference/mean"  # TRL's name for the metric
-
 
 @dataclass
 class Rollout:

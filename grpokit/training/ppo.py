@@ -12,9 +12,10 @@ from trl.trainer import utils as trl_utils
 
 from grpokit.data.examples import IGNORED, Example, example_of, learnt_tokens
 from grpokit.models.companions import load_frozen
+from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.signals import stop_together
 from grpokit.training.forward import pad, padded
-from grpokit.training.groups import SAMPLER_GAP, Group
+from grpokit.training.groups import Group
 from grpokit.training.sft import SFTTrainer
 from grpokit.training.stepwise import Stepwise
 from grpokit.upstream import adapter_kept_as_it_is

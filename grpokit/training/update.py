@@ -4,6 +4,7 @@ TRL's loss stays as it is. What changes is which rows go through the model toget
 a step's rows are regrouped by prompt and packed, and rows that have no gradient are skipped.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from torch import Tensor
 from trl import GRPOTrainer
 
 from grpokit.console import note
-from grpokit.models.heap import release_freed_memory
+from grpokit.models.heap import releasing_freed_memory
 from grpokit.models.packing import layout_attention
 from grpokit.models.weights import is_sharded
+from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.training.backward import backward_passes
-from grpokit.training.groups import SAMPLER_GAP
 from grpokit.training.passes import Batch, join_batches, packed_logprobs, plan_passes, select_rows, unpad
 from grpokit.upstream import average_gradients, starting_adapter_as_reference
 
@@ -69,12 +70,13 @@ class RegroupingTrainer(GRPOTrainer):
         lengths = batch["completion_mask"].sum(1).tolist()
 
         def loss_of(rows: list[int], counts: bool) -> Tensor:
-            prompt = batch["prompt_mask"][rows[0]]
-            if prompt.is_cpu and self.token_budget and prompt.sum() > self.token_budget:
-                release_freed_memory()  # this pass is far over the budget, so memory matters more than page faults
             return self.compute_loss(model, select_rows(batch, rows)) * (self._weight(rows, lengths) if counts else 0.0)
 
-        return backward_passes(self, model, self._plan(batch, lengths), [lengths.index(min(lengths))], loss_of)
+        # A long prompt stretches its passes over the budget, and then memory matters more than page faults.
+        prompts = batch["prompt_mask"]
+        stretches = prompts.is_cpu and self.token_budget and 2 * prompts.sum(1).max() > self.token_budget
+        with releasing_freed_memory() if stretches else nullcontext():
+            return backward_passes(self, model, self._plan(batch, lengths), [lengths.index(min(lengths))], loss_of)
 
     def _plan(self, batch: Batch, lengths: list[int]) -> list[list[int]]:
         advantages = batch["advantages"].tolist()
