@@ -49,24 +49,28 @@ class Loop:
             for text, p in zip(answers, problems, strict=True)
         )
 
-    def score(self, problem: Any, group: list[Any]) -> list[float]:
+    def score(self, problem: Any, group: list[Any]) -> list[tuple[Any, float]]:
+        """Each sample with its reward, except those on which every reward abstains."""
         columns = {name: [value] * len(group) for name, value in problem.items()}
         columns["prompts"], columns["completion_ids"] = columns.pop("prompt"), [sample.tokens for sample in group]
         values = [reward(completions=list(map(self.text, group)), **columns) for reward in self.rewards]
         weights = self.config.reward_weights or [1.0] * len(values)
         return [
-            sum(w * (value or 0) for w, value in zip(weights, row, strict=True)) for row in zip(*values, strict=True)
+            (sample, sum(w * (value or 0) for w, value in zip(weights, row, strict=True)))
+            for sample, *row in zip(group, *values, strict=True)
+            if any(value is not None for value in row)
         ]
 
     def step(self, problems: list[Any], learning_rate: float) -> tuple[float, int]:
         """Return the mean reward, and the number of tokens that were sampled."""
-        config, data, means = self.config, [], []
+        config, data, given = self.config, [], []
         groups = self.sample(problems, config.num_generations, 1.0)
         tokens = sum(len(sample.tokens) for _, group in groups for sample in group)
         for problem, (prompt, group) in zip(problems, groups, strict=True):
-            means.append(fmean(rewards := self.score(problem, group)))
-            for sample, reward in zip(group, rewards, strict=True) if len(set(rewards)) > 1 else ():
-                advantage = (reward - means[-1]) / (stdev(rewards) + 1e-4) / tokens  # the server sums over tokens
+            scored = self.score(problem, group)
+            given += (rewards := [reward for _, reward in scored])
+            for sample, reward in scored if len(set(rewards)) > 1 else ():
+                advantage = (reward - fmean(rewards)) / (stdev(rewards) + 1e-4) / tokens  # the server sums over tokens
                 ids, unlearnt = prompt + sample.tokens, [0.0] * (len(prompt) - 1)
                 inputs = {
                     "target_tokens": ids[1:],
@@ -79,7 +83,7 @@ class Loop:
             adam = types.AdamParams(learning_rate=learning_rate, **betas, eps=1e-8, grad_clip_norm=config.max_grad_norm)
             for future in (self.client.forward_backward(data, "importance_sampling"), self.client.optim_step(adam)):
                 future.result()
-        return fmean(means), tokens
+        return fmean(given or [math.nan]), tokens
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from grpokit.answers.judge import gold_answer, same_value
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
-from grpokit.training.rewards import Reward, RewardError, score
+from grpokit.training.rewards import Reward, RewardError, score, weighted_total
 
 ROWS = 12
 LINES = "Start from what is given.\nWork through it step by step.\nCheck the result."
@@ -73,7 +73,7 @@ class _Auditor:
         config: SharedConfig,
         problems: Sequence[Problem],
         rewards: list[Reward],
-        weights: list[float],
+        weights: list[float] | None,
         tokenizer: Any,
     ) -> None:
         self._config, self._rewards, self._weights, self._tokenizer = config, rewards, weights, tokenizer
@@ -87,11 +87,7 @@ class _Auditor:
         ids = self._tokenizer(texts, add_special_tokens=False)["input_ids"]
         ids = [[*row, self._tokenizer.eos_token_id or 0][: self._config.max_completion_length] for row in ids]
         values = score(self._rewards, self.problems * (len(texts) // len(self.problems)), texts, ids)
-        return values | {"total": [self._total(row) for row in zip(*values.values(), strict=True)]}
-
-    def _total(self, row: Sequence[float | None]) -> float | None:
-        given = [weight * value for weight, value in zip(self._weights, row, strict=True) if value is not None]
-        return sum(given) if given else None
+        return values | {"total": [weighted_total(row, self._weights) for row in zip(*values.values(), strict=True)]}
 
     def layout(self) -> tuple[str | None, Write]:
         """The configured layout, unless the rewards tell right from wrong only in another. Then that, and its name."""
@@ -184,7 +180,7 @@ def audit_rewards(
 ) -> Audit:
     if not rewards:
         return Audit({}, [])
-    auditor = _Auditor(config, problems, rewards, weights or [1.0] * len(rewards), tokenizer)
+    auditor = _Auditor(config, problems, rewards, weights, tokenizer)
     count = len(auditor.golds)
     try:
         other_layout, write = auditor.layout()

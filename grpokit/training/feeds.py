@@ -16,7 +16,7 @@ from grpokit.data.examples import Example, learnt_tokens, text_examples
 from grpokit.data.problems import Problem
 from grpokit.models.source import sequence_limit
 from grpokit.training.groups import Group, Rollout, answer_metrics, logged_samples, raise_on_all_ranks, scored_groups
-from grpokit.training.rewards import RewardError, score
+from grpokit.training.rewards import RewardError, score, weighted_total
 
 
 @lru_cache(maxsize=1)
@@ -103,11 +103,10 @@ def _reward(trainer: Any, rows: list[Problem], rollouts: list[Rollout]) -> None:
     except RewardError as error:
         faults.append(error)
     raise_on_all_ranks(faults)
-    weights = [*(trainer.run_config.option("reward_weights") or ()), *[1.0] * len(values)]  # a reward model weighs 1
     for row, rollout in enumerate(rollouts):
         given = [column[row] for column in values.values()]
         rollout.rewards = [math.nan if value is None else value for value in given]
-        rollout.reward = sum(weight * (value or 0) for weight, value in zip(weights, given, strict=False))
+        rollout.reward = weighted_total(given, trainer.run_config.option("reward_weights")) or 0.0
 
 
 class RoundFeed(Feed):

@@ -7,9 +7,10 @@ import inspect
 import math
 import os
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import chain, repeat
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -176,6 +177,13 @@ def score(
         "log_metric": lambda *args, **kwargs: None,
     }
     return {reward.__name__: reward(**arguments) for reward in rewards}
+
+
+def weighted_total(values: Sequence[float | None], weights: Sequence[float] | None) -> float | None:
+    """None if every reward abstains. A reward past the end of `weights`, such as a reward model, weighs 1."""
+    pairs = zip(values, chain(weights or (), repeat(1.0)), strict=False)
+    given = [weight * value for value, weight in pairs if value is not None]
+    return sum(given) if given else None
 
 
 def as_completion(prompt: Any, text: str) -> Any:
