@@ -12,6 +12,7 @@ from grpokit.answers.judge import gold_answer, same_value
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
+from grpokit.errors import InputError
 from grpokit.training.rewards import Reward, RewardError, score, weighted_total
 
 ROWS = 12
@@ -180,6 +181,11 @@ def audit_rewards(
 ) -> Audit:
     if not rewards:
         return Audit({}, [])
+    if weights and len(weights) != len(rewards):  # a recipe may load other rewards than its config names
+        raise InputError(
+            f"reward_weights has {len(weights)} values for the {len(rewards)} rewards of load_rewards. "
+            "Give one for each."
+        )
     auditor = _Auditor(config, problems, rewards, weights, tokenizer)
     count = len(auditor.golds)
     try:

@@ -8,13 +8,14 @@ from torch.utils.checkpoint import checkpoint
 
 CHUNK_LOGITS = 1 << 23  # held at once
 CPU_TILE_LOGITS = 1 << 20  # held at once by the frozen head on a CPU, where they then stay in the cache
+HEAD_TOKENS = 2048  # in one call of the frozen head; with more, its tiles would be too narrow
 
 
 class _FrozenHead(torch.autograd.Function):
     """With a frozen head, a token's gradient is a fixed vector, times whatever the loss sends back.
 
     So the forward pass keeps that vector, and the backward pass needs no logits at all. The vocabulary is taken a tile
-    at a time, with sums that are relative to the highest logit so far. That reads the head once for all the tokens.
+    at a time, with sums that are relative to the highest logit so far. That reads the head once for many tokens.
     """
 
     @staticmethod
@@ -101,14 +102,16 @@ class ChunkedLogProbs:
             raise NotImplementedError(f"Without Triton, {sorted(unknown)} cannot be computed.")
         details = "is_top1" in outputs or "mean_logits" in outputs
 
+        learns = torch.is_grad_enabled()
+        tiled = learns and softcap is None and not (weight.requires_grad or (bias is not None and bias.requires_grad))
+
         def score(hidden: Tensor, labels: Tensor) -> Any:
+            if tiled:
+                return _FrozenHead.apply(hidden, weight, bias, labels, logit_scale / temperature)
             arguments = (details, labels, hidden, weight, bias, logit_scale, softcap, temperature)
             return checkpoint(_score, *arguments, use_reentrant=False) if learns else _score(*arguments)
 
-        learns = torch.is_grad_enabled()
-        if learns and softcap is None and not weight.requires_grad and not (bias is not None and bias.requires_grad):
-            chosen, entropy, *more = _FrozenHead.apply(hidden, weight, bias, labels, logit_scale / temperature)
-        else:
-            chunks = map(score, hidden.split(_rows(weight)), labels.split(_rows(weight)))
-            chosen, entropy, *more = map(torch.cat, zip(*chunks, strict=True))
+        rows = HEAD_TOKENS if tiled else _rows(weight)
+        chunks = map(score, hidden.split(rows), labels.split(rows))
+        chosen, entropy, *more = map(torch.cat, zip(*chunks, strict=True))
         return chosen, entropy, None, *(more if details else (None, None))

@@ -73,10 +73,11 @@ class RegroupingTrainer(GRPOTrainer):
             return self.compute_loss(model, select_rows(batch, rows)) * (self._weight(rows, lengths) if counts else 0.0)
 
         # A long prompt stretches its passes over the budget, and then memory matters more than page faults.
-        prompts = batch["prompt_mask"]
-        stretches = prompts.is_cpu and self.token_budget and 2 * prompts.sum(1).max() > self.token_budget
+        passes, prompts = self._plan(batch, lengths), batch["prompt_mask"]
+        budget = self.token_budget if prompts.is_cpu else None
+        stretches = budget and any(2 * prompts[rows[0]].sum() > budget for rows in passes)
         with releasing_freed_memory() if stretches else nullcontext():
-            return backward_passes(self, model, self._plan(batch, lengths), [lengths.index(min(lengths))], loss_of)
+            return backward_passes(self, model, passes, [lengths.index(min(lengths))], loss_of)
 
     def _plan(self, batch: Batch, lengths: list[int]) -> list[list[int]]:
         advantages = batch["advantages"].tolist()

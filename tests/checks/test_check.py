@@ -3,8 +3,12 @@ import json
 import pytest
 import yaml
 
+import grpokit
+from conf_train import load_config
 from grpokit.cli.main import main
+from grpokit.errors import InputError
 from tests.tiny import ROOT
+from train_grpo import ModelTrainer
 
 DEFAULTS = [f"{name}_reward_func" for name in ("xmlcount", "soft_format", "strict_format", "int", "correctness")]
 REWARDS = r"""
@@ -100,6 +104,17 @@ def test_the_audit_catches_bad_rewards(check, rewards, level, message):
 
 def test_the_audit_judges_the_weighted_total(check):
     assert "a wrong answer" in check(reward_weights=[1, 1, 1, 1, 0])["error"]
+
+
+def test_a_recipe_with_fewer_rewards_than_weights_is_refused_before_the_model_loads(tiny_model, tmp_path):
+    class Fewer(ModelTrainer):
+        def load_rewards(self):
+            return super().load_rewards()[:2]
+
+    keys = {"model_name": tiny_model, "train_data_path": ROOT / "data/test.jsonl", "output_dir": tmp_path / "run"}
+    recipe = Fewer(load_config(**keys, backend="transformers", reward_weights=[1] * 5))
+    with pytest.raises(InputError, match="5 values for the 2 rewards"):
+        recipe.check(grpokit.load_dataset(keys["train_data_path"], recipe.config))
 
 
 def test_leaks_lengths_and_memory(check):

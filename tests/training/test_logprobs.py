@@ -13,7 +13,8 @@ from grpokit.training import logprobs
 @pytest.mark.parametrize(("softcap", "train_head"), [(None, False), (None, True), (3.0, False)])
 def test_values_and_gradients_equal_the_whole_softmax(softcap, train_head, monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_LOGITS", 4 * 50)
-    monkeypatch.setattr(logprobs, "CPU_TILE_LOGITS", 11 * 7)
+    monkeypatch.setattr(logprobs, "CPU_TILE_LOGITS", 6 * 7)
+    monkeypatch.setattr(logprobs, "HEAD_TOKENS", 6)
     torch.manual_seed(0)
     hidden, weight = torch.randn(11, 8, requires_grad=True), torch.randn(50, 8, requires_grad=train_head)
     bias, labels, mix = torch.randn(50), torch.randint(50, (11,)), torch.randn(2, 11)
@@ -69,3 +70,16 @@ def test_the_frozen_head_gives_the_whole_softmax_with_any_tiles(tokens, vocabula
     )
     torch.testing.assert_close(*(torch.autograd.grad(values.sum(), hidden) for values in (chosen, expected)), **close)
     assert is_top.tolist() == (logits.argmax(-1) == labels).tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_frozen_head_sums_its_tiles_in_float32_under_autocast(dtype, monkeypatch):
+    monkeypatch.setattr(logprobs, "CPU_TILE_LOGITS", 5 * 4)
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(5, 8, dtype=dtype, requires_grad=True), torch.randn(900, 8, dtype=dtype)
+    with torch.autocast("cpu"):
+        chosen = logprobs.ChunkedLogProbs.apply(hidden, weight, None, torch.arange(5), 1, 0, None, 1, ())[0]
+        expected = (hidden @ weight.T).float().log_softmax(-1).diagonal()
+    torch.testing.assert_close(chosen, expected, atol=1e-4, rtol=0)
+    ours, theirs = (torch.autograd.grad(values.sum(), hidden)[0] for values in (chosen, expected))
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()

@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import torch
 import grpokit
 from conf_train import load_config
 from grpokit.rollout.engine import Completion, inference
-from grpokit.training import resumable
+from grpokit.training import logprobs, resumable, update
 from tests.tiny import ROOT, make_tokenizer
 from tests.training.stock_gradients import DATASET, Recorder, fixed_completions, lora_model, reward
 from train_grpo import ModelTrainer
@@ -125,13 +126,22 @@ def run_ours(folder, options, gap=None, **keys):
 
 @pytest.mark.parametrize(("budget", "gap"), [(40, no_gap), (4096, None)])
 @pytest.mark.parametrize("case", CASES)
-def test_gradients_and_losses_match_stock_trl(case, budget, gap, stock, tmp_path):
+def test_gradients_and_losses_match_stock_trl(case, budget, gap, stock, tmp_path, monkeypatch):
+    monkeypatch.setattr(logprobs, "CPU_TILE_LOGITS", 100 * budget)  # several tiles, or one
     ours, trainer = run_ours(tmp_path, CASES[case], gap, max_tokens_per_pass=budget)
     assert (trainer.token_budget is None) == (case in ("entropy bonus", "plain path"))
     assert any(gradient.norm() > 0 for gradient in ours.gradients)
     for gradient, expected in zip(ours.gradients, stock[case]["gradients"], strict=True):
         assert (gradient - expected).norm() <= 1e-4 * expected.norm()
     assert ours.losses == pytest.approx(stock[case]["losses"], abs=1e-5)
+
+
+@pytest.mark.parametrize(("budget", "releases"), [(10, 2), (4096, 0)])
+def test_memory_is_released_only_where_a_prompt_stretches_the_passes(budget, releases, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(update, "releasing_freed_memory", lambda: nullcontext(calls.append(None)))
+    run_ours(tmp_path, {}, max_tokens_per_pass=budget)
+    assert len(calls) == releases
 
 
 def test_groups_with_no_signal_are_skipped_unless_there_is_a_kl_term(tmp_path):
