@@ -84,13 +84,21 @@ def _verify(answer: str, gold: str) -> bool:
     return bool(verify(read(gold), read(answer), float_rounding=12, timeout_seconds=None))
 
 
+def _warm_up() -> None:
+    """The parser builds its tables, and sympy imports its parts, on first use. No answer's time may go on that."""
+    _verify(r"\frac{\sqrt{2}}{2} + x^2", r"(1, 2\pi]")
+    _verify(r"(y + 2)^2 + \sin^2 y + \cos^2 y", "y^2 + 4y + 5")
+    _verify(r"(1, 2) \cup [3, \infty)", "y > 1")
+    _verify(r"\int_0^1 y dy", "3")
+
+
 def _serve() -> None:
     """Answer from a forked child. When the timer kills it, say no and fork again, with the imports still warm."""
     import logging
     import resource
 
     logging.disable()
-    _verify(r"\frac{\sqrt{2}}{2} + x^2", r"(1, 2\pi]")  # builds the parser's tables once
+    _warm_up()
     while True:
         if os.fork() == 0:
             if sys.platform == "linux":

@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
@@ -128,3 +130,17 @@ def test_text_is_never_run_as_code(tmp_path, monkeypatch):
         assert not is_correct(tagged(code), "x+1")
     assert not os.listdir()
     assert not (Path(__file__).parents[2] / "x").exists()
+
+
+def test_no_import_counts_against_an_expressions_time():
+    program = """
+import json, runpy, sys
+latex = runpy.run_path(sys.argv[1])
+latex["_warm_up"]()
+before = set(sys.modules)
+verdicts = [latex["_verify"](*pair) for pair in json.loads(sys.argv[2])]
+print(verdicts, sorted(set(sys.modules) - before))
+"""
+    pairs = [("(x+1)^2", "x^2+2x+1"), (r"\sin 2x", r"2\sin x\cos x"), ("x<3", "3>x"), (r"\int_0^2 x dx", "2")]
+    command = [sys.executable, "-P", "-c", program, latex.__file__, json.dumps(pairs)]
+    assert subprocess.check_output(command, text=True).strip() == "[True, True, True, True] []"
