@@ -1,0 +1,47 @@
+"""Store what a user of today's code would have: `python -m tests.released.store FOLDER`.
+
+Run it at a release that changes a format, and add FOLDER to this one. FOLDER's path ends up in each run.json.
+"""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from conf_train import load_config
+from tests.tiny import ROOT, save_model, settings
+from train_grpo import ModelTrainer
+
+REWARD = "def checksum(completion_ids, **kwargs):\n    return [sum(ids) % 7 / 7 for ids in completion_ids]\n"
+
+
+def stop_in_the_first_rollout(metrics):
+    if metrics["step"] == 2:  # before its checkpoint, so that the run goes on from the first
+        raise KeyboardInterrupt
+
+
+def main(folder):
+    folder.mkdir(parents=True)
+    os.chdir(folder)
+    shutil.copy(ROOT / "train_grpo.py", ".")
+    save_model("model", hidden_size=16, intermediate_size=16, num_hidden_layers=1, tie_word_embeddings=True)
+    Path("reward.py").write_text(REWARD)
+    Path("rows.jsonl").write_text("".join((ROOT / "data/test.jsonl").read_text().splitlines(True)[::20]))
+    keys = settings("model", Path(), train_data_path="rows.jsonl", reward_funcs=["reward.py:checksum"], max_steps=4)
+    keys |= {"num_iterations": 2, "beta": 0.1, "eval_fraction": 0.2, "save_steps": 1, "save_total_limit": 1}
+    Path("config.yaml").write_text(yaml.safe_dump(keys))
+
+    ModelTrainer(load_config("config.yaml", output_dir="finished")).main()
+    recipe = ModelTrainer(load_config("config.yaml", output_dir="unfinished"))
+    with suppress(KeyboardInterrupt):
+        recipe.train(*recipe.load_model(), recipe.load_data("rows.jsonl"), stop_in_the_first_rollout)
+    for pattern in ("report.html", "adapter/README.md", ".lock"):  # nothing reads these
+        for file in Path().rglob(pattern):
+            file.unlink()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())

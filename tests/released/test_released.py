@@ -1,0 +1,67 @@
+"""What users wrote and stored with each release still works. `store.py` made the folders beside this file."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import train_grpo
+from conf_train import load_config
+from grpokit.cli.main import main
+from tests.tiny import read_lines, saved_weights
+
+
+@pytest.fixture(autouse=True, params=["v1"])
+def release(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "project"))
+
+
+def assert_it_ends_as_the_release_did(run):
+    for name in ("completion", "reward", "advantage"):
+        ours, theirs = ([row[name] for row in read_lines(f"{side}/samples.jsonl")] for side in (run, "finished"))
+        assert ours == pytest.approx(theirs, abs=1e-5)
+    ours, theirs = (read_lines(f"{side}/metrics.jsonl") for side in (run, "finished"))
+    for now, then in zip(ours, theirs, strict=True):
+        stable = {name: value for name, value in then.items() if "time" not in name}
+        assert {name: now.get(name) for name in stable} == pytest.approx(stable, rel=1e-3, abs=1e-4)
+    torch.testing.assert_close(saved_weights(run), saved_weights("finished"), atol=1e-4, rtol=0)
+
+
+def test_the_released_script_trains_as_it_did():
+    runpy.run_path("train_grpo.py")["main"](load_config("config.yaml"))
+    assert_it_ends_as_the_release_did("run")
+
+
+def test_an_unfinished_run_goes_on_from_its_buffered_rollout(capsys):
+    assert torch.load("unfinished/checkpoint-1/loop_state_0.pt")["_buffered_inputs"]
+    train_grpo.main(load_config("unfinished/config.yaml"))
+    assert "from step 1" in capsys.readouterr().err
+    assert_it_ends_as_the_release_did("unfinished")
+
+
+def test_a_finished_run_trains_further(capsys):
+    train_grpo.main(load_config("finished/config.yaml", max_steps=6))
+    assert "from step 4" in capsys.readouterr().err
+    assert [row["step"] for row in read_lines("finished/metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
+
+
+def test_runs_report_and_their_scores_compare(capsys):
+    for run, verdict in (("finished", "No clear change"), ("unfinished", "this run has not finished")):
+        main(["report", run])
+        assert verdict in Path(run, "report.html").read_text()
+    capsys.readouterr()
+    main(["compare", "finished/eval_before.json", "finished/eval_after.json", "--json"])
+    assert json.loads(capsys.readouterr().out)["verdict"] == "no_clear_change"
+
+
+@pytest.mark.parametrize(("run", "adapter"), [("finished", "finished/adapter"), ("unfinished/checkpoint-1",) * 2])
+def test_runs_export(run, adapter):
+    main(["export", run, "--format", "merged", "--out", "merged"])
+    adapted, ids = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("model"), adapter), torch.arange(30)
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    torch.testing.assert_close(merged(ids[None]).logits, adapted(ids[None]).logits, atol=1e-4, rtol=0)

@@ -1,0 +1,21 @@
+backend: transformers
+beta: 0.1
+dtype: float32
+eval_fraction: 0.2
+gradient_accumulation_steps: 2
+learning_rate: 0.01
+lora_rank: 4
+max_completion_length: 12
+max_steps: 4
+model_name: model
+num_generations: 4
+num_iterations: 2
+output_dir: run
+per_device_train_batch_size: 4
+reward_funcs:
+- reward.py:checksum
+save_steps: 1
+save_total_limit: 1
+system_prompt: Count.
+train_data_path: rows.jsonl
+warmup_ratio: 0
