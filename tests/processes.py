@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import random
 import socket
 import sys
 from contextlib import contextmanager
 from importlib import import_module
+from unittest import mock
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -36,6 +38,23 @@ def train(keys):
 
     config = load_config(**keys)
     import_module(f"train_{config.recipe}").main(config)
+
+
+def fixed_completions():
+    """Replace sampling by completions of uneven length, which depend on their prompt and their place in its group."""
+    from grpokit.rollout.engine import Completion
+    from grpokit.rollout.sampler import Sampler
+
+    def generate(sampler, prompts, sampling=None):
+        rngs = [random.Random(f"{ids} {prompts[:row].count(ids)}") for row, ids in enumerate(prompts)]
+        return [Completion([*rng.sample(range(130, 384), rng.randint(1, 11)), 2]) for rng in rngs]
+
+    return mock.patch.object(Sampler, "generate", generate)
+
+
+def train_on_fixed_completions(keys):
+    with fixed_completions():
+        train(keys)
 
 
 def free_port():

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import random
 import signal
 from pathlib import Path
 
@@ -15,8 +14,6 @@ from transformers import AutoModelForCausalLM
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.files import digest
-from grpokit.rollout.engine import Completion
-from grpokit.rollout.sampler import Sampler
 from grpokit.training.update import RegroupingTrainer
 from tests import processes
 from tests.tiny import ROOT, assert_same_weights, read_lines, save_model, saved_weights
@@ -24,15 +21,6 @@ from train_grpo import ModelTrainer
 
 TOYS = ROOT / "tests/toy_rewards.py"
 SHARDINGS = ["ddp", "fsdp2", "zero2", "zero3"]
-
-
-def train_on_fixed_completions(keys):
-    def generate(sampler, prompts, sampling=None):
-        rngs = [random.Random(f"{ids} {row % 4}") for row, ids in enumerate(prompts)]
-        return [Completion([*rng.sample(range(130, 384), rng.randint(1, 11)), 2]) for rng in rngs]
-
-    Sampler.generate = generate
-    processes.train(keys)
 
 
 def flat(weights):
@@ -69,8 +57,10 @@ def test_two_ranks_have_the_gradient_of_one(keys, tmp_path, sharding, overrides)
     )
     config |= overrides
     alone = config | {"output_dir": tmp_path / "one", "gradient_accumulation_steps": 4, "offload": False}
-    processes.finished(train_on_fixed_completions, alone, log=tmp_path / "log")
-    processes.finished(train_on_fixed_completions, config | {"sharding": sharding}, log=tmp_path / "log", ranks=2)
+    processes.finished(processes.train_on_fixed_completions, alone, log=tmp_path / "log")
+    processes.finished(
+        processes.train_on_fixed_completions, config | {"sharding": sharding}, log=tmp_path / "log", ranks=2
+    )
 
     recipe = ModelTrainer(load_config(**alone))
     recipe.save_model(*recipe.load_model(), tmp_path / "start/adapter")

@@ -1,26 +1,13 @@
 """Each recipe on two ranks over gloo."""
 
-import random
-
 import pytest
 import torch
 
-from grpokit.rollout.engine import Completion
-from grpokit.rollout.sampler import Sampler
 from tests import processes
 from tests.recipes.keys import VARIANTS, recipe_keys
 from tests.tiny import make_model, read_lines, saved_weights
 
 SHARDED = [("dpo", "fsdp2"), ("ppo", "fsdp2"), ("ppo", "zero3"), ("distill", "zero3"), ("pretrain", "zero2")]
-
-
-def train_on_fixed_completions(keys):
-    def generate(sampler, prompts, sampling=None):
-        rngs = [random.Random(f"{ids} {prompts[:row].count(ids)}") for row, ids in enumerate(prompts)]
-        return [Completion([*rng.sample(range(130, 384), rng.randint(1, 11)), 2]) for rng in rngs]
-
-    Sampler.generate = generate
-    processes.train(keys)
 
 
 @pytest.mark.parametrize(
@@ -41,8 +28,10 @@ def test_two_ranks_learn_what_one_does(tiny_model, tmp_path, variant, sharding):
     }
     config = recipe_keys(variant, tiny_model, tmp_path, **plain)
     alone = config | {"output_dir": tmp_path / "one", "gradient_accumulation_steps": 4}
-    processes.finished(train_on_fixed_completions, alone, log=tmp_path / "log")
-    processes.finished(train_on_fixed_completions, config | {"sharding": sharding}, log=tmp_path / "log", ranks=2)
+    processes.finished(processes.train_on_fixed_completions, alone, log=tmp_path / "log")
+    processes.finished(
+        processes.train_on_fixed_completions, config | {"sharding": sharding}, log=tmp_path / "log", ranks=2
+    )
     start = make_model().state_dict()
     one, two = (
         torch.cat(
