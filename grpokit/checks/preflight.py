@@ -11,9 +11,9 @@ from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec
 from grpokit.evaluation.held_out import choose_measure
-from grpokit.models.companions import companion_configs
+from grpokit.models.frozen import frozen_model_configs
 from grpokit.models.source import read_model_config, read_tokenizer
-from grpokit.runs.claim import claim, locked, run_facts
+from grpokit.runs.continuation import continues_run, locked, run_facts
 from grpokit.runs.folder import RunFolder
 from grpokit.training.rewards import Reward
 
@@ -26,9 +26,9 @@ def preflight(
     folder = RunFolder(config.output_dir)
     if is_main_rank():
         with locked(folder) if (folder.path / "run.json").exists() else nullcontext():
-            claim(folder, config, run_facts(config, [*problems, *held_out], rewards))
+            continues_run(folder, config, run_facts(config, [*problems, *held_out], rewards))
     read_model_config(config)
-    companion_configs(config)
+    frozen_model_configs(config)
     choose_measure(held_out, config)
     codec = PromptCodec(read_tokenizer(config), config)
     for finding in [

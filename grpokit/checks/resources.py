@@ -22,12 +22,12 @@ LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the
 KEPT, KEPT_WHEN_FUSED = (15, 5), (13, 3)
 
 
-def model_size(config: SharedConfig, model_config: Any, companions: list[Any]) -> dict[str, int]:
-    """`companions` are the configs of the frozen models beside it."""
+def model_size(config: SharedConfig, model_config: Any, frozen: list[Any]) -> dict[str, int]:
+    """`frozen` are the configs of the frozen models beside it."""
     trust = {"trust_remote_code": config.trust_remote_code}
     with torch.device("meta"):
         model = model_class(config).from_config(model_config, **trust)
-        others = sum(AutoModel.from_config(each, **trust).num_parameters() for each in companions)
+        others = sum(AutoModel.from_config(each, **trust).num_parameters() for each in frozen)
     needs_copy = config.full_finetuning and (config.option("beta") or config.option("kl_coef"))  # as the KL reference
     options = lora_options(model, config)
     options["r"] *= 2 if config.use_adalora else 1

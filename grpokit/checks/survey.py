@@ -14,10 +14,10 @@ from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.evaluation.held_out import choose_measure
-from grpokit.models.companions import companion_configs
+from grpokit.models.frozen import frozen_model_configs
 from grpokit.models.plan import make_plan
 from grpokit.models.source import read_model_config, read_tokenizer
-from grpokit.runs.claim import claim
+from grpokit.runs.continuation import continues_run
 from grpokit.runs.folder import RunFolder
 from grpokit.versions import installed_versions, mismatches
 
@@ -41,7 +41,7 @@ def survey(recipe: Any, train: list[Problem], held_out: list[Problem]) -> tuple[
     recipe.trl_config()
     model_config = read_model_config(config)
     codec = PromptCodec(read_tokenizer(config), config)
-    size = model_size(config, model_config, companion_configs(config))
+    size = model_size(config, model_config, frozen_model_configs(config))
 
     data, findings = check_splits(train, held_out)
     whole = config.data_kind not in ("problems", "prompts")
@@ -73,7 +73,7 @@ def survey(recipe: Any, train: list[Problem], held_out: list[Problem]) -> tuple[
     if differing := mismatches():
         findings.append(Finding("warning", f"Untested versions: {', '.join(differing)}."))
     try:
-        claim(RunFolder(config.output_dir), config, {})
+        continues_run(RunFolder(config.output_dir), config, {})
     except InputError as error:
         findings.append(Finding("warning", f"Training would not start: {error}"))
 

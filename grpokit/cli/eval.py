@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> None:
     problems = read_held_out(config)
 
     from grpokit.evaluation.held_out import score_rows, usable_rows  # these load torch
-    from grpokit.runs.claim import questions_fingerprint
+    from grpokit.runs.continuation import questions_fingerprint
     from grpokit.runs.trained import load_sampler, was_chosen_on, with_weights
 
     sampler = load_sampler(with_weights(config, adapter, "--adapter"))

@@ -40,7 +40,7 @@ class Keys(BaseModel):
     )
 
 
-class Example(Keys):
+class WorkedExample(Keys):
     """A worked example for the prompt."""
 
     question: Name
@@ -89,7 +89,7 @@ class SharedConfig(Keys):
     # Prompts
     system_prompt: str | None = AnswerFormat().instruction
     """The default asks for the two tags below. null: no system prompt."""
-    examples: list[Example] = []
+    examples: list[WorkedExample] = []
     """Worked examples (question, reasoning, answer), shown before every question."""
     reasoning_tag: Tag = "reasoning"
     """The tag around the reasoning, such as think."""

@@ -69,7 +69,7 @@ def measure_of(scores: Scores) -> str:
     return scores.get("measure", "accuracy")
 
 
-def merit(measure: str, value: float) -> float:
+def ranking_value(measure: str, value: float) -> float:
     """Higher is better."""
     return -value if measure == "perplexity" else value
 

@@ -18,7 +18,7 @@ from grpokit.rollout.engine import inference
 from grpokit.rollout.sampler import Sampler
 from grpokit.signals import Stopped, stop_if_asked, stop_together
 from grpokit.training.forward import learnt_labels, learnt_logits, plan_examples
-from grpokit.training.groups import own_share
+from grpokit.training.groups import rank_slice
 
 TOKENS_PER_PASS, PADDED_ROWS = 1024, 8  # all their logits are held at once
 
@@ -36,9 +36,9 @@ def _examples(sampler: Sampler, row: Problem, config: SharedConfig) -> list[Exam
 def _results(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[dict[str, Any]]:
     results: list[Any] = [row_identity(row) | {"value": 0.0, "weight": 0} for row in rows]
     examples = [each | {"row": n} for n, row in enumerate(rows) for each in _examples(sampler, row, config)]
-    for part in plan_examples(examples, TOKENS_PER_PASS, PADDED_ROWS if sampler.obstacle else None):
+    for part in plan_examples(examples, TOKENS_PER_PASS, PADDED_ROWS if sampler.why_not_packed else None):
         stop_if_asked()
-        logits = learnt_logits(sampler.model, part, sampler.codec, packed=not sampler.obstacle)
+        logits = learnt_logits(sampler.model, part, sampler.codec, packed=not sampler.why_not_packed)
         losses = torch.nn.functional.cross_entropy(logits.float(), learnt_labels(part, logits.device), reduction="none")
         for example, own in zip(part, losses.split(list(map(learnt_tokens, part))), strict=True):
             results[example["row"]]["value"] -= example.get("sign", 1) * own.sum().item()
@@ -49,7 +49,7 @@ def _results(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> lis
 def evaluate_likelihood(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> Scores:
     """Every rank calls this. A row's value is its log-likelihood, over so many tokens, or its pair's margin."""
     with whole_weights(sampler.model), inference(sampler.model), suppress(Stopped):
-        own = _results(sampler, own_share(rows), config)
+        own = _results(sampler, rank_slice(rows), config)
     stop_together()
     results = gather_object(own)[: len(rows)]
     mean, (low, high), _ = ratio_estimate([r["value"] for r in results], [r["weight"] for r in results])

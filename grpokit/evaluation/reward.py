@@ -8,14 +8,14 @@ from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import ratio_estimate
 from grpokit.evaluation.file import FORMAT_VERSION, Scores, row_identity
-from grpokit.models.companions import reward_model
+from grpokit.models.frozen import reward_model
 from grpokit.rollout.sampler import Sampler
-from grpokit.training.groups import own_share
+from grpokit.training.groups import rank_slice
 
 
 def evaluate_reward(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> Scores:
     """Every rank calls this."""
-    prompts = [row["prompt"] for row in own_share(rows)]
+    prompts = [row["prompt"] for row in rank_slice(rows)]
     prompt_ids = sampler.codec.encode(prompts)
     completions = sampler.generate(prompt_ids, sampler.sampling.greedy())
     texts = [sampler.text(ids, done.token_ids) for ids, done in zip(prompt_ids, completions, strict=True)]

@@ -17,7 +17,7 @@ from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import mean_interval, pass_at, share_interval
 from grpokit.evaluation.file import FORMAT_VERSION, Scores
 from grpokit.rollout.sampler import Sampler
-from grpokit.training.groups import own_share
+from grpokit.training.groups import rank_slice
 
 MAX_BREAKDOWN_VALUES = 12  # of a column that nobody asked for
 _SHARES = {
@@ -108,5 +108,5 @@ def summarise(results: list[dict[str, Any]], samples: int = 0, columns: list[str
 def evaluate(sampler: Sampler, problems: list[Problem], config: SharedConfig) -> Scores:
     """Every rank calls this, answers its share of the problems, and gets the scores of all."""
     set_seed(config.seed + PartialState().process_index)
-    own = _answer(sampler, own_share(problems), config.answer_format, config.eval_samples)
+    own = _answer(sampler, rank_slice(problems), config.answer_format, config.eval_samples)
     return summarise(gather_object(own)[: len(problems)], config.eval_samples, config.eval_columns)

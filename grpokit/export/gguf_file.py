@@ -29,17 +29,17 @@ def _splitting(tokenizer: Any) -> str | None:
 def check_convertible(config: Any, tokenizer: Any) -> None:
     kind = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
     if config.model_type not in _ARCHITECTURES:
-        obstacle = f"its architecture is {config.model_type}, not one of {', '.join(_ARCHITECTURES)}"
+        reason = f"its architecture is {config.model_type}, not one of {', '.join(_ARCHITECTURES)}"
     elif not hasattr(tokenizer, "backend_tokenizer") or not _splitting(tokenizer):
-        obstacle = "its tokenizer is not a byte-level one that grpokit knows"
+        reason = "its tokenizer is not a byte-level one that grpokit knows"
     elif kind != "default" and (kind, config.model_type) != ("llama3", "llama"):
-        obstacle = f"it scales its positions by {kind}"
+        reason = f"it scales its positions by {kind}"
     elif "sliding_attention" in (getattr(config, "layer_types", None) or ()) or getattr(config, "sliding_window", None):
-        obstacle = "it has a sliding window"
+        reason = "it has a sliding window"
     else:
         return
     raise InputError(
-        f"--format gguf cannot convert this model: {obstacle}. "
+        f"--format gguf cannot convert this model: {reason}. "
         "Export it as merged, and run convert_hf_to_gguf.py from llama.cpp's source on that."
     )
 

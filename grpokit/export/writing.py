@@ -20,9 +20,9 @@ from grpokit.data.turns import IMAGE, images_of
 from grpokit.errors import InputError
 from grpokit.export import llama_cpp
 from grpokit.export.agreement import Reference, answer, compare_logits, compare_texts
+from grpokit.export.descriptions import model_card, modelfile
 from grpokit.export.gguf_file import check_convertible, write_gguf
 from grpokit.export.merge import chat_template, load_whole, merged_model
-from grpokit.export.papers import model_card, modelfile
 from grpokit.files import explained_writing
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.folder import RunFolder

@@ -11,7 +11,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
 from grpokit.models.adalora import adalora_config
 from grpokit.models.adapters import find_adapter, frozen_parts, load_adapter_weights, lora_options, saved_options
-from grpokit.models.libraries import hushed
+from grpokit.models.libraries import captured_output
 from grpokit.models.plan import WITHOUT_VLLM, Plan
 from grpokit.models.source import explained_loading, load_pretrained, model_class, read_model_config, read_tokenizer
 from grpokit.rollout.vllm import explained_vllm_start
@@ -107,7 +107,7 @@ def load_model(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
     leave_deepspeed_unimported()
     adapter: Path | None = find_adapter(config.init_adapter) if config.init_adapter else None
     load = _load_with_unsloth if plan.backend == "unsloth" else _load_with_transformers
-    with hushed(config.verbose):
+    with captured_output(config.verbose):
         model, tokenizer = load(config, plan)
     if adapter:
         load_adapter_weights(model, adapter)

@@ -28,15 +28,15 @@ def cache_folder() -> Path:
 
 
 @cache
-def _held_output() -> IO[str]:
+def _output_file() -> IO[str]:
     """A real file, because vLLM asks for its descriptor. It stays open, because loggers keep hold of it."""
     return tempfile.TemporaryFile("a+", errors="replace")
 
 
 @contextlib.contextmanager
-def hushed(verbose: bool) -> Iterator[None]:
+def captured_output(verbose: bool) -> Iterator[None]:
     """Hold back what libraries print. If the block fails unexpectedly, their output may say why, so show it."""
-    output = _held_output()
+    output = _output_file()
     output.truncate(0)
     try:
         with contextlib.redirect_stdout(sys.stderr if verbose else output):
@@ -76,7 +76,7 @@ def _import_unsloth(verbose: bool) -> None:
     os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
     os.environ.setdefault("UNSLOTH_AUTO_INSTALL", "0")
     try:
-        with hushed(verbose):
+        with captured_output(verbose):
             import unsloth  # noqa: F401
     except Exception as error:
         raise InputError(

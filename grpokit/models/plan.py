@@ -90,7 +90,7 @@ def _choose_dtype(config: SharedConfig, device: str, notes: list[str]) -> str:
     return fastest if config.dtype == "auto" else config.dtype
 
 
-def _vllm_obstacle(config: SharedConfig, device: str, backend: str) -> str | None:
+def _why_no_vllm(config: SharedConfig, device: str, backend: str) -> str | None:
     if device == "cpu":
         return "vLLM needs a GPU, and none was found"
     if not _installed("vllm"):
@@ -108,12 +108,12 @@ def _choose_engine(config: SharedConfig, device: str, backend: str, notes: list[
         return config.rollout_engine
     if config.use_vllm is False or not (demanded or config.samples_in_training):
         return "native"
-    obstacle = _vllm_obstacle(config, device, backend)
-    if obstacle and demanded:
-        raise InputError(f"{obstacle}. {WITHOUT_VLLM}")
-    if obstacle and device == "cuda":
-        notes.append(f"rollout_engine: {obstacle}, so auto leaves it out.")
-    return "native" if obstacle else "vllm"
+    reason = _why_no_vllm(config, device, backend)
+    if reason and demanded:
+        raise InputError(f"{reason}. {WITHOUT_VLLM}")
+    if reason and device == "cuda":
+        notes.append(f"rollout_engine: {reason}, so auto leaves it out.")
+    return "native" if reason else "vllm"
 
 
 def _token_budget(config: SharedConfig, device: str) -> int:

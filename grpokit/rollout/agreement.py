@@ -23,7 +23,7 @@ class _WindowProbe(PackedRow):
         return super().attend(layer, query, key, value, scale, window)
 
 
-def _structural_obstacle(model: Any, windows: set[int | None]) -> str | None:
+def _mask_difference(model: Any, windows: set[int | None]) -> str | None:
     """What a short probe could not show: layers whose mask differs only on long sequences."""
     config = model.config.get_text_config()
     if not windows:
@@ -56,16 +56,14 @@ def _disagreement(engine: NativeEngine, prompts: list[list[int]]) -> str | None:
         gaps.append(torch.maximum((plain - from_packed).abs(), (plain - torch.tensor(completion.logprobs)).abs()))
     gap = torch.cat(gaps).mean().item()
     agrees = gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
-    return _structural_obstacle(model, probe.windows) or (
-        None if agrees else f"its log-probabilities differ by {gap:.3g}"
-    )
+    return _mask_difference(model, probe.windows) or (None if agrees else f"its log-probabilities differ by {gap:.3g}")
 
 
 def probe_tokens(tokenizer: Any) -> list[int]:
     return tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12]
 
 
-def find_obstacle(model: Any, probe_ids: list[int]) -> str | None:
+def why_not_packable(model: Any, probe_ids: list[int]) -> str | None:
     """Say why our engine and packed passes cannot serve this model, or None if they agree with it."""
     try:
         with inference(model):

@@ -96,7 +96,7 @@ def can_copy(model: Any) -> bool:
     return 0 < copy_bytes < psutil.virtual_memory().available / 2
 
 
-def copy_obstacle(model: Any) -> str | None:
+def why_no_cpu_kernels(model: Any) -> str | None:
     """Why a rollout on a CPU would run some of the model's own layers, and not copies."""
     if model.get_input_embeddings().weight.dtype != torch.float32:
         return "the dtype is not float32"

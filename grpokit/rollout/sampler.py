@@ -10,7 +10,7 @@ from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
 from grpokit.models.weights import whole_weights
-from grpokit.rollout.agreement import find_obstacle, probe_tokens
+from grpokit.rollout.agreement import probe_tokens, why_not_packable
 from grpokit.rollout.engine import Completion, Engine, Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
@@ -50,7 +50,7 @@ class Sampler:
     engine: Engine
     sampling: Sampling
     codec: PromptCodec
-    obstacle: str | None  # why our attention cannot serve the model; None where it can
+    why_not_packed: str | None  # why our attention cannot serve the model; None where it can
 
     def generate(self, prompts: list[list[int]], sampling: Sampling | None = None) -> list[Completion]:
         """Every rank calls this at the same time, each with as many prompts of its own."""
@@ -74,8 +74,8 @@ def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, v
     known = (
         "it takes images" if codec.processor else "Unsloth and vLLM run it" if hasattr(model, "vllm_engine") else None
     )
-    obstacle = known or find_obstacle(model, probe_tokens(tokenizer))
-    refusal = obstacle or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
+    reason = known or why_not_packable(model, probe_tokens(tokenizer))
+    refusal = reason or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
     engine: Engine = GenerateEngine(model, tokenizer.pad_token_id)
     if vllm_generation is not None:
         engine = VllmEngine(vllm_generation)
@@ -87,4 +87,4 @@ def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, v
         note(
             f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}."
         )
-    return Sampler(model, engine, sampling, codec, obstacle)
+    return Sampler(model, engine, sampling, codec, reason)

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line
-from grpokit.models.libraries import hushed
+from grpokit.models.libraries import captured_output
 from grpokit.models.plan import WITHOUT_VLLM
 from grpokit.rollout.engine import Completion, Sampling
 from grpokit.upstream import merged_weights
@@ -33,7 +33,7 @@ def start_vllm(config: SharedConfig, accelerator: Any, model: Any, tokenizer: An
     """As TRL's `GRPOTrainer` does, for the trainers that do not."""
     from trl.generation.vllm_generation import VLLMGeneration
 
-    with hushed(config.verbose), explained_vllm_start():
+    with captured_output(config.verbose), explained_vllm_start():
         return VLLMGeneration(
             model,
             accelerator,

@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, note, warn
-from grpokit.evaluation.file import Scores, measure_of, merit
+from grpokit.evaluation.file import Scores, measure_of, ranking_value
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.folder import RunFolder
 from grpokit.runs.progress import ProgressView
@@ -82,7 +82,7 @@ class Recorder(TrainerCallback):
             self._view.close()
 
 
-class Judge(TrainerCallback):
+class HeldOutScorer(TrainerCallback):
     """Scores the model every `eval_steps`, and has each new best saved. It runs on every rank."""
 
     def __init__(self, config: SharedConfig, trainer: Any, score: Callable[[], Scores], problems: str) -> None:
@@ -93,16 +93,16 @@ class Judge(TrainerCallback):
         every = self._config.eval_steps
         if every and (state.global_step % every == 0 or control.should_training_stop):
             with suppress(Stopped):  # the step must be logged first; the next one stops at once
-                self._judge(state, control)
+                self._score_step(state, control)
 
-    def _judge(self, state: Any, control: Any) -> None:
+    def _score_step(self, state: Any, control: Any) -> None:
         started, scores = time.perf_counter(), self._score()
         back_to_training(self._trainer)
         self._trainer.record({f"eval_{name}": scores[name] for name in scores["intervals"]})
         self._trainer.record({"time/eval": time.perf_counter() - started})
         key = f"eval_{(measure := measure_of(scores))}"
         values = [*(entry[key] for entry in state.log_history if key in entry), scores[measure]]
-        history = [merit(measure, value) for value in values]
+        history = [ranking_value(measure, value) for value in values]
         self._trainer.held_out_score = {"merit": history[-1], "problems": self._problems}
         since_best = len(history) - 1 - history.index(max(history))
         control.should_log = True

@@ -20,13 +20,20 @@ from grpokit.errors import InputError, RunError, first_line
 from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, describe
 from grpokit.evaluation.held_out import score_rows, usable_rows
-from grpokit.models.libraries import hushed
+from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.models.weights import load_weights
 from grpokit.runs.checkpoints import read_manifest
-from grpokit.runs.claim import changed_rewards, claim, locked, questions_fingerprint, run_facts, saved_weights
+from grpokit.runs.continuation import (
+    changed_rewards,
+    continues_run,
+    locked,
+    questions_fingerprint,
+    run_facts,
+    saved_weights,
+)
 from grpokit.runs.folder import FORMAT_VERSION, RunFolder
-from grpokit.runs.recorder import Judge, Progress, Recorder
+from grpokit.runs.recorder import HeldOutScorer, Progress, Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
 from grpokit.signals import deferred_signals
@@ -66,7 +73,7 @@ class Run:
         self._folder = RunFolder(config.output_dir)
         self._held_out = usable_rows(trainer.sampler, held_out, config)
         self._recorder = Recorder(config, self._folder, trainer, progress)
-        self._judge = Judge(config, trainer, self._score, questions_fingerprint(self._held_out))
+        self._scorer = HeldOutScorer(config, trainer, self._score, questions_fingerprint(self._held_out))
         rows = to_problems(train_dataset)
         chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
         self._record: dict[str, Any] = {
@@ -94,13 +101,13 @@ class Run:
             stack.enter_context(deferred_signals())
             self._held = stack.pop_all()
         self._trainer.add_callback(self._recorder)
-        self._trainer.add_callback(self._judge)
+        self._trainer.add_callback(self._scorer)
         return self
 
     def _open(self) -> tuple[Any, str]:
         """Make the folder ready, and return the checkpoint to go on from."""
         folder, checkpoint = self._folder, None
-        if claim(folder, self._config, self._record):
+        if continues_run(folder, self._config, self._record):
             earlier = folder.record()
             step, checkpoint = folder.checkpoints.newest_whole()
             note(f"Continuing the run in {folder.path} from step {step}.")
@@ -121,14 +128,14 @@ class Run:
         return checkpoint, self._record["start_id"]
 
     def _score(self) -> Scores:
-        with hushed(self._config.verbose):
+        with captured_output(self._config.verbose):
             return score_rows(self._trainer.sampler, self._held_out, self._config)
 
     def evaluate(self, when: str) -> None:
         """Write eval_before.json or eval_after.json. After training, print the verdict."""
         if not self._held_out or (when == "before" and self._checkpoint):
             return
-        scores = self._judge.last_scores
+        scores = self._scorer.last_scores
         best = self._folder.checkpoints.best(whole=True) if self._config.load_best_model_at_end else None
         if best:
             note(f"Ending with {best.name}, which has the best held-out score.")

@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.errors import InputError, RunError, first_line
-from grpokit.runs.claim import locked
+from grpokit.runs.continuation import locked
 from grpokit.runs.folder import RunFolder
 from grpokit.runs.trained import outside_training
 from grpokit.service import losses, openai_api, page, tinker_calls, tinker_records  # noqa: F401 (losses registers them)

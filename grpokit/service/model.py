@@ -14,7 +14,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
 from grpokit.models.adapters import LINEAR
 from grpokit.models.backends import load_base, make_trainable
-from grpokit.models.libraries import hushed, set_up
+from grpokit.models.libraries import captured_output, set_up
 from grpokit.models.packing import PackedRow, layout_attention
 from grpokit.models.source import read_model_config, read_tokenizer, sequence_limit
 from grpokit.rollout.sampler import make_sampler
@@ -52,7 +52,7 @@ class SharedModel:
         plan = set_up(config)
         self.name, self.device, self._alpha = config.model_name, plan.torch_device, config.lora_alpha
         self.max_length = sequence_limit(config, read_model_config(config))
-        with hushed(config.verbose):
+        with captured_output(config.verbose):
             base = load_base(config, plan)
             paths = [path for path, module in base.named_modules() if type(module).__name__ in LINEAR]
             self._head = next(path for path in paths if base.get_submodule(path) is base.get_output_embeddings())
@@ -95,13 +95,13 @@ class SharedModel:
         examples = [
             {"input_ids": d.tokens, "labels": [-100] * (len(d.tokens) - 1) + [0], "row": n} for n, d in enumerate(data)
         ]
-        for part in plan_examples(examples, self._budget, PADDED_ROWS if self.sampler.obstacle else None):
+        for part in plan_examples(examples, self._budget, PADDED_ROWS if self.sampler.why_not_packed else None):
             yield [example["row"] for example in part]
 
     def _logprobs(self, data: list[Datum], temperature: float) -> list[Tensor]:
         """Of each datum's targets, in one pass. The model's own head runs, because it may have an adapter."""
         sequences = [datum.tokens for datum in data]
-        if self.sampler.obstacle:  # padded on the right, which no token attends to
+        if self.sampler.why_not_packed:  # padded on the right, which no token attends to
             logits = self._model(input_ids=pad(sequences, 0, self.device), use_cache=False).logits
             slots = [
                 list(range(row * logits.shape[1], row * logits.shape[1] + len(ids)))
@@ -133,7 +133,7 @@ class SharedModel:
         parameters, total = self.use(adapter), 0.0
         found: dict[int, Tensor] = {}
         self._model.train(backward and self._model.is_gradient_checkpointing)  # which needs that mode
-        attention = nullcontext() if self.sampler.obstacle else layout_attention(self._model)
+        attention = nullcontext() if self.sampler.why_not_packed else layout_attention(self._model)
         with torch.set_grad_enabled(backward), attention, fused_layers(self._model):
             for rows in self._passes(data):
                 logprobs = dict(zip(rows, self._logprobs([data[row] for row in rows], temperature), strict=True))

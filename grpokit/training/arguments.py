@@ -10,7 +10,7 @@ from transformers.training_args import OptimizerNames
 
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
-from grpokit.models.libraries import hushed
+from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.upstream import import_deepspeed, shard_on_cpus, use_one_gpu_a_process
 
@@ -113,7 +113,7 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
     options |= _sharding_options(config, plan) | recipe_options
     options |= {key: value for key, value in config.trl_options.items() if key in names}
     try:
-        with hushed(config.verbose):
+        with captured_output(config.verbose):
             arguments = cls(**options)
     except (ValueError, TypeError) as error:
         raise InputError(f"TRL refuses the settings ({first_line(error)}). Mend that key, or trl_options.") from None

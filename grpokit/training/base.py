@@ -13,9 +13,9 @@ from transformers import PrinterCallback
 from grpokit.console import note
 from grpokit.errors import InputError
 from grpokit.models.adalora import Pruner
-from grpokit.models.libraries import hushed
+from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
-from grpokit.rollout.linear import copy_obstacle
+from grpokit.rollout.linear import why_no_cpu_kernels
 from grpokit.rollout.sampler import Sampler
 from grpokit.rollout.vllm import explained_vllm_start
 from grpokit.training.resumable import Resumable
@@ -36,7 +36,7 @@ class RecipeTrainer(Resumable):
         self.latest_kept: list[dict[str, Any]] = []
         self._seconds: dict[str, float] = defaultdict(float)  # by phase, since the last log
         supply_logprob_function(model.device)
-        with hushed(config.verbose), explained_vllm_start(), adapter_kept_as_it_is(model):
+        with captured_output(config.verbose), explained_vllm_start(), adapter_kept_as_it_is(model):
             super().__init__(model=model, **trl)
         self.remove_callback(PrinterCallback)
         self._pruner = Pruner(model) if config.use_adalora else None
@@ -51,7 +51,7 @@ class RecipeTrainer(Resumable):
             f"and rollout_engine {self.sampler.engine.name}."
         )
         wants_kernels = config.samples_in_training and (plan.device, self.sampler.engine.name) == ("cpu", "native")
-        if wants_kernels and (reason := copy_obstacle(self.model)):
+        if wants_kernels and (reason := why_no_cpu_kernels(self.model)):
             note(f"Rollouts run the model's own layers, and not the CPU kernels, because {reason}.")
 
     def record(self, metrics: dict[str, float]) -> None:

@@ -10,16 +10,16 @@ from torch.utils.checkpoint import checkpoint
 
 from grpokit.data.examples import Example, conversation_examples, example_of, learnt_tokens
 from grpokit.data.problems import Problem
-from grpokit.models.companions import load_frozen
-from grpokit.rollout.agreement import find_obstacle, probe_tokens
+from grpokit.models.frozen import load_frozen
+from grpokit.rollout.agreement import probe_tokens, why_not_packable
+from grpokit.training.examples import ExampleTrainer
 from grpokit.training.feeds import sample_groups
 from grpokit.training.forward import learnt_labels, learnt_logits
 from grpokit.training.logprobs import CHUNK_LOGITS
 from grpokit.training.sft import SFTTrainer
-from grpokit.training.stepwise import Stepwise
 
 
-class DistillTrainer(Stepwise, SFTTrainer):
+class DistillTrainer(ExampleTrainer, SFTTrainer):
     """Takes a config and a plan, and then the arguments of TRL's `SFTTrainer`, whose loss it replaces.
 
     `loss` takes the student's logits, the teacher's, the labels, and which tokens came from the data.
@@ -29,7 +29,7 @@ class DistillTrainer(Stepwise, SFTTrainer):
         super().__init__(config, plan, **kwargs)
         self._loss, self._teacher = loss, load_frozen(config, "teacher_model_name", plan.torch_device, plan.torch_dtype)
         probe = probe_tokens(self.sampler.codec.tokenizer)
-        self._packs_teacher = bool(self.token_budget) and not find_obstacle(self._teacher, probe)
+        self._packs_teacher = bool(self.token_budget) and not why_not_packable(self._teacher, probe)
 
     def from_rows(self, rows: list[Problem]) -> list[Example]:
         rng = random.Random(f"{self.args.seed} {self.state.global_step}")

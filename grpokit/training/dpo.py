@@ -9,8 +9,8 @@ from trl.trainer.utils import use_adapter
 
 from grpokit.data.examples import IGNORED, Example, example_of, reply_example
 from grpokit.data.problems import Problem
+from grpokit.training.examples import ExampleTrainer
 from grpokit.training.groups import Group
-from grpokit.training.stepwise import Stepwise
 from grpokit.upstream import stock_trainer
 
 DPOTrainer: Any = stock_trainer("dpo_trainer", "DPOTrainer")
@@ -23,7 +23,7 @@ def _pair(prompt_ids: list[int], chosen_ids: list[int], rejected_ids: list[int])
     return parts | example_of(prompt_ids, chosen_ids + rejected_ids)
 
 
-class PreferenceTrainer(Stepwise, DPOTrainer):
+class PreferenceTrainer(ExampleTrainer, DPOTrainer):
     """Takes a config and a plan, and then the arguments of TRL's trainer.
 
     With `reward_funcs`, the data holds problems, and `choose` picks a chosen and a rejected completion from each group.

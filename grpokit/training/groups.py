@@ -12,7 +12,7 @@ from accelerate.utils import gather_object
 from grpokit.answers.judge import is_correct, is_leniently_correct
 from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
-from grpokit.models.libraries import hushed
+from grpokit.models.libraries import captured_output
 from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import Sampler
 from grpokit.training.rewards import RewardError
@@ -49,7 +49,7 @@ class Group:
         return len({rollout.reward for rollout in self.scored}) > 1
 
 
-def own_share(rows: list[Any]) -> list[Any]:
+def rank_slice(rows: list[Any]) -> list[Any]:
     """As many for each rank, which a vLLM server needs. So cut what is gathered from them to `len(rows)`."""
     ranks = PartialState()
     size = math.ceil(len(rows) / ranks.num_processes)
@@ -59,7 +59,7 @@ def own_share(rows: list[Any]) -> list[Any]:
 def _roll_out(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[Rollout]:
     """One completion for each of this rank's rows, judged but not yet rewarded."""
     prompt_ids, layout = sampler.codec.encode([row["prompt"] for row in rows]), config.answer_format
-    with hushed(config.verbose):
+    with captured_output(config.verbose):
         completions = sampler.generate(prompt_ids)
     rollouts = []
     for row, ids, completion in zip(rows, prompt_ids, completions, strict=True):
@@ -80,7 +80,7 @@ def scored_groups(
     trainer: Any, problems: list[Problem], size: int, reward: Callable[[list[Problem], list[Rollout]], None]
 ) -> list[Group]:
     """A group for each problem. Each rank samples its share and has `reward` fill in the rewards; all get the whole."""
-    rows = own_share([problem for problem in problems for _ in range(size)])
+    rows = rank_slice([problem for problem in problems for _ in range(size)])
     with trainer.timed("rollout"):
         rollouts = _roll_out(trainer.sampler, rows, trainer.run_config)
     with trainer.timed("reward"):

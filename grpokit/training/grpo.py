@@ -22,8 +22,8 @@ from grpokit.training.groups import (
     Rollout,
     answer_metrics,
     logged_samples,
-    own_share,
     raise_on_all_ranks,
+    rank_slice,
     scored_groups,
 )
 from grpokit.training.passes import Batch
@@ -85,8 +85,8 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
     def _choose_token_budget(self, plan: Plan) -> int | None:
         if self.is_unsloths:
             return None
-        if obstacle := self.sampler.obstacle or (not self.can_regroup and "the loss has an entropy or router term"):
-            note(f"The update takes TRL's plain, padded path, because {obstacle}.")
+        if reason := self.sampler.why_not_packed or (not self.can_regroup and "the loss has an entropy or router term"):
+            note(f"The update takes TRL's plain, padded path, because {reason}.")
             return None
         return plan.token_budget
 
@@ -99,7 +99,7 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
         raise_on_all_ranks(self._faults)
         totals = (rewards * self.reward_weights.cpu()).nansum(1)
         of_all_ranks = list(zip(rewards.tolist(), totals.tolist(), strict=True))
-        for rollout, (values, total) in zip(rollouts, own_share(of_all_ranks), strict=True):
+        for rollout, (values, total) in zip(rollouts, rank_slice(of_all_ranks), strict=True):
             rollout.rewards, rollout.reward = values, total
 
     def _roll_out(self, problems: list[Problem]) -> list[Group]:
@@ -124,7 +124,7 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
         if len(groups) > len(problems):
             kept = sorted(groups, key=lambda group: not group.has_signal)[: len(problems)]
         self._kept = [rollout for group in kept for rollout in group.rollouts]
-        own_groups = own_share([group for group in kept for _ in group.rollouts])
+        own_groups = rank_slice([group for group in kept for _ in group.rollouts])
         batch = super()._generate_and_score_completions([group.problem for group in own_groups])
         if self.multi_objective_aggregation == "sum_then_normalize":
             # The mean of equal rewards can be off by a rounding error, which scaling would blow up.
@@ -153,7 +153,7 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
         return self.sampler.codec.encode(prompts), None, {}
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        completions = [rollout.completion for rollout in own_share(self._kept)]
+        completions = [rollout.completion for rollout in rank_slice(self._kept)]
         logprobs = [done.logprobs for done in completions]
         return [done.token_ids for done in completions], None if None in logprobs else logprobs
 

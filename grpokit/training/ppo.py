@@ -11,13 +11,13 @@ from torch import Tensor
 from trl.trainer import utils as trl_utils
 
 from grpokit.data.examples import IGNORED, Example, example_of, learnt_tokens
-from grpokit.models.companions import load_frozen
+from grpokit.models.frozen import load_frozen
 from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.signals import stop_together
+from grpokit.training.examples import ExampleTrainer
 from grpokit.training.forward import pad, padded
 from grpokit.training.groups import Group
 from grpokit.training.sft import SFTTrainer
-from grpokit.training.stepwise import Stepwise
 from grpokit.upstream import adapter_kept_as_it_is
 
 
@@ -29,7 +29,7 @@ def _copy_adapter(model: Any, name: str) -> None:
             model.get_parameter(path.replace(".default.", f".{name}.")).data = parameter.data.clone()
 
 
-class PpoTrainer(Stepwise, SFTTrainer):
+class PpoTrainer(ExampleTrainer, SFTTrainer):
     """Takes a config and a plan, and then the arguments of TRL's `SFTTrainer`, whose loss it replaces.
 
     The value head stays outside the model, so that sharding, vLLM and the saved adapter never meet it.

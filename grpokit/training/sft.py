@@ -7,15 +7,15 @@ from torch import Tensor
 
 from grpokit.data.examples import Example, conversation_examples, example_of, token_weights
 from grpokit.data.problems import Problem
+from grpokit.training.examples import ExampleTrainer
 from grpokit.training.forward import pad, padded
 from grpokit.training.groups import Group
-from grpokit.training.stepwise import Stepwise
 from grpokit.upstream import stock_trainer
 
 SFTTrainer: Any = stock_trainer("sft_trainer", "SFTTrainer")
 
 
-class SupervisedTrainer(Stepwise, SFTTrainer):
+class SupervisedTrainer(ExampleTrainer, SFTTrainer):
     """Takes a config and a plan, and then the arguments of TRL's trainer.
 
     `weigh` gives the weight of each character of a conversation. With `reward_funcs`, the data holds problems, and

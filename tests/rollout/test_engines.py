@@ -9,7 +9,7 @@ from conf_train import load_config
 from grpokit import InputError
 from grpokit.models.plan import make_plan
 from grpokit.rollout import cache, linear, native
-from grpokit.rollout.agreement import find_obstacle
+from grpokit.rollout.agreement import why_not_packable
 from grpokit.rollout.engine import Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
@@ -57,7 +57,7 @@ def either_path(request, monkeypatch):
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"])
 def test_greedy_tokens_equal_generates(architecture):
     model = with_adapter(make_model(architecture), fan_in_fan_out=architecture == "gpt2")
-    assert find_obstacle(model, UNEQUAL[1]) is None
+    assert why_not_packable(model, UNEQUAL[1]) is None
     for prompts in BATCHES.values():
         expected = [stock_greedy(model, prompt) for prompt in prompts]
         assert token_ids(NativeEngine(model), prompts, Sampling(24, ENDS, 0.0)) == expected
@@ -201,14 +201,14 @@ def test_auto_falls_back_and_says_so(architecture, keys, capsys):
 
 
 def test_an_adapter_or_a_lack_of_memory_can_keep_the_kernels_out(monkeypatch):
-    assert linear.copy_obstacle(with_adapter(make_model())) is None
-    assert "plain LoRA" in linear.copy_obstacle(with_adapter(make_model(), use_dora=True))
+    assert linear.why_no_cpu_kernels(with_adapter(make_model())) is None
+    assert "plain LoRA" in linear.why_no_cpu_kernels(with_adapter(make_model(), use_dora=True))
     monkeypatch.setattr(linear.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
-    assert "too little memory" in linear.copy_obstacle(with_adapter(make_model()))
+    assert "too little memory" in linear.why_no_cpu_kernels(with_adapter(make_model()))
 
 
 def test_the_start_up_check_catches_a_patch_that_drops_positions():
     model = make_model()
     forward = model.model.forward
     model.model.forward = lambda **arguments: forward(**arguments | {"position_ids": None})
-    assert "differ" in find_obstacle(model, UNEQUAL[1])
+    assert "differ" in why_not_packable(model, UNEQUAL[1])

@@ -8,7 +8,7 @@ import torch
 
 from grpokit.models import plan
 from grpokit.rollout.native import NativeEngine
-from grpokit.training import grpo, stepwise
+from grpokit.training import examples, grpo
 from tests.recipes.keys import recipe_keys, run
 from tests.tiny import read_lines, save_model
 
@@ -31,8 +31,8 @@ def samplers(monkeypatch):
     made, make_sampler = [], grpo.make_sampler
     monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", keep_plain_weights)
     monkeypatch.setattr(vllm_generation, "LLM", lambda **options: LLM(**options, enforce_eager=True, dtype="float32"))
-    monkeypatch.setattr(plan, "_vllm_obstacle", lambda *arguments: None)
-    for module in (grpo, stepwise):
+    monkeypatch.setattr(plan, "_why_no_vllm", lambda *arguments: None)
+    for module in (grpo, examples):
         monkeypatch.setattr(
             module, "make_sampler", lambda *arguments: made.append(make_sampler(*arguments)) or made[-1]
         )

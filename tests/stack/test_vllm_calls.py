@@ -37,7 +37,7 @@ def llm(monkeypatch):
 
     stand_in = mock.Mock()
     stand_in.return_value.generate.side_effect = generate
-    monkeypatch.setattr(plan, "_vllm_obstacle", lambda *arguments: None)
+    monkeypatch.setattr(plan, "_why_no_vllm", lambda *arguments: None)
     monkeypatch.setattr(vllm_generation, "is_vllm_available", lambda: True)
     monkeypatch.setattr(vllm_generation, "LLM", stand_in, raising=False)
     monkeypatch.setattr(vllm_generation, "SamplingParams", dict, raising=False)

@@ -23,7 +23,7 @@ def _described(config: SharedConfig, key: str) -> SharedConfig:
     return config.model_copy(update={"model_name": name, "init_adapter": adapter})
 
 
-def companion_configs(config: SharedConfig) -> list[Any]:
+def frozen_model_configs(config: SharedConfig) -> list[Any]:
     """Their model configs. It refuses one that cannot serve, with no weights loaded."""
     found = {key: read_model_config(_described(config, key), key) for key in KEYS if config.option(key)}
     if (key := "teacher_model_name") in found:

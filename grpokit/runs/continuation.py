@@ -69,7 +69,7 @@ def locked(folder: RunFolder, key: str = "output_dir") -> Iterator[None]:
         yield
 
 
-def claim(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -> bool:
+def continues_run(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -> bool:
     """Return whether this continues the folder's run. Refuse where starting would destroy or spoil something.
 
     `facts` holds whichever are known of `run_facts` and of what `auto` chose.

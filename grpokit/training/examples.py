@@ -13,7 +13,7 @@ from grpokit.console import note
 from grpokit.data.dataset import to_problems
 from grpokit.data.examples import Example, example_of, fitting, learnt_tokens
 from grpokit.data.problems import Problem
-from grpokit.models.companions import reward_model
+from grpokit.models.frozen import reward_model
 from grpokit.models.plan import Plan
 from grpokit.rollout.sampler import make_sampler
 from grpokit.rollout.vllm import start_vllm
@@ -28,7 +28,7 @@ from grpokit.upstream import back_to_training
 Choose = Callable[[list[Rollout]], list[Rollout]]
 
 
-class Stepwise(RecipeTrainer):
+class ExampleTrainer(RecipeTrainer):
     """Mix it into one of TRL's trainers, ahead of it. A subclass says what an example is, and what its loss is.
 
     The data loader only counts. However a step's examples fall into ranks and passes, the gradient is the same.
@@ -58,9 +58,9 @@ class Stepwise(RecipeTrainer):
             )
         vllm = start_vllm(config, self.accelerator, model, processing_class) if plan.rollout_engine == "vllm" else None
         self.sampler = make_sampler(config, plan, model, processing_class, vllm)
-        if (packs := config.option("packing", True)) and self.sampler.obstacle:
-            note(f"The update takes the plain, padded path, because {self.sampler.obstacle}.")
-        self.token_budget = plan.token_budget if packs and not self.sampler.obstacle else None
+        if (packs := config.option("packing", True)) and self.sampler.why_not_packed:
+            note(f"The update takes the plain, padded path, because {self.sampler.why_not_packed}.")
+        self.token_budget = plan.token_budget if packs and not self.sampler.why_not_packed else None
         self._feed = self._make_feed(train_dataset)
         self.announce(plan)
 
