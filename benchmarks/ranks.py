@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
 
 FLAGS = """--config configs/demo.yaml --eval_data_path null --gradient_accumulation_steps 2
 --reward_funcs benchmarks/speed_worker.py:spread --learning_rate 1e-5""".split()

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from grpokit.runs.folder import LOGS, RunFolder
 from grpokit.runs.report import write_report
+from grpokit.storage.folder import LOGS, RunFolder
 
 STEPS = 10_000
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

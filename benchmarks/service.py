@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
 
 CONFIG = ["--config", "configs/demo.yaml"]
 SAME_WORK = [

@@ -18,7 +18,7 @@ from grpokit.models.frozen import frozen_model_configs
 from grpokit.models.plan import make_plan
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.continuation import continues_run
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
 from grpokit.versions import installed_versions, mismatches
 
 

@@ -5,7 +5,7 @@ import tempfile
 from typing import Any
 
 from grpokit.checks.finding import Finding
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
 
 _CURE = "Add a worked example under `examples`, or start from a supervised adapter with init_adapter."
 

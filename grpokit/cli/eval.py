@@ -18,7 +18,7 @@ from grpokit.data.splits import read_held_out
 from grpokit.errors import InputError
 from grpokit.evaluation.file import measures, read_scores
 from grpokit.files import check_writable, write_json
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
 
 
 def _check_target(out: Path, overwrite: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from grpokit.config.reading import describe_keys, parse_flags, read_config
 from grpokit.console import note
 from grpokit.errors import InputError
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
 from grpokit.user_code import INSTALLED, import_file
 
 

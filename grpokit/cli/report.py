@@ -6,7 +6,7 @@ from pathlib import Path
 from grpokit.console import printable
 from grpokit.errors import InputError
 from grpokit.files import check_writable
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
 
 
 def main(arguments: list[str]) -> None:

@@ -7,8 +7,8 @@ import yaml
 
 from grpokit.console import warn
 from grpokit.errors import InputError, first_line
-from grpokit.models.adapters import WEIGHTS, find_weights
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
+from grpokit.storage.weights import WEIGHTS, find_weights
 
 MAX_CHAIN = 100  # of runs that are followed back
 _BITS = {"load_in_4bit", "load_in_8bit"}

@@ -25,9 +25,9 @@ from grpokit.export.gguf_file import check_convertible, write_gguf
 from grpokit.export.merge import chat_template, load_whole, merged_model
 from grpokit.files import explained_writing
 from grpokit.models.source import read_model_config, read_tokenizer
-from grpokit.runs.folder import RunFolder
 from grpokit.runs.results import first_samples, read_results, trained_preamble
 from grpokit.runs.trained import load_sampler, with_weights
+from grpokit.storage.folder import RunFolder
 
 
 def _problems(config: SharedConfig, run: RunFolder) -> list[Problem]:

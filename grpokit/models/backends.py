@@ -10,11 +10,12 @@ from transformers import BitsAndBytesConfig, set_seed
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
 from grpokit.models.adalora import adalora_config
-from grpokit.models.adapters import find_adapter, frozen_parts, load_adapter_weights, lora_options, saved_options
+from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, saved_options
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import WITHOUT_VLLM, Plan
 from grpokit.models.source import explained_loading, load_pretrained, model_class, read_model_config, read_tokenizer
 from grpokit.rollout.vllm import explained_vllm_start
+from grpokit.storage.weights import find_adapter
 from grpokit.upstream import keep_4bit_weights_trainable, leave_deepspeed_unimported, unsharded_loading
 
 

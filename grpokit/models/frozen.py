@@ -11,8 +11,8 @@ from grpokit.config.keys import SharedConfig
 from grpokit.config.start import resolve_model
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
-from grpokit.models.adapters import find_adapter
 from grpokit.models.source import load_pretrained, read_model_config, read_tokenizer
+from grpokit.storage.weights import find_adapter
 
 KEYS = ("teacher_model_name", "reward_model_name")
 

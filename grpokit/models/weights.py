@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 
 from grpokit.console import is_main_rank, note
 from grpokit.files import explained_writing, flush
-from grpokit.models.adapters import WEIGHT_FILES, load_adapter_weights
+from grpokit.models.adapters import load_adapter_weights
+from grpokit.storage.weights import WEIGHT_FILES
 
 
 def is_sharded(model: Any) -> bool:

@@ -16,14 +16,20 @@ from grpokit.console import world_size
 from grpokit.data.reading import source_names
 from grpokit.errors import InputError, NewerFormatError
 from grpokit.files import check_writable, digest
-from grpokit.models.adapters import WEIGHT_FILES, find_adapter
-from grpokit.runs.folder import RunFolder, stored_keys
+from grpokit.storage.folder import RunFolder
+from grpokit.storage.weights import WEIGHT_FILES, find_adapter
 
 # Changing one of these does not make a different run.
 _FREE_KEYS = """overwrite accept_changed_rewards verbose report_to logging_steps save_steps save_total_limit output_dir
 save_path max_tokens_per_pass gradient_checkpointing gpu_memory_utilization rollout_engine use_vllm vllm_server_base_url
 eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm""".split()
 _REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
+
+
+def stored_keys(config: SharedConfig) -> dict[str, Any]:
+    """Every key as resolved. The default save_path stays unset, so that it follows a new output_dir."""
+    keys: dict[str, Any] = config.model_dump(mode="json") | {"overwrite": False, "accept_changed_rewards": False}
+    return keys | {"save_path": None} if Path(keys["save_path"]) == config.default_save_path else keys
 
 
 def fingerprint(rows: Iterable[dict[str, Any]]) -> str:

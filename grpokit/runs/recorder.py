@@ -13,10 +13,10 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, note, warn
 from grpokit.evaluation.file import Scores, measure_of, ranking_value
 from grpokit.runs.alarms import Alarms
-from grpokit.runs.folder import RunFolder
 from grpokit.runs.progress import ProgressView
 from grpokit.runs.report import write_report
 from grpokit.signals import Stopped
+from grpokit.storage.folder import RunFolder
 from grpokit.upstream import back_to_training
 
 REPORT_EVERY = 60  # seconds, at the most often

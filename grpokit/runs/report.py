@@ -16,8 +16,8 @@ from grpokit.evaluation.file import measure_of, measures
 from grpokit.files import write_text
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.charts import chart
-from grpokit.runs.folder import RunFolder, parse_line
 from grpokit.runs.results import read_results
+from grpokit.storage.folder import RunFolder, parse_line
 
 MAX_PROBLEMS, MAX_GROUPS, MAX_COMPLETIONS, MAX_CHARS = 300, 120, 1000, 1500
 MAX_TEXT_BYTES = 3_000_000  # of the problems, and again of the groups

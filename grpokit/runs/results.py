@@ -9,7 +9,7 @@ from grpokit.data.prompts import Messages, preamble, shared_turns
 from grpokit.errors import InputError
 from grpokit.evaluation.comparison import compare
 from grpokit.evaluation.file import Scores, read_scores
-from grpokit.runs.folder import RunFolder, parse_line
+from grpokit.storage.folder import RunFolder, parse_line
 
 
 @dataclass

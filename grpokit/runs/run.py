@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any, Self
 
 import torch
+import yaml
 from accelerate.utils import gather_object
 
 from grpokit.config.keys import SharedConfig
@@ -20,10 +21,10 @@ from grpokit.errors import InputError, RunError, first_line
 from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, describe
 from grpokit.evaluation.held_out import score_rows, usable_rows
+from grpokit.files import write_text
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.models.weights import load_weights
-from grpokit.runs.checkpoints import read_manifest
 from grpokit.runs.continuation import (
     changed_rewards,
     continues_run,
@@ -31,12 +32,14 @@ from grpokit.runs.continuation import (
     questions_fingerprint,
     run_facts,
     saved_weights,
+    stored_keys,
 )
-from grpokit.runs.folder import FORMAT_VERSION, RunFolder
 from grpokit.runs.recorder import HeldOutScorer, Progress, Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
 from grpokit.signals import deferred_signals
+from grpokit.storage.checkpoints import read_manifest
+from grpokit.storage.folder import FORMAT_VERSION, RunFolder
 from grpokit.training.rewards import RewardError
 from grpokit.versions import installed_versions
 
@@ -123,7 +126,9 @@ class Run:
             folder.clear()
         self._record["outdated_weights"] = saved_weights(self._record["save_path"])
         folder.write("run.json", self._record)  # first: it marks the other files as a run's
-        folder.write_config(self._config)
+        write_text(
+            folder.path / "config.yaml", yaml.safe_dump(stored_keys(self._config), sort_keys=False, allow_unicode=True)
+        )
         (folder.path / "eval_after.json").unlink(missing_ok=True)
         return checkpoint, self._record["start_id"]
 

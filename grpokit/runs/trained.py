@@ -9,13 +9,13 @@ from accelerate import PartialState
 from grpokit.config.keys import SharedConfig
 from grpokit.config.start import resolve_model
 from grpokit.console import note
-from grpokit.models.adapters import WEIGHTS, find_weights
 from grpokit.models.backends import load_model
 from grpokit.models.libraries import set_up
 from grpokit.rollout.sampler import Sampler, make_sampler
-from grpokit.runs.checkpoints import Checkpoints, read_manifest
-from grpokit.runs.folder import RunFolder
 from grpokit.runs.results import read_results
+from grpokit.storage.checkpoints import Checkpoints, read_manifest
+from grpokit.storage.folder import RunFolder
+from grpokit.storage.weights import WEIGHTS, find_weights
 
 C = TypeVar("C", bound=SharedConfig)
 

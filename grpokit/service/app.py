@@ -18,7 +18,6 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.errors import InputError, RunError, first_line
 from grpokit.runs.continuation import locked
-from grpokit.runs.folder import RunFolder
 from grpokit.runs.trained import outside_training
 from grpokit.service import losses, openai_api, page, tinker_calls, tinker_records  # noqa: F401 (losses registers them)
 from grpokit.service.guard import Guard, refusal
@@ -28,6 +27,7 @@ from grpokit.service.requests import explain
 from grpokit.service.samplers import OpenRun
 from grpokit.service.service import Service
 from grpokit.service.store import NotFoundError
+from grpokit.storage.folder import RunFolder
 from grpokit.user_code import import_file
 
 _STATUSES = {NotFoundError: 404, InputError: 400, RunError: 422, BusyError: 429}

@@ -18,13 +18,13 @@ from grpokit.errors import InputError
 from grpokit.files import digest, explained_writing
 from grpokit.models.source import read_model_config, read_tokenizer, sequence_limit
 from grpokit.rollout.sampler import Sampler
-from grpokit.runs.folder import RunFolder
 from grpokit.runs.results import trained_preamble
 from grpokit.runs.trained import load_sampler, with_weights
 from grpokit.service.model import SharedModel
 from grpokit.service.options import ServiceOptions
 from grpokit.service.state import Adapter
 from grpokit.service.store import MANIFEST, NotFoundError, Store
+from grpokit.storage.folder import RunFolder
 
 OpenRun = Callable[[Path], tuple[RunFolder, Any]]
 _BASE = "base-"  # starts the id of a sampler that has no weights of its own, and so needs no record

@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from grpokit.errors import InputError
-from grpokit.models.adapters import WEIGHTS, saved_options
+from grpokit.models.adapters import saved_options
+from grpokit.storage.weights import WEIGHTS
 
 Tensors = dict[str, Tensor]
 PREFIX = "base_model.model."  # of the names in PEFT's files

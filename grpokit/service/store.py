@@ -14,7 +14,7 @@ from typing import Any
 
 from grpokit.errors import InputError, NewerFormatError
 from grpokit.files import digest, explained_writing, flush, write_json
-from grpokit.runs.folder import RunFolder
+from grpokit.storage.folder import RunFolder
 
 FORMAT_VERSION = 1
 SWEEP_SECONDS = 60

@@ -14,7 +14,7 @@ import torch
 
 from conf_train import load_config
 from grpokit import exit_on_error
-from grpokit.runs.checkpoints import Checkpoints
+from grpokit.storage.checkpoints import Checkpoints
 from grpokit.training.update import RegroupingTrainer
 from tests import processes
 from tests.tiny import ROOT, assert_same_weights, read_lines, saved_weights

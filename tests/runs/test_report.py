@@ -9,8 +9,8 @@ from playwright.sync_api import sync_playwright
 
 from grpokit.cli.main import main
 from grpokit.evaluation.scores import summarise
-from grpokit.runs.folder import RunFolder
 from grpokit.runs.progress import ProgressView
+from grpokit.storage.folder import RunFolder
 
 HOSTILE = "</pre><script>document.title='hacked'</script><img src=x onerror=\"document.title='hacked'\">\x1b[2J"
 

@@ -7,22 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, NewerFormatError, first_line
-from grpokit.files import explained_writing, write_json, write_text
-from grpokit.runs.checkpoints import Checkpoints
+from grpokit.files import explained_writing, write_json
+from grpokit.storage.checkpoints import Checkpoints
 
 FORMAT_VERSION = 1
 LOGS = ("metrics.jsonl", "samples.jsonl", "kept.jsonl")
 _FILES = ("config.yaml", *LOGS, "eval_before.json", "eval_after.json", "report.html", "run.json")
-
-
-def stored_keys(config: SharedConfig) -> dict[str, Any]:
-    """Every key as resolved. The default save_path stays unset, so that it follows a new output_dir."""
-    keys: dict[str, Any] = config.model_dump(mode="json") | {"overwrite": False, "accept_changed_rewards": False}
-    return keys | {"save_path": None} if Path(keys["save_path"]) == config.default_save_path else keys
 
 
 def parse_line(line: bytes) -> dict[str, Any] | None:
@@ -64,9 +55,6 @@ class RunFolder:
 
     def write(self, name: str, value: Any) -> None:
         write_json(self.path / name, value)
-
-    def write_config(self, config: SharedConfig) -> None:
-        write_text(self.path / "config.yaml", yaml.safe_dump(stored_keys(config), sort_keys=False, allow_unicode=True))
 
     def append(self, name: str, rows: Iterable[dict[str, Any]]) -> None:
         with explained_writing(self.path), (self.path / name).open("a", encoding="utf-8") as file:

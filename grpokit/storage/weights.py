@@ -1,0 +1,38 @@
+"""Find saved weights: an adapter or a whole model, in a folder of its own, a checkpoint or a run."""
+
+from pathlib import Path
+
+from grpokit.errors import InputError
+from grpokit.storage.folder import RunFolder
+
+WEIGHTS = "adapter_model.safetensors"
+WEIGHT_FILES = (WEIGHTS, "model.safetensors", "model.safetensors.index.json")  # an adapter's, or a whole model's
+
+
+def _places(folder: Path, key: str) -> list[Path]:
+    """Where a folder's weights may lie: in it, or where the run in it saved them."""
+    if not (folder / "run.json").is_file():
+        return [folder, folder / "adapter"]
+    run = RunFolder(folder)
+    if (record := run.record()).get("state") != "finished":  # any adapter there is from before it was extended
+        newest = [f", or name {path}" for path in run.checkpoints.by_step().values()][-1:]
+        raise InputError(f"{key}: the run in {folder} has not finished. Continue it{''.join(newest)}.")
+    saved = Path(record.get("save_path") or folder)
+    is_anothers = (saved.parent / "run.json").exists() and saved.parent != folder.resolve()  # this one has been moved
+    return [folder / "adapter", folder / saved.name if is_anothers else saved]
+
+
+def find_adapter(path: str, key: str = "init_adapter") -> Path:
+    for place in _places(Path(path), key):
+        if (place / WEIGHTS).is_file() and (place / "adapter_config.json").is_file():
+            return place
+    raise InputError(
+        f"{key}: {path} holds no {WEIGHTS} with its adapter_config.json. "
+        "Name a PEFT adapter saved as safetensors, a checkpoint, or a finished run's folder."
+    )
+
+
+def find_weights(path: str, key: str) -> Path:
+    """The folder of a whole model, such as full fine-tuning saves, or else of an adapter."""
+    whole = (place for place in _places(Path(path), key) if (place / "config.json").is_file())
+    return next((place for place in whole if not (place / WEIGHTS).exists()), None) or find_adapter(path, key)
