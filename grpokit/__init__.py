@@ -19,13 +19,13 @@ if TYPE_CHECKING:
     from grpokit.models.weights import save_adapter
     from grpokit.recipe import Recipe
     from grpokit.runs.run import Run
+    from grpokit.scoring.loading import FromRewards, load_rewards
     from grpokit.service.registry import register_loss
     from grpokit.training.arguments import dpo_arguments, grpo_arguments, sft_arguments
     from grpokit.training.distill import DistillTrainer
     from grpokit.training.dpo import PreferenceTrainer
     from grpokit.training.grpo import GroupTrainer
     from grpokit.training.ppo import PpoTrainer
-    from grpokit.training.rewards import FromRewards, load_rewards
     from grpokit.training.sft import SupervisedTrainer
 
 _HOMES = {
@@ -41,13 +41,13 @@ _HOMES = {
     "models.weights": ("save_adapter",),
     "recipe": ("Recipe",),
     "runs.run": ("Run",),
+    "scoring.loading": ("FromRewards", "load_rewards"),
     "service.registry": ("register_loss",),
     "training.arguments": ("dpo_arguments", "grpo_arguments", "sft_arguments"),
     "training.distill": ("DistillTrainer",),
     "training.dpo": ("PreferenceTrainer",),
     "training.grpo": ("GroupTrainer",),
     "training.ppo": ("PpoTrainer",),
-    "training.rewards": ("FromRewards", "load_rewards"),
     "training.sft": ("SupervisedTrainer",),
 }
 

@@ -1,4 +1,4 @@
-"""Each test shows that a workaround in grpokit/upstream.py is still needed. When one fails, remove the workaround."""
+"""Each test shows that a workaround in grpokit/upstream/ is still needed. When one fails, remove the workaround."""
 
 import copy
 import inspect
@@ -18,8 +18,8 @@ from trl.trainer import utils
 
 from conf_train import load_config
 from grpokit.models.adalora import adalora_config
-from grpokit.upstream import merged_weights
-from grpokit.upstream import stock_trainer as trls_own
+from grpokit.upstream.workarounds import merged_weights
+from grpokit.upstream.workarounds import stock_trainer as trls_own
 from tests.tiny import make_model
 from tests.toy_rewards import constant
 from train_grpo import ModelTrainer

@@ -13,7 +13,7 @@ from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.errors import InputError
-from grpokit.training.rewards import Reward, RewardError, score, weighted_total
+from grpokit.scoring.rewards import Reward, RewardError, score, weighted_total
 
 ROWS = 12
 LINES = "Start from what is given.\nWork through it step by step.\nCheck the result."

@@ -14,8 +14,8 @@ from grpokit.evaluation.held_out import choose_measure
 from grpokit.models.frozen import frozen_model_configs
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.continuation import continues_run, locked, run_facts
+from grpokit.scoring.rewards import Reward
 from grpokit.storage.folder import RunFolder
-from grpokit.training.rewards import Reward
 
 
 def preflight(

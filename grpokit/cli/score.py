@@ -16,8 +16,9 @@ from grpokit.data.json_rows import read_json
 from grpokit.data.prompts import as_messages, preamble
 from grpokit.data.row import MAX_FILE_BYTES
 from grpokit.errors import InputError
+from grpokit.scoring.loading import load_rewards
+from grpokit.scoring.rewards import Reward, score
 from grpokit.text import open_text
-from grpokit.training.rewards import Reward, load_rewards, score
 
 
 def _read(path: Path, config: Any) -> Iterator[tuple[dict[str, Any], str]]:

@@ -14,11 +14,11 @@ from grpokit.evaluation.estimates import ratio_estimate, share_interval
 from grpokit.evaluation.file import FORMAT_VERSION, Scores, row_identity
 from grpokit.models.source import sequence_limit
 from grpokit.models.weights import whole_weights
+from grpokit.ranks import rank_slice
 from grpokit.rollout.engine import inference
 from grpokit.rollout.sampler import Sampler
 from grpokit.signals import Stopped, stop_if_asked, stop_together
 from grpokit.training.forward import learnt_labels, learnt_logits, plan_examples
-from grpokit.training.groups import rank_slice
 
 TOKENS_PER_PASS, PADDED_ROWS = 1024, 8  # all their logits are held at once
 

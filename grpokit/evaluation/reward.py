@@ -8,9 +8,9 @@ from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import ratio_estimate
 from grpokit.evaluation.file import FORMAT_VERSION, Scores, row_identity
-from grpokit.models.frozen import reward_model
+from grpokit.ranks import rank_slice
 from grpokit.rollout.sampler import Sampler
-from grpokit.training.groups import rank_slice
+from grpokit.scoring.reward_model import reward_model
 
 
 def evaluate_reward(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> Scores:

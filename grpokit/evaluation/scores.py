@@ -16,8 +16,8 @@ from grpokit.data.conversations import OWN_KEYS
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import mean_interval, pass_at, share_interval
 from grpokit.evaluation.file import FORMAT_VERSION, Scores
+from grpokit.ranks import rank_slice
 from grpokit.rollout.sampler import Sampler
-from grpokit.training.groups import rank_slice
 
 MAX_BREAKDOWN_VALUES = 12  # of a column that nobody asked for
 _SHARES = {

@@ -13,10 +13,16 @@ from grpokit.models.adalora import adalora_config
 from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, saved_options
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import WITHOUT_VLLM, Plan
-from grpokit.models.source import explained_loading, load_pretrained, model_class, read_model_config, read_tokenizer
-from grpokit.rollout.vllm import explained_vllm_start
+from grpokit.models.source import (
+    explained_loading,
+    explained_vllm_start,
+    load_pretrained,
+    model_class,
+    read_model_config,
+    read_tokenizer,
+)
 from grpokit.storage.weights import find_adapter
-from grpokit.upstream import keep_4bit_weights_trainable, leave_deepspeed_unimported, unsharded_loading
+from grpokit.upstream.workarounds import keep_4bit_weights_trainable, leave_deepspeed_unimported, unsharded_loading
 
 
 def _quantization(config: SharedConfig, plan: Plan) -> dict[str, Any]:

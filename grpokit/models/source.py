@@ -1,5 +1,6 @@
 """Read a model's description without its weights, and explain a model that will not load."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
-from grpokit.upstream import unsharded_loading
+from grpokit.models.plan import WITHOUT_VLLM
+from grpokit.upstream.workarounds import unsharded_loading
 
 
 @contextmanager
@@ -34,6 +36,21 @@ def explained_loading(
             cause = f"there is no such folder, and the hub did not serve it ({first_line(error)})"
             fix = "Check the spelling and the network; a gated model needs `hf auth login`"
         raise InputError(f"{key}: cannot load {name}: {cause}. {fix}.") from None
+
+
+@contextmanager
+def explained_vllm_start() -> Iterator[None]:
+    """If a failure came from vLLM or from the code that starts it, name the ways out."""
+    try:
+        yield
+    except Exception as error:
+        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, InputError) or not any("vllm" in text.lower() for text in [str(error), *files]):
+            raise
+        raise InputError(
+            f"vLLM failed to start ({first_line(error)}). If memory is the cause, change gpu_memory_utilization "
+            f"or lower max_seq_length. {WITHOUT_VLLM}"
+        ) from error
 
 
 def read_model_config(config: SharedConfig, key: str = "model_name") -> Any:

@@ -1,32 +1,13 @@
 """vLLM, as TRL runs it: colocated, or inside Unsloth's `fast_inference`."""
 
-import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
-from grpokit.errors import InputError, first_line
 from grpokit.models.libraries import captured_output
-from grpokit.models.plan import WITHOUT_VLLM
+from grpokit.models.source import explained_vllm_start
 from grpokit.rollout.engine import Completion, Sampling
-from grpokit.upstream import merged_weights
-
-
-@contextmanager
-def explained_vllm_start() -> Iterator[None]:
-    """If a failure came from vLLM or from the code that starts it, name the ways out."""
-    try:
-        yield
-    except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        files = [frame.filename for frame in frames if frame.filename != __file__]
-        if isinstance(error, InputError) or not any("vllm" in text.lower() for text in [str(error), *files]):
-            raise
-        raise InputError(
-            f"vLLM failed to start ({first_line(error)}). If memory is the cause, change gpu_memory_utilization "
-            f"or lower max_seq_length. {WITHOUT_VLLM}"
-        ) from error
+from grpokit.upstream.workarounds import merged_weights
 
 
 def start_vllm(config: SharedConfig, accelerator: Any, model: Any, tokenizer: Any) -> Any:

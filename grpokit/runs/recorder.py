@@ -17,7 +17,7 @@ from grpokit.runs.progress import ProgressView
 from grpokit.runs.report import write_report
 from grpokit.signals import Stopped
 from grpokit.storage.folder import RunFolder
-from grpokit.upstream import back_to_training
+from grpokit.upstream.workarounds import back_to_training
 
 REPORT_EVERY = 60  # seconds, at the most often
 Progress = Callable[[dict[str, Any]], None]

@@ -37,10 +37,10 @@ from grpokit.runs.continuation import (
 from grpokit.runs.recorder import HeldOutScorer, Progress, Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
+from grpokit.scoring.rewards import RewardError
 from grpokit.signals import deferred_signals
 from grpokit.storage.checkpoints import read_manifest
 from grpokit.storage.folder import FORMAT_VERSION, RunFolder
-from grpokit.training.rewards import RewardError
 from grpokit.versions import installed_versions
 
 

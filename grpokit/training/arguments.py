@@ -12,7 +12,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
-from grpokit.upstream import import_deepspeed, shard_on_cpus, use_one_gpu_a_process
+from grpokit.upstream.workarounds import import_deepspeed, shard_on_cpus, use_one_gpu_a_process
 
 _SAME_NAME = """output_dir seed learning_rate lr_scheduler_type adam_beta1 adam_beta2 weight_decay max_grad_norm
 per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps logging_steps save_steps

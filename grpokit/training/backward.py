@@ -12,7 +12,7 @@ from grpokit.models.packing import layout_attention
 from grpokit.models.weights import is_sharded
 from grpokit.signals import stop_together
 from grpokit.training.fused import fused_layers
-from grpokit.upstream import local_metrics
+from grpokit.upstream.workarounds import local_metrics
 
 Pass = TypeVar("Pass")
 

@@ -13,14 +13,15 @@ from transformers import PrinterCallback
 from grpokit.console import note
 from grpokit.errors import InputError
 from grpokit.models.adalora import Pruner
+from grpokit.models.head import ChunkedLogProbs
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
+from grpokit.models.source import explained_vllm_start
 from grpokit.rollout.linear import why_no_cpu_kernels
 from grpokit.rollout.sampler import Sampler
-from grpokit.rollout.vllm import explained_vllm_start
+from grpokit.scoring.rewards import Reward
 from grpokit.training.resumable import Resumable
-from grpokit.training.rewards import Reward
-from grpokit.upstream import adapter_kept_as_it_is, supply_logprob_function
+from grpokit.upstream.workarounds import adapter_kept_as_it_is, supply_logprob_function
 
 
 class RecipeTrainer(Resumable):
@@ -35,7 +36,7 @@ class RecipeTrainer(Resumable):
         self.latest_samples: list[dict[str, Any]] = []  # these two are of the step in hand, for the run folder
         self.latest_kept: list[dict[str, Any]] = []
         self._seconds: dict[str, float] = defaultdict(float)  # by phase, since the last log
-        supply_logprob_function(model.device)
+        supply_logprob_function(model.device, ChunkedLogProbs)
         with captured_output(config.verbose), explained_vllm_start(), adapter_kept_as_it_is(model):
             super().__init__(model=model, **trl)
         self.remove_callback(PrinterCallback)

@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 from grpokit.data.examples import Example, conversation_examples, example_of, learnt_tokens
 from grpokit.data.problems import Problem
 from grpokit.models.frozen import load_frozen
+from grpokit.models.head import CHUNK_LOGITS
 from grpokit.rollout.agreement import probe_tokens, why_not_packable
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.feeds import sample_groups
 from grpokit.training.forward import learnt_labels, learnt_logits
-from grpokit.training.logprobs import CHUNK_LOGITS
 from grpokit.training.sft import SFTTrainer
 
 

@@ -11,7 +11,7 @@ from grpokit.data.examples import IGNORED, Example, example_of, reply_example
 from grpokit.data.problems import Problem
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.groups import Group
-from grpokit.upstream import stock_trainer
+from grpokit.upstream.workarounds import stock_trainer
 
 DPOTrainer: Any = stock_trainer("dpo_trainer", "DPOTrainer")
 SIDES = ("chosen", "rejected")

@@ -13,17 +13,17 @@ from grpokit.console import note
 from grpokit.data.dataset import to_problems
 from grpokit.data.examples import Example, example_of, fitting, learnt_tokens
 from grpokit.data.problems import Problem
-from grpokit.models.frozen import reward_model
 from grpokit.models.plan import Plan
 from grpokit.rollout.sampler import make_sampler
 from grpokit.rollout.vllm import start_vllm
+from grpokit.scoring.reward_model import reward_model
+from grpokit.scoring.rewards import Reward
 from grpokit.training.backward import backward_passes
 from grpokit.training.base import RecipeTrainer
 from grpokit.training.feeds import Feed, RoundFeed, RowFeed, TextFeed
 from grpokit.training.forward import packing, plan_examples
 from grpokit.training.groups import Group, Rollout
-from grpokit.training.rewards import Reward
-from grpokit.upstream import back_to_training
+from grpokit.upstream.workarounds import back_to_training
 
 Choose = Callable[[list[Rollout]], list[Rollout]]
 

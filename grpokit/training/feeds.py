@@ -15,8 +15,8 @@ from grpokit.data.documents import Documents
 from grpokit.data.examples import Example, learnt_tokens, text_examples
 from grpokit.data.problems import Problem
 from grpokit.models.source import sequence_limit
+from grpokit.scoring.rewards import RewardError, score, weighted_total
 from grpokit.training.groups import Group, Rollout, answer_metrics, logged_samples, raise_on_all_ranks, scored_groups
-from grpokit.training.rewards import RewardError, score, weighted_total
 
 
 @lru_cache(maxsize=1)

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from accelerate import PartialState
 from accelerate.utils import gather_object
 
 from grpokit.answers.judge import is_correct, is_leniently_correct
 from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.models.libraries import captured_output
+from grpokit.ranks import rank_slice
 from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import Sampler
-from grpokit.training.rewards import RewardError
+from grpokit.scoring.rewards import RewardError
 
 
 @dataclass
@@ -47,13 +47,6 @@ class Group:
     @property
     def has_signal(self) -> bool:
         return len({rollout.reward for rollout in self.scored}) > 1
-
-
-def rank_slice(rows: list[Any]) -> list[Any]:
-    """As many for each rank, which a vLLM server needs. So cut what is gathered from them to `len(rows)`."""
-    ranks = PartialState()
-    size = math.ceil(len(rows) / ranks.num_processes)
-    return (rows + rows[-1:] * ranks.num_processes)[ranks.process_index * size :][:size]
 
 
 def _roll_out(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[Rollout]:

@@ -15,22 +15,15 @@ from grpokit.data.tokens import PromptCodec, fitting_rows
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
 from grpokit.models.source import prompt_limit
+from grpokit.ranks import rank_slice
 from grpokit.rollout.sampler import make_sampler
+from grpokit.scoring.rewards import Reward, RewardError, as_completion
 from grpokit.training.base import RecipeTrainer
-from grpokit.training.groups import (
-    Group,
-    Rollout,
-    answer_metrics,
-    logged_samples,
-    raise_on_all_ranks,
-    rank_slice,
-    scored_groups,
-)
+from grpokit.training.groups import Group, Rollout, answer_metrics, logged_samples, raise_on_all_ranks, scored_groups
 from grpokit.training.passes import Batch
-from grpokit.training.rewards import Reward, RewardError, as_completion
 from grpokit.training.selection import PromptSelector
 from grpokit.training.update import RegroupingTrainer
-from grpokit.upstream import EpochSampler
+from grpokit.upstream.workarounds import EpochSampler
 
 
 def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:

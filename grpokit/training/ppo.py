@@ -18,7 +18,7 @@ from grpokit.training.examples import ExampleTrainer
 from grpokit.training.forward import pad, padded
 from grpokit.training.groups import Group
 from grpokit.training.sft import SFTTrainer
-from grpokit.upstream import adapter_kept_as_it_is
+from grpokit.upstream.workarounds import adapter_kept_as_it_is
 
 
 def _copy_adapter(model: Any, name: str) -> None:

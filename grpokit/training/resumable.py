@@ -13,10 +13,10 @@ from grpokit.console import is_main_rank
 from grpokit.errors import RunError
 from grpokit.files import explained_writing
 from grpokit.models.weights import gather_trained, load_weights, write_weights
+from grpokit.scoring.rewards import RewardError
 from grpokit.signals import Stopped, stop_together
 from grpokit.storage.checkpoints import Checkpoints
-from grpokit.training.rewards import RewardError
-from grpokit.upstream import load_onto_numbered_cpus, without_pickled_code
+from grpokit.upstream.workarounds import load_onto_numbered_cpus, without_pickled_code
 
 if TYPE_CHECKING:
     from transformers import Trainer

@@ -10,7 +10,7 @@ from grpokit.data.problems import Problem
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.forward import pad, padded
 from grpokit.training.groups import Group
-from grpokit.upstream import stock_trainer
+from grpokit.upstream.workarounds import stock_trainer
 
 SFTTrainer: Any = stock_trainer("sft_trainer", "SFTTrainer")
 

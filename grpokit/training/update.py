@@ -19,7 +19,7 @@ from grpokit.models.weights import is_sharded
 from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.training.backward import backward_passes
 from grpokit.training.passes import Batch, join_batches, packed_logprobs, plan_passes, select_rows, unpad
-from grpokit.upstream import average_gradients, starting_adapter_as_reference
+from grpokit.upstream.workarounds import average_gradients, starting_adapter_as_reference
 
 _SUMMED_OVER_TOKENS = ("dapo", "cispo", "vespo")  # TRL divides these by the tokens of the whole rollout
 

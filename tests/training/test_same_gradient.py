@@ -14,8 +14,9 @@ import torch
 
 import grpokit
 from conf_train import load_config
+from grpokit.models import head as head_module
 from grpokit.rollout.engine import Completion, inference
-from grpokit.training import logprobs, resumable, update
+from grpokit.training import resumable, update
 from tests.tiny import ROOT, make_tokenizer
 from tests.training.stock_gradients import DATASET, Recorder, fixed_completions, lora_model, reward
 from train_grpo import ModelTrainer
@@ -127,7 +128,7 @@ def run_ours(folder, options, gap=None, **keys):
 @pytest.mark.parametrize(("budget", "gap"), [(40, no_gap), (4096, None)])
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_and_losses_match_stock_trl(case, budget, gap, stock, tmp_path, monkeypatch):
-    monkeypatch.setattr(logprobs, "CPU_TILE_LOGITS", 100 * budget)  # several tiles, or one
+    monkeypatch.setattr(head_module, "CPU_TILE_LOGITS", 100 * budget)  # several tiles, or one
     ours, trainer = run_ours(tmp_path, CASES[case], gap, max_tokens_per_pass=budget)
     assert (trainer.token_budget is None) == (case in ("entropy bonus", "plain path"))
     assert any(gradient.norm() > 0 for gradient in ours.gradients)

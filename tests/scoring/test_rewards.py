@@ -4,7 +4,7 @@ import pytest
 
 from conf_train import load_config
 from grpokit import InputError, load_rewards
-from grpokit.training.rewards import Reward, score
+from grpokit.scoring.rewards import Reward, score
 
 CONFIG = load_config(model_name="m", train_data_path="d")
 ROWS = [{"prompt": f"Q{n}", "answer": str(n)} for n in range(3)]

@@ -16,8 +16,6 @@ from accelerate import DistributedType, PartialState
 from accelerate.utils import other
 from torch import Tensor
 
-from grpokit.training.logprobs import ChunkedLogProbs
-
 
 def keep_4bit_weights_trainable(model: Any) -> None:
     """bitsandbytes 0.50, on a CPU with AVX-512 bfloat16, repacks weights for inference; gradients then break."""
@@ -37,12 +35,12 @@ def load_onto_numbered_cpus() -> None:
     torch.serialization.register_package(11, lambda _: None, lambda storage, at: storage if at == "cpu:0" else None)
 
 
-def supply_logprob_function(device: torch.device) -> None:
+def supply_logprob_function(device: torch.device, function: type) -> None:
     """TRL 1.15.0 computes log-probabilities with a Triton kernel, and has nothing for a CPU."""
     from trl.trainer import utils
 
     if device.type == "cpu" or utils._ChunkedLogProbFunction is None:
-        utils._ChunkedLogProbFunction = ChunkedLogProbs
+        utils._ChunkedLogProbFunction = function
 
 
 @contextmanager
