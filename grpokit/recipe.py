@@ -38,7 +38,7 @@ class Recipe:
     def load_rewards(self) -> list[Any]:
         """The reward functions. A completion's reward is their sum, weighted by `reward_weights`."""
         config = self.config
-        if not (config.samples_in_training and config.option("reward_funcs")):
+        if not (config.samples_in_training and config.recipe_keys.reward_funcs):
             return []
         return grpokit.load_rewards(config.reward_funcs, config.reward_options, config)
 
@@ -53,7 +53,7 @@ class Recipe:
             train_set, held_out = grpokit.split_dataset(dataset, self.config)
             rewards = self.load_rewards()
             arguments = self.trl_config()  # TRL checks its options here
-            weights = getattr(arguments, "reward_weights", self.config.option("reward_weights"))
+            weights = getattr(arguments, "reward_weights", self.config.recipe_keys.reward_weights)
             grpokit.preflight(self.config, train_set, held_out, rewards, weights)
             self._checked = dataset, train_set, held_out
         return self._checked[1:]

@@ -74,7 +74,7 @@ class _Auditor:
         config: SharedConfig,
         problems: Sequence[Problem],
         rewards: list[Reward],
-        weights: list[float] | None,
+        weights: Sequence[float] | None,
         tokenizer: Any,
     ) -> None:
         self._config, self._rewards, self._weights, self._tokenizer = config, rewards, weights, tokenizer
@@ -176,7 +176,7 @@ def audit_rewards(
     config: SharedConfig,
     problems: Sequence[Problem],
     rewards: list[Reward],
-    weights: list[float] | None,
+    weights: Sequence[float] | None,
     tokenizer: Any,
 ) -> Audit:
     if not rewards:
@@ -202,8 +202,9 @@ def audit_rewards(
         for index, kind in enumerate(built[0])
     }
     findings = _judge(values, auditor.problems)
-    if config.option("min_reward") is not None and not config.option("reward_model_name"):
-        findings += _judge_threshold(values, config.option("min_reward"))
+    keys = config.recipe_keys
+    if keys.min_reward is not None and not keys.reward_model_name:
+        findings += _judge_threshold(values, keys.min_reward)
     if other_layout:
         cure = "Set reasoning_tag and answer_tag to match, or held-out accuracy will look for another layout."
         findings.append(Finding("warning", f"The rewards look for the answer in {other_layout}. {cure}"))

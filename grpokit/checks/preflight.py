@@ -1,5 +1,6 @@
 """The quick checks that training runs before any weights load."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,7 +20,7 @@ from grpokit.storage.folder import RunFolder
 
 
 def preflight(
-    config: SharedConfig, dataset: Any, held_out: list[Problem], rewards: list[Reward], weights: list[float] | None
+    config: SharedConfig, dataset: Any, held_out: list[Problem], rewards: list[Reward], weights: Sequence[float] | None
 ) -> None:
     """Refuse a run that would destroy another. Warn of whatever `grpokit check` finds in the data and the rewards."""
     problems = to_problems(dataset)

@@ -28,7 +28,9 @@ def model_size(config: SharedConfig, model_config: Any, frozen: list[Any]) -> di
     with torch.device("meta"):
         model = model_class(config).from_config(model_config, **trust)
         others = sum(AutoModel.from_config(each, **trust).num_parameters() for each in frozen)
-    needs_copy = config.full_finetuning and (config.option("beta") or config.option("kl_coef"))  # as the KL reference
+    needs_copy = config.full_finetuning and (
+        config.recipe_keys.beta or config.recipe_keys.kl_coef
+    )  # as the KL reference
     options = lora_options(model, config)
     options["r"] *= 2 if config.use_adalora else 1
     adapted = [module for path, module in model.named_modules() if path.endswith(tuple(options["target_modules"]))]
@@ -61,7 +63,7 @@ def _peak_memory(
     per_token = layers * width + 2 * per_layer if plan.gradient_checkpointing else layers * per_layer
     sequence = longest_prompt + (config.max_completion_length if config.samples_in_training else 0)
     tokens = min(max(plan.token_budget, sequence, 2 * longest_prompt), rows * sequence)
-    if config.option("teacher_model_name"):
+    if config.recipe_keys.teacher_model_name:
         per_token += 4 * shape.vocab_size  # both models' logits, and gradients
     update = tokens * per_token * value_bytes
 

@@ -24,9 +24,9 @@ from grpokit.versions import installed_versions, mismatches
 
 def _batch(config: Any, usable_rows: int) -> tuple[dict[str, int], list[Finding]]:
     prompts, is_grpo = config.rows_per_step, config.recipe == "grpo"  # only GRPO drops a last, smaller batch
-    per_round = config.option("steps_per_round", 1)
+    per_round = config.recipe_keys.steps_per_round
     rounds = usable_rows // prompts if is_grpo else math.ceil(usable_rows / (prompts * per_round))
-    per_epoch = rounds * per_round * config.option("num_iterations", 1)
+    per_epoch = rounds * per_round * config.recipe_keys.num_iterations
     steps = config.max_steps if config.max_steps > 0 else math.ceil(per_epoch * config.num_train_epochs)
     completions = prompts * config.group_size
     facts = {"ranks": world_size(), "completions_per_step": completions, "prompts_per_step": prompts, "steps": steps}
@@ -56,7 +56,7 @@ def survey(recipe: Any, train: list[Problem], held_out: list[Problem]) -> tuple[
     resources, found_in_resources = check_resources(
         config, plan, model_config, size, batch, min(limit, tokens["longest"])
     )
-    audit = audit_rewards(config, train, recipe.load_rewards(), config.option("reward_weights"), codec.tokenizer)
+    audit = audit_rewards(config, train, recipe.load_rewards(), config.recipe_keys.reward_weights, codec.tokenizer)
     findings += (
         found_in_lengths
         + found_in_batch

@@ -60,7 +60,7 @@ def trial(
         (metrics,) = RunFolder(folder).read_lines("metrics.jsonl")
     rollout = metrics.get("time/rollout", 0)
     step_seconds = (
-        (metrics["step_time"] - rollout + rollout / config.option("num_iterations", 1))
+        (metrics["step_time"] - rollout + rollout / config.recipe_keys.num_iterations)
         * batch["prompts_per_step"]
         / batch["ranks"]
         / groups

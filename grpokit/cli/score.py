@@ -53,7 +53,7 @@ def _token_ids(rewards: list[Reward], rows: list[dict[str, Any]], texts: list[st
 
 def main(arguments: list[str]) -> None:
     file, config = file_and_config(arguments, __doc__)
-    if not config.option("reward_funcs"):
+    if not config.recipe_keys.reward_funcs:
         raise InputError(f"This {config.recipe} config has no reward_funcs to run. Pass one that does.")
     rewards = load_rewards(config.reward_funcs, config.reward_options, config)
     pairs = list(_read(Path(file), config))

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from grpokit.answers.format import AnswerFormat
+from grpokit.config.recipe_keys import RecipeKeys
 from grpokit.console import note, world_size
 
 PATH_KEYS_READ = "init_adapter model_name teacher_model_name reward_model_name train_data_path eval_data_path".split()
@@ -343,7 +344,7 @@ class SharedConfig(Keys):
     @property
     def group_size(self) -> int:
         """How many of a step's completions come from one row."""
-        return self.option("num_generations", 1) if self.samples_in_training else 1
+        return self.recipe_keys.num_generations if self.samples_in_training else 1
 
     @property
     def needs_transformers(self) -> str | None:
@@ -353,8 +354,13 @@ class SharedConfig(Keys):
         )
         return "sharding" if self.sharding != "ddp" else next(filter(self.option, keys.split()), None)
 
+    @property
+    def recipe_keys(self) -> RecipeKeys:
+        """The keys that only some recipes have, with their types."""
+        return RecipeKeys(**{key: value for key, value in vars(self).items() if key in RecipeKeys.__dataclass_fields__})
+
     def option(self, key: str, default: Any = None) -> Any:
-        """The value of a key that only some recipes have."""
+        """The value of any key by its name, where this recipe has it."""
         return getattr(self, key, default)
 
     @property

@@ -20,7 +20,7 @@ def plain_name(name: str) -> str:
 
 def header_names(config: SharedConfig) -> set[str]:
     """The names that mark a row of a table as its header."""
-    configured = [*(config.question_column or []), config.answer_column or "", *config.option("text_column", [])]
+    configured = [*(config.question_column or []), config.answer_column or "", *config.recipe_keys.text_column]
     return {*QUESTIONS, *ANSWERS, "chosen", *(plain_name(name) for name in configured if name and not name.isdigit())}
 
 

@@ -127,11 +127,11 @@ def _convert(table: Table, config: SharedConfig, cells: dict[str, Any], place: s
     images = named.get("images") or named.get("image") or inline_images(cells.get(columns.messages or ""))
     if not any(turn["role"] == "user" and (turn["content"].strip() or images) for turn in turns):
         raise ValueError("the question is empty. Give the row one")
-    if images and not config.option("vision"):
+    if images and not config.recipe_keys.vision:
         raise ValueError("the row has images. Use the sft recipe, with vision: true and a model that takes them")
     if images:
         attach_images(turns, images, Path(table.name).parent)
-    elif config.option("freeze_language"):
+    elif config.recipe_keys.freeze_language:
         raise ValueError("the row has no image, so with freeze_language it would teach nothing. Remove it")
 
     reply = (row.get("completion") or row.get("chosen") or [{"content": ""}])[0]["content"]

@@ -28,7 +28,7 @@ class Documents:
     held_out: bool | None = None  # which side of eval_fraction; None is both
 
     def _convert(self, cells: dict[str, Any], place: str) -> Problem:
-        named, wanted = {plain_name(name): value for name, value in cells.items()}, self.config.option("text_column")
+        named, wanted = {plain_name(name): value for name, value in cells.items()}, self.config.recipe_keys.text_column
         parts = [named[name] for name in map(plain_name, wanted) if name in named]
         if not parts:
             raise MissingColumnError(

@@ -98,7 +98,7 @@ def _file_table(path: Path, config: SharedConfig) -> Iterator[Table]:
         is_json = bool(suffixes & {".json", ".jsonl", ".ndjson"}) or re.match(r'\s*(\[\s*)?\{\s*"', file.read(4096))
         file.seek(0)
         if config.data_kind == "text" and (suffixes & TEXT_SUFFIXES or not (is_json or suffixes & SUFFIXES)):
-            rows = _paragraph_rows(file, path, config.option("text_column")[0], 2 * (config.max_seq_length or 1024))
+            rows = _paragraph_rows(file, path, config.recipe_keys.text_column[0], 2 * (config.max_seq_length or 1024))
             yield Table(str(path), _guarded(rows, path))
         elif is_json:
             yield Table(str(path), _guarded(read_json(file, path), path))

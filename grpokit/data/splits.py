@@ -27,7 +27,7 @@ def question_key(problem: Problem) -> str:
 
 def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
     """Return the rows to train on, and the held-out ones that the config names."""
-    limit = config.option("max_eval_documents")
+    limit = config.recipe_keys.max_eval_documents
     if config.eval_data_path:
         return rows, list(islice(read_rows(config.eval_data_path, config, config.dataset_test_split), limit))
     if not config.eval_fraction:

@@ -17,10 +17,10 @@ def choose_measure(rows: list[Problem], config: SharedConfig) -> Literal["accura
     """It refuses rows that have none."""
     if config.data_kind in ("problems", "pairs", "text"):
         return "accuracy" if config.data_kind == "problems" else "likelihood"
-    can_answer = config.option("eval_measure") != "perplexity" and not config.option("vision")
+    can_answer = config.recipe_keys.eval_measure != "perplexity" and not config.recipe_keys.vision
     if can_answer and all(row.get("answer") for row in rows):
         return "accuracy"
-    if config.option("reward_model_name"):
+    if config.recipe_keys.reward_model_name:
         return "reward"
     for row in (row for row in rows if not row.get("completion")):
         raise InputError(

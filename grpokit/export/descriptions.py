@@ -36,11 +36,11 @@ def model_card(config: SharedConfig, turns: Messages, results: Results | None, a
     is_local = Path(name).exists()  # a folder's place on this machine is nobody's business
     base = Path(name).resolve().name if is_local else name
     header = {"tags": ["grpokit", "trl"], "pipeline_tag": "text-generation"} | (
-        {} if is_local or config.option("from_scratch") else {"base_model": base}
+        {} if is_local or config.recipe_keys.from_scratch else {"base_model": base}
     )
     bits = "a 4" if config.load_in_4bit else "an 8" if config.load_in_8bit else None
     origin = f"It is based on the model below{f', and was trained on {bits}-bit copy of it' if bits else ''}."
-    if config.option("from_scratch"):
+    if config.recipe_keys.from_scratch:
         origin = "It started from random weights, with the architecture and the tokenizer of the model below."
     parts = [
         f"---\n{yaml.safe_dump(header)}---",

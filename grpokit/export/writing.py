@@ -114,7 +114,7 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
     del sampler  # one model in memory at a time
     gc.collect()
 
-    if run_config.full_finetuning and not (is_gguf or run_config.option("from_scratch")):
+    if run_config.full_finetuning and not (is_gguf or run_config.recipe_keys.from_scratch):
         reference.untrained_logits = reference.logits_of(load_whole(run_config.model_name, config))
     tokenizer, model = _tokenizer(codec, turns, config), merged_model(base, config, end_tokens)
     out.mkdir(parents=True, exist_ok=True)

@@ -36,13 +36,13 @@ def _target_modules(model: Any, wanted: list[str]) -> list[str]:
 
 def frozen_parts(model: Any, config: SharedConfig) -> list[Any]:
     """Of a model that takes images."""
-    if not config.option("vision"):
+    if not config.recipe_keys.vision:
         return []
     encoder, decoder = model.get_encoder("image"), model.get_decoder()
     if model in (encoder, decoder):
         raise InputError("vision: this model does not say which part reads images and which text. Name another.")
-    language = [decoder, model.get_output_embeddings()] if config.option("freeze_language") else []
-    return [encoder, *language] if config.option("freeze_vision") else language
+    language = [decoder, model.get_output_embeddings()] if config.recipe_keys.freeze_language else []
+    return [encoder, *language] if config.recipe_keys.freeze_vision else language
 
 
 def _vision_targets(model: Any, config: SharedConfig) -> list[str]:
@@ -85,7 +85,7 @@ def lora_options(model: Any, config: SharedConfig) -> dict[str, Any]:
         saved = saved_options(config.init_adapter)
         note(f"Rank {saved['r']}, alpha {saved['lora_alpha']} and the target modules come from {config.init_adapter}.")
         return options | saved
-    vision = config.option("vision")
+    vision = config.recipe_keys.vision
     targets = _vision_targets(model, config) if vision else _target_modules(model, config.lora_target_modules)
     return options | {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": targets}
 

@@ -40,7 +40,7 @@ def load_base(config: SharedConfig, plan: Plan) -> Any:
 
 def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
     tokenizer = read_tokenizer(config)
-    if config.option("from_scratch"):
+    if config.recipe_keys.from_scratch:
         set_seed(config.seed)
         with unsharded_loading():
             model = model_class(config).from_config(

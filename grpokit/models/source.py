@@ -1,7 +1,7 @@
 """Read a model's description without its weights, and explain a model that will not load."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -60,19 +60,21 @@ def read_model_config(config: SharedConfig, key: str = "model_name") -> Any:
         raise InputError(f"{key}: {config.model_name} is an adapter. {fix}.")
     with explained_loading(config, (ValueError,), key):
         model_config = AutoConfig.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
-    if config.option("vision") and not hasattr(model_config, "vision_config"):
+    if config.recipe_keys.vision and not hasattr(model_config, "vision_config"):
         raise InputError(f"vision: {config.model_name} takes no images. Name a model that does, or remove vision.")
-    return _reshaped(model_config, config.option("model_options")) if config.option("model_options") else model_config
+    return (
+        _reshaped(model_config, config.recipe_keys.model_options) if config.recipe_keys.model_options else model_config
+    )
 
 
-def _reshaped(model_config: Any, changes: dict[str, Any]) -> Any:
+def _reshaped(model_config: Any, changes: Mapping[str, Any]) -> Any:
     keys = model_config.to_dict()
     for name in changes.keys() - keys.keys():
         raise InputError(f"model_options: this model's config has no {name}.{suggest(name, keys) or ' Remove it.'}")
     derived = {"head_dim": {"hidden_size", "num_attention_heads"}, "layer_types": {"num_hidden_layers"}}
     kept = {name: value for name, value in keys.items() if not derived.get(name, set()) & changes.keys()}
     try:
-        reshaped = type(model_config).from_dict(kept | changes)
+        reshaped = type(model_config).from_dict({**kept, **changes})
         if reshaped.num_attention_heads % (getattr(reshaped, "num_key_value_heads", None) or 1):
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
     except Exception as error:  # the hub's validation errors have no common base
@@ -83,7 +85,7 @@ def _reshaped(model_config: Any, changes: dict[str, Any]) -> Any:
 
 
 def model_class(config: SharedConfig) -> Any:
-    return AutoModelForImageTextToText if config.option("vision") else AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.recipe_keys.vision else AutoModelForCausalLM
 
 
 def load_pretrained(config: SharedConfig, cls: Any = None, key: str = "model_name", **options: Any) -> Any:
@@ -98,7 +100,7 @@ def load_pretrained(config: SharedConfig, cls: Any = None, key: str = "model_nam
 def read_tokenizer(config: SharedConfig, key: str = "model_name") -> Any:
     """The processor, for a model that takes images."""
     with explained_loading(config, (ValueError,), key):
-        cls = AutoProcessor if config.option("vision") else AutoTokenizer
+        cls = AutoProcessor if config.recipe_keys.vision else AutoTokenizer
         loaded = cls.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
     tokenizer = getattr(loaded, "tokenizer", loaded)
     if tokenizer.pad_token is None:

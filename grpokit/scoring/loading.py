@@ -2,7 +2,7 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +66,7 @@ def _find(spec: str, library: dict[str, Callable[..., Any]]) -> tuple[str, Calla
     return name, functions[name]
 
 
-def load_rewards(specs: list[str], options: dict[str, dict[str, Any]], config: SharedConfig) -> list[Reward]:
+def load_rewards(specs: Sequence[str], options: Mapping[str, dict[str, Any]], config: SharedConfig) -> list[Reward]:
     """Load the rewards that `reward_funcs` names, each with its entry of `reward_options`."""
     library = reward_library()
     rewards: dict[str, Reward] = {}

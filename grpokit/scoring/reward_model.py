@@ -42,6 +42,6 @@ _in_use: WeakValueDictionary[str, RewardModel] = WeakValueDictionary()
 
 def reward_model(config: SharedConfig, device: Any, dtype: Any) -> RewardModel:
     """Training and its held-out scores share one."""
-    name = config.option("reward_model_name")
+    name = str(config.recipe_keys.reward_model_name)
     _in_use[name] = model = _in_use.get(name) or RewardModel(config, device, dtype)
     return model

@@ -106,7 +106,7 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
         "bf16": plan.dtype == "bfloat16",
         "fp16": plan.dtype == "float16",
         "dataloader_pin_memory": False,  # the batches are text
-        "ddp_find_unused_parameters": bool(config.option("vision")),  # a pass of text leaves the encoder out
+        "ddp_find_unused_parameters": config.recipe_keys.vision,  # a pass of text leaves the encoder out
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
     }

@@ -52,13 +52,13 @@ class ExampleTrainer(RecipeTrainer):
         super().__init__(config, model=model, processing_class=processing_class, train_dataset=nothing, **trl)
         self.is_unsloths = plan.backend == "unsloth" and plan.device == "cuda"
         self.rewards, self._choose, self._plan = list(reward_funcs), choose, plan
-        if config.option("reward_model_name"):
+        if config.recipe_keys.reward_model_name:
             self.rewards.append(
                 Reward("reward_model", reward_model(config, plan.torch_device, plan.torch_dtype), {}, config)
             )
         vllm = start_vllm(config, self.accelerator, model, processing_class) if plan.rollout_engine == "vllm" else None
         self.sampler = make_sampler(config, plan, model, processing_class, vllm)
-        if (packs := config.option("packing", True)) and self.sampler.why_not_packed:
+        if (packs := config.recipe_keys.packing) and self.sampler.why_not_packed:
             note(f"The update takes the plain, padded path, because {self.sampler.why_not_packed}.")
         self.token_budget = plan.token_budget if packs and not self.sampler.why_not_packed else None
         self._feed = self._make_feed(train_dataset)

@@ -106,7 +106,7 @@ def _reward(trainer: Any, rows: list[Problem], rollouts: list[Rollout]) -> None:
     for row, rollout in enumerate(rollouts):
         given = [column[row] for column in values.values()]
         rollout.rewards = [math.nan if value is None else value for value in given]
-        rollout.reward = weighted_total(given, trainer.run_config.option("reward_weights")) or 0.0
+        rollout.reward = weighted_total(given, trainer.run_config.recipe_keys.reward_weights) or 0.0
 
 
 class RoundFeed(Feed):
