@@ -8,13 +8,17 @@ the data's. With `on_policy_share` some are the student's own, so that it learns
 TRL's distillation trainer is on-policy only, has no cross-entropy term and needs Triton, so the loss is here.
 """
 
+from __future__ import annotations
+
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import grpokit
 from conf_train import DistillConfig
+from grpokit import Dataset, Model, Progress, Tokenizer
 
-Tensor = Any  # torch loads only once the config has been read
+if TYPE_CHECKING:  # torch loads only once the config has been read
+    from torch import Tensor
 
 
 def kl(first: Tensor, second: Tensor) -> Tensor:
@@ -41,7 +45,7 @@ class ModelTrainer(grpokit.Recipe):
             loss = loss + config.ce_weight * from_data * cross_entropy
         return loss
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         train_set, held_out = self.check(dataset)
         trainer = grpokit.DistillTrainer(  # it loads the teacher, and averages the loss over a step's tokens
             self.config,

@@ -9,23 +9,29 @@ Pairs come from a file. With `pair_source: rollouts` they are built anew each ro
 completions and the functions in rewards/, and saved in the run folder's kept.jsonl.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import grpokit
 from conf_train import DpoConfig
+from grpokit import Dataset, Model, Progress, Tokenizer, TrlConfig
+
+if TYPE_CHECKING:  # torch loads only once the config has been read
+    from grpokit import Rollout
 
 
 class ModelTrainer(grpokit.Recipe):
     name = "dpo"
     config: DpoConfig
 
-    def pair(self, group: list[Any]) -> list[Any]:
+    def pair(self, group: list[Rollout]) -> list[Rollout]:
         """The chosen completion and the rejected one, or none. Each of the group has `text`, `reward` and `cut_off`."""
         chosen = max((each for each in group if not each.cut_off), key=lambda each: each.reward, default=None)
         rejected = min(group, key=lambda each: each.reward)
         return [chosen, rejected] if chosen and chosen.reward > rejected.reward else []
 
-    def trl_config(self) -> Any:
+    def trl_config(self) -> TrlConfig:
         """TRL's `DPOConfig`. The loss is a weighted sum of TRL's own."""
         config, plan, noise = self.config, self.plan, self.config.label_smoothing
         losses: dict[str, float] = {config.loss_type: 1.0}
@@ -43,7 +49,7 @@ class ModelTrainer(grpokit.Recipe):
             loss_weights=list(losses.values()),
         )
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         train_set, held_out = self.check(dataset)
         trainer = grpokit.PreferenceTrainer(  # TRL's DPOTrainer; the two replies share their prompt's work
             self.config,

@@ -11,10 +11,9 @@ The loss is TRL's. By default it differs from the original GRPO as DAPO does: th
 and every token weighs the same, however long its completion is.
 """
 
-from typing import Any
-
 import grpokit  # its names load on first use, so --help and config errors never wait for torch
 from conf_train import Config, load_config
+from grpokit import Dataset, Model, Progress, Tokenizer, TrlConfig
 
 
 class ModelTrainer(grpokit.Recipe):
@@ -31,7 +30,7 @@ class ModelTrainer(grpokit.Recipe):
     int_reward_func = grpokit.FromRewards()
     correctness_reward_func = grpokit.FromRewards()
 
-    def trl_config(self) -> Any:
+    def trl_config(self) -> TrlConfig:
         """TRL's `GRPOConfig`. The library adds the optimiser, the schedule, sampling and `trl_options`."""
         config, plan = self.config, self.plan
         return grpokit.grpo_arguments(
@@ -53,7 +52,7 @@ class ModelTrainer(grpokit.Recipe):
             delta=config.delta,
         )
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         """Train, or continue a run, and judge the result. `progress` is called with each logged step's metrics."""
         train_set, held_out = self.check(dataset)
         trainer = grpokit.GroupTrainer(  # TRL's GRPOTrainer, with faster rollouts and the same gradient

@@ -10,12 +10,16 @@ A round's tensors are shaped (completions, tokens), and `mask` is 1 for the toke
 losses get one value for each such token.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import grpokit
 from conf_train import PpoConfig
+from grpokit import Dataset, Model, Progress, Tokenizer
 
-Tensor = Any  # torch loads only once the config has been read
+if TYPE_CHECKING:  # torch loads only once the config has been read
+    from torch import Tensor
 
 
 def whiten(values: Tensor, mask: Tensor) -> Tensor:
@@ -36,7 +40,9 @@ class ModelTrainer(grpokit.Recipe):
     name = "ppo"
     config: PpoConfig
 
-    def estimate(self, scores: Tensor, cut_off: Tensor, log_ratio: Tensor, values: Tensor, mask: Tensor) -> Any:
+    def estimate(
+        self, scores: Tensor, cut_off: Tensor, log_ratio: Tensor, values: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """A round's advantages, returns and KL. `scores` and `cut_off` have one value for each completion.
 
         `log_ratio` is the policy's log-probability less that of the policy that the run started from.
@@ -61,7 +67,7 @@ class ModelTrainer(grpokit.Recipe):
         clipped = values.clamp(old_values - reach, old_values + reach)
         return self.config.vf_coef * 0.5 * (values - returns).square().maximum((clipped - returns).square())
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         train_set, held_out = self.check(dataset)
         trainer = grpokit.PpoTrainer(  # it averages both losses over a step's tokens, and adds them
             self.config,

@@ -6,17 +6,16 @@ The files are streamed, so they may be larger than memory. Documents are packed 
 another. The loss is TRL's: the mean cross-entropy of a step's tokens. The held-out measure is perplexity.
 """
 
-from typing import Any
-
 import grpokit
 from conf_train import PretrainConfig
+from grpokit import Dataset, Model, Progress, Tokenizer
 
 
 class ModelTrainer(grpokit.Recipe):
     name = "pretrain"
     config: PretrainConfig
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         train_set, held_out = self.check(dataset)
         trainer = grpokit.SupervisedTrainer(  # TRL's SFTTrainer, with packed passes
             self.config,

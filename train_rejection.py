@@ -8,22 +8,28 @@ trains on those that it keeps, as train_sft.py would. Unlike GRPO, it learns not
 The run folder's kept.jsonl holds what was kept, as a data set for train_sft.py.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 import grpokit
 from conf_train import RejectionConfig
+from grpokit import Dataset, Model, Progress, Tokenizer
+
+if TYPE_CHECKING:  # torch loads only once the config has been read
+    from grpokit import Rollout
 
 
 class ModelTrainer(grpokit.Recipe):
     name = "rejection"
     config: RejectionConfig
 
-    def keep(self, group: list[Any]) -> list[Any]:
+    def keep(self, group: list[Rollout]) -> list[Rollout]:
         """The completions to train on. Each of the group has `text`, `reward` and `cut_off`."""
         accepted = {each.text: each for each in group if each.reward >= self.config.min_reward and not each.cut_off}
         return sorted(accepted.values(), key=lambda each: -each.reward)[: self.config.max_kept_per_prompt]
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         train_set, held_out = self.check(dataset)
         trainer = grpokit.SupervisedTrainer(  # TRL's SFTTrainer, fed by our rollouts
             self.config,

@@ -8,10 +8,9 @@ GSM8K's, is rewritten in the reasoning and answer tags, so a short run is a warm
 The loss is TRL's: the mean cross-entropy of a step's reply tokens, each with its weight.
 """
 
-from typing import Any
-
 import grpokit
 from conf_train import SftConfig
+from grpokit import Dataset, Model, Progress, Tokenizer
 
 
 class ModelTrainer(grpokit.Recipe):
@@ -27,7 +26,7 @@ class ModelTrainer(grpokit.Recipe):
                 weights[start : start + len(phrase)] = [weight] * len(phrase)
         return weights
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         train_set, held_out = self.check(dataset)
         trainer = grpokit.SupervisedTrainer(  # TRL's SFTTrainer, with packed passes
             self.config,

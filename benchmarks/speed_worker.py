@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from grpokit import AnswerFormat
+from grpokit.types import Tokenizer
 
 PROMPTS, GROUP, RANK = 2, 8, 16
 # New tokens at most, and completions a pass: about as many tokens a pass in both.
@@ -23,7 +24,7 @@ def spread(completions: list[Any], **kwargs: Any) -> list[float]:
     return [float(row % GROUP) for row in range(len(completions))]
 
 
-def make_dataset(options: argparse.Namespace, tokenizer: Any) -> Any:
+def make_dataset(options: argparse.Namespace, tokenizer: Tokenizer) -> Any:
     from datasets import Dataset
 
     rows = [json.loads(line) for line in options.data.read_text(encoding="utf-8").splitlines()]

@@ -24,9 +24,11 @@ if TYPE_CHECKING:
     from grpokit.training.arguments import dpo_arguments, grpo_arguments, sft_arguments
     from grpokit.training.distill import DistillTrainer
     from grpokit.training.dpo import PreferenceTrainer
+    from grpokit.training.groups import Rollout
     from grpokit.training.grpo import GroupTrainer
     from grpokit.training.ppo import PpoTrainer
     from grpokit.training.sft import SupervisedTrainer
+    from grpokit.types import Dataset, Model, Progress, Tokenizer, TrlConfig
 
 _HOMES = {
     "answers.format": ("AnswerFormat", "completion_text"),
@@ -49,23 +51,31 @@ _HOMES = {
     "training.grpo": ("GroupTrainer",),
     "training.ppo": ("PpoTrainer",),
     "training.sft": ("SupervisedTrainer",),
+    "types": ("Dataset", "Model", "Progress", "Tokenizer", "TrlConfig"),
+    "training.groups": ("Rollout",),
 }
 
 __all__ = [
     "AnswerFormat",
     "DataKind",
+    "Dataset",
     "DistillTrainer",
     "FromRewards",
     "GroupTrainer",
     "InputError",
     "List",
+    "Model",
     "PpoTrainer",
     "PreferenceTrainer",
+    "Progress",
     "Recipe",
+    "Rollout",
     "Run",
     "RunError",
     "SharedConfig",
     "SupervisedTrainer",
+    "Tokenizer",
+    "TrlConfig",
     "completion_text",
     "dpo_arguments",
     "exit_on_error",

@@ -1,10 +1,22 @@
 """What every recipe does in the same way. It loads no torch until one of its methods needs it."""
 
+from __future__ import annotations
+
 from functools import cached_property
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 import grpokit
+from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
+from grpokit.types import Dataset, Model, Progress, Tokenizer, TrlConfig
+
+if TYPE_CHECKING:
+    from grpokit.data.problems import Problem
+    from grpokit.data.reading import Source
+    from grpokit.models.plan import Plan
+    from grpokit.scoring.rewards import Reward
+    from grpokit.training.base import RecipeTrainer
 
 
 class Recipe:
@@ -12,42 +24,42 @@ class Recipe:
 
     name: ClassVar[str]  # the value of the `recipe` key
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: SharedConfig) -> None:
         if config.recipe != self.name:
             raise InputError(
                 f"recipe: this config is for {config.recipe}, and this is train_{self.name}.py. "
                 f"Run train_{config.recipe}.py, or grpokit train."
             )
         self.config = config.with_whole_groups(config.group_size)
-        self._checked: tuple[Any, Any, Any] | None = None
+        self._checked: tuple[Dataset, Dataset, list[Problem]] | None = None
 
     @cached_property
-    def plan(self) -> Any:
+    def plan(self) -> Plan:
         """What `auto` means on this machine: the backend, the dtype and the rollout engine."""
         return grpokit.set_up(self.config)
 
-    def load_model(self) -> tuple[Any, Any]:
+    def load_model(self) -> tuple[Model, Tokenizer]:
         """The model to train, by default a frozen base with a trainable adapter, and its tokenizer."""
         plan = self.plan  # first: Unsloth must be imported before transformers
         return grpokit.load_model(self.config, plan)
 
-    def load_data(self, path: Any) -> Any:
+    def load_data(self, path: Source) -> Dataset:
         """A data set of the rows that `grpokit data` prints."""
         return grpokit.load_dataset(path, self.config)
 
-    def load_rewards(self) -> list[Any]:
+    def load_rewards(self) -> list[Reward]:
         """The reward functions. A completion's reward is their sum, weighted by `reward_weights`."""
-        config = self.config
-        if not (config.samples_in_training and config.recipe_keys.reward_funcs):
+        config, keys = self.config, self.config.recipe_keys
+        if not (config.samples_in_training and keys.reward_funcs):
             return []
-        return grpokit.load_rewards(config.reward_funcs, config.reward_options, config)
+        return grpokit.load_rewards(keys.reward_funcs, keys.reward_options, config)
 
-    def trl_config(self) -> Any:
+    def trl_config(self) -> TrlConfig:
         """TRL's config. The library fills in the optimiser, the schedule and `trl_options`."""
         plan = self.plan
         return grpokit.sft_arguments(self.config, plan)
 
-    def check(self, dataset: Any) -> tuple[Any, Any]:
+    def check(self, dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         """Set the held-out rows aside, and find what would spoil the run. It needs no weights."""
         if self._checked is None or self._checked[0] is not dataset:
             train_set, held_out = grpokit.split_dataset(dataset, self.config)
@@ -58,20 +70,22 @@ class Recipe:
             self._checked = dataset, train_set, held_out
         return self._checked[1:]
 
-    def run(self, trainer: Any, train_set: Any, held_out: Any, progress: Any = None) -> None:
+    def run(
+        self, trainer: RecipeTrainer, train_set: Dataset, held_out: list[Problem], progress: Progress | None = None
+    ) -> None:
         """Train in the run folder, or continue there, with a held-out score before and after."""
         with grpokit.Run(self.config, self.plan, trainer, train_set, held_out, progress) as run:
             run.evaluate("before")
             run.train()
             run.evaluate("after")
 
-    def train(self, model: Any, tokenizer: Any, dataset: Any, progress: Any = None) -> Any:
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         """Return the trained model. `progress` is called with each logged step's metrics."""
         raise NotImplementedError
 
-    def save_model(self, model: Any, tokenizer: Any, path: Any) -> None:
+    def save_model(self, model: Model, tokenizer: Tokenizer, path: str | Path | None) -> None:
         """Save a standard PEFT adapter, or the whole model where it has none, and the tokenizer."""
-        grpokit.save_adapter(model, tokenizer, path)
+        grpokit.save_adapter(model, tokenizer, path or self.config.default_save_path)
 
     def main(self) -> None:
         """The whole recipe. The data is read and checked first, so that a mistake costs no model load."""

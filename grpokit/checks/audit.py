@@ -14,6 +14,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.errors import InputError
 from grpokit.scoring.rewards import Reward, RewardError, score, weighted_total
+from grpokit.types import Tokenizer
 
 ROWS = 12
 LINES = "Start from what is given.\nWork through it step by step.\nCheck the result."
@@ -75,7 +76,7 @@ class _Auditor:
         problems: Sequence[Problem],
         rewards: list[Reward],
         weights: Sequence[float] | None,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
     ) -> None:
         self._config, self._rewards, self._weights, self._tokenizer = config, rewards, weights, tokenizer
         # Spread over the file, so that each task of a mixed one is likely to be there.
@@ -177,7 +178,7 @@ def audit_rewards(
     problems: Sequence[Problem],
     rewards: list[Reward],
     weights: Sequence[float] | None,
-    tokenizer: Any,
+    tokenizer: Tokenizer,
 ) -> Audit:
     if not rewards:
         return Audit({}, [])

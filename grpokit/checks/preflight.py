@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 from grpokit.checks.audit import audit_rewards
 from grpokit.checks.data import check_splits, check_template
@@ -17,10 +16,15 @@ from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.continuation import continues_run, locked, run_facts
 from grpokit.scoring.rewards import Reward
 from grpokit.storage.folder import RunFolder
+from grpokit.types import Dataset
 
 
 def preflight(
-    config: SharedConfig, dataset: Any, held_out: list[Problem], rewards: list[Reward], weights: Sequence[float] | None
+    config: SharedConfig,
+    dataset: Dataset,
+    held_out: list[Problem],
+    rewards: list[Reward],
+    weights: Sequence[float] | None,
 ) -> None:
     """Refuse a run that would destroy another. Warn of whatever `grpokit check` finds in the data and the rewards."""
     problems = to_problems(dataset)

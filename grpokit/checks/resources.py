@@ -15,6 +15,7 @@ from grpokit.models.adapters import lora_options
 from grpokit.models.linear import LLAMA_LIKE
 from grpokit.models.plan import Plan
 from grpokit.models.source import model_class
+from grpokit.types import ModelConfig
 
 GB = 1e9
 LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the CUDA context instead
@@ -22,7 +23,7 @@ LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the
 KEPT, KEPT_WHEN_FUSED = (15, 5), (13, 3)
 
 
-def model_size(config: SharedConfig, model_config: Any, frozen: list[Any]) -> dict[str, int]:
+def model_size(config: SharedConfig, model_config: ModelConfig, frozen: list[ModelConfig]) -> dict[str, int]:
     """`frozen` are the configs of the frozen models beside it."""
     trust = {"trust_remote_code": config.trust_remote_code}
     with torch.device("meta"):
@@ -44,7 +45,7 @@ def model_size(config: SharedConfig, model_config: Any, frozen: list[Any]) -> di
 
 
 def _peak_memory(
-    config: SharedConfig, plan: Plan, shape: Any, size: dict[str, int], rows: int, longest_prompt: int
+    config: SharedConfig, plan: Plan, shape: ModelConfig, size: dict[str, int], rows: int, longest_prompt: int
 ) -> float:
     value_bytes = plan.torch_dtype.itemsize
     embeddings = size["embedding_parameters"] * (1 if getattr(shape, "tie_word_embeddings", False) else 2)
@@ -76,7 +77,7 @@ def _peak_memory(
 def check_resources(
     config: SharedConfig,
     plan: Plan,
-    model_config: Any,
+    model_config: ModelConfig,
     size: dict[str, int],
     batch: dict[str, int],
     longest_prompt: int,

@@ -8,6 +8,7 @@ from grpokit.checks.audit import audit_rewards
 from grpokit.checks.data import check_lengths, check_splits, check_template
 from grpokit.checks.finding import Finding
 from grpokit.checks.resources import check_resources, model_size
+from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
 from grpokit.data.examples import length_limit, row_lengths
 from grpokit.data.problems import Problem
@@ -15,14 +16,15 @@ from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.evaluation.held_out import choose_measure
 from grpokit.models.frozen import frozen_model_configs
-from grpokit.models.plan import make_plan
+from grpokit.models.plan import Plan
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.continuation import continues_run
+from grpokit.scoring.rewards import Reward
 from grpokit.storage.folder import RunFolder
 from grpokit.versions import installed_versions, mismatches
 
 
-def _batch(config: Any, usable_rows: int) -> tuple[dict[str, int], list[Finding]]:
+def _batch(config: SharedConfig, usable_rows: int) -> tuple[dict[str, int], list[Finding]]:
     prompts, is_grpo = config.rows_per_step, config.recipe == "grpo"  # only GRPO drops a last, smaller batch
     per_round = config.recipe_keys.steps_per_round
     rounds = usable_rows // prompts if is_grpo else math.ceil(usable_rows / (prompts * per_round))
@@ -34,11 +36,10 @@ def _batch(config: Any, usable_rows: int) -> tuple[dict[str, int], list[Finding]
     return facts, [] if per_epoch else [Finding("error", message)]
 
 
-def survey(recipe: Any, train: list[Problem], held_out: list[Problem]) -> tuple[dict[str, Any], list[Finding]]:
-    """`recipe` is a `ModelTrainer`. Return the facts by subject, and the findings."""
-    config = recipe.config
-    plan = recipe.plan = make_plan(config)  # without importing Unsloth, which is slow
-    recipe.trl_config()
+def survey(
+    config: SharedConfig, plan: Plan, rewards: list[Reward], train: list[Problem], held_out: list[Problem]
+) -> tuple[dict[str, Any], list[Finding]]:
+    """Return the facts by subject, and the findings."""
     model_config = read_model_config(config)
     codec = PromptCodec(read_tokenizer(config), config)
     size = model_size(config, model_config, frozen_model_configs(config))
@@ -56,7 +57,7 @@ def survey(recipe: Any, train: list[Problem], held_out: list[Problem]) -> tuple[
     resources, found_in_resources = check_resources(
         config, plan, model_config, size, batch, min(limit, tokens["longest"])
     )
-    audit = audit_rewards(config, train, recipe.load_rewards(), config.recipe_keys.reward_weights, codec.tokenizer)
+    audit = audit_rewards(config, train, rewards, config.recipe_keys.reward_weights, codec.tokenizer)
     findings += (
         found_in_lengths
         + found_in_batch

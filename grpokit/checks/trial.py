@@ -5,12 +5,14 @@ import tempfile
 from typing import Any
 
 from grpokit.checks.finding import Finding
+from grpokit.config.keys import SharedConfig
 from grpokit.storage.folder import RunFolder
+from grpokit.types import Dataset
 
 _CURE = "Add a worked example under `examples`, or start from a supervised adapter with init_adapter."
 
 
-def _findings(config: Any, metrics: dict[str, Any]) -> list[Finding]:
+def _findings(config: SharedConfig, metrics: dict[str, Any]) -> list[Finding]:
     findings = []
     if metrics.get("format_rate") == 0 and "reward" in metrics:
         # With a system prompt of their own, users may be asking for another format.
@@ -30,7 +32,7 @@ def _findings(config: Any, metrics: dict[str, Any]) -> list[Finding]:
 
 
 def trial(
-    recipe: Any, config: Any, dataset: Any, groups: int, batch: dict[str, int]
+    recipe: Any, config: SharedConfig, dataset: Dataset, groups: int, batch: dict[str, int]
 ) -> tuple[dict[str, Any], list[Finding]]:
     """`recipe` is the recipe's `ModelTrainer` class, and `batch` the real run's batch arithmetic."""
     groups = groups if config.data_kind == "text" else min(groups, len(dataset))

@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
     recipe_class = import_script(f"train_{config.recipe}").ModelTrainer
     recipe = recipe_class(config)
     config = recipe.config
-    recipe.load_rewards()
+    rewards = recipe.load_rewards()
     dataset, held_out = split_dataset(recipe.load_data(config.train_data_path), config)
     train = to_problems(dataset)
 
@@ -35,8 +35,11 @@ def main(arguments: list[str]) -> None:
     prepare(config)
     from grpokit.checks.survey import survey
     from grpokit.checks.trial import trial
+    from grpokit.models.plan import make_plan
 
-    facts, findings = survey(recipe, train, held_out)
+    recipe.plan = make_plan(config)  # without importing Unsloth
+    recipe.trl_config()
+    facts, findings = survey(config, recipe.plan, rewards, train, held_out)
     if groups:
         facts["sample"], found = trial(recipe_class, config, dataset, groups, facts["batch"])
         findings += found

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from grpokit.config.keys import SharedConfig
 from grpokit.config.reading import describe_keys, parse_flags, read_config
 from grpokit.console import note
 from grpokit.errors import InputError
@@ -30,7 +31,7 @@ def show_help(arguments: list[str], usage: str | None) -> None:
         sys.exit(0)
 
 
-def file_and_config(arguments: list[str], usage: str | None) -> tuple[str, Any]:
+def file_and_config(arguments: list[str], usage: str | None) -> tuple[str, SharedConfig]:
     """Read `FILE [--config F] [--key value ...]` for a command that needs no model."""
     show_help(arguments, usage)
     cls = import_script("conf_train").Config
@@ -54,7 +55,7 @@ def add_run_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="allow the model's own code, and pickles")
 
 
-def open_run(path: Path, trusted: bool) -> tuple[RunFolder, Any]:
+def open_run(path: Path, trusted: bool) -> tuple[RunFolder, SharedConfig]:
     """A run and its config. The folder may be someone else's, so only the command line can grant trust."""
     is_inside = not (path / "run.json").exists() and path.is_dir() and (path.resolve().parent / "run.json").exists()
     run = RunFolder(path.resolve().parent if is_inside else path)

@@ -11,6 +11,7 @@ from typing import Any
 from grpokit.answers.format import completion_text
 from grpokit.answers.judge import gold_answer
 from grpokit.cli.project import file_and_config
+from grpokit.config.keys import SharedConfig
 from grpokit.console import print_json
 from grpokit.data.json_rows import read_json
 from grpokit.data.prompts import as_messages, preamble
@@ -21,7 +22,7 @@ from grpokit.scoring.rewards import Reward, score
 from grpokit.text import open_text
 
 
-def _read(path: Path, config: Any) -> Iterator[tuple[dict[str, Any], str]]:
+def _read(path: Path, config: SharedConfig) -> Iterator[tuple[dict[str, Any], str]]:
     before = preamble(config)
     with open_text(path, MAX_FILE_BYTES) as file:
         for place, cells, fault in read_json(file, path):
@@ -36,7 +37,7 @@ def _read(path: Path, config: Any) -> Iterator[tuple[dict[str, Any], str]]:
             yield {"prompt": prompt} | cells | {"answer": gold}, text
 
 
-def _token_ids(rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], config: Any) -> list[Any]:
+def _token_ids(rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], config: SharedConfig) -> list[Any]:
     """The tokenizer takes seconds to load, so it is used only for a reward that names `completion_ids`."""
     given = [row.get("completion_ids") for row in rows]
     needy = [reward.__name__ for reward in rewards if "completion_ids" in reward.parameters]
@@ -55,7 +56,7 @@ def main(arguments: list[str]) -> None:
     file, config = file_and_config(arguments, __doc__)
     if not config.recipe_keys.reward_funcs:
         raise InputError(f"This {config.recipe} config has no reward_funcs to run. Pass one that does.")
-    rewards = load_rewards(config.reward_funcs, config.reward_options, config)
+    rewards = load_rewards(config.recipe_keys.reward_funcs, config.recipe_keys.reward_options, config)
     pairs = list(_read(Path(file), config))
     if not pairs:
         raise InputError(f"{file} holds no rows. Give one JSON object a line.")

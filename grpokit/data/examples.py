@@ -13,6 +13,7 @@ from grpokit.data.turns import images_of
 from grpokit.errors import InputError
 from grpokit.models.packing import common_length
 from grpokit.models.source import prompt_limit, sequence_limit
+from grpokit.types import ModelConfig, Tokenizer
 
 IGNORED = -100
 Example = dict[str, Any]  # `input_ids` and `labels`, as TRL takes them, and whatever else a loss needs
@@ -56,7 +57,7 @@ def text_examples(codec: PromptCodec, text: str, limit: int) -> list[Example]:
     return [example_of([ids[start]], ids[start + 1 : start + limit]) for start in range(0, len(ids) - 1, limit - 1)]
 
 
-def token_weights(tokenizer: Any, ids: list[int], weigh: Callable[[str], list[float]]) -> list[float]:
+def token_weights(tokenizer: Tokenizer, ids: list[int], weigh: Callable[[str], list[float]]) -> list[float]:
     """From the weight of each character. A token that is only part of a character has that character's."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise InputError("token_weights needs a fast tokenizer, and this model has none. Remove token_weights.")
@@ -78,12 +79,12 @@ def row_lengths(codec: PromptCodec, rows: list[Problem], whole: bool) -> list[in
     return [max(each) for each in zip(*lengths, strict=True)]
 
 
-def length_limit(config: SharedConfig, model_config: Any, whole: bool) -> int:
+def length_limit(config: SharedConfig, model_config: ModelConfig, whole: bool) -> int:
     return (sequence_limit if whole else prompt_limit)(config, model_config)
 
 
 def fitting(
-    codec: PromptCodec, rows: list[Problem], config: SharedConfig, model_config: Any, what: str, whole: bool
+    codec: PromptCodec, rows: list[Problem], config: SharedConfig, model_config: ModelConfig, what: str, whole: bool
 ) -> list[Problem]:
     """Leave out the rows that are too long, with a warning. Text is split, so it always fits."""
     if config.data_kind == "text":

@@ -13,6 +13,7 @@ from grpokit.data.images import open_image
 from grpokit.data.prompts import Messages
 from grpokit.data.turns import for_template, images_of, in_parts
 from grpokit.errors import InputError, first_line
+from grpokit.types import Tokenizer
 
 _OPEN_THINK = re.compile(r"<think>\s*$")
 _BATCH = 1024
@@ -21,7 +22,7 @@ _BATCH = 1024
 class PromptCodec:
     """Its methods take prompts. With `whole`, they take conversations that end with a reply, and close that."""
 
-    def __init__(self, tokenizer: Any, config: SharedConfig) -> None:
+    def __init__(self, tokenizer: Tokenizer, config: SharedConfig) -> None:
         """`tokenizer` may be the processor of a model that takes images."""
         self.processor: Any = tokenizer if hasattr(tokenizer, "image_processor") else None
         self.tokenizer = tokenizer = tokenizer.tokenizer if self.processor else tokenizer

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.rollout.engine import inference
 from grpokit.rollout.sampler import Sampler
+from grpokit.types import Model
 
 MAX_LOGIT_PROBLEMS, LOGIT_TOKENS = 8, 64  # logits are large, so only so many are kept
 
@@ -27,7 +27,7 @@ class Reference:
     logits: Tensor | None = None
     untrained_logits: Tensor | None = None
 
-    def logits_of(self, model: Any) -> Tensor:
+    def logits_of(self, model: Model) -> Tensor:
         parts = []
         for prompt, completion in list(zip(self.prompt_ids, self.completion_ids, strict=True))[:MAX_LOGIT_PROBLEMS]:
             ids = torch.tensor([prompt + completion[:LOGIT_TOKENS][:-1]], device=model.device)
@@ -48,7 +48,7 @@ def answer(sampler: Sampler, problems: list[Problem], with_logits: bool) -> Refe
     return reference
 
 
-def compare_logits(reference: Reference, model: Any) -> tuple[str, bool]:
+def compare_logits(reference: Reference, model: Model) -> tuple[str, bool]:
     """The agreement in a sentence, and whether it is close."""
     assert reference.logits is not None
     logits = reference.logits_of(model)

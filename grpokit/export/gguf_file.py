@@ -3,13 +3,13 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
 from torch import Tensor
 
 from grpokit.errors import InputError
+from grpokit.types import Model, ModelConfig, Tokenizer
 
 _ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,
@@ -21,12 +21,12 @@ _ARCHITECTURES = {
 _SPLITTING = {r"\\p{N}{1,3}": "llama-bpe", r"|\\p{N}|": "qwen2", '"Digits"': "smollm", '"use_regex": true': "gpt-2"}
 
 
-def _splitting(tokenizer: Any) -> str | None:
+def _splitting(tokenizer: Tokenizer) -> str | None:
     rules = json.dumps(json.loads(tokenizer.backend_tokenizer.to_str())["pre_tokenizer"])
     return next((name for mark, name in _SPLITTING.items() if mark in rules and "ByteLevel" in rules), None)
 
 
-def check_convertible(config: Any, tokenizer: Any) -> None:
+def check_convertible(config: ModelConfig, tokenizer: Tokenizer) -> None:
     kind = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
     if config.model_type not in _ARCHITECTURES:
         reason = f"its architecture is {config.model_type}, not one of {', '.join(_ARCHITECTURES)}"
@@ -44,7 +44,7 @@ def check_convertible(config: Any, tokenizer: Any) -> None:
     )
 
 
-def _tensors(model: Any, head_dim: int) -> Iterator[tuple[str, Tensor]]:
+def _tensors(model: Model, head_dim: int) -> Iterator[tuple[str, Tensor]]:
     config, architecture = model.config, _ARCHITECTURES[model.config.model_type]
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, weight in model.named_parameters():  # a tied head is left out, and llama.cpp ties it again
@@ -57,7 +57,7 @@ def _tensors(model: Any, head_dim: int) -> Iterator[tuple[str, Tensor]]:
         yield "rope_freqs.weight", unscaled / model.model.rotary_emb.inv_freq
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, size: int, end_tokens: tuple[int, ...]) -> None:
+def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int, end_tokens: tuple[int, ...]) -> None:
     tokens, added = tokenizer.convert_ids_to_tokens(list(range(size))), tokenizer.added_tokens_decoder
 
     def kind(index: int) -> int:
@@ -80,7 +80,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Any, size: int, end_token
         add(token)
 
 
-def write_gguf(model: Any, tokenizer: Any, end_tokens: tuple[int, ...], path: Path, dtype: torch.dtype) -> None:
+def write_gguf(model: Model, tokenizer: Tokenizer, end_tokens: tuple[int, ...], path: Path, dtype: torch.dtype) -> None:
     """`dtype`, float16 or float32, is that of the matrices."""
     config = model.config
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -12,6 +12,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
 from grpokit.models.source import load_pretrained
+from grpokit.types import Model, Tokenizer
 
 # How `PromptCodec` writes a conversation for a model that has no template.
 _PLAIN_TEMPLATE = (
@@ -20,11 +21,11 @@ _PLAIN_TEMPLATE = (
 )
 
 
-def load_whole(name: str, config: SharedConfig, dtype: Any = torch.float32) -> Any:
+def load_whole(name: str, config: SharedConfig, dtype: torch.dtype = torch.float32) -> Model:
     return load_pretrained(config.model_copy(update={"model_name": name}), dtype=dtype)
 
 
-def merged_model(base: str, config: SharedConfig, end_tokens: tuple[int, ...]) -> Any:
+def merged_model(base: str, config: SharedConfig, end_tokens: tuple[int, ...]) -> Model:
     """In float32, on the unquantised base: 4 bits could not hold the update, and 16 can round it away."""
     model = load_whole(base, config)
     if config.init_adapter:
@@ -63,7 +64,7 @@ def chat_template(codec: PromptCodec, turns: Messages, config: SharedConfig) -> 
     return "".join(lines) + own
 
 
-def _refuses_system_turns(tokenizer: Any) -> bool:
+def _refuses_system_turns(tokenizer: Tokenizer) -> bool:
     try:
         if tokenizer.chat_template:
             tokenizer.apply_chat_template([{"role": role, "content": "-"} for role in ("system", "user")])

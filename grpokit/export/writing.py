@@ -28,6 +28,7 @@ from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.results import first_samples, read_results, trained_preamble
 from grpokit.runs.trained import load_sampler, with_weights
 from grpokit.storage.folder import RunFolder
+from grpokit.types import Model, Tokenizer
 
 
 def _problems(config: SharedConfig, run: RunFolder) -> list[Problem]:
@@ -49,7 +50,7 @@ def _without_images(problem: Problem) -> Problem:
     return problem | {"prompt": turns}
 
 
-def _tokenizer(codec: PromptCodec, turns: Messages, config: SharedConfig) -> Any:
+def _tokenizer(codec: PromptCodec, turns: Messages, config: SharedConfig) -> Tokenizer:
     if codec.processor or config.data_kind == "text":
         return codec.processor or codec.tokenizer
     tokenizer, asked = copy.deepcopy(codec.tokenizer), [{"role": "user", "content": "?"}]
@@ -82,7 +83,7 @@ def _sample_gguf(file: Path, reference: Reference, codec: PromptCodec, config: S
     return texts
 
 
-def _write_quantised(model: Any, tokenizer: Any, end_tokens: tuple[int, ...], folder: Path, kind: str) -> Path:
+def _write_quantised(model: Model, tokenizer: Tokenizer, end_tokens: tuple[int, ...], folder: Path, kind: str) -> Path:
     file = folder / f"model-{kind}.gguf"
     write_gguf(model, tokenizer, end_tokens, file, torch.float32 if kind == "f32" else torch.float16)
     if kind.startswith("q"):

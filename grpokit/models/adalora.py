@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from peft import AdaLoraConfig
 from torch import Tensor
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from grpokit.types import Model
 
 ORTHOGONALITY_WEIGHT = 0.5  # PEFT's default
 _STATISTICS = ("ipt", "exp_avg_ipt", "exp_avg_unc")
 
 
-def adalora_config(lora_options: dict[str, Any]) -> Any:
+def adalora_config(lora_options: dict[str, Any]) -> AdaLoraConfig:
     """`Pruner` fills in the schedule, and adds the penalty, which PEFT adds only to the model's own loss."""
     options = dict(lora_options)
     rank = options.pop("r")
@@ -25,7 +27,7 @@ def adalora_config(lora_options: dict[str, Any]) -> Any:
 class Pruner(TrainerCallback):
     """It prunes from a tenth of the run to four fifths, and then keeps what is left."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self._model, self._allocator = model.get_base_model(), model.base_model.rankallocator
         self._kept: dict[str, list[bool]] | None = None
 
@@ -43,7 +45,9 @@ class Pruner(TrainerCallback):
         self._kept = state.pop("kept")
         vars(self._allocator).update(state)
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         allocator, schedule, steps = self._allocator, self._allocator.peft_config, state.max_steps
         schedule.total_step, schedule.tinit, schedule.tfinal = steps, steps // 10, steps // 5
         if self._kept:

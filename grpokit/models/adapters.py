@@ -8,13 +8,14 @@ from grpokit.config.keys import DEFAULT_TARGET_MODULES, SharedConfig
 from grpokit.console import note
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.storage.weights import WEIGHTS, find_adapter
+from grpokit.types import Model
 
 LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
 # What else decides an adapter's shape and arithmetic.
 _INHERITED = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "modules_to_save")
 
 
-def _target_modules(model: Any, wanted: list[str]) -> list[str]:
+def _target_modules(model: Model, wanted: list[str]) -> list[str]:
     head = model.get_output_embeddings()
     paths = [path for path, module in model.named_modules() if module is not head and type(module).__name__ in LINEAR]
     names = sorted({path.rpartition(".")[2] for path in paths})
@@ -34,7 +35,7 @@ def _target_modules(model: Any, wanted: list[str]) -> list[str]:
     return wanted
 
 
-def frozen_parts(model: Any, config: SharedConfig) -> list[Any]:
+def frozen_parts(model: Model, config: SharedConfig) -> list[Model]:
     """Of a model that takes images."""
     if not config.recipe_keys.vision:
         return []
@@ -45,7 +46,7 @@ def frozen_parts(model: Any, config: SharedConfig) -> list[Any]:
     return [encoder, *language] if config.recipe_keys.freeze_vision else language
 
 
-def _vision_targets(model: Any, config: SharedConfig) -> list[str]:
+def _vision_targets(model: Model, config: SharedConfig) -> list[str]:
     """`lora_target_modules` in the language model, and every linear layer outside it, less the frozen parts."""
     left_out = {
         module for part in [*frozen_parts(model, config), model.get_output_embeddings()] for module in part.modules()
@@ -78,7 +79,7 @@ def saved_options(adapter: str) -> dict[str, Any]:
     return options | {key: saved[key] for key in _INHERITED if saved.get(key)}
 
 
-def lora_options(model: Any, config: SharedConfig) -> dict[str, Any]:
+def lora_options(model: Model, config: SharedConfig) -> dict[str, Any]:
     """The arguments that PEFT's `LoraConfig` and Unsloth's `get_peft_model` have in common."""
     options: dict[str, Any] = {"lora_dropout": config.lora_dropout, "bias": "none"}
     if config.init_adapter:
@@ -90,7 +91,7 @@ def lora_options(model: Any, config: SharedConfig) -> dict[str, Any]:
     return options | {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": targets}
 
 
-def load_adapter_weights(model: Any, folder: Path) -> None:
+def load_adapter_weights(model: Model, folder: Path) -> None:
     """Load weights into the model's adapter, all of them or none."""
     from peft import get_peft_model_state_dict, set_peft_model_state_dict
     from safetensors import SafetensorError

@@ -22,6 +22,7 @@ from grpokit.models.source import (
     read_tokenizer,
 )
 from grpokit.storage.weights import find_adapter
+from grpokit.types import Model, Tokenizer
 from grpokit.upstream.workarounds import keep_4bit_weights_trainable, leave_deepspeed_unimported, unsharded_loading
 
 
@@ -32,13 +33,13 @@ def _quantization(config: SharedConfig, plan: Plan) -> dict[str, Any]:
     return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if config.load_in_8bit else {}
 
 
-def load_base(config: SharedConfig, plan: Plan) -> Any:
+def load_base(config: SharedConfig, plan: Plan) -> Model:
     """Through transformers, with no adapter."""
     dtype = torch.float32 if config.full_finetuning else plan.torch_dtype
     return load_pretrained(config, dtype=dtype, device_map={"": plan.torch_device}, **_quantization(config, plan))
 
 
-def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
+def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
     tokenizer = read_tokenizer(config)
     if config.recipe_keys.from_scratch:
         set_seed(config.seed)
@@ -57,7 +58,7 @@ def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Any, Any]
     return get_peft_model(model, adalora_config(options) if config.use_adalora else LoraConfig(**options)), tokenizer
 
 
-def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
+def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
     from unsloth import FastLanguageModel
 
     use_vllm = plan.rollout_engine == "vllm"
@@ -98,7 +99,7 @@ def _vllm_rank(config: SharedConfig) -> int:
     return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), 512)
 
 
-def make_trainable(model: Any) -> None:
+def make_trainable(model: Model) -> None:
     for name, module in model.named_modules():  # no dropout: the policy that is trained must be the one that sampled
         if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
             module.p = 0.0
@@ -108,7 +109,7 @@ def make_trainable(model: Any) -> None:
     keep_4bit_weights_trainable(model)
 
 
-def load_model(config: SharedConfig, plan: Plan) -> tuple[Any, Any]:
+def load_model(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
     """Return the model, with a fresh adapter, `init_adapter` or none, and its tokenizer."""
     read_model_config(config)
     leave_deepspeed_unimported()

@@ -1,7 +1,6 @@
 """The frozen models that some recipes need beside the one they train: a teacher, a reference, a reward model."""
 
-from typing import Any
-
+import torch
 from peft import PeftModel
 
 from grpokit.config.keys import SharedConfig
@@ -9,6 +8,7 @@ from grpokit.config.start import resolve_model
 from grpokit.errors import InputError
 from grpokit.models.source import load_pretrained, read_model_config, read_tokenizer
 from grpokit.storage.weights import find_adapter
+from grpokit.types import Model, ModelConfig
 
 KEYS = ("teacher_model_name", "reward_model_name")
 
@@ -19,7 +19,7 @@ def config_for(config: SharedConfig, key: str) -> SharedConfig:
     return config.model_copy(update={"model_name": name, "init_adapter": adapter})
 
 
-def frozen_model_configs(config: SharedConfig) -> list[Any]:
+def frozen_model_configs(config: SharedConfig) -> list[ModelConfig]:
     """Their model configs. It refuses one that cannot serve, with no weights loaded."""
     found = {key: read_model_config(config_for(config, key), key) for key in KEYS if config.option(key)}
     if (key := "teacher_model_name") in found:
@@ -37,7 +37,9 @@ def frozen_model_configs(config: SharedConfig) -> list[Any]:
     return list(found.values())
 
 
-def load_frozen(config: SharedConfig, key: str, device: Any, dtype: Any, cls: Any = None) -> Any:
+def load_frozen(
+    config: SharedConfig, key: str, device: torch.device, dtype: torch.dtype, cls: type | None = None
+) -> Model:
     """The model that `key` names, whole on every rank."""
     described = config_for(config, key)
     model = load_pretrained(described, cls, key, dtype=dtype, device_map={"": device})

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from grpokit.types import Model
+
 ATTENTION_NAME = "grpokit"
 MIN_BLOCK = 96  # queries in one attention call; below this, another call costs more than masked work does
 
@@ -54,7 +56,7 @@ AttentionInterface.register(ATTENTION_NAME, _attention)
 
 
 @contextmanager
-def layout_attention(model: Any) -> Iterator[None]:
+def layout_attention(model: Model) -> Iterator[None]:
     """Make the model attend by the `grpokit_layout` that its `forward` is given.
 
     With gradient checkpointing the backward pass runs the layers again, so it belongs inside too.

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.plan import WITHOUT_VLLM
+from grpokit.types import Model, ModelConfig, Tokenizer
 from grpokit.upstream.workarounds import unsharded_loading
 
 
@@ -53,7 +54,7 @@ def explained_vllm_start() -> Iterator[None]:
         ) from error
 
 
-def read_model_config(config: SharedConfig, key: str = "model_name") -> Any:
+def read_model_config(config: SharedConfig, key: str = "model_name") -> ModelConfig:
     """Of `config.model_name`. `key` names that in errors."""
     if (Path(config.model_name) / "adapter_config.json").is_file():
         fix = "Name its base here, and it as init_adapter" if key == "model_name" else "Name its run's folder"
@@ -67,7 +68,7 @@ def read_model_config(config: SharedConfig, key: str = "model_name") -> Any:
     )
 
 
-def _reshaped(model_config: Any, changes: Mapping[str, Any]) -> Any:
+def _reshaped(model_config: ModelConfig, changes: Mapping[str, Any]) -> ModelConfig:
     keys = model_config.to_dict()
     for name in changes.keys() - keys.keys():
         raise InputError(f"model_options: this model's config has no {name}.{suggest(name, keys) or ' Remove it.'}")
@@ -88,7 +89,7 @@ def model_class(config: SharedConfig) -> Any:
     return AutoModelForImageTextToText if config.recipe_keys.vision else AutoModelForCausalLM
 
 
-def load_pretrained(config: SharedConfig, cls: Any = None, key: str = "model_name", **options: Any) -> Any:
+def load_pretrained(config: SharedConfig, cls: Any = None, key: str = "model_name", **options: Any) -> Model:
     """The weights of `config.model_name`, with no pickle and no code of the model's own unless that is trusted."""
     trusted = config.trust_remote_code
     with explained_loading(config, key=key), unsharded_loading():
@@ -97,7 +98,7 @@ def load_pretrained(config: SharedConfig, cls: Any = None, key: str = "model_nam
         )
 
 
-def read_tokenizer(config: SharedConfig, key: str = "model_name") -> Any:
+def read_tokenizer(config: SharedConfig, key: str = "model_name") -> Tokenizer:
     """The processor, for a model that takes images."""
     with explained_loading(config, (ValueError,), key):
         cls = AutoProcessor if config.recipe_keys.vision else AutoTokenizer
@@ -108,14 +109,14 @@ def read_tokenizer(config: SharedConfig, key: str = "model_name") -> Any:
     return loaded
 
 
-def sequence_limit(config: SharedConfig, model_config: Any) -> int:
+def sequence_limit(config: SharedConfig, model_config: ModelConfig) -> int:
     """The longest sequence under the config and in the model's context."""
     assert config.max_seq_length
     context = getattr(model_config.get_text_config(), "max_position_embeddings", None)
     return min(config.max_seq_length, context or config.max_seq_length)
 
 
-def prompt_limit(config: SharedConfig, model_config: Any) -> int:
+def prompt_limit(config: SharedConfig, model_config: ModelConfig) -> int:
     """The longest prompt that leaves room for a completion, under the config and in the model's context."""
     assert config.max_prompt_length
     context = getattr(model_config.get_text_config(), "max_position_embeddings", None)

@@ -16,19 +16,20 @@ from grpokit.console import is_main_rank, note
 from grpokit.files import explained_writing, flush
 from grpokit.models.adapters import load_adapter_weights
 from grpokit.storage.weights import WEIGHT_FILES
+from grpokit.types import Model, Tokenizer
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: Model) -> bool:
     """Whether FSDP2 or ZeRO-3 has split the weights. The other kinds of sharding leave them whole."""
     return isinstance(model, FSDPModule) or hasattr(next(model.parameters()), "ds_id")
 
 
-def _fsdp_modules(model: Any) -> list[FSDPModule]:
+def _fsdp_modules(model: Model) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
 @contextmanager
-def _without_forward_hooks(model: Any) -> Iterator[None]:
+def _without_forward_hooks(model: Model) -> Iterator[None]:
     saved = [(module, module._forward_pre_hooks, module._forward_hooks) for module in model.modules()]
     for module, _, _ in saved:
         module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()
@@ -40,7 +41,7 @@ def _without_forward_hooks(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def whole_weights(model: Any) -> Iterator[None]:
+def whole_weights(model: Model) -> Iterator[None]:
     """Every rank enters this together. Inside, each can run the model on its own, as often as it needs."""
     with ExitStack() as stack:
         if modules := _fsdp_modules(model):
@@ -66,7 +67,7 @@ def _whole(parameter: Any) -> Tensor:
     return parameter.detach()
 
 
-def gather_trained(model: Any) -> dict[str, Tensor]:
+def gather_trained(model: Model) -> dict[str, Tensor]:
     """Every rank takes part, and the first gets the result."""
     for module in _fsdp_modules(model):
         module.reshard()  # the shards are in full precision, and a gathered copy may not be
@@ -75,7 +76,7 @@ def gather_trained(model: Any) -> dict[str, Tensor]:
     return {name: value for name, value in whole if is_main_rank()}
 
 
-def write_weights(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
+def write_weights(model: Model, weights: dict[str, Tensor], folder: Path) -> None:
     if hasattr(model, "peft_config"):  # not the frozen copy that serves as the KL reference
         model.save_pretrained(folder, state_dict=weights, selected_adapters=["default"], save_embedding_layers=False)
     else:
@@ -84,7 +85,7 @@ def write_weights(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
         model.save_pretrained(folder, state_dict=weights | buffers, save_original_format=False)
 
 
-def load_weights(model: Any, folder: Path) -> None:
+def load_weights(model: Model, folder: Path) -> None:
     """Load what `write_weights` wrote, into a model that is not sharded."""
     if hasattr(model, "peft_config"):
         load_adapter_weights(model, folder)
@@ -93,7 +94,7 @@ def load_weights(model: Any, folder: Path) -> None:
             model.load_state_dict(load_file(file), strict=False)
 
 
-def save_adapter(model: Any, tokenizer: Any, path: str | Path) -> None:
+def save_adapter(model: Model, tokenizer: Tokenizer, path: str | Path) -> None:
     """Save the trained adapter for plain PEFT, or the whole model where it has none. Every rank calls this."""
     weights = gather_trained(model)
     if not is_main_rank():

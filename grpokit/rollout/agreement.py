@@ -1,7 +1,5 @@
 """The check at start-up that our attention reproduces the model as it is loaded."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -9,6 +7,7 @@ from grpokit.errors import first_line
 from grpokit.models.packing import PackedRow, layout_attention
 from grpokit.rollout.engine import Sampling, inference
 from grpokit.rollout.native import NativeEngine
+from grpokit.types import Model, Tokenizer
 
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}  # mean gap in log-probability
 
@@ -23,7 +22,7 @@ class _WindowProbe(PackedRow):
         return super().attend(layer, query, key, value, scale, window)
 
 
-def _mask_difference(model: Any, windows: set[int | None]) -> str | None:
+def _mask_difference(model: Model, windows: set[int | None]) -> str | None:
     """What a short probe could not show: layers whose mask differs only on long sequences."""
     config = model.config.get_text_config()
     if not windows:
@@ -59,11 +58,11 @@ def _disagreement(engine: NativeEngine, prompts: list[list[int]]) -> str | None:
     return _mask_difference(model, probe.windows) or (None if agrees else f"its log-probabilities differ by {gap:.3g}")
 
 
-def probe_tokens(tokenizer: Any) -> list[int]:
+def probe_tokens(tokenizer: Tokenizer) -> list[int]:
     return tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12]
 
 
-def why_not_packable(model: Any, probe_ids: list[int]) -> str | None:
+def why_not_packable(model: Model, probe_ids: list[int]) -> str | None:
     """Say why our engine and packed passes cannot serve this model, or None if they agree with it."""
     try:
         with inference(model):

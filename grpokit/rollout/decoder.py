@@ -15,6 +15,7 @@ from torch.nn.functional import silu
 from grpokit.models.linear import LLAMA_LIKE, is_plain
 from grpokit.models.packing import Layout, layout_attention
 from grpokit.rollout.linear import RolloutLinear, can_copy, factors, joined, rollout_layers
+from grpokit.types import Model
 
 # Takes ids and positions shaped (batch, tokens), a layout, and the tokens to score. Returns their logits.
 Decoder = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
@@ -66,7 +67,7 @@ class _Block:
         hidden += self._down(silu(gate).mul_(up))
 
 
-def _can_fuse(model: Any) -> bool:
+def _can_fuse(model: Model) -> bool:
     config = model.config
     if config.model_type not in LLAMA_LIKE or config.hidden_act != "silu" or getattr(config, "mlp_bias", False):
         return False
@@ -74,7 +75,7 @@ def _can_fuse(model: Any) -> bool:
     return can_copy(model) and all(map(is_plain, layers))
 
 
-def _fused_decoder(model: Any) -> Decoder:
+def _fused_decoder(model: Model) -> Decoder:
     backbone = model.model
     blocks, norm = list(map(_Block, backbone.layers)), _rms_norm(backbone.norm)
     head = RolloutLinear(factors(model.lm_head))
@@ -91,7 +92,7 @@ def _fused_decoder(model: Any) -> Decoder:
 
 
 @contextmanager
-def decoder(model: Any) -> Iterator[Decoder]:
+def decoder(model: Model) -> Iterator[Decoder]:
     """The quickest forward pass for the model's current weights."""
 
     def own_forward(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:

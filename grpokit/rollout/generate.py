@@ -9,6 +9,7 @@ from transformers import GenerationConfig
 from grpokit.errors import InputError
 from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, inference
 from grpokit.signals import stop_if_asked
+from grpokit.types import Model
 
 MAX_ROWS = 32
 
@@ -16,7 +17,7 @@ MAX_ROWS = 32
 class GenerateEngine:
     name = "hf"
 
-    def __init__(self, model: Any, pad_token_id: int) -> None:
+    def __init__(self, model: Model, pad_token_id: int) -> None:
         self.model = model
         self._pad = pad_token_id
 

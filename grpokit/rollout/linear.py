@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from grpokit.models.linear import is_plain, swappable_layers
 from grpokit.rollout.kernels import load_kernels
+from grpokit.types import Model
 
 PANEL_WIDTHS = (48, 64, 32)  # output columns: the first that divides a layer's
 MAX_PANEL_ROWS = 512  # more, as in a prefill, repay the copy into one matrix
@@ -90,13 +91,13 @@ class RolloutLinear(nn.Module):
         return output if self._bias is None else output.add_(self._bias)
 
 
-def can_copy(model: Any) -> bool:
+def can_copy(model: Model) -> bool:
     """Whether the model is in float32 on a CPU, with memory to spare."""
     copy_bytes = sum(4 * layer.in_features * layer.out_features for _, _, layer in swappable_layers(model))
     return 0 < copy_bytes < psutil.virtual_memory().available / 2
 
 
-def why_no_cpu_kernels(model: Any) -> str | None:
+def why_no_cpu_kernels(model: Model) -> str | None:
     """Why a rollout on a CPU would run some of the model's own layers, and not copies."""
     if model.get_input_embeddings().weight.dtype != torch.float32:
         return "the dtype is not float32"
@@ -106,7 +107,7 @@ def why_no_cpu_kernels(model: Any) -> str | None:
 
 
 @contextmanager
-def rollout_layers(model: Any) -> Iterator[None]:
+def rollout_layers(model: Model) -> Iterator[None]:
     """Swap in the copies, and the untouched originals back afterwards."""
     layers = swappable_layers(model) if can_copy(model) else []
     try:

@@ -13,6 +13,7 @@ from grpokit.rollout.cache import Cache, JoinedCaches
 from grpokit.rollout.decoder import Decoder, decoder
 from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, inference
 from grpokit.signals import stop_if_asked
+from grpokit.types import Model
 
 MAX_ROWS = 128  # of one wave
 MAX_CACHED_TOKENS = 49_152  # of one wave: for long sequences, fewer rows
@@ -46,7 +47,9 @@ def draw(logits: Tensor, rows: Tensor, sampling: Sampling, suppressed: Tensor) -
 class _Wave:
     """Prompts that start together, and so share a cache."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], sampling: Sampling, decode: Decoder, device: Any) -> None:
+    def __init__(
+        self, prompts: Sequence[Sequence[int]], sampling: Sampling, decode: Decoder, device: torch.device
+    ) -> None:
         row_of_prompt: dict[tuple[int, ...], int] = {}
         rows = [row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts]
         packed = PackedRow(list(row_of_prompt), device)
@@ -103,7 +106,7 @@ def _wave_size(prompts: Sequence[Sequence[int]], max_tokens: int) -> int:
 class NativeEngine:
     name = "native"
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:

@@ -16,16 +16,17 @@ from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
 from grpokit.rollout.vllm import VllmEngine
 from grpokit.signals import Stopped, stop_together
+from grpokit.types import Model, Tokenizer
 
 
-def _end_tokens(model: Any, codec: PromptCodec) -> tuple[int, ...]:
+def _end_tokens(model: Model, codec: PromptCodec) -> tuple[int, ...]:
     """Every token that the model, its tokenizer or its chat template calls an end."""
     declared = (codec.tokenizer.eos_token_id, model.generation_config.eos_token_id, codec.reply_closer())
     tokens = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
     return tuple(dict.fromkeys(token for token in tokens if token is not None))
 
 
-def make_sampling(config: SharedConfig, model: Any, tokenizer: Any) -> Sampling:
+def make_sampling(config: SharedConfig, model: Model, tokenizer: Tokenizer) -> Sampling:
     vocabulary = model.config.get_text_config().vocab_size
     if any(token >= vocabulary for token in config.suppress_tokens):
         raise InputError(f"suppress_tokens: this model's token ids end at {vocabulary - 1}. Remove the larger ones.")
@@ -46,7 +47,7 @@ def make_sampling(config: SharedConfig, model: Any, tokenizer: Any) -> Sampling:
 
 @dataclass
 class Sampler:
-    model: Any
+    model: Model
     engine: Engine
     sampling: Sampling
     codec: PromptCodec
@@ -66,7 +67,9 @@ class Sampler:
         return not completion_ids or completion_ids[-1] not in self.sampling.end_tokens
 
 
-def make_sampler(config: SharedConfig, plan: Plan, model: Any, tokenizer: Any, vllm_generation: Any = None) -> Sampler:
+def make_sampler(
+    config: SharedConfig, plan: Plan, model: Model, tokenizer: Tokenizer, vllm_generation: Any = None
+) -> Sampler:
     """Settle the engine, now that the model can be tried."""
     codec = PromptCodec(tokenizer, config)
     tokenizer = codec.tokenizer

@@ -7,10 +7,11 @@ from grpokit.config.keys import SharedConfig
 from grpokit.models.libraries import captured_output
 from grpokit.models.source import explained_vllm_start
 from grpokit.rollout.engine import Completion, Sampling
+from grpokit.types import Model, Tokenizer
 from grpokit.upstream.workarounds import merged_weights
 
 
-def start_vllm(config: SharedConfig, accelerator: Any, model: Any, tokenizer: Any) -> Any:
+def start_vllm(config: SharedConfig, accelerator: Any, model: Model, tokenizer: Tokenizer) -> Any:
     """As TRL's `GRPOTrainer` does, for the trainers that do not."""
     from trl.generation.vllm_generation import VLLMGeneration
 

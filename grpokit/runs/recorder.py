@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from accelerate.utils import gather_object
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, note, warn
@@ -17,13 +17,13 @@ from grpokit.runs.progress import ProgressView
 from grpokit.runs.report import write_report
 from grpokit.signals import Stopped
 from grpokit.storage.folder import RunFolder
+from grpokit.types import Progress
 from grpokit.upstream.workarounds import back_to_training
 
 REPORT_EVERY = 60  # seconds, at the most often
-Progress = Callable[[dict[str, Any]], None]
 
 
-def _stop(control: Any, reason: str) -> None:
+def _stop(control: TrainerControl, reason: str) -> None:
     note(f"Stopping early: {reason}.")
     control.should_training_stop = control.should_save = True
 
@@ -37,16 +37,20 @@ class Recorder(TrainerCallback):
         self._view: ProgressView | None = None
         self._next_report = 0.0
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if is_main_rank():
             self._folder.write("run.json", self._folder.record() | {"steps": state.max_steps})
             self._alarms = Alarms(self._folder.read_lines("metrics.jsonl"))
             self._view = ProgressView(state.global_step, state.max_steps, bool(self._trainer.rewards))
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self._started = time.perf_counter()
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._view:
             self._view.advance(state.global_step, self._trainer.latest_samples)
         for name, rows in (("samples.jsonl", self._trainer.latest_samples), ("kept.jsonl", self._trainer.latest_kept)):
@@ -56,7 +60,9 @@ class Recorder(TrainerCallback):
         control.should_log |= control.should_training_stop
         self._step_times.append(time.perf_counter() - self._started)
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **kwargs: Any
+    ) -> None:
         if not self._step_times or "loss" not in logs:
             return
         metrics = {"step": state.global_step, **logs, "step_time": fmean(self._step_times)}
@@ -89,13 +95,13 @@ class HeldOutScorer(TrainerCallback):
         self._config, self._trainer, self._score, self._problems = config, trainer, score, problems
         self.last_scores: Scores | None = None  # of the run's last step
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         every = self._config.eval_steps
         if every and (state.global_step % every == 0 or control.should_training_stop):
             with suppress(Stopped):  # the step must be logged first; the next one stops at once
                 self._score_step(state, control)
 
-    def _score_step(self, state: Any, control: Any) -> None:
+    def _score_step(self, state: TrainerState, control: TrainerControl) -> None:
         started, scores = time.perf_counter(), self._score()
         back_to_training(self._trainer)
         self._trainer.record({f"eval_{name}": scores[name] for name in scores["intervals"]})

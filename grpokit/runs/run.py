@@ -34,13 +34,14 @@ from grpokit.runs.continuation import (
     saved_weights,
     stored_keys,
 )
-from grpokit.runs.recorder import HeldOutScorer, Progress, Recorder
+from grpokit.runs.recorder import HeldOutScorer, Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
 from grpokit.scoring.rewards import RewardError
 from grpokit.signals import deferred_signals
 from grpokit.storage.checkpoints import read_manifest
 from grpokit.storage.folder import FORMAT_VERSION, RunFolder
+from grpokit.types import Dataset, Progress
 from grpokit.versions import installed_versions
 
 
@@ -68,7 +69,7 @@ class Run:
         config: SharedConfig,
         plan: Plan,
         trainer: Any,
-        train_dataset: Any,
+        train_dataset: Dataset,
         held_out: list[Problem],
         progress: Progress | None = None,
     ) -> None:

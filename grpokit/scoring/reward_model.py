@@ -15,7 +15,7 @@ from grpokit.models.source import read_tokenizer
 class RewardModel:
     """A reward function: a classifier's score for the conversation, in that model's own chat template."""
 
-    def __init__(self, config: SharedConfig, device: Any, dtype: Any) -> None:
+    def __init__(self, config: SharedConfig, device: torch.device, dtype: torch.dtype) -> None:
         key = "reward_model_name"
         self._codec = PromptCodec(read_tokenizer(config_for(config, key), key), config)
         self._model = load_frozen(config, key, device, dtype, AutoModelForSequenceClassification)
@@ -40,7 +40,7 @@ class RewardModel:
 _in_use: WeakValueDictionary[str, RewardModel] = WeakValueDictionary()
 
 
-def reward_model(config: SharedConfig, device: Any, dtype: Any) -> RewardModel:
+def reward_model(config: SharedConfig, device: torch.device, dtype: torch.dtype) -> RewardModel:
     """Training and its held-out scores share one."""
     name = str(config.recipe_keys.reward_model_name)
     _in_use[name] = model = _in_use.get(name) or RewardModel(config, device, dtype)

@@ -13,6 +13,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from grpokit.config.keys import SharedConfig
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.files import digest, explained_writing
@@ -107,7 +108,7 @@ class FinishedRun:
     """It may have any base, so it gets a model of its own."""
 
     folder: RunFolder
-    config: Any
+    config: SharedConfig
     max_length: int
     vocabulary: int
 

@@ -12,6 +12,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
+from grpokit.types import TrlConfig
 from grpokit.upstream.workarounds import import_deepspeed, shard_on_cpus, use_one_gpu_a_process
 
 _SAME_NAME = """output_dir seed learning_rate lr_scheduler_type adam_beta1 adam_beta2 weight_decay max_grad_norm
@@ -81,7 +82,7 @@ def _sharding_options(config: SharedConfig, plan: Plan) -> dict[str, Any]:
     }
 
 
-def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
+def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_options: Any) -> TrlConfig:
     """Build `cls`, one of TRL's configs, from the shared keys, the recipe's own options and `trl_options`."""
     _check_choice("optim", plan.optim, [name.value for name in OptimizerNames])
     _check_choice("lr_scheduler_type", config.lr_scheduler_type, [name.value for name in SchedulerType])
@@ -123,7 +124,7 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
     return arguments
 
 
-def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
+def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> TrlConfig:
     """Build TRL's `GRPOConfig`. The sampling and vLLM options come from the shared keys."""
     from trl import GRPOConfig
 
@@ -141,14 +142,14 @@ def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> A
     return training_arguments(GRPOConfig, config, plan, **rollout | recipe_options)
 
 
-def sft_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
+def sft_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> TrlConfig:
     """Build TRL's `SFTConfig`. Our own code tokenises and packs, so TRL's is left off."""
     from trl import SFTConfig
 
     return training_arguments(SFTConfig, config, plan, **{"max_length": None, "padding_free": False} | recipe_options)
 
 
-def dpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> Any:
+def dpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> TrlConfig:
     """Build TRL's `DPOConfig`. Long pairs are left out, so TRL cuts none."""
     from trl import DPOConfig
 

@@ -12,13 +12,14 @@ from grpokit.models.packing import layout_attention
 from grpokit.models.weights import is_sharded
 from grpokit.signals import stop_together
 from grpokit.training.fused import fused_layers
+from grpokit.types import Model
 from grpokit.upstream.workarounds import local_metrics
 
 Pass = TypeVar("Pass")
 
 
 @contextmanager
-def _accumulating(trainer: Any, model: Any) -> Iterator[None]:
+def _accumulating(trainer: Any, model: Model) -> Iterator[None]:
     """Around a pass that is not the last: DDP must not average yet, and DeepSpeed must not step."""
     accelerator = trainer.accelerator
     ends_step, accelerator.sync_gradients = accelerator.sync_gradients, False
@@ -30,7 +31,7 @@ def _accumulating(trainer: Any, model: Any) -> Iterator[None]:
 
 
 def backward_passes(
-    trainer: Any, model: Any, passes: list[Pass], filler: Pass, loss_of: Callable[[Pass, bool], Tensor]
+    trainer: Any, model: Model, passes: list[Pass], filler: Pass, loss_of: Callable[[Pass, bool], Tensor]
 ) -> Tensor:
     """Return the sum of the losses. `loss_of` is told whether its pass counts, and gives 0 times the loss if not.
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PrinterCallback
 
+from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.errors import InputError
 from grpokit.models.adalora import Pruner
@@ -21,6 +22,7 @@ from grpokit.rollout.linear import why_no_cpu_kernels
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.rewards import Reward
 from grpokit.training.resumable import Resumable
+from grpokit.types import Model
 from grpokit.upstream.workarounds import adapter_kept_as_it_is, supply_logprob_function
 
 
@@ -31,7 +33,7 @@ class RecipeTrainer(Resumable):
     rewards: list[Reward]
     token_budget: int | None  # of a packed pass; None keeps the model's padded forward pass
 
-    def __init__(self, config: Any, *, model: Any, **trl: Any) -> None:
+    def __init__(self, config: SharedConfig, *, model: Model, **trl: Any) -> None:
         self.run_config = config
         self.latest_samples: list[dict[str, Any]] = []  # these two are of the step in hand, for the run folder
         self.latest_kept: list[dict[str, Any]] = []

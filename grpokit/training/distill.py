@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from grpokit.config.keys import SharedConfig
 from grpokit.data.examples import Example, conversation_examples, example_of, learnt_tokens
 from grpokit.data.problems import Problem
 from grpokit.models.frozen import load_frozen
 from grpokit.models.head import CHUNK_LOGITS
+from grpokit.models.plan import Plan
 from grpokit.rollout.agreement import probe_tokens, why_not_packable
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.feeds import sample_groups
 from grpokit.training.forward import learnt_labels, learnt_logits
 from grpokit.training.sft import SFTTrainer
+from grpokit.types import Model
 
 
 class DistillTrainer(ExampleTrainer, SFTTrainer):
@@ -25,7 +28,7 @@ class DistillTrainer(ExampleTrainer, SFTTrainer):
     `loss` takes the student's logits, the teacher's, the labels, and which tokens came from the data.
     """
 
-    def __init__(self, config: Any, plan: Any, *, loss: Callable[..., Tensor], **kwargs: Any) -> None:
+    def __init__(self, config: SharedConfig, plan: Plan, *, loss: Callable[..., Tensor], **kwargs: Any) -> None:
         super().__init__(config, plan, **kwargs)
         self._loss, self._teacher = loss, load_frozen(config, "teacher_model_name", plan.torch_device, plan.torch_dtype)
         probe = probe_tokens(self.sampler.codec.tokenizer)
@@ -33,12 +36,14 @@ class DistillTrainer(ExampleTrainer, SFTTrainer):
 
     def from_rows(self, rows: list[Problem]) -> list[Example]:
         rng = random.Random(f"{self.args.seed} {self.state.global_step}")
-        count = int(len(rows) * self.run_config.on_policy_share + rng.random())  # right on average, in any batch
+        count = int(
+            len(rows) * self.run_config.recipe_keys.on_policy_share + rng.random()
+        )  # right on average, in any batch
         written = [each for group in sample_groups(self, rows[:count]) for each in group.rollouts] if count else []
         given = [example for row in rows[count:] for example in conversation_examples(self.sampler.codec, row)]
         return given + [example_of(each.prompt_ids, each.completion.token_ids) | {"sampled": True} for each in written]
 
-    def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
+    def pass_loss(self, model: Model, examples: list[Example], weight: float) -> Tensor:
         codec, device = self.sampler.codec, self.args.device
         with torch.no_grad():
             taught = learnt_logits(self._teacher, examples, codec, self._packs_teacher)

@@ -11,6 +11,7 @@ from grpokit.data.examples import IGNORED, Example, example_of, reply_example
 from grpokit.data.problems import Problem
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.groups import Group
+from grpokit.types import Model
 from grpokit.upstream.workarounds import stock_trainer
 
 DPOTrainer: Any = stock_trainer("dpo_trainer", "DPOTrainer")
@@ -56,7 +57,7 @@ class PreferenceTrainer(ExampleTrainer, DPOTrainer):
                 input_ids=input_ids, attention_mask=attention_mask, labels=labels, fused_lm_head=True
             ).log_probs.sum(1)
 
-    def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
+    def pass_loss(self, model: Model, examples: list[Example], weight: float) -> Tensor:
         batch = {name: value.to(self.args.device) for name, value in self.data_collator(examples).items()}
         batch["ref_chosen_logps"], batch["ref_rejected_logps"] = self._reference_logprobs(**batch).chunk(2)
         self.precompute_ref_logps = True

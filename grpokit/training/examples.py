@@ -9,6 +9,7 @@ import torch
 from datasets import Dataset
 from torch import Tensor
 
+from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.data.dataset import to_problems
 from grpokit.data.examples import Example, example_of, fitting, learnt_tokens
@@ -23,6 +24,7 @@ from grpokit.training.base import RecipeTrainer
 from grpokit.training.feeds import Feed, RoundFeed, RowFeed, TextFeed
 from grpokit.training.forward import packing, plan_examples
 from grpokit.training.groups import Group, Rollout
+from grpokit.types import Model, Tokenizer
 from grpokit.upstream.workarounds import back_to_training
 
 Choose = Callable[[list[Rollout]], list[Rollout]]
@@ -38,12 +40,12 @@ class ExampleTrainer(RecipeTrainer):
 
     def __init__(
         self,
-        config: Any,
+        config: SharedConfig,
         plan: Plan,
         *,
-        model: Any,
-        processing_class: Any,
-        train_dataset: Any,
+        model: Model,
+        processing_class: Tokenizer,
+        train_dataset: Dataset,
         reward_funcs: Sequence[Reward] = (),
         choose: Choose | None = None,
         **trl: Any,
@@ -64,7 +66,7 @@ class ExampleTrainer(RecipeTrainer):
         self._feed = self._make_feed(train_dataset)
         self.announce(plan)
 
-    def _make_feed(self, dataset: Any) -> Feed:
+    def _make_feed(self, dataset: Dataset) -> Feed:
         config = self.run_config
         if config.data_kind == "text":
             return TextFeed(self, dataset)
@@ -87,7 +89,7 @@ class ExampleTrainer(RecipeTrainer):
         """How many terms the example adds to the mean that is the loss."""
         return learnt_tokens(example)
 
-    def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
+    def pass_loss(self, model: Model, examples: list[Example], weight: float) -> Tensor:
         """The mean loss of a pass, times the weight."""
         raise NotImplementedError
 
@@ -113,7 +115,7 @@ class ExampleTrainer(RecipeTrainer):
         )
         return [taken for taken in picks if taken]
 
-    def runner(self, model: Any, call: Callable[..., Any] | None = None) -> Callable[..., Any]:
+    def runner(self, model: Model, call: Callable[..., Any] | None = None) -> Callable[..., Any]:
         """What to call in place of a model, or of `call`, with a padded batch."""
         return packing(model, call) if self.token_budget else call or model
 
@@ -130,7 +132,7 @@ class ExampleTrainer(RecipeTrainer):
 
     # The step
 
-    def learn(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def learn(self, model: Model, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         self.examples = self._feed.examples(self.state.global_step)
@@ -155,7 +157,7 @@ class ExampleTrainer(RecipeTrainer):
         count: Any = range(self._feed.steps_per_epoch * self.args.gradient_accumulation_steps)
         return torch.utils.data.DataLoader(count, collate_fn=lambda _: {})
 
-    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_dataset(self, dataset: Dataset, *args: Any, **kwargs: Any) -> Any:
         return dataset
 
     def loop_state(self) -> dict[str, Any]:

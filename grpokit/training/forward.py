@@ -11,17 +11,18 @@ from grpokit.data.examples import IGNORED, Example
 from grpokit.data.tokens import PromptCodec
 from grpokit.models.packing import PackedRow, layout_attention
 from grpokit.training.passes import plan_passes
+from grpokit.types import Model
 
 
-def _unwrapped(model: Any) -> Any:
+def _unwrapped(model: Model) -> Any:
     return getattr(model, "module", model)  # DDP and DeepSpeed hold it there
 
 
-def pad(rows: list[Any], value: float, device: Any) -> Tensor:
+def pad(rows: list[Any], value: float, device: torch.device | str) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value).to(device)
 
 
-def padded(examples: list[Example], codec: PromptCodec, device: Any) -> dict[str, Any]:
+def padded(examples: list[Example], codec: PromptCodec, device: torch.device) -> dict[str, Any]:
     """A batch as TRL's collators make it."""
     batch = {"labels": pad([example["labels"] for example in examples], IGNORED, device)}
     if "turns" in examples[0]:
@@ -53,7 +54,7 @@ def plan_examples(examples: list[Example], budget: int, most_rows: int | None) -
     return passes
 
 
-def packing(model: Any, call: Callable[..., Any] | None = None) -> Callable[..., Any]:
+def packing(model: Model, call: Callable[..., Any] | None = None) -> Callable[..., Any]:
     """Stands in for a model with TRL's fused head. It takes a padded batch, runs it packed, and pads the result.
 
     So TRL's losses run as they are. `call` replaces the model's own call.
@@ -76,7 +77,7 @@ def packing(model: Any, call: Callable[..., Any] | None = None) -> Callable[...,
     return forward
 
 
-def learnt_logits(model: Any, examples: list[Example], codec: PromptCodec, packed: bool) -> Tensor:
+def learnt_logits(model: Model, examples: list[Example], codec: PromptCodec, packed: bool) -> Tensor:
     """The logits that predict each label, shaped (labels, vocabulary), example after example."""
     device = _unwrapped(model).device
     if not packed:
@@ -95,5 +96,5 @@ def learnt_logits(model: Any, examples: list[Example], codec: PromptCodec, packe
         return model(**inputs, use_cache=False, grpokit_layout=row).logits[0]
 
 
-def learnt_labels(examples: list[Example], device: Any) -> Tensor:
+def learnt_labels(examples: list[Example], device: torch.device) -> Tensor:
     return torch.tensor([label for e in examples for label in e["labels"][1:] if label != IGNORED], device=device)

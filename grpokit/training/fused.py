@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from grpokit.models.linear import LLAMA_LIKE, swappable_layers
+from grpokit.types import Model
 
 
 class _FrozenNorm(torch.autograd.Function):
@@ -82,7 +83,7 @@ def _is_a(module: nn.Module, kind: str) -> bool:
     return type(module).__name__.lower() in [family + kind for family in LLAMA_LIKE]
 
 
-def _fused_forwards(model: Any) -> dict[Any, Any]:
+def _fused_forwards(model: Model) -> dict[Any, Any]:
     forwards: dict[Any, Any] = {}
     for parent, name, layer in swappable_layers(model):
         if type(getattr(layer, "base_layer", None)) is nn.Linear and "forward" not in vars(layer):
@@ -101,7 +102,7 @@ def _in_float32(forward: Callable[[Any, Tensor], Tensor], module: Any, x: Tensor
 
 
 @contextmanager
-def fused_layers(model: Any) -> Iterator[None]:
+def fused_layers(model: Model) -> Iterator[None]:
     forwards = _fused_forwards(model)
     modules = [module for module in forwards if "forward" not in vars(module)]  # another library's patch stays
     for module in modules:

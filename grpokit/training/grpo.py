@@ -9,6 +9,7 @@ import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 
+from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec, fitting_rows
@@ -23,6 +24,7 @@ from grpokit.training.groups import Group, Rollout, answer_metrics, logged_sampl
 from grpokit.training.passes import Batch
 from grpokit.training.selection import PromptSelector
 from grpokit.training.update import RegroupingTrainer
+from grpokit.types import Dataset, Model, Tokenizer
 from grpokit.upstream.workarounds import EpochSampler
 
 
@@ -44,13 +46,13 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
 
     def __init__(
         self,
-        config: Any,
+        config: SharedConfig,
         plan: Plan,
         *,
-        model: Any,
-        processing_class: Any,
+        model: Model,
+        processing_class: Tokenizer,
         args: Any,
-        train_dataset: Any,
+        train_dataset: Dataset,
         **trl: Any,
     ) -> None:
         lengths = PromptCodec(processing_class, config).lengths(list(train_dataset["prompt"]))
@@ -103,7 +105,7 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
         config, ranks = self.run_config, self.accelerator.num_processes
         unit = ranks // math.gcd(ranks, self.num_generations)  # of groups, for equal shares
         groups = self._roll_out(self._selector.screen(problems, self._step))
-        for _ in range(config.dynamic_sampling_rounds if config.dynamic_sampling else 0):
+        for _ in range(config.recipe_keys.dynamic_sampling_rounds if config.recipe_keys.dynamic_sampling else 0):
             if (missing := len(problems) - sum(group.has_signal for group in groups)) > 0:
                 groups += self._roll_out(self._selector.draw(math.ceil(missing / unit) * unit))
         for group in groups:

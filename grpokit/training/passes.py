@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from grpokit.models.packing import PackedRow, common_length
+from grpokit.types import Model
 
 Tokens = tuple[int, ...]
 Batch = dict[str, Any]  # TRL's: padded tensors with one row a completion, and a few scalars
@@ -53,7 +54,7 @@ def plan_passes(prompts: list[Tokens], completions: list[Tokens], rows: list[int
 
 
 def packed_logprobs(
-    model: Any, prompts: list[Tokens], completions: list[Tokens], width: int, device: torch.device
+    model: Model, prompts: list[Tokens], completions: list[Tokens], width: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Each completion token's log-probability and entropy, shaped (rows, width), with zeros as padding.
 

@@ -10,18 +10,21 @@ from accelerate.utils import gather_object
 from torch import Tensor
 from trl.trainer import utils as trl_utils
 
+from grpokit.config.keys import SharedConfig
 from grpokit.data.examples import IGNORED, Example, example_of, learnt_tokens
 from grpokit.models.frozen import load_frozen
+from grpokit.models.plan import Plan
 from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.signals import stop_together
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.forward import pad, padded
 from grpokit.training.groups import Group
 from grpokit.training.sft import SFTTrainer
+from grpokit.types import Model
 from grpokit.upstream.workarounds import adapter_kept_as_it_is
 
 
-def _copy_adapter(model: Any, name: str) -> None:
+def _copy_adapter(model: Model, name: str) -> None:
     with adapter_kept_as_it_is(model):
         model.add_adapter(name, model.peft_config["default"])
     for path, parameter in model.named_parameters():
@@ -37,8 +40,8 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
 
     def __init__(
         self,
-        config: Any,
-        plan: Any,
+        config: SharedConfig,
+        plan: Plan,
         *,
         estimate: Callable[..., tuple[Tensor, Tensor, Tensor]],
         policy_loss: Callable[..., Tensor],
@@ -49,18 +52,18 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
         self._estimate, self._policy_loss, self._value_loss = estimate, policy_loss, value_loss
         policy = self.model if config.full_finetuning else self.model.get_base_model()
         self._reference = None  # with an adapter, the reference is the same model
-        if config.kl_coef and config.full_finetuning:
+        if config.recipe_keys.kl_coef and config.full_finetuning:
             self._reference = load_frozen(config, "model_name", plan.torch_device, torch.float32)
-        elif config.kl_coef and config.init_adapter:
+        elif config.recipe_keys.kl_coef and config.init_adapter:
             _copy_adapter(self.model, "ref")
         for model in filter(None, (policy, self._reference)):
             trl_utils.add_fused_lm_head(model, config.temperature, outputs=("log_probs", "entropy"))
         self._backbone, width = policy.base_model, policy.config.get_text_config().hidden_size
         self._head = torch.zeros(width + 1, device=self.args.device, requires_grad=True)  # its weights, then its bias
         self._head_gradient = torch.zeros_like(self._head)
-        self._head_optimiser = torch.optim.Adam([self._head], config.value_learning_rate)
+        self._head_optimiser = torch.optim.Adam([self._head], config.recipe_keys.value_learning_rate)
 
-    def _forward(self, model: Any, examples: list[Example], with_values: bool = True) -> dict[str, Tensor]:
+    def _forward(self, model: Model, examples: list[Example], with_values: bool = True) -> dict[str, Tensor]:
         """`log_probs`, `entropy` and `state_values` of the sampled tokens, example after example."""
 
         def call(**inputs: Any) -> Any:
@@ -92,7 +95,7 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
             stop_together()
             with self.accelerator.autocast():
                 now = self._forward(self.model, rows)
-                start = self._reference_logprobs(rows) if self.run_config.kl_coef else now["log_probs"]
+                start = self._reference_logprobs(rows) if self.run_config.recipe_keys.kl_coef else now["log_probs"]
             parts = torch.stack([now["log_probs"], now["state_values"], now["log_probs"] - start], 1)
             found += zip(
                 (row["number"] for row in rows),
@@ -115,14 +118,14 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
             self.record({SAMPLER_GAP: ((logprobs - pad(sampled, 0, "cpu")).abs().sum() / mask.sum()).item()})
         scores, cut_off = torch.tensor([(each.reward, float(each.cut_off)) for each in rollouts]).T
         advantages, returns, kl = self._estimate(scores, cut_off, log_ratio, values, mask)
-        if self.run_config.kl_coef:
+        if self.run_config.recipe_keys.kl_coef:
             self.record({"kl": ((kl * mask).sum() / mask.sum()).item()})
         targets = torch.stack([logprobs, values, advantages, returns], -1).tolist()
         return [
             example | {"targets": row[: learnt_tokens(example)]} for example, row in zip(examples, targets, strict=True)
         ]
 
-    def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
+    def pass_loss(self, model: Model, examples: list[Example], weight: float) -> Tensor:
         now = self._forward(model, examples)
         targets = [token for example in examples for token in example.get("targets", [[0.0] * 4])]
         old_logprobs, old_values, advantages, returns = torch.tensor(targets, device=self.args.device).T
@@ -130,7 +133,9 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
         value_loss = self._value_loss(now["state_values"], old_values, returns).mean()
         # Taken apart from the model's gradient, which float16 training scales.
         self._head_gradient += torch.autograd.grad(value_loss * weight, self._head, retain_graph=True)[0]
-        clipped = ((now["log_probs"] - old_logprobs).expm1().abs() > self.run_config.cliprange).float().mean()
+        clipped = (
+            ((now["log_probs"] - old_logprobs).expm1().abs() > self.run_config.recipe_keys.cliprange).float().mean()
+        )
         metrics = {
             "loss/policy": policy_loss,
             "loss/value": value_loss,

@@ -16,6 +16,7 @@ from grpokit.models.weights import gather_trained, load_weights, write_weights
 from grpokit.scoring.rewards import RewardError
 from grpokit.signals import Stopped, stop_together
 from grpokit.storage.checkpoints import Checkpoints
+from grpokit.types import Model
 from grpokit.upstream.workarounds import load_onto_numbered_cpus, without_pickled_code
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ class Resumable(Trainer):
     def _state_file(self, folder: Path) -> Path:
         return folder / f"loop_state_{self.args.process_index}.pt"
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: Model, trial: Any) -> None:
         step, checkpoints = self.state.global_step, Checkpoints(Path(self.args.output_dir))
         state = self._begun[1] if self._begun and self._begun[0] == step else self.loop_state()
         weights, partial = gather_trained(self.model), checkpoints.partial(step)
@@ -122,7 +123,7 @@ class Resumable(Trainer):
                 group["lr"] = rate
         return prepared
 
-    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+    def _get_grad_norm(self, model: Model, grad_norm: Any = None) -> Any:
         """Runs just before the optimiser's step. DeepSpeed has stepped by now, unless the gradient was not finite."""
         grad_norm = super()._get_grad_norm(model, grad_norm)
         is_finite = model.was_step_applied() if self.is_deepspeed_enabled else torch.as_tensor(grad_norm).isfinite()

@@ -3,9 +3,10 @@
 import json
 import random
 import zlib
-from typing import Any
 
+from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
+from grpokit.types import Dataset
 
 MAX_DRAWS = 20  # for one place in the batch; then the last one drawn is tried, whatever its record
 
@@ -17,7 +18,7 @@ def _key(problem: Problem) -> int:
 class PromptSelector:
     """Its choices depend only on the seed, the step and `streaks`, so all ranks and a resumed run make the same."""
 
-    def __init__(self, dataset: Any, config: Any) -> None:
+    def __init__(self, dataset: Dataset, config: SharedConfig) -> None:
         self.streaks: dict[int, int] = {}  # for each prompt, its latest groups in a row that had no signal
         self.skipped = 0  # in this rollout
         self._dataset, self._config = dataset, config
@@ -35,7 +36,7 @@ class PromptSelector:
     def record(self, problem: Problem, has_signal: bool) -> None:
         if has_signal:
             self.streaks.pop(_key(problem), None)
-        elif self._config.skip_prompts:
+        elif self._config.recipe_keys.skip_prompts:
             self.streaks[_key(problem)] = self.streaks.get(_key(problem), 0) + 1
 
     def _any(self) -> Problem:
@@ -43,7 +44,9 @@ class PromptSelector:
 
     def _or_another(self, problem: Problem) -> Problem:
         for _ in range(MAX_DRAWS):
-            if self._random.random() < self._config.skip_prompts_exploration ** self.streaks.get(_key(problem), 0):
+            if self._random.random() < self._config.recipe_keys.skip_prompts_exploration ** self.streaks.get(
+                _key(problem), 0
+            ):
                 break
             self.skipped += 1
             problem = self._any()

@@ -10,6 +10,7 @@ from grpokit.data.problems import Problem
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.forward import pad, padded
 from grpokit.training.groups import Group
+from grpokit.types import Model
 from grpokit.upstream.workarounds import stock_trainer
 
 SFTTrainer: Any = stock_trainer("sft_trainer", "SFTTrainer")
@@ -35,7 +36,7 @@ class SupervisedTrainer(ExampleTrainer, SFTTrainer):
             example_of(each.prompt_ids, each.completion.token_ids) for taken in self.chosen(groups) for each in taken
         ]
 
-    def pass_loss(self, model: Any, examples: list[Example], weight: float) -> Tensor:
+    def pass_loss(self, model: Model, examples: list[Example], weight: float) -> Tensor:
         codec, run = self.sampler.codec, self.runner(model)
 
         def weighted(**inputs: Any) -> Any:

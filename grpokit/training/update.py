@@ -19,6 +19,7 @@ from grpokit.models.weights import is_sharded
 from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.training.backward import backward_passes
 from grpokit.training.passes import Batch, join_batches, packed_logprobs, plan_passes, select_rows, unpad
+from grpokit.types import Model
 from grpokit.upstream.workarounds import average_gradients, starting_adapter_as_reference
 
 _SUMMED_OVER_TOKENS = ("dapo", "cispo", "vespo")  # TRL divides these by the tokens of the whole rollout
@@ -48,7 +49,7 @@ class RegroupingTrainer(GRPOTrainer):
         """These further loss terms depend on which rows share a pass, so they need TRL's own batches."""
         return not (self._entropy_bonus_enabled or self.aux_loss_enabled or self.top_entropy_quantile < 1)
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any) -> Tensor:
+    def training_step(self, model: Model, inputs: Any, num_items_in_batch: Any) -> Tensor:
         if not self.can_regroup:
             return super().training_step(model, inputs, num_items_in_batch)
         model.train()
@@ -66,7 +67,7 @@ class RegroupingTrainer(GRPOTrainer):
                 average_gradients(model)
         return loss
 
-    def _learn_from(self, model: Any, batch: Batch) -> Tensor:
+    def _learn_from(self, model: Model, batch: Batch) -> Tensor:
         lengths = batch["completion_mask"].sum(1).tolist()
 
         def loss_of(rows: list[int], counts: bool) -> Tensor:
@@ -103,7 +104,7 @@ class RegroupingTrainer(GRPOTrainer):
         )
         return share * len(lengths) / self.args.per_device_train_batch_size
 
-    def _compute_loss(self, model: Any, inputs: Batch) -> Tensor:
+    def _compute_loss(self, model: Model, inputs: Batch) -> Tensor:
         """Correct for the sampler's numerical gap by truncated importance sampling, with no extra pass.
 
         TRL does so itself under vLLM. Unsloth's GPU trainer never calls this method.
@@ -130,7 +131,7 @@ class RegroupingTrainer(GRPOTrainer):
             self._scored = None
 
     def _get_per_token_logps_and_entropies(
-        self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
+        self, model: Model, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any
     ) -> Any:
         if self._scored is not None:
             return self._scored

@@ -16,8 +16,10 @@ from accelerate import DistributedType, PartialState
 from accelerate.utils import other
 from torch import Tensor
 
+from grpokit.types import Model
 
-def keep_4bit_weights_trainable(model: Any) -> None:
+
+def keep_4bit_weights_trainable(model: Model) -> None:
     """bitsandbytes 0.50, on a CPU with AVX-512 bfloat16, repacks weights for inference; gradients then break."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
@@ -44,7 +46,7 @@ def supply_logprob_function(device: torch.device, function: type) -> None:
 
 
 @contextmanager
-def adapter_kept_as_it_is(model: Any) -> Iterator[None]:
+def adapter_kept_as_it_is(model: Model) -> Iterator[None]:
     """Around the start of a trainer of TRL 1.15.0's, which may copy the adapter, as the reference for KL.
 
     It casts the adapter of a quantised model to bfloat16, in which small updates round to nothing.
@@ -135,7 +137,7 @@ def back_to_training(trainer: Any) -> None:
         trainer.model.for_training(use_gradient_checkpointing=trainer.args.gradient_checkpointing)
 
 
-def average_gradients(model: Any) -> None:
+def average_gradients(model: Model) -> None:
     """Unsloth 2026.10's GPU loss runs the model outside DDP, and averages in a `training_step` that we replace."""
     gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
     flat = torch.cat([gradient.flatten() for gradient in gradients]) / torch.distributed.get_world_size()
@@ -145,7 +147,7 @@ def average_gradients(model: Any) -> None:
 
 
 @contextmanager
-def starting_adapter_as_reference(model: Any, start: dict[Tensor, Tensor]) -> Iterator[None]:
+def starting_adapter_as_reference(model: Model, start: dict[Tensor, Tensor]) -> Iterator[None]:
     """Unsloth 2026.10's GPU trainer measures KL with the adapter off. Where it is off, put the starting one in."""
     layers = [module for module in model.modules() if getattr(module, "_disable_adapters", False)] if start else []
 
@@ -162,7 +164,7 @@ def starting_adapter_as_reference(model: Any, start: dict[Tensor, Tensor]) -> It
         swap(disabled=True)
 
 
-def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
     """The weights for vLLM. TRL 1.15.0 merges the adapter in and out again, which makes a 16-bit base drift."""
     base = model.get_base_model() if hasattr(model, "peft_config") else model
     adapted = {name: module for name, module in base.named_modules() if hasattr(module, "base_layer")}
