@@ -1,13 +1,28 @@
 """Share work between the ranks."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 from accelerate import PartialState
+from accelerate.utils import gather_object
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
-def rank_slice(rows: list[Any]) -> list[Any]:
-    """As many for each rank, which a vLLM server needs. So cut what is gathered from them to `len(rows)`."""
+def rank_slice(items: list[T]) -> list[T]:
+    """This rank's part. Every rank gets as many, which a vLLM server needs, so the last item may be repeated."""
     ranks = PartialState()
-    size = math.ceil(len(rows) / ranks.num_processes)
-    return (rows + rows[-1:] * ranks.num_processes)[ranks.process_index * size :][:size]
+    size = math.ceil(len(items) / ranks.num_processes)
+    return (items + items[-1:] * ranks.num_processes)[ranks.process_index * size :][:size]
+
+
+def map_over_ranks(work: Callable[[list[T]], list[R]], items: list[T]) -> list[R]:
+    """Every rank calls this with the same items, works on its part, and gets the results of all."""
+    return gather_object(work(rank_slice(items)))[: len(items)] if items else []
+
+
+def evened(passes: list[T], filler: T) -> list[T]:
+    """With fillers, so that every rank has as many and at least one: each pass may have to meet the other ranks."""
+    return passes + [filler] * (max(1, *gather_object([len(passes)])) - len(passes))

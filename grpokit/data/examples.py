@@ -1,7 +1,7 @@
 """Turn rows into examples: token ids, with labels that mark what is learnt."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Required, TypedDict
 
 from tokenizers.decoders import DecodeStream
 
@@ -11,12 +11,24 @@ from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec, fitting_rows
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError
+from grpokit.models.forward import IGNORED
 from grpokit.models.packing import common_length
 from grpokit.models.source import prompt_limit, sequence_limit
 from grpokit.types import ModelConfig, Tokenizer
 
-IGNORED = -100
-Example = dict[str, Any]  # `input_ids` and `labels`, as TRL takes them, and whatever else a loss needs
+
+class Example(TypedDict, total=False):
+    """A sequence to learn from. It is a plain dict, because TRL's collators take it and checkpoints hold it."""
+
+    input_ids: Required[list[int]]
+    labels: Required[list[int]]
+    turns: Messages  # where it holds images
+    row: int  # its place in whatever it was made from
+    sampled: bool  # distillation: whether the student wrote it
+    targets: list[list[float]]  # PPO: each token's old log-probability and value, its advantage and its return
+    prompt_ids: list[int]  # DPO, with the next two
+    chosen_ids: list[int]
+    rejected_ids: list[int]
 
 
 def example_of(prompt_ids: list[int], completion_ids: list[int]) -> Example:
@@ -31,7 +43,8 @@ def reply_example(codec: PromptCodec, prompt: Messages, reply: dict[str, Any]) -
     """The reply starts where the conversation's tokens part from the prompt's, so any chat template will do."""
     (prompt_ids,), (ids,) = codec.encode([prompt]), codec.encode([[*prompt, reply]], whole=True)
     start = common_length([prompt_ids, ids])
-    return example_of(ids[:start], ids[start:]) | ({"turns": [*prompt, reply]} if images_of(prompt) else {})
+    example = example_of(ids[:start], ids[start:])
+    return example | {"turns": [*prompt, reply]} if images_of(prompt) else example
 
 
 def conversation_examples(codec: PromptCodec, row: Problem, replies_only: bool = True) -> list[Example]:

@@ -5,7 +5,7 @@ That shares the system prompt, each group's prompt, and whatever a group's compl
 The model's own `forward` does the work; only its attention function is ours.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
+from transformers.utils import ModelOutput
 
 from grpokit.types import Model
 
@@ -61,7 +62,7 @@ def layout_attention(model: Model) -> Iterator[None]:
 
     With gradient checkpointing the backward pass runs the layers again, so it belongs inside too.
     """
-    config = model.config.get_text_config()
+    config = getattr(model, "module", model).config.get_text_config()  # DDP and DeepSpeed hold the model there
     original = config._attn_implementation
     config._attn_implementation = ATTENTION_NAME
     try:
@@ -127,6 +128,12 @@ class PackedRow:
         self._key_counts = [len(keys) for keys in copied]
         self._key_slots = torch.tensor([slot for keys in copied for slot in keys], dtype=torch.long, device=device)
         self._masks: dict[int | None, list[Tensor]] = {}
+
+    def run(self, model: Model, call: Callable[..., ModelOutput] | None = None, **options: Any) -> ModelOutput:
+        """The model's forward pass on this row. `call` replaces the model's own call."""
+        inputs = {"input_ids": self.input_ids, "position_ids": self.position_ids, "grpokit_layout": self}
+        with layout_attention(model):
+            return (call or model)(**inputs, **options)
 
     def _by_block(self, keys: Tensor, dim: int) -> list[Tensor]:
         """One gather and one split for all the copies, so that the backward pass is linear in the tokens."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from grpokit.errors import first_line
-from grpokit.models.packing import PackedRow, layout_attention
+from grpokit.models.packing import PackedRow
 from grpokit.rollout.engine import Sampling, inference
 from grpokit.rollout.native import NativeEngine
 from grpokit.types import Model, Tokenizer
@@ -42,9 +42,7 @@ def _disagreement(engine: NativeEngine, prompts: list[list[int]]) -> str | None:
     sequences = [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
     probe = _WindowProbe(sequences, model.device)
     probe.windows = set()
-    with layout_attention(model):
-        inputs = {"input_ids": probe.input_ids, "position_ids": probe.position_ids}
-        packed = model(**inputs, use_cache=False, grpokit_layout=probe).logits[0]
+    packed = probe.run(model, use_cache=False).logits[0]
     gaps = []
     for sequence, slots, completion in zip(sequences, probe.slots, completions, strict=True):
         ids = torch.tensor([sequence], device=model.device)

@@ -1,0 +1,101 @@
+"""Turns, rollouts and groups: what sampling hands to the rewards, the recipe, the update and evaluation."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpokit.data.examples import Example
+from grpokit.data.problems import Problem
+from grpokit.models.forward import IGNORED
+from grpokit.ranks import map_over_ranks
+from grpokit.rollout.engine import Sampling
+from grpokit.rollout.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A run of tokens that the model sampled, or that were inserted for it to read."""
+
+    token_ids: list[int]
+    logprobs: list[float] | None = None  # the sampler's, where it reports them
+    sampled: bool = True
+
+
+@dataclass
+class Rollout:
+    """A prompt and the turns that followed it. Scoring fills in the fields that have a default."""
+
+    prompt_ids: list[int]
+    turns: list[Turn]
+    text: str  # of the last reply
+    cut_off: bool
+    correct: bool = False
+    lenient_correct: bool = False  # with tags ignored
+    formatted: bool = False
+    rewards: list[float] = field(default_factory=list)  # each reward's value, and NaN where it abstains
+    reward: float = 0.0  # their weighted total
+    extras: dict[str, Any] = field(default_factory=dict)  # what the rewards passed to `log_extra`
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for turn in self.turns for token in turn.token_ids]
+
+    @property
+    def loss_mask(self) -> list[bool]:
+        return [turn.sampled for turn in self.turns for _ in turn.token_ids]
+
+    @property
+    def length(self) -> int:
+        """In sampled tokens."""
+        return sum(self.loss_mask)
+
+    @property
+    def logprobs(self) -> list[float]:
+        """The sampler's, for each of `token_ids`, and NaN where there is none."""
+        return [value for turn in self.turns for value in turn.logprobs or [math.nan] * len(turn.token_ids)]
+
+    @property
+    def is_scored(self) -> bool:
+        """Where every reward abstains, a rollout is left out, and does not count as 0."""
+        return not all(map(math.isnan, self.rewards))
+
+    def example(self) -> Example:
+        labels = [token if learnt else IGNORED for token, learnt in zip(self.token_ids, self.loss_mask, strict=True)]
+        return {"input_ids": self.prompt_ids + self.token_ids, "labels": [IGNORED] * len(self.prompt_ids) + labels}
+
+
+@dataclass
+class Group:
+    """One problem's rollouts."""
+
+    problem: Problem
+    rollouts: list[Rollout]
+
+    @property
+    def scored(self) -> list[Rollout]:
+        return [rollout for rollout in self.rollouts if rollout.is_scored]
+
+    @property
+    def has_signal(self) -> bool:
+        """Whether the total rewards differ by more than a rounding error."""
+        totals = [rollout.reward for rollout in self.scored] or [0.0]
+        return not math.isclose(min(totals), max(totals), abs_tol=1e-12)
+
+
+def rollouts_of(groups: list[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts]
+
+
+def collect(sampler: Sampler, problems: list[Problem], size: int, sampling: Sampling | None = None) -> list[Group]:
+    """A group of `size` rollouts for each problem. Every rank calls this, samples its part, and gets the whole."""
+
+    def sample(rows: list[Problem]) -> list[Rollout]:
+        prompts = sampler.codec.encode([row["prompt"] for row in rows])
+        turns = [Turn(done.token_ids, done.logprobs) for done in sampler.generate(prompts, sampling)]
+        return [
+            Rollout(ids, [turn], sampler.text(ids, turn.token_ids), sampler.is_cut_off(turn.token_ids))
+            for ids, turn in zip(prompts, turns, strict=True)
+        ]
+
+    rollouts = map_over_ranks(sample, [problem for problem in problems for _ in range(size)])
+    return [Group(problem, rollouts[index * size : (index + 1) * size]) for index, problem in enumerate(problems)]
