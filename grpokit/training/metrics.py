@@ -1,0 +1,101 @@
+"""Describe rollouts and passes for the logs, under TRL's names wherever it has one."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpokit.rollout.groups import Group, Rollout
+from grpokit.runs.alarms import SAMPLER_GAP
+from grpokit.training.rows import Rows
+from grpokit.types import TrlConfig
+
+
+def answer_metrics(rollouts: list[Rollout]) -> dict[str, float]:
+    return {
+        "accuracy": fmean(rollout.correct for rollout in rollouts),
+        "lenient_accuracy": fmean(rollout.lenient_correct for rollout in rollouts),
+        "format_rate": fmean(rollout.formatted for rollout in rollouts),
+    }
+
+
+def rollout_metrics(rollouts: list[Rollout], reward_names: list[str]) -> dict[str, float]:
+    """Lengths and rewards. A value is NaN where too few rollouts were scored."""
+    metrics = {"completions/clipped_ratio": fmean(rollout.cut_off for rollout in rollouts)}
+    ended = [rollout for rollout in rollouts if not rollout.cut_off]
+    for kind, some in (("length", rollouts), ("terminated_length", ended)):
+        lengths = [rollout.length for rollout in some] or [0]
+        metrics |= {f"completions/{name}_{kind}": f(lengths) for name, f in (("min", min), ("max", max))}
+        metrics[f"completions/mean_{kind}"] = fmean(lengths)
+    columns = {("reward", "reward_std"): [rollout.reward for rollout in rollouts if rollout.is_scored]}
+    for index, name in enumerate(reward_names):
+        values = (rollout.rewards[index] for rollout in rollouts)
+        columns[f"rewards/{name}/mean", f"rewards/{name}/std"] = [value for value in values if not math.isnan(value)]
+    for (mean, spread), given in columns.items():
+        metrics |= {mean: fmean(given) if given else math.nan, spread: stdev(given) if given[1:] else math.nan}
+    return metrics
+
+
+@torch.no_grad()
+def pass_metrics(logprobs: Tensor, rows: Rows, args: TrlConfig, has_sampler: bool) -> dict[str, float]:
+    """Means over the tokens that are learnt from."""
+    mask, advantages, log_ratio = rows.mask.bool(), rows.advantages[:, None], logprobs - rows.old_logprobs
+    if not mask.any():
+        return {}
+    if by_sequence := args.importance_sampling_level == "sequence":
+        log_ratio = ((log_ratio * mask).sum(1) / rows.lengths)[:, None]
+    ratio, high = log_ratio.exp(), args.epsilon_high or args.epsilon
+    metrics = {"entropy": rows.entropy[mask].mean()}
+    if rows.reference_logprobs is not None:
+        drift = rows.reference_logprobs - logprobs
+        metrics["kl"] = ((drift.expm1() - drift) * (ratio if args.use_bias_correction_kl else 1))[mask].mean()
+    if has_sampler:
+        gap = (rows.old_logprobs - rows.sampler_logprobs)[mask]
+        metrics |= {SAMPLER_GAP: gap.abs().mean(), SAMPLER_GAP.replace("mean", "max"): gap.abs().max()}
+        weights = gap.exp().clamp(args.vllm_importance_sampling_clip_min or 0, args.vllm_importance_sampling_clip_max)
+        metrics |= {f"sampling/importance_sampling_ratio/{f}": getattr(weights, f)() for f in ("min", "mean", "max")}
+
+    def share(clipped: Tensor) -> Tensor:
+        return (clipped if by_sequence else clipped[mask]).float().mean()
+
+    below, above = (ratio < 1 - args.epsilon) & (advantages < 0), (ratio > 1 + high) & (advantages > 0)
+    if args.loss_type == "cispo":
+        metrics["cispo_clip_ratio"] = share((ratio > high) & (advantages > 0))
+    elif args.loss_type not in ("sapo", "vespo"):  # these two clip nothing
+        low_by_row, high_by_row = ((clipped & mask).sum(1) / rows.lengths for clipped in (below, above))
+        clips = {"low_mean": share(below), "high_mean": share(above), "region_mean": share(below | above)}
+        clips |= {"low_min": low_by_row.min(), "high_max": high_by_row.max()}
+        metrics |= {f"clip_ratio/{name}": value for name, value in clips.items()}
+    return dict(zip(metrics, torch.stack([value.float() for value in metrics.values()]).tolist(), strict=True))
+
+
+def logged_samples(
+    groups: list[Group],
+    reward_names: list[str],
+    step: int,
+    first: int = 0,
+    advantages: Sequence[Sequence[float | None]] = (),
+) -> list[dict[str, Any]]:
+    """The rows of samples.jsonl. `first` numbers the first group, and `advantages` has a list for each, if any."""
+    return [
+        {
+            "step": step,
+            "group": first + index,
+            "prompt": group.problem["prompt"],
+            "completion": rollout.text,
+            "answer": group.problem.get("answer"),
+            "correct": rollout.correct,
+            "formatted": rollout.formatted,
+            "rewards": {
+                name: None if math.isnan(value) else value
+                for name, value in zip(reward_names, rollout.rewards, strict=True)
+            },
+            "reward": rollout.reward,
+            "advantage": advantages[index][place] if advantages else None,
+        }
+        for index, group in enumerate(groups)
+        for place, rollout in enumerate(group.rollouts)
+    ]

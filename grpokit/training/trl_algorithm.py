@@ -1,0 +1,71 @@
+"""TRL's own advantages and loss: for the settings that only TRL implements, and for a recipe that brings none."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+from trl.trainer.utils import nanstd
+
+from grpokit.training.rows import Batch, Rows
+from grpokit.types import TrlConfig
+
+_SUMMED_OVER_TOKENS = ("dapo", "cispo", "vespo")  # TRL divides these by the tokens of the whole rollout
+
+
+def depends_on_batches(args: TrlConfig) -> bool:
+    """Whether TRL's loss has a term that depends on which rows share a pass, and so needs TRL's own batches."""
+    return bool(args.entropy_coef or args.use_adaptive_entropy or args.top_entropy_quantile < 1)
+
+
+def needs_trl_loss(args: TrlConfig) -> bool:
+    """Whether the settings ask for a loss, or for a term of one, that only TRL implements."""
+    return (
+        args.loss_type in ("sapo", "luspo", "vespo")
+        or depends_on_batches(args)
+        or args.router_aux_loss_coef != 0
+        or args.off_policy_mask_threshold is not None
+        or (args.vllm_importance_sampling_correction and args.vllm_importance_sampling_mode != "token_truncate")
+    )
+
+
+def trl_advantages(rewards: Tensor, totals: Tensor, args: TrlConfig) -> Tensor:
+    """Takes what a recipe's `advantages` does. TRL has no function for this that could be called."""
+    if args.multi_objective_aggregation == "normalize_then_sum":
+        apart = (rewards - rewards.nanmean(1, keepdim=True)) / (nanstd(rewards, 1, keepdim=True) + 1e-4)
+        totals = (apart * apart.new_tensor(args.reward_weights or 1.0)).nansum(2).where(totals.isfinite(), torch.nan)
+        return ((totals - totals.nanmean()) / (nanstd(totals) + 1e-4)).nan_to_num()
+    spreads = {"group": nanstd(totals, 1, keepdim=True) + 1e-4, "batch": nanstd(totals) + 1e-4, "none": 1.0}
+    return ((totals - totals.nanmean(1, keepdim=True)) / spreads[args.scale_rewards]).nan_to_num()
+
+
+def _sampler_weights(rows: Rows, args: TrlConfig) -> Tensor:
+    """TRL works these out as it samples, and only under vLLM."""
+    level, _, action = args.vllm_importance_sampling_mode.partition("_")
+    gap = (rows.old_logprobs - rows.sampler_logprobs) * rows.mask
+    weights = (gap.sum(1, keepdim=True) if level == "sequence" else gap).exp()
+    bounded = weights.clamp(args.vllm_importance_sampling_clip_min or 0, args.vllm_importance_sampling_clip_max)
+    return bounded if action == "truncate" else weights * (bounded == weights)
+
+
+def trl_loss(
+    compute_loss: Callable[..., Tensor],
+    args: TrlConfig,
+    batches: int,
+    batch: Batch,
+    rows: Rows,
+    logprobs: Tensor,
+    router_loss: Tensor | None,
+) -> Tensor:
+    """As a mean over the rows. `compute_loss` is the trainer's, whose step has so many `batches`."""
+    inputs = replace(batch, old_logprobs=rows.old_logprobs, sampler_logprobs=rows.sampler_logprobs).to_trl()
+    if args.vllm_importance_sampling_correction:
+        inputs["importance_sampling_ratio"] = weights = _sampler_weights(rows, args)
+        if not args.use_vllm and args.loss_type != "vespo":  # where TRL would not look at them
+            inputs["advantages"] = rows.advantages[:, None] * weights
+    output = SimpleNamespace(log_probs=logprobs, entropy=rows.entropy, aux_loss=router_loss)
+    loss = compute_loss(lambda **_: output, inputs) * batches  # the forward pass that it asks for has been made
+    if args.loss_type in _SUMMED_OVER_TOKENS:
+        return loss * args.per_device_train_batch_size / len(batch)
+    return loss * batch.lengths.float().mean() / rows.local_mean_length if args.loss_type == "bnpo" else loss

@@ -1,0 +1,81 @@
+"""Every override of a private method of transformers, TRL or accelerate. They are why the first two are pinned exactly.
+
+Each hands over to a method of ours with a plain name, so that no other file depends on a private one.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from accelerate import DistributedType, PartialState
+from torch import Tensor
+
+from grpokit.types import Dataset, Model
+from grpokit.upstream.workarounds import without_pickled_code
+
+if TYPE_CHECKING:
+    from transformers import Trainer
+    from trl.generation.vllm_generation import VLLMGeneration
+else:
+    Trainer = object
+
+
+class TrainerOverrides(Trainer):
+    """Mix it into one of TRL's trainers, ahead of it."""
+
+    def save_checkpoint(self) -> None:
+        raise NotImplementedError
+
+    def check_gradient(self, is_finite: bool) -> None:
+        """Runs just before the optimiser's step. DeepSpeed has stepped by now, unless the gradient was not finite."""
+        raise NotImplementedError
+
+    def save_optimiser(self, folder: str) -> None:
+        self._save_optimizer_and_scheduler(folder)
+        self._save_scaler(folder)
+
+    def _save_checkpoint(self, model: Model, trial: object) -> None:
+        self.save_checkpoint()
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Our `train` loads the weights earlier, before they are sharded."""
+
+    def _prepare_dataset(self, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
+        """TRL's SFT and DPO trainers would tokenise it. Ours take their examples from a feed."""
+        return dataset
+
+    def _prepare_for_training(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        """A resumed run may have other settings than its checkpoint, which transformers would restore."""
+        with without_pickled_code(self.is_deepspeed_enabled):
+            prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
+        self.state.compute_steps(self.args, max_steps)  # save_steps and logging_steps may have changed
+        if isinstance(schedule := self.lr_scheduler, torch.optim.lr_scheduler.LambdaLR):
+            # The saved rate belongs to the saved schedule, which a higher max_steps has stretched.
+            schedule._last_lr = [
+                rate * factor(schedule.last_epoch)
+                for rate, factor in zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
+            ]
+            for group, rate in zip(schedule.optimizer.param_groups, schedule._last_lr, strict=True):
+                group["lr"] = rate
+        return prepared
+
+    def _get_grad_norm(self, model: Model, grad_norm: Tensor | float | None = None) -> Tensor | float | None:
+        grad_norm = super()._get_grad_norm(model, grad_norm)
+        is_finite = model.was_step_applied() if self.is_deepspeed_enabled else torch.as_tensor(grad_norm).isfinite()
+        self.check_gradient(bool(is_finite))
+        return grad_norm
+
+
+def send_weights_from(generation: "VLLMGeneration", weights: Callable[[], Iterator[tuple[str, Tensor]]]) -> None:
+    """Have TRL's next `sync_weights` send these to vLLM."""
+    generation._iter_named_params = weights
+    generation._weight_metadata = None  # TRL keeps the types, which change once mixed precision starts
+
+
+@cache
+def shard_on_cpus() -> None:
+    """accelerate 1.16 starts FSDP and DeepSpeed on accelerators only. Have it take gloo ranks for GPUs."""
+    os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", DS_ACCELERATOR="cpu")
+    PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_GPU)
