@@ -3,21 +3,39 @@
     python train_grpo.py --config configs/demo.yaml [--key value ...]
     torchrun --nproc_per_node 2 train_grpo.py --config F
 
-Each step samples a group of completions for each prompt and scores them with the functions in rewards/.
-A completion's advantage is its reward less the mean of its group. The update makes completions with a
-positive advantage likelier, and the others less likely. Only a LoRA adapter is trained.
+Each step samples a group of completions for each prompt, and scores them with the functions in rewards/.
+Three methods below then decide what is learnt, and they run as written on every backend:
 
-The loss is TRL's. By default it differs from the original GRPO as DAPO does: there is no KL penalty,
-and every token weighs the same, however long its completion is.
+    keep        whether a group is learnt from
+    advantages  how much better each completion is than the rest of its group
+    loss        how to make the better ones likelier
+
+By default the loss differs from the original GRPO as DAPO does: there is no KL penalty, and every token weighs the
+same, however long its completion is. Only a LoRA adapter is trained. docs/algorithm.md shows three edits.
 """
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
 
 import grpokit  # its names load on first use, so --help and config errors never wait for torch
 from conf_train import Config, load_config
-from grpokit import Dataset, Model, Progress, Tokenizer, TrlConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from grpokit import Dataset, Group, Model, Progress, Rows, Tokenizer, TrlConfig
+
+
+def spread(values: Tensor, dim: int | tuple[int, ...]) -> Tensor:
+    """The standard deviation without the NaNs, and a little more, so that it can be divided by."""
+    squares = (values - values.nanmean(dim, keepdim=True)).square().nansum(dim, keepdim=True)
+    return (squares / (values.isfinite().sum(dim, keepdim=True) - 1)).sqrt() + 1e-4
 
 
 class ModelTrainer(grpokit.Recipe):
-    """The recipe: load_model, load_data, train, save_model."""
+    """The recipe: load_model, load_data, train, save_model. `self.args` is what `trl_config` returns."""
 
     name = "grpo"
     config: Config
@@ -29,6 +47,64 @@ class ModelTrainer(grpokit.Recipe):
     strict_format_reward_func = grpokit.FromRewards()
     int_reward_func = grpokit.FromRewards()
     correctness_reward_func = grpokit.FromRewards()
+
+    def keep(self, group: Group) -> bool:
+        """Whether to learn from a scored group. Dynamic sampling replaces those that are dropped."""
+        return group.has_signal or not self.config.dynamic_sampling
+
+    def advantages(self, rewards: Tensor, totals: Tensor) -> Tensor:
+        """Each completion's advantage, shaped (groups, completions).
+
+        `rewards` is (groups, completions, rewards), and `totals` is its weighted sum. NaN marks an abstention.
+        """
+        args = self.args
+        if args.multi_objective_aggregation != "sum_then_normalize":
+            return grpokit.trl_advantages(rewards, totals, args)
+
+        advantages = totals - totals.nanmean(1, keepdim=True)
+        if args.scale_rewards != "none":
+            advantages = advantages / spread(totals, 1 if args.scale_rewards == "group" else (0, 1))
+        return advantages.nan_to_num()  # a completion that no reward scored is neither better nor worse
+
+    def loss(self, logprobs: Tensor, rows: Rows) -> Tensor:
+        """Each completion's loss, shaped (rows,). The step's loss is their mean. `logprobs` is (rows, tokens)."""
+        args = self.args
+        if grpokit.needs_trl_loss(args):  # sapo, luspo, vespo, and some of trl_options, such as entropy_coef
+            return rows.trl_loss(logprobs)
+
+        # How much likelier each token has become since it was sampled. At a rollout's first update, this is 1.
+        log_ratio = logprobs - rows.old_logprobs
+        if args.importance_sampling_level == "sequence":  # GSPO has one ratio for the whole completion
+            log_ratio = ((log_ratio * rows.mask).sum(1) / rows.lengths)[:, None]
+        ratio, advantages = log_ratio.exp(), rows.advantages[:, None]
+
+        # Follow the advantage, but not far from the policy that sampled.
+        if args.loss_type == "cispo":  # it caps a token's weight, and keeps its gradient
+            losses = -ratio.detach().clamp(max=args.epsilon_high) * advantages * logprobs
+        else:
+            clipped = ratio.clamp(1 - args.epsilon, 1 + args.epsilon_high)
+            losses = -(ratio.clamp(max=args.delta or math.inf) * advantages).minimum(clipped * advantages)
+
+        # The sampler rounds differently from the trainer. Weigh each token by that gap, up to a cap.
+        if args.vllm_importance_sampling_correction:
+            gap = (rows.old_logprobs - rows.sampler_logprobs).exp()
+            losses = losses * gap.clamp(args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max)
+
+        # Stay near the policy that the run started from, by an estimate of KL that is never negative.
+        if rows.reference_logprobs is not None:
+            drift = rows.reference_logprobs - logprobs
+            kl = drift.exp() - drift - 1
+            losses = losses + args.beta * kl * (ratio if args.use_bias_correction_kl else 1)
+
+        # The loss types differ in what a completion's sum is divided by.
+        length = {
+            "dapo": rows.mean_length,  # every token weighs the same
+            "cispo": rows.mean_length,
+            "bnpo": rows.local_mean_length,  # the same, within each rank
+            "grpo": rows.lengths,  # every completion weighs the same
+            "dr_grpo": args.max_completion_length,  # a constant, which favours no length
+        }[args.loss_type]
+        return (losses * rows.mask).sum(1) / length
 
     def trl_config(self) -> TrlConfig:
         """TRL's `GRPOConfig`. The library adds the optimiser, the schedule, sampling and `trl_options`."""
@@ -52,18 +128,26 @@ class ModelTrainer(grpokit.Recipe):
             delta=config.delta,
         )
 
-    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
-        """Train, or continue a run, and judge the result. `progress` is called with each logged step's metrics."""
-        train_set, held_out = self.check(dataset)
-        trainer = grpokit.GroupTrainer(  # TRL's GRPOTrainer, with faster rollouts and the same gradient
+    def make_trainer(self, model: Model, tokenizer: Tokenizer, train_set: Dataset) -> grpokit.GroupTrainer:
+        """TRL's `GRPOTrainer`, with faster rollouts and updates."""
+        self.args = self.trl_config()
+        return grpokit.GroupTrainer(
             self.config,
             self.plan,
             model=model,
             processing_class=tokenizer,
-            reward_funcs=self.load_rewards(),
-            args=self.trl_config(),
+            args=self.args,
             train_dataset=train_set,
+            reward_funcs=self.load_rewards(),
+            keep=self.keep,
+            advantages=self.advantages,
+            loss=self.loss,
         )
+
+    def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
+        """Train, or continue a run, and judge the result. `progress` is called with each logged step's metrics."""
+        train_set, held_out = self.check(dataset)
+        trainer = self.make_trainer(model, tokenizer, train_set)
         self.run(trainer, train_set, held_out, progress)  # with a held-out score before and after
         return model
 

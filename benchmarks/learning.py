@@ -33,9 +33,7 @@ def make_trainer(name: str, seed: int, folder: str) -> tuple[Any, Any]:
     recipe = ModelTrainer(config := load_config("configs/demo.yaml", seed=seed, output_dir=folder, **option))
     common = {"reward_funcs": recipe.load_rewards(), "train_dataset": recipe.load_data(config.train_data_path)}
     if name not in PEERS:
-        model, tokenizer = recipe.load_model()
-        arguments = {"model": model, "processing_class": tokenizer, "args": recipe.trl_config()}
-        return grpokit.GroupTrainer(config, recipe.plan, **arguments, **common), config
+        return recipe.make_trainer(*recipe.load_model(), common["train_dataset"]), config
     from trl import GRPOConfig, GRPOTrainer
 
     model, tokenizer = grpokit.load_model(config, plan := make_plan(config))

@@ -9,6 +9,7 @@ import timeit
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from grpokit import AnswerFormat
 from grpokit.types import Tokenizer
@@ -55,19 +56,14 @@ def shared_settings(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def grpokit_trainer(options: argparse.Namespace) -> Any:
-    import grpokit
     from conf_train import load_config
     from train_grpo import ModelTrainer
 
     keys = {"model_name": options.model, "train_data_path": options.data, "lora_rank": RANK, "max_prompt_length": 1100}
     recipe = ModelTrainer(load_config(**keys | shared_settings(options), trl_options={"shuffle_dataset": False}))
     model, tokenizer = recipe.load_model()
-    arguments = {
-        "reward_funcs": [spread],
-        "args": recipe.trl_config(),
-        "train_dataset": make_dataset(options, tokenizer),
-    }
-    return grpokit.GroupTrainer(recipe.config, recipe.plan, model=model, processing_class=tokenizer, **arguments)
+    with mock.patch.object(recipe, "load_rewards", return_value=[spread]):
+        return recipe.make_trainer(model, tokenizer, make_dataset(options, tokenizer))
 
 
 def stock_trainer(options: argparse.Namespace) -> Any:
@@ -131,9 +127,9 @@ def measure(trainer: Any) -> dict[str, Any]:
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             seconds["step"].append(now() - self.started)
 
-    if hasattr(trainer, "sampler"):  # grpokit samples and scores before TRL's methods ask for either
+    if hasattr(trainer, "sampler"):
         time_method(trainer.sampler, "generate", "rollout")
-        time_method(trainer, "_score", "reward")
+        time_method(trainer.scorer, "score", "reward")
     else:
         time_method(trainer, "_generate", "rollout")
         time_method(trainer, "_calculate_rewards", "reward")

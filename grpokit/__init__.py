@@ -18,16 +18,18 @@ if TYPE_CHECKING:
     from grpokit.models.libraries import set_up
     from grpokit.models.weights import save_adapter
     from grpokit.recipe import Recipe
+    from grpokit.rollout.groups import Group, Rollout
     from grpokit.runs.run import Run
     from grpokit.scoring.loading import FromRewards, load_rewards
     from grpokit.service.registry import register_loss
     from grpokit.training.arguments import dpo_arguments, grpo_arguments, sft_arguments
     from grpokit.training.distill import DistillTrainer
     from grpokit.training.dpo import PreferenceTrainer
-    from grpokit.training.groups import Rollout
     from grpokit.training.grpo import GroupTrainer
     from grpokit.training.ppo import PpoTrainer
+    from grpokit.training.rows import Rows
     from grpokit.training.sft import SupervisedTrainer
+    from grpokit.training.trl_algorithm import needs_trl_loss, trl_advantages
     from grpokit.types import Dataset, Model, Progress, Tokenizer, TrlConfig
 
 _HOMES = {
@@ -42,6 +44,7 @@ _HOMES = {
     "models.libraries": ("set_up",),
     "models.weights": ("save_adapter",),
     "recipe": ("Recipe",),
+    "rollout.groups": ("Group", "Rollout"),
     "runs.run": ("Run",),
     "scoring.loading": ("FromRewards", "load_rewards"),
     "service.registry": ("register_loss",),
@@ -50,9 +53,10 @@ _HOMES = {
     "training.dpo": ("PreferenceTrainer",),
     "training.grpo": ("GroupTrainer",),
     "training.ppo": ("PpoTrainer",),
+    "training.rows": ("Rows",),
     "training.sft": ("SupervisedTrainer",),
+    "training.trl_algorithm": ("needs_trl_loss", "trl_advantages"),
     "types": ("Dataset", "Model", "Progress", "Tokenizer", "TrlConfig"),
-    "training.groups": ("Rollout",),
 }
 
 __all__ = [
@@ -61,6 +65,7 @@ __all__ = [
     "Dataset",
     "DistillTrainer",
     "FromRewards",
+    "Group",
     "GroupTrainer",
     "InputError",
     "List",
@@ -70,6 +75,7 @@ __all__ = [
     "Progress",
     "Recipe",
     "Rollout",
+    "Rows",
     "Run",
     "RunError",
     "SharedConfig",
@@ -84,6 +90,7 @@ __all__ = [
     "load_dataset",
     "load_model",
     "load_rewards",
+    "needs_trl_loss",
     "preflight",
     "read_command_line",
     "read_config",
@@ -92,6 +99,7 @@ __all__ = [
     "set_up",
     "sft_arguments",
     "split_dataset",
+    "trl_advantages",
 ]
 
 

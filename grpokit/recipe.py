@@ -59,6 +59,10 @@ class Recipe:
         plan = self.plan
         return grpokit.sft_arguments(self.config, plan)
 
+    @cached_property
+    def args(self) -> TrlConfig:
+        return self.trl_config()
+
     def check(self, dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         """Set the held-out rows aside, and find what would spoil the run. It needs no weights."""
         if self._checked is None or self._checked[0] is not dataset:

@@ -103,12 +103,6 @@ def test_a_models_functional_dropout_is_off_too(keys, tmp_path):
     assert torch.equal(model.train()(ids).logits, model.eval()(ids).logits)
 
 
-def test_trl_corrects_for_vllm_unless_there_is_dropout(keys):
-    for dropout in (0.0, 0.1):
-        arguments = ModelTrainer(load_config(**keys(lora_dropout=dropout))).trl_config()
-        assert arguments.vllm_importance_sampling_correction == (not dropout)
-
-
 def test_the_keys_reach_the_trainer(keys):
     wanted = {
         "adam_beta1": 0.5,

@@ -72,10 +72,6 @@ def test_torch_cannot_load_onto_a_numbered_cpu():
     assert torch.serialization._cpu_deserialize(torch.UntypedStorage(1), "cpu:0") is None
 
 
-def test_trls_sampler_does_not_know_its_epoch():
-    assert not hasattr(utils.RepeatSampler, "set_epoch")
-
-
 def test_accelerate_shards_on_no_cpu_and_imports_deepspeed_for_any_model():
     assert '"false").lower() == "true" and not cpu' in inspect.getsource(AcceleratorState.__init__)
     assert "from deepspeed import" in inspect.getsource(extract_model_from_parallel)

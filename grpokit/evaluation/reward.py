@@ -2,28 +2,23 @@
 
 from typing import Any
 
-from accelerate.utils import gather_object
-
 from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import ratio_estimate
 from grpokit.evaluation.file import FORMAT_VERSION, Scores, row_identity
-from grpokit.ranks import rank_slice
+from grpokit.rollout.groups import collect, rollouts_of
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.reward_model import reward_model
+from grpokit.scoring.scorer import Scorer
 
 
 def evaluate_reward(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> Scores:
     """Every rank calls this."""
-    prompts = [row["prompt"] for row in rank_slice(rows)]
-    prompt_ids = sampler.codec.encode(prompts)
-    completions = sampler.generate(prompt_ids, sampler.sampling.greedy())
-    texts = [sampler.text(ids, done.token_ids) for ids, done in zip(prompt_ids, completions, strict=True)]
-    score = reward_model(config, sampler.model.device, sampler.model.get_input_embeddings().weight.dtype)
-    values = score(prompts, [[{"role": "assistant", "content": text}] for text in texts])
-    results: list[Any] = [
-        row_identity(row) | {"completion": text, "value": value, "weight": 1}
-        for row, (text, value) in zip(rows, gather_object(list(zip(texts, values, strict=True))), strict=False)
+    scorer = Scorer([reward_model(config, sampler.model.device, sampler.model.get_input_embeddings().weight.dtype)])
+    rollouts = rollouts_of(scorer.score(collect(sampler, rows, 1, sampler.sampling.greedy())))
+    results: list[dict[str, Any]] = [
+        {**row_identity(row), "completion": rollout.text, "value": rollout.reward, "weight": 1}
+        for row, rollout in zip(rows, rollouts, strict=True)
     ]
     mean, interval, _ = ratio_estimate([result["value"] for result in results], [1] * len(results))
     scores = {"measure": "reward", "n": len(results), "reward": mean, "intervals": {"reward": interval}}

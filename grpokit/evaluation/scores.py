@@ -6,18 +6,18 @@ from statistics import fmean
 from typing import Any
 
 from accelerate import PartialState
-from accelerate.utils import gather_object
 from transformers import set_seed
 
 from grpokit.answers.format import AnswerFormat
-from grpokit.answers.judge import is_correct, is_leniently_correct, same_value
+from grpokit.answers.judge import is_correct, same_value
 from grpokit.config.keys import SharedConfig
 from grpokit.data.conversations import OWN_KEYS
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import mean_interval, pass_at, share_interval
 from grpokit.evaluation.file import FORMAT_VERSION, Scores
-from grpokit.ranks import rank_slice
+from grpokit.rollout.groups import Group, Rollout, collect
 from grpokit.rollout.sampler import Sampler
+from grpokit.scoring.scorer import graded
 
 MAX_BREAKDOWN_VALUES = 12  # of a column that nobody asked for
 _SHARES = {
@@ -44,29 +44,20 @@ def majority_is_correct(texts: list[str], gold: Any, layout: AnswerFormat) -> bo
     return bool(votes) and is_correct(max(votes.values(), key=len)[0], gold, layout.answer_tag)
 
 
-def _answer(sampler: Sampler, problems: list[Problem], layout: AnswerFormat, samples: int) -> list[dict[str, Any]]:
-    prompt_ids = sampler.codec.encode([problem["prompt"] for problem in problems])
-    greedy = sampler.generate(prompt_ids, sampler.sampling.greedy())
-    drawn = sampler.generate([ids for ids in prompt_ids for _ in range(samples)]) if samples else []
-    results = []
-    for index, (problem, ids, completion) in enumerate(zip(problems, prompt_ids, greedy, strict=True)):
-        text, gold = sampler.text(ids, completion.token_ids), problem["answer"]
-        result = {
-            "question": problem["question"],
-            "answer": gold,
-            "completion": text,
-            "correct": is_correct(text, gold, layout.answer_tag),
-            "lenient_correct": is_leniently_correct(text, gold, layout.answer_tag),
-            "formatted": layout.matches(text),
-            "cut_off": sampler.is_cut_off(completion.token_ids),
-            "length": len(completion.token_ids),
-            "columns": _columns(problem),
-        }
-        if texts := [sampler.text(ids, done.token_ids) for done in drawn[index * samples : (index + 1) * samples]]:
-            result["samples_correct"] = sum(is_correct(text, gold, layout.answer_tag) for text in texts)
-            result["majority_correct"] = majority_is_correct(texts, gold, layout)
-        results.append(result)
-    return results
+def _result(greedy: Group, drawn: list[Rollout], layout: AnswerFormat) -> dict[str, Any]:
+    problem, (rollout,) = greedy.problem, greedy.rollouts
+    result = {
+        "question": problem["question"],
+        "answer": problem["answer"],
+        "completion": rollout.text,
+        **{name: getattr(rollout, name) for name in _SHARES.values()},
+        "length": rollout.length,
+        "columns": _columns(problem),
+    }
+    if drawn:
+        result["samples_correct"] = sum(each.correct for each in drawn)
+        result["majority_correct"] = majority_is_correct([each.text for each in drawn], problem["answer"], layout)
+    return result
 
 
 def _breakdown(results: list[dict[str, Any]], wanted: list[str] | None) -> dict[str, Any]:
@@ -108,5 +99,8 @@ def summarise(results: list[dict[str, Any]], samples: int = 0, columns: list[str
 def evaluate(sampler: Sampler, problems: list[Problem], config: SharedConfig) -> Scores:
     """Every rank calls this, answers its share of the problems, and gets the scores of all."""
     set_seed(config.seed + PartialState().process_index)
-    own = _answer(sampler, rank_slice(problems), config.answer_format, config.eval_samples)
-    return summarise(gather_object(own)[: len(problems)], config.eval_samples, config.eval_columns)
+    layout, samples = config.answer_format, config.eval_samples
+    greedy = graded(collect(sampler, problems, 1, sampler.sampling.greedy()), layout)
+    drawn = graded(collect(sampler, problems, samples), layout)
+    results = [_result(first, more.rollouts, layout) for first, more in zip(greedy, drawn, strict=True)]
+    return summarise(results, samples, config.eval_columns)

@@ -42,8 +42,8 @@ class Pruner(TrainerCallback):
         return {name: dict(getattr(self._allocator, name)) for name in _STATISTICS} | {"kept": self._kept}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._kept = state.pop("kept")
-        vars(self._allocator).update(state)
+        self._kept = state["kept"]
+        vars(self._allocator).update({name: state[name] for name in _STATISTICS})
 
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any

@@ -1,5 +1,6 @@
 """vLLM, as TRL runs it: colocated, or inside Unsloth's `fast_inference`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from grpokit.models.libraries import captured_output
 from grpokit.models.source import explained_vllm_start
 from grpokit.rollout.engine import Completion, Sampling
 from grpokit.types import Model, Tokenizer
+from grpokit.upstream.overrides import send_weights_from
 from grpokit.upstream.workarounds import merged_weights
 
 
@@ -34,11 +36,10 @@ class VllmEngine:
 
     def __init__(self, generation: Any) -> None:
         self._generation = generation  # TRL's VLLMGeneration
-        generation._iter_named_params = lambda: merged_weights(generation.model)
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
         generation = self._generation
-        generation._weight_metadata = None  # TRL keeps the types, which change once mixed precision starts
+        send_weights_from(generation, lambda: merged_weights(generation.model))
         generation.sync_weights()  # every time, so that neither a step nor a resume leaves it stale
         generation.generation_kwargs = {  # these override TRL's own sampling parameters
             "max_tokens": sampling.max_tokens,
@@ -55,6 +56,6 @@ class VllmEngine:
             prompts=[list(ids) for ids in prompts], images=None, num_generations=1
         )
         return [
-            Completion(list(ids), [candidates[0] for candidates in row])
+            Completion(list(ids), [math.nan if best is None else best for best, *_ in row])
             for ids, row in zip(token_ids, logprobs, strict=True)
         ]

@@ -15,10 +15,10 @@ from grpokit.evaluation.file import Scores, measure_of, ranking_value
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.progress import ProgressView
 from grpokit.runs.report import write_report
+from grpokit.runs.trainer import Trainer
 from grpokit.signals import Stopped
 from grpokit.storage.folder import RunFolder
 from grpokit.types import Progress
-from grpokit.upstream.workarounds import back_to_training
 
 REPORT_EVERY = 60  # seconds, at the most often
 
@@ -31,7 +31,7 @@ def _stop(control: TrainerControl, reason: str) -> None:
 class Recorder(TrainerCallback):
     """Only the main rank writes and prints. The others learn from it when to stop."""
 
-    def __init__(self, config: SharedConfig, folder: RunFolder, trainer: Any, progress: Progress | None) -> None:
+    def __init__(self, config: SharedConfig, folder: RunFolder, trainer: Trainer, progress: Progress | None) -> None:
         self._config, self._folder, self._trainer, self._progress = config, folder, trainer, progress
         self._step_times: list[float] = []
         self._view: ProgressView | None = None
@@ -43,7 +43,7 @@ class Recorder(TrainerCallback):
         if is_main_rank():
             self._folder.write("run.json", self._folder.record() | {"steps": state.max_steps})
             self._alarms = Alarms(self._folder.read_lines("metrics.jsonl"))
-            self._view = ProgressView(state.global_step, state.max_steps, bool(self._trainer.rewards))
+            self._view = ProgressView(state.global_step, state.max_steps, bool(self._trainer.scorer.rewards))
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -91,7 +91,7 @@ class Recorder(TrainerCallback):
 class HeldOutScorer(TrainerCallback):
     """Scores the model every `eval_steps`, and has each new best saved. It runs on every rank."""
 
-    def __init__(self, config: SharedConfig, trainer: Any, score: Callable[[], Scores], problems: str) -> None:
+    def __init__(self, config: SharedConfig, trainer: Trainer, score: Callable[[], Scores], problems: str) -> None:
         self._config, self._trainer, self._score, self._problems = config, trainer, score, problems
         self.last_scores: Scores | None = None  # of the run's last step
 
@@ -103,7 +103,6 @@ class HeldOutScorer(TrainerCallback):
 
     def _score_step(self, state: TrainerState, control: TrainerControl) -> None:
         started, scores = time.perf_counter(), self._score()
-        back_to_training(self._trainer)
         self._trainer.record({f"eval_{name}": scores[name] for name in scores["intervals"]})
         self._trainer.record({"time/eval": time.perf_counter() - started})
         key = f"eval_{(measure := measure_of(scores))}"

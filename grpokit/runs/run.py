@@ -37,6 +37,7 @@ from grpokit.runs.continuation import (
 from grpokit.runs.recorder import HeldOutScorer, Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
+from grpokit.runs.trainer import Trainer
 from grpokit.scoring.rewards import RewardError
 from grpokit.signals import deferred_signals
 from grpokit.storage.checkpoints import read_manifest
@@ -68,7 +69,7 @@ class Run:
         self,
         config: SharedConfig,
         plan: Plan,
-        trainer: Any,
+        trainer: Trainer,
         train_dataset: Dataset,
         held_out: list[Problem],
         progress: Progress | None = None,
@@ -91,7 +92,7 @@ class Run:
             "directory": os.getcwd(),
             "start_id": uuid.uuid4().hex,
             "preamble": shared_turns([row["prompt"] for row in rows]),
-            **run_facts(config, [*rows, *held_out], trainer.rewards),
+            **run_facts(config, [*rows, *held_out], trainer.scorer.rewards),
         }
 
     def __enter__(self) -> Self:

@@ -1,5 +1,6 @@
 """Find the reward functions that a config names."""
 
+import inspect
 import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +11,8 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, suggest
 from grpokit.scoring.rewards import Reward
 from grpokit.user_code import INSTALLED, import_file, import_folder
+
+CONFIG_PARAMETERS = ("reasoning_tag", "answer_tag", "max_completion_length")  # given to a reward that names them
 
 
 def _folder_functions(folder: Path) -> dict[str, Callable[..., Any]]:
@@ -74,7 +77,10 @@ def load_rewards(specs: Sequence[str], options: Mapping[str, dict[str, Any]], co
         name, function = _find(spec, library)
         if name in rewards:
             raise InputError(f"reward_funcs names two rewards called {name}. Rename one, or use reward_weights.")
-        rewards[name] = Reward(name, function, options.get(spec, options.get(name, {})), config)
+        given = {
+            key: getattr(config, key) for key in CONFIG_PARAMETERS if key in inspect.signature(function).parameters
+        }
+        rewards[name] = Reward(name, function, given | options.get(spec, options.get(name, {})))
     for name in set(options) - set(rewards) - set(specs):
         raise InputError(f"reward_options names {name}, which is not in reward_funcs.{suggest(name, rewards)}")
     return list(rewards.values())

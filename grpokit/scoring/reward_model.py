@@ -1,47 +1,53 @@
 """A sequence classifier as a reward."""
 
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
 from grpokit.config.keys import SharedConfig
+from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
 from grpokit.models.frozen import config_for, load_frozen
 from grpokit.models.source import read_tokenizer
+from grpokit.scoring.rewards import Reward
+from grpokit.types import Model, Tokenizer
+
+KEY = "reward_model_name"
 
 
 class RewardModel:
     """A reward function: a classifier's score for the conversation, in that model's own chat template."""
 
-    def __init__(self, config: SharedConfig, device: torch.device, dtype: torch.dtype) -> None:
-        key = "reward_model_name"
-        self._codec = PromptCodec(read_tokenizer(config_for(config, key), key), config)
-        self._model = load_frozen(config, key, device, dtype, AutoModelForSequenceClassification)
-        context = getattr(self._model.config, "max_position_embeddings", None) or 1 << 20
+    def __init__(self, model: Model, tokenizer: Tokenizer, config: SharedConfig) -> None:
+        self._model, self._codec = model, PromptCodec(tokenizer, config)
+        context = getattr(model.config, "max_position_embeddings", None) or 1 << 20
         self._limit = min(context, self._codec.tokenizer.model_max_length)
 
-    def _encode(self, conversation: list[Any]) -> list[int]:
+    def _encode(self, conversation: Messages | str) -> list[int]:
         tokenizer = self._codec.tokenizer
-        if tokenizer.chat_template:
+        if isinstance(conversation, str):
+            ids = tokenizer(conversation, add_special_tokens=False)["input_ids"]
+        elif tokenizer.chat_template:
             ids = self._codec.encode([conversation], whole=True)[0]
         else:  # as an encoder is trained: the question and the reply, as a pair
             ids = tokenizer(conversation[-2]["content"], conversation[-1]["content"])["input_ids"]
         return ids[:1] + ids[1:][1 - self._limit :]  # where it is too long, the reply matters most
 
     @torch.no_grad()
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+    def __call__(self, prompts: list[Messages], completions: list[Messages]) -> list[float]:
         whole = [self._encode(prompt + completion) for prompt, completion in zip(prompts, completions, strict=True)]
         # One at a time, because classifiers differ in how they find the last token among padding.
-        return [self._model(torch.tensor([ids], device=self._model.device)).logits.item() for ids in whole]
+        return [self._model(torch.tensor([ids], device=self._model.device)).logits[0, 0].item() for ids in whole]
 
 
-_in_use: WeakValueDictionary[str, RewardModel] = WeakValueDictionary()
+_in_use: WeakValueDictionary[str, Reward] = WeakValueDictionary()
 
 
-def reward_model(config: SharedConfig, device: torch.device, dtype: torch.dtype) -> RewardModel:
-    """Training and its held-out scores share one."""
-    name = str(config.recipe_keys.reward_model_name)
-    _in_use[name] = model = _in_use.get(name) or RewardModel(config, device, dtype)
-    return model
+def reward_model(config: SharedConfig, device: torch.device, dtype: torch.dtype) -> Reward:
+    """The one that the config names. Training and its held-out scores share it."""
+    if not (reward := _in_use.get(name := str(config.recipe_keys.reward_model_name))):
+        model = load_frozen(config, KEY, device, dtype, AutoModelForSequenceClassification)
+        function = RewardModel(model, read_tokenizer(config_for(config, KEY), KEY), config)
+        _in_use[name] = reward = Reward("reward_model", function)
+    return reward

@@ -13,11 +13,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.user_code import user_line
-
-CONFIG_PARAMETERS = ("reasoning_tag", "answer_tag", "max_completion_length")  # given to a reward that names them
 
 
 class RewardError(InputError):
@@ -27,16 +24,16 @@ class RewardError(InputError):
 class Reward:
     """A reward function with its options. It takes TRL's keyword arguments, and checks what comes back."""
 
-    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any], config: SharedConfig) -> None:
+    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any] | None = None) -> None:
         self.__name__ = name
         self._function = function
         parameters = inspect.signature(function).parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self.parameters = {key for key, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
-        for key in set(options) - self.parameters:
+        self._options = options or {}
+        for key in self._options.keys() - self.parameters:
             hint = suggest(key, self.parameters) or " Name it in the function's signature."
             raise InputError(f"reward_options: {name} has no parameter {key}.{hint}")
-        self._options = {key: getattr(config, key) for key in CONFIG_PARAMETERS if key in parameters} | options
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -92,13 +89,13 @@ class Reward:
         return [None if value is None else float(value) for value in values]
 
 
-def score(
-    rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], token_ids: list[list[int]], state: Any = None
-) -> dict[str, list[float | None]]:
-    """Call each reward with the arguments that TRL would give it. `state` is the trainer's, where there is one."""
+def reward_arguments(
+    rows: list[dict[str, Any]], texts: list[str], token_ids: list[list[int]], state: object = None
+) -> dict[str, Any]:
+    """What TRL would call a reward with. `state` is the trainer's, where there is one."""
     columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
     prompts = columns.pop("prompt")
-    arguments = columns | {
+    return columns | {
         "prompts": prompts,
         "completions": list(map(as_completion, prompts, texts)),
         "completion_ids": token_ids,
@@ -106,6 +103,13 @@ def score(
         "log_extra": lambda *args, **kwargs: None,
         "log_metric": lambda *args, **kwargs: None,
     }
+
+
+def score(
+    rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], token_ids: list[list[int]]
+) -> dict[str, list[float | None]]:
+    """Each reward's values for texts that no model sampled."""
+    arguments = reward_arguments(rows, texts, token_ids)
     return {reward.__name__: reward(**arguments) for reward in rewards}
 
 

@@ -11,15 +11,17 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
 from grpokit.config.keys import SharedConfig
+from grpokit.data.examples import example_of
+from grpokit.data.passes import plan_examples
 from grpokit.errors import InputError
 from grpokit.models.adapters import LINEAR
 from grpokit.models.backends import load_base, make_trainable
+from grpokit.models.forward import pad
 from grpokit.models.libraries import captured_output, set_up
 from grpokit.models.packing import PackedRow, layout_attention
 from grpokit.models.source import read_model_config, read_tokenizer, sequence_limit
 from grpokit.rollout.sampler import make_sampler
 from grpokit.service.state import PREFIX, Adapter, Tensors, are_finite
-from grpokit.training.forward import pad, plan_examples
 from grpokit.training.fused import fused_layers
 
 PADDED_ROWS = 8
@@ -92,9 +94,7 @@ class SharedModel:
 
     def _passes(self, data: list[Datum]) -> Iterator[list[int]]:
         # All that rows have in common may be a prompt, which a pass should not have to repeat for each.
-        examples = [
-            {"input_ids": d.tokens, "labels": [-100] * (len(d.tokens) - 1) + [0], "row": n} for n, d in enumerate(data)
-        ]
+        examples = [example_of(datum.tokens[:-1], datum.tokens[-1:]) | {"row": n} for n, datum in enumerate(data)]
         for part in plan_examples(examples, self._budget, PADDED_ROWS if self.sampler.why_not_packed else None):
             yield [example["row"] for example in part]
 
@@ -109,8 +109,7 @@ class SharedModel:
             ]
         else:
             row = PackedRow(sequences, self.device)
-            inputs = {"input_ids": row.input_ids, "position_ids": row.position_ids}
-            logits, slots = self._model(**inputs, use_cache=False, grpokit_layout=row).logits, row.slots
+            logits, slots = row.run(self._model, use_cache=False).logits, row.slots
         logits = logits.float() if temperature == 1 else logits.float() / temperature
         targets = [datum.inputs["target_tokens"].to(self.device) for datum in data]
         places = [

@@ -13,7 +13,8 @@ from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.types import TrlConfig
-from grpokit.upstream.workarounds import import_deepspeed, shard_on_cpus, use_one_gpu_a_process
+from grpokit.upstream.overrides import shard_on_cpus
+from grpokit.upstream.workarounds import import_deepspeed, use_one_gpu_a_process
 
 _SAME_NAME = """output_dir seed learning_rate lr_scheduler_type adam_beta1 adam_beta2 weight_decay max_grad_norm
 per_device_train_batch_size gradient_accumulation_steps num_train_epochs max_steps logging_steps save_steps
@@ -48,6 +49,10 @@ _REFUSED = {
     "packing_strategy": "packing",
     "label_smoothing_factor": "token_weights, or the distill recipe",
     "precompute_ref_log_probs": "an adapter, whose reference needs no second model",
+}
+_GRPO_CHOICES = {  # TRL would refuse any other only at the first step
+    "multi_objective_aggregation": ["sum_then_normalize", "normalize_then_sum"],
+    "vllm_importance_sampling_mode": ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"],
 }
 _READ_BY_US = ("chat_template_kwargs", "generation_kwargs", "repetition_penalty", "shuffle_dataset")  # in any recipe
 
@@ -137,9 +142,12 @@ def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> T
         "vllm_gpu_memory_utilization": config.gpu_memory_utilization,
         "vllm_max_model_length": config.max_seq_length,
         "vllm_importance_sampling_mode": "token_truncate",  # TRL's default drops whole sequences
-        "vllm_importance_sampling_correction": not config.lora_dropout,  # it would weigh tokens by dropout's noise
+        "router_aux_loss_coef": 0.0,  # TRL would take the weight that the model was pre-trained with
     }
-    return training_arguments(GRPOConfig, config, plan, **rollout | recipe_options)
+    args = training_arguments(GRPOConfig, config, plan, **rollout | recipe_options)
+    for key, known in _GRPO_CHOICES.items():
+        _check_choice(f"trl_options: {key}", getattr(args, key), known)
+    return args
 
 
 def sft_arguments(config: SharedConfig, plan: Plan, **recipe_options: Any) -> TrlConfig:

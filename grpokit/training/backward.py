@@ -2,52 +2,64 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor
 
+from grpokit.data.examples import Example
+from grpokit.data.passes import stretch_passes
+from grpokit.models.heap import releasing_freed_memory
 from grpokit.models.packing import layout_attention
 from grpokit.models.weights import is_sharded
+from grpokit.ranks import evened
 from grpokit.signals import stop_together
 from grpokit.training.fused import fused_layers
 from grpokit.types import Model
-from grpokit.upstream.workarounds import local_metrics
+from grpokit.upstream.workarounds import back_to_training
 
-Pass = TypeVar("Pass")
+if TYPE_CHECKING:
+    from grpokit.training.base import RecipeTrainer
+
+
+class Pass(NamedTuple):
+    examples: list[Example]
+    loss: Callable[[], Tensor]  # runs them forward, and gives their part of the step's loss
 
 
 @contextmanager
-def _accumulating(trainer: Any, model: Model) -> Iterator[None]:
+def _accumulating(trainer: "RecipeTrainer", model: Model) -> Iterator[None]:
     """Around a pass that is not the last: DDP must not average yet, and DeepSpeed must not step."""
     accelerator = trainer.accelerator
-    ends_step, accelerator.sync_gradients = accelerator.sync_gradients, False
+    accelerator.sync_gradients = False
     try:
         with nullcontext() if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled else accelerator.no_sync(model):
             yield
     finally:
-        accelerator.sync_gradients = ends_step
+        accelerator.sync_gradients = True
 
 
-def backward_passes(
-    trainer: Any, model: Model, passes: list[Pass], filler: Pass, loss_of: Callable[[Pass, bool], Tensor]
-) -> Tensor:
-    """Return the sum of the losses. `loss_of` is told whether its pass counts, and gives 0 times the loss if not.
+def backward_passes(trainer: "RecipeTrainer", model: Model, passes: list[Pass], filler: Pass) -> Tensor:
+    """Return the sum of the losses. `filler` adds nothing, and evens out the ranks' numbers of passes.
 
-    Every rank runs as many passes, and at least one: the optimiser must see zeros, not missing gradients.
+    It also runs where there is no pass at all: the optimiser must see zeros, not missing gradients.
     """
-    count = max(1, *gather_object([len(passes)]))
-    total = torch.zeros((), device=trainer.args.device)
-    for index, rows in enumerate(passes + [filler] * (count - len(passes))):
-        stop_together()
-        with (
-            _accumulating(trainer, model) if index + 1 < count else nullcontext(),
-            layout_attention(trainer.model) if trainer.token_budget else nullcontext(),
-            nullcontext() if is_sharded(trainer.model) else fused_layers(trainer.model),
-        ):
-            with trainer.compute_loss_context_manager(), local_metrics(trainer.accelerator):
-                loss = loss_of(rows, index < len(passes))
-            trainer.accelerator.backward(loss, **({"scale_wrt_gas": False} if trainer.is_deepspeed_enabled else {}))
-        total += loss.detach()
+    budget, device = trainer.token_budget, trainer.args.device
+    back_to_training(trainer.model, trainer.args.gradient_checkpointing)
+    model.train()
+    # A long prompt stretches its passes over the budget, and then memory matters more than page faults.
+    is_stretched = budget and device.type == "cpu" and any(stretch_passes(each.examples, budget) for each in passes)
+    total, evened_passes = torch.zeros((), device=device), evened(passes, filler)
+    with trainer.timed("update"), releasing_freed_memory() if is_stretched else nullcontext():
+        for number, each in enumerate(evened_passes, 1):
+            stop_together()
+            with (
+                _accumulating(trainer, model) if number < len(evened_passes) else nullcontext(),
+                layout_attention(trainer.model) if budget else nullcontext(),
+                nullcontext() if is_sharded(trainer.model) else fused_layers(trainer.model),
+            ):
+                with trainer.compute_loss_context_manager():
+                    loss = each.loss() * (number <= len(passes))
+                trainer.accelerator.backward(loss, **({"scale_wrt_gas": False} if trainer.is_deepspeed_enabled else {}))
+            total += loss.detach()
     return total

@@ -1,43 +1,72 @@
-"""What the trainers of all recipes share."""
+"""What the trainers of all recipes share: TRL's loop, which takes a whole step at a time, and can stop at any."""
 
 import time
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PrinterCallback
+from transformers import PrinterCallback, set_seed
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
-from grpokit.errors import InputError
+from grpokit.data.examples import Example
+from grpokit.data.passes import plan_examples
+from grpokit.data.problems import Problem
+from grpokit.errors import InputError, RunError
 from grpokit.models.adalora import Pruner
 from grpokit.models.head import ChunkedLogProbs
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.models.source import explained_vllm_start
+from grpokit.rollout.groups import Group, collect
 from grpokit.rollout.linear import why_no_cpu_kernels
-from grpokit.rollout.sampler import Sampler
-from grpokit.scoring.rewards import Reward
-from grpokit.training.resumable import Resumable
+from grpokit.rollout.sampler import make_sampler
+from grpokit.rollout.vllm import start_vllm
+from grpokit.scoring.rewards import RewardError
+from grpokit.scoring.scorer import Scorer, graded
+from grpokit.signals import Stopped, stop_together
+from grpokit.training.saving import read_checkpoint, write_checkpoint
 from grpokit.types import Model
+from grpokit.upstream.overrides import TrainerOverrides
 from grpokit.upstream.workarounds import adapter_kept_as_it_is, supply_logprob_function
 
+MAX_SCALER_SKIPS = 20  # in float16, the loss scaler skips steps until it has found its scale
+# Arguments of TRL's trainers that ours would not honour, and what to do instead.
+_REFUSED = {
+    "rollout_func": "Choose how to sample with rollout_engine",
+    "tools": "Rollouts have one turn, and call no tools. Remove it",
+    "environment_factory": "Rollouts have one turn, and no environment. Remove it",
+    "eval_dataset": "Set eval_data_path",
+    "compute_metrics": "Set eval_data_path",
+    "preprocess_logits_for_metrics": "Set eval_data_path",
+    "formatting_func": "Format the rows in load_data",
+}
 
-class RecipeTrainer(Resumable):
-    """Mix it into one of TRL's trainers, ahead of it. A subclass sets the attributes that `Run` reads."""
 
-    sampler: Sampler
-    rewards: list[Reward]
-    token_budget: int | None  # of a packed pass; None keeps the model's padded forward pass
+class RecipeTrainer(TrainerOverrides):
+    """Mix it into one of TRL's trainers, ahead of it. A subclass sets the three attributes, and says what a step is.
 
-    def __init__(self, config: SharedConfig, *, model: Model, **trl: Any) -> None:
-        self.run_config = config
-        self.latest_samples: list[dict[str, Any]] = []  # these two are of the step in hand, for the run folder
+    Weights change only at the very end of a step. So a step can be abandoned, and the run saved as it began.
+    """
+
+    scorer: Scorer
+    batches_per_epoch: int  # TRL's loop counts `gradient_accumulation_steps` of them to a step
+    token_budget: int | None  # of a packed pass; None where passes are padded
+
+    def __init__(self, config: SharedConfig, plan: Plan, *, model: Model, **trl: Any) -> None:
+        for name in filter(trl.get, _REFUSED):
+            raise InputError(f"{type(self).__name__} does not take {name}. {_REFUSED[name]}.")
+        self.run_config, self.plan = config, plan
+        self.latest_samples: list[dict[str, Any]] = []  # these three are of the step in hand, for the run folder
         self.latest_kept: list[dict[str, Any]] = []
+        self.held_out_score: dict[str, Any] | None = None
         self._seconds: dict[str, float] = defaultdict(float)  # by phase, since the last log
+        self._unlogged_steps = self._saved_step = self._bad_steps = 0
         supply_logprob_function(model.device, ChunkedLogProbs)
         with captured_output(config.verbose), explained_vllm_start(), adapter_kept_as_it_is(model):
             super().__init__(model=model, **trl)
@@ -45,17 +74,55 @@ class RecipeTrainer(Resumable):
         self._pruner = Pruner(model) if config.use_adalora else None
         if self._pruner:
             self.add_callback(self._pruner)
+        vllm = getattr(self, "vllm_generation", None)
+        if plan.rollout_engine == "vllm" and not vllm:
+            vllm = start_vllm(config, self.accelerator, self.model, self.processing_class)
+        self.sampler = make_sampler(config, plan, self.model, self.processing_class, vllm)
+        self._announce()
 
-    def announce(self, plan: Plan) -> None:
-        config = self.run_config
+    def _announce(self) -> None:
+        config, plan, engine = self.run_config, self.plan, self.sampler.engine.name
         base = ", a 4-bit base" if config.load_in_4bit else ", an 8-bit base" if config.load_in_8bit else ""
-        note(
-            f"Training on {plan.device} with backend {plan.backend}, dtype {plan.dtype}{base} "
-            f"and rollout_engine {self.sampler.engine.name}."
-        )
-        wants_kernels = config.samples_in_training and (plan.device, self.sampler.engine.name) == ("cpu", "native")
+        chosen = f"backend {plan.backend}, dtype {plan.dtype}{base} and rollout_engine {engine}"
+        note(f"Training on {plan.device} with {chosen}.")
+        wants_kernels = config.samples_in_training and (plan.device, engine) == ("cpu", "native")
         if wants_kernels and (reason := why_no_cpu_kernels(self.model)):
             note(f"Rollouts run the model's own layers, and not the CPU kernels, because {reason}.")
+
+    # What a subclass says
+
+    def take_step(self, model: Model) -> Tensor:
+        """Leave the step's gradient on the model, and return its loss."""
+        raise NotImplementedError
+
+    def loop_state(self) -> dict[str, Any]:
+        """Whatever else this rank needs to go on, as tensors and plain values."""
+        return {"pruner": self._pruner.state()} if self._pruner else {}
+
+    def set_loop_state(self, state: dict[str, Any]) -> None:
+        if self._pruner:
+            self._pruner.set_state(state["pruner"])
+
+    # What it may use
+
+    def packed_budget(self, why_not: str | None = None) -> int | None:
+        """The `token_budget` of this run. Where there is a reason not to pack, it says so."""
+        if reason := self.sampler.why_not_packed or why_not:
+            note(f"The update takes the plain, padded path, because {reason}.")
+        return None if reason else self.plan.token_budget
+
+    def split(self, examples: list[Example]) -> list[list[Example]]:
+        """Into forward passes."""
+        most_rows = None if self.token_budget else self.args.per_device_train_batch_size
+        return plan_examples(examples, self.plan.token_budget, most_rows)
+
+    def roll_out(self, problems: list[Problem], size: int) -> list[Group]:
+        """A scored group for each problem. Every rank calls this, and gets them all."""
+        with self.timed("rollout"), captured_output(self.run_config.verbose):
+            groups = collect(self.sampler, problems, size)
+        with self.timed("reward"):
+            groups = graded(groups, self.run_config.answer_format)
+            return self.scorer.score(groups, self.state, lambda name, value: self.record({name: value}))
 
     def record(self, metrics: dict[str, float]) -> None:
         """The next line of the log has the mean of what was recorded under each name."""
@@ -63,22 +130,76 @@ class RecipeTrainer(Resumable):
             self._metrics["train"][name].append(value)
 
     @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        metrics, self._metrics["train"] = self._metrics["train"], defaultdict(list)
+        try:
+            yield
+        finally:
+            self._metrics["train"] = metrics
+
+    @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
         self._seconds[f"time/{phase}"] += time.perf_counter() - started
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if self.control.should_log and (steps := self.state.global_step - self._globalstep_last_logged):
-            for phase, seconds in self._seconds.items():  # for each step, although not every step has a rollout
-                self._metrics["train"][phase], self._seconds[phase] = [seconds / steps], 0.0
-        return super()._maybe_log_save_evaluate(*args, **kwargs)
+    # What TRL's loop calls
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
-        loss = super().training_step(*args, **kwargs)
-        if self._pruner and self.accelerator.sync_gradients:  # the same on every rank, so it needs no averaging
+    def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
+        if resume_from_checkpoint:
+            read_checkpoint(self, folder := Path(resume_from_checkpoint))  # now, before the weights are sharded
+            self._saved_step = int(folder.name.rpartition("-")[2])
+        try:
+            return super().train(resume_from_checkpoint, **kwargs)
+        except (Stopped, RewardError) as error:  # every rank raises these together
+            if (step := self.state.global_step) > self._saved_step:
+                self.save_checkpoint()
+            command = "the same command without --overwrite" if self.run_config.overwrite else "the same command"
+            saved = f"The run is saved at step {step}; {command} continues it."
+            raise type(error)(f"{str(error) or 'Stopped.'} {saved if step else 'No step was taken.'}") from error
+
+    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
+        """It only counts. A step finds its own data, from the seed and its number."""
+        count: Any = range(self.batches_per_epoch)
+        return torch.utils.data.DataLoader(count, collate_fn=lambda _: {})
+
+    def training_step(self, model: Model, inputs: object, num_items_in_batch: object = None) -> Tensor:
+        """The loop calls this for each batch. The last call of a step does the work of all."""
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        begun, self.held_out_score = self.loop_state(), None
+        # Each step has a seed of its own, so no random state needs saving, and no two ranks sample alike.
+        set_seed(zlib.crc32(f"{self.args.seed} {self.state.global_step} {self.args.process_index}".encode()))
+        if hasattr(self.optimizer, "train"):  # schedule-free optimisers
+            self.optimizer.train()
+        try:
+            stop_together()
+            loss = self.take_step(model)
+        except (Stopped, RewardError):
+            self.set_loop_state(begun)
+            raise
+        if self._pruner:  # the same on every rank, so it needs no averaging
             self.accelerator.backward(self._pruner.penalty())
+        self._unlogged_steps += 1
         return loss
+
+    def check_gradient(self, is_finite: bool) -> None:
+        self._bad_steps = 0 if is_finite else self._bad_steps + 1
+        if self._bad_steps > (MAX_SCALER_SKIPS if self.args.fp16 else 0):
+            raise RunError(
+                f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. Start a new "
+                "run with a lower learning_rate or a wider dtype; init_adapter can name a checkpoint of this one."
+            )
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if self._unlogged_steps:  # seconds for each step, although not every step has a rollout
+            self.record({phase: seconds / self._unlogged_steps for phase, seconds in self._seconds.items()})
+            self._seconds, self._unlogged_steps = defaultdict(float, dict.fromkeys(self._seconds, 0.0)), 0
+        super().log(logs, start_time)
+
+    def save_checkpoint(self) -> None:
+        write_checkpoint(self)
+        self._saved_step = self.state.global_step
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         is_new, floor = self.lr_scheduler is None, self.run_config.min_learning_rate / self.args.learning_rate
@@ -93,10 +214,3 @@ class RecipeTrainer(Resumable):
 
             schedule.lr_lambdas = list(map(raised, schedule.lr_lambdas))
         return schedule
-
-    def loop_state(self) -> dict[str, Any]:
-        return {"pruner": self._pruner.state()} if self._pruner else {}
-
-    def set_loop_state(self, state: dict[str, Any]) -> None:
-        if self._pruner:
-            self._pruner.set_state(state.pop("pruner"))

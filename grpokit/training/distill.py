@@ -9,15 +9,16 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from grpokit.config.keys import SharedConfig
-from grpokit.data.examples import Example, conversation_examples, example_of, learnt_tokens
+from grpokit.data.examples import Example, conversation_examples, learnt_tokens
+from grpokit.data.passes import padded
 from grpokit.data.problems import Problem
+from grpokit.models.forward import label_logits
 from grpokit.models.frozen import load_frozen
 from grpokit.models.head import CHUNK_LOGITS
 from grpokit.models.plan import Plan
 from grpokit.rollout.agreement import probe_tokens, why_not_packable
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.feeds import sample_groups
-from grpokit.training.forward import learnt_labels, learnt_logits
 from grpokit.training.sft import SFTTrainer
 from grpokit.types import Model
 
@@ -41,13 +42,13 @@ class DistillTrainer(ExampleTrainer, SFTTrainer):
         )  # right on average, in any batch
         written = [each for group in sample_groups(self, rows[:count]) for each in group.rollouts] if count else []
         given = [example for row in rows[count:] for example in conversation_examples(self.sampler.codec, row)]
-        return given + [example_of(each.prompt_ids, each.completion.token_ids) | {"sampled": True} for each in written]
+        return given + [each.example() | {"sampled": True} for each in written]
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float) -> Tensor:
-        codec, device = self.sampler.codec, self.args.device
+    def pass_loss(self, model: Model, examples: list[Example], weight: float, step: list[Example]) -> Tensor:
+        batch = padded(examples, self.sampler.codec, device := self.args.device)
         with torch.no_grad():
-            taught = learnt_logits(self._teacher, examples, codec, self._packs_teacher)
-        logits, labels = learnt_logits(model, examples, codec, bool(self.token_budget)), learnt_labels(examples, device)
+            taught, _ = label_logits(self._teacher, self._packs_teacher, **batch)
+        logits, labels = label_logits(model, bool(self.token_budget), **batch)
         from_data = torch.tensor(
             [float("sampled" not in e) for e in examples for _ in range(learnt_tokens(e))], device=device
         )

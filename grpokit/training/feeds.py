@@ -6,17 +6,17 @@ A feed gives every rank the same examples, and they depend only on the seed, the
 import math
 import random
 from collections.abc import Callable, Iterator
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import islice
-from statistics import fmean, pstdev
 from typing import Any
 
 from grpokit.data.documents import Documents
 from grpokit.data.examples import Example, learnt_tokens, text_examples
 from grpokit.data.problems import Problem
 from grpokit.models.source import sequence_limit
-from grpokit.scoring.rewards import RewardError, score, weighted_total
-from grpokit.training.groups import Group, Rollout, answer_metrics, logged_samples, raise_on_all_ranks, scored_groups
+from grpokit.rollout.groups import Group, rollouts_of
+from grpokit.training.base import RecipeTrainer
+from grpokit.training.metrics import answer_metrics, logged_samples, rollout_metrics
 
 
 @lru_cache(maxsize=1)
@@ -27,7 +27,7 @@ def _order(count: int, seed: str) -> list[int]:
 class Feed:
     steps_per_epoch: int
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: RecipeTrainer) -> None:
         self._trainer, self._config = trainer, trainer.run_config
         self.state: dict[str, Any] = {}  # replaced, never changed: the trainer keeps the one from before a step
 
@@ -43,7 +43,9 @@ class Feed:
 
 
 class RowFeed(Feed):
-    def __init__(self, trainer: Any, rows: list[Problem], convert: Callable[[list[Problem]], list[Example]]) -> None:
+    def __init__(
+        self, trainer: RecipeTrainer, rows: list[Problem], convert: Callable[[list[Problem]], list[Example]]
+    ) -> None:
         super().__init__(trainer)
         self._rows, self._convert = rows, convert
         self.steps_per_epoch = math.ceil(len(rows) / self._config.rows_per_step)
@@ -53,7 +55,7 @@ class RowFeed(Feed):
 
 
 class TextFeed(Feed):
-    def __init__(self, trainer: Any, documents: Documents) -> None:
+    def __init__(self, trainer: RecipeTrainer, documents: Documents) -> None:
         super().__init__(trainer)
         self._documents, self._limit = documents, sequence_limit(self._config, trainer.model.config)
         self._stream: Iterator[str] | None = None
@@ -77,46 +79,27 @@ class TextFeed(Feed):
         return examples
 
 
-def sample_groups(trainer: Any, problems: list[Problem]) -> list[Group]:
+def sample_groups(trainer: RecipeTrainer, problems: list[Problem]) -> list[Group]:
     """Sample, score and log a group for each problem."""
-    groups = scored_groups(trainer, problems, trainer.run_config.group_size, partial(_reward, trainer))
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    names = [reward.__name__ for reward in trainer.rewards]
-    metrics = answer_metrics(rollouts) if all(problem.get("answer") for problem in problems) else {}
-    metrics["completions/mean_length"] = fmean(len(rollout.completion.token_ids) for rollout in rollouts)
-    metrics["completions/clipped_ratio"] = fmean(rollout.cut_off for rollout in rollouts)
-    if totals := [rollout.reward for group in groups for rollout in group.scored]:
-        metrics["reward"], metrics["reward_std"] = fmean(totals), pstdev(totals)
-    for name, values in zip(names, zip(*(rollout.rewards for rollout in rollouts), strict=True), strict=True):
-        if given := [value for value in values if not math.isnan(value)]:
-            metrics[f"rewards/{name}/mean"] = fmean(given)
-    trainer.record(metrics)
+    groups, names = trainer.roll_out(problems, trainer.run_config.group_size), trainer.scorer.names
+    metrics = rollout_metrics(rollouts := rollouts_of(groups), names)
+    trainer.record({name: value for name, value in metrics.items() if not math.isnan(value)})
+    if all(problem.get("answer") for problem in problems):
+        trainer.record(answer_metrics(rollouts))
     trainer.latest_samples += logged_samples(groups, names, trainer.state.global_step + 1)
     return groups
-
-
-def _reward(trainer: Any, rows: list[Problem], rollouts: list[Rollout]) -> None:
-    texts, token_ids = [each.text for each in rollouts], [each.completion.token_ids for each in rollouts]
-    faults, values = [], {}
-    try:
-        values = score(trainer.rewards, rows, texts, token_ids, trainer.state)
-    except RewardError as error:
-        faults.append(error)
-    raise_on_all_ranks(faults)
-    for row, rollout in enumerate(rollouts):
-        given = [column[row] for column in values.values()]
-        rollout.rewards = [math.nan if value is None else value for value in given]
-        rollout.reward = weighted_total(given, trainer.run_config.recipe_keys.reward_weights) or 0.0
 
 
 class RoundFeed(Feed):
     """A round samples for `steps_per_round` steps, and is then gone through `num_iterations` times."""
 
-    def __init__(self, trainer: Any, rows: list[Problem], convert: Callable[[list[Group]], list[Example]]) -> None:
+    def __init__(
+        self, trainer: RecipeTrainer, rows: list[Problem], convert: Callable[[list[Group]], list[Example]]
+    ) -> None:
         super().__init__(trainer)
         self._rows, self._convert = rows, convert
-        self._prompts = self._config.rows_per_step * self._config.steps_per_round
-        self._steps = self._config.steps_per_round * self._config.num_iterations
+        self._prompts = self._config.rows_per_step * self._config.recipe_keys.steps_per_round
+        self._steps = self._config.recipe_keys.steps_per_round * self._config.recipe_keys.num_iterations
         self.steps_per_epoch = math.ceil(len(rows) / self._prompts) * self._steps
 
     def examples(self, step: int) -> list[Example]:
@@ -124,7 +107,7 @@ class RoundFeed(Feed):
         if place == 0:
             groups = sample_groups(self._trainer, self._batch(self._rows, self._prompts, number))
             self.state = {"round": self._convert(groups)}
-        iteration, part = divmod(place, self._config.steps_per_round)
+        iteration, part = divmod(place, parts := self._config.recipe_keys.steps_per_round)
         whole = self.state["round"]
         shuffled = random.Random(f"{self._config.seed} {number} {iteration}").sample(whole, len(whole))
-        return shuffled[part :: self._config.steps_per_round]
+        return shuffled[part::parts]

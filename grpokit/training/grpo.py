@@ -1,48 +1,56 @@
-"""TRL's `GRPOTrainer`, with our rollouts, our metrics and our guards."""
+"""TRL's `GRPOTrainer`, running the recipe's algorithm on our rollouts.
+
+TRL supplies the config, the loop, the optimiser, the reference model, vLLM and the logging. A step is:
+problems, scored groups, `keep`, `advantages`, a batch, passes, log-probabilities, `loss`, gradient.
+"""
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import compress
 from statistics import fmean
 from typing import Any
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
+from trl.trainer.utils import use_adapter
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
-from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec, fitting_rows
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
 from grpokit.models.source import prompt_limit
 from grpokit.ranks import rank_slice
-from grpokit.rollout.sampler import make_sampler
-from grpokit.scoring.rewards import Reward, RewardError, as_completion
+from grpokit.rollout.groups import Group, rollouts_of
+from grpokit.scoring.reward_model import RewardModel
+from grpokit.scoring.rewards import Reward, as_completion
+from grpokit.scoring.scorer import Scorer
+from grpokit.training.backward import backward_passes
 from grpokit.training.base import RecipeTrainer
-from grpokit.training.groups import Group, Rollout, answer_metrics, logged_samples, raise_on_all_ranks, scored_groups
-from grpokit.training.passes import Batch
+from grpokit.training.metrics import answer_metrics, logged_samples, rollout_metrics
+from grpokit.training.rows import Batch
 from grpokit.training.selection import PromptSelector
-from grpokit.training.update import RegroupingTrainer
-from grpokit.types import Dataset, Model, Tokenizer
-from grpokit.upstream.workarounds import EpochSampler
+from grpokit.training.trl_algorithm import depends_on_batches, trl_advantages
+from grpokit.training.update import Loss, Update
+from grpokit.types import Dataset, Model, Tokenizer, TrlConfig
+from grpokit.upstream.workarounds import stock_trainer
+
+GRPOTrainer: Any = stock_trainer("grpo_trainer", "GRPOTrainer")
+_ENTROPY_STATE = ("entropy_coef", "_last_world_entropy")  # of TRL's adaptive entropy bonus
 
 
-def _deferring(reward: Reward, faults: list[RewardError]) -> Callable[..., Any]:
-    """Hold a reward's fault until the ranks have met."""
+class GroupTrainer(RecipeTrainer, GRPOTrainer):
+    """Takes GRPO's config and a plan, the recipe's three methods, and the arguments of TRL's `GRPOTrainer`.
 
-    def call(**arguments: Any) -> Any:
-        try:
-            return reward(**arguments)
-        except RewardError as error:
-            faults.append(error)
-            return [0.0] * len(arguments["completions"])
+    Each of the three that is left out is TRL's own.
+    """
 
-    return call
-
-
-class GroupTrainer(RecipeTrainer, RegroupingTrainer):
-    """Takes GRPO's config and a plan, and then the arguments of TRL's `GRPOTrainer`."""
+    _step: int  # TRL's count of batches
+    _buffered_inputs: list[Batch] | None  # the latest rollout, shuffled into `steps_per_generation` batches
 
     def __init__(
         self,
@@ -51,87 +59,110 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
         *,
         model: Model,
         processing_class: Tokenizer,
-        args: Any,
+        args: TrlConfig,
         train_dataset: Dataset,
+        keep: Callable[[Group], bool] | None = None,
+        advantages: Callable[[Tensor, Tensor], Tensor] | None = None,
+        loss: Loss | None = None,
         **trl: Any,
     ) -> None:
         lengths = PromptCodec(processing_class, config).lengths(list(train_dataset["prompt"]))
         train_dataset = train_dataset.select(fitting_rows(lengths, prompt_limit(config, model.config), "training"))
-        if len(train_dataset) < (needed := args.generation_batch_size // args.num_generations):
-            raise InputError(
-                f"One rollout takes {needed} prompts, and the data has {len(train_dataset)}. "
-                "Add problems, or lower per_device_train_batch_size or gradient_accumulation_steps."
-            )
+        self._selector = PromptSelector(train_dataset, config, args)
+        trl |= {"model": model, "processing_class": processing_class, "args": args, "train_dataset": train_dataset}
+        super().__init__(config, plan, **trl)
+        self._keep = keep or (lambda group: group.has_signal or not config.recipe_keys.dynamic_sampling)
+        self._advantages = advantages or partial(trl_advantages, args=args)
+        self._loss = loss or (lambda logprobs, rows: rows.trl_loss(logprobs))
+        rewards = zip(self.reward_func_names, self.reward_funcs, self.reward_processing_classes, strict=True)
+        self.scorer = Scorer([self._as_reward(*reward) for reward in rewards], args.reward_weights)
+        self._batches_per_rollout = args.steps_per_generation * args.num_iterations
+        self.batches_per_epoch = self._selector.rollouts_per_epoch * self._batches_per_rollout
+        self.regroups = not (depends_on_batches(args) or self.aux_loss_enabled)
+        self.token_budget = self.packed_budget(None if self.regroups else "the loss has an entropy or router term")
+        self.has_dropout = any(isinstance(layer, torch.nn.Dropout) and layer.p for layer in self.model.modules())
+        if self.has_dropout:
+            note("Dropout's noise would pass for a gap between sampler and trainer, so no gap is logged or corrected.")
 
-        super().__init__(
-            config, model=model, processing_class=processing_class, args=args, train_dataset=train_dataset, **trl
-        )
-        self.rewards = [reward for reward in self.reward_funcs if isinstance(reward, Reward)]
-        self._faults: list[RewardError] = []
-        self.reward_funcs: list[Any] = [
-            _deferring(f, self._faults) if f in self.rewards else f for f in self.reward_funcs
-        ]
-        self._selector = PromptSelector(train_dataset, config)
-        self.sampler = make_sampler(config, plan, model, processing_class, getattr(self, "vllm_generation", None))
-        self.eos_token_ids = list(self.sampler.sampling.end_tokens)  # TRL tells by these what was cut off
-        self.token_budget, self.padded_budget = self._choose_token_budget(plan), config.max_tokens_per_pass
-        self.announce(plan)
+    def _as_reward(self, name: str, function: Any, tokenizer: Tokenizer | None) -> Reward:
+        if isinstance(function, torch.nn.Module):
+            function = RewardModel(function, tokenizer, self.run_config)
+        return function if isinstance(function, Reward) else Reward(name, function)
 
-    def _choose_token_budget(self, plan: Plan) -> int | None:
-        if self.is_unsloths:
-            return None
-        if reason := self.sampler.why_not_packed or (not self.can_regroup and "the loss has an entropy or router term"):
-            note(f"The update takes TRL's plain, padded path, because {reason}.")
-            return None
-        return plan.token_budget
+    def take_step(self, model: Model) -> Tensor:
+        update = Update(self, model, self._loss)
+        per_rollout, end = self.args.steps_per_generation, self._step + self.current_gradient_accumulation_steps
+        passes = []
+        while self._step < end:  # mostly once; a step may also span several rollouts, or go through one again
+            if self._step % self._batches_per_rollout == 0:
+                self._buffered_inputs = self._next_rollout(update)
+            assert self._buffered_inputs
+            first = self._step % per_rollout
+            batches = self._buffered_inputs[first : first + (end - self._step if self.regroups else 1)]
+            passes += update.passes(batch := Batch.joined(batches))
+            self._step += len(batches)
+        return backward_passes(self, model, passes, update.filler(batch, is_alone=not passes))
 
-    def _score(self, rows: list[Problem], rollouts: list[Rollout]) -> None:
-        """Rewards get our text, so they see what evaluation does."""
-        prompts = [row["prompt"] for row in rows]
-        replies = [as_completion(prompt, rollout.text) for prompt, rollout in zip(prompts, rollouts, strict=True)]
-        self._faults.clear()
-        rewards = super()._calculate_rewards(rows, prompts, replies, [r.completion.token_ids for r in rollouts]).cpu()
-        raise_on_all_ranks(self._faults)
-        totals = (rewards * self.reward_weights.cpu()).nansum(1)
-        of_all_ranks = list(zip(rewards.tolist(), totals.tolist(), strict=True))
-        for rollout, (values, total) in zip(rollouts, rank_slice(of_all_ranks), strict=True):
-            rollout.rewards, rollout.reward = values, total
+    def _next_rollout(self, update: Update) -> list[Batch]:
+        groups, is_kept = self._sample_groups()
+        advantages = self._weigh(groups, is_kept)
+        self._log_samples(groups, advantages)
+        # Groups that were dropped make up the number where too few were kept. They count only in normalisers.
+        size = self._selector.per_rollout
+        places = sorted(range(len(groups)), key=lambda n: len(groups) > size and not is_kept[n])[:size]
+        chosen, by_row = [groups[n] for n in places], [value for n in places for value in advantages[n]]
+        self._log_batch(chosen, by_row)
 
-    def _roll_out(self, problems: list[Problem]) -> list[Group]:
-        return scored_groups(self, problems, self.num_generations, self._score)
+        batch = Batch.of(rollouts_of(chosen), by_row, self.args.mask_truncated_completions, self.args.device)
+        batch = batch.select(rank_slice(list(range(len(batch)))))
+        with self.timed("update"):
+            if self.args.gradient_accumulation_steps % self._batches_per_rollout:  # some update will see other weights
+                batch = replace(batch, old_logprobs=update.logprobs_under(self.model, batch))
+            if self.args.beta:
+                with nullcontext() if self.ref_model else use_adapter(self.model, "ref"):
+                    reference = update.logprobs_under(self.ref_model or self.model, batch)
+                batch = replace(batch, reference_logprobs=reference)
+        shuffled = torch.randperm(len(batch)).split(self.args.per_device_train_batch_size)
+        return [batch.select(rows.tolist()) for rows in shuffled]
 
-    def _sample_groups(self, problems: list[Problem]) -> list[Group]:
-        """A group for each problem, and under dynamic sampling more, until as many have a signal."""
-        config, ranks = self.run_config, self.accelerator.num_processes
-        unit = ranks // math.gcd(ranks, self.num_generations)  # of groups, for equal shares
-        groups = self._roll_out(self._selector.screen(problems, self._step))
-        for _ in range(config.recipe_keys.dynamic_sampling_rounds if config.recipe_keys.dynamic_sampling else 0):
-            if (missing := len(problems) - sum(group.has_signal for group in groups)) > 0:
-                groups += self._roll_out(self._selector.draw(math.ceil(missing / unit) * unit))
+    def _sample_groups(self) -> tuple[list[Group], list[bool]]:
+        """A group for each problem, and whether it is kept. Dynamic sampling adds more, until as many are."""
+        keys, ranks, size = self.run_config.recipe_keys, self.args.world_size, self._selector.per_rollout
+        unit = ranks // math.gcd(ranks, self.num_generations)  # of groups, for equal parts
+        problems = self._selector.screen(self._selector.planned(self._step // self._batches_per_rollout), self._step)
+        groups: list[Group] = []
+        verdicts: list[bool] = []
+        for _ in range(1 + keys.dynamic_sampling * keys.dynamic_sampling_rounds):
+            if (missing := size - sum(verdicts)) > 0:
+                drawn = self._selector.draw(math.ceil(missing / unit) * unit) if groups else problems
+                groups += (more := self.roll_out(drawn, self.num_generations))
+                verdicts += gather_object([[bool(self._keep(group)) for group in more]])[0]  # the first rank's
         for group in groups:
             self._selector.record(group.problem, group.has_signal)
-        return groups
+        return groups, [kept and sum(verdicts[:n]) < size for n, kept in enumerate(verdicts)]
 
-    def _generate_and_score_completions(self, inputs: list[Problem]) -> Batch:
-        """Sample first, so that TRL computes advantages and references only for the groups that are kept."""
-        problems = gather_object(inputs)[:: self.num_generations]
-        kept = groups = self._sample_groups(problems)
-        if len(groups) > len(problems):
-            kept = sorted(groups, key=lambda group: not group.has_signal)[: len(problems)]
-        self._kept = [rollout for group in kept for rollout in group.rollouts]
-        own_groups = rank_slice([group for group in kept for _ in group.rollouts])
-        batch = super()._generate_and_score_completions([group.problem for group in own_groups])
-        if self.multi_objective_aggregation == "sum_then_normalize":
-            # The mean of equal rewards can be off by a rounding error, which scaling would blow up.
-            batch["advantages"] *= batch["advantages"].new_tensor([group.has_signal for group in own_groups])
-        for rollout, advantage in zip(self._kept, self.accelerator.gather(batch["advantages"]).tolist(), strict=True):
-            rollout.advantage = advantage
-        self._record(groups)
-        return batch
+    def _weigh(self, groups: list[Group], is_kept: list[bool]) -> list[list[float | None]]:
+        """Each rollout's advantage, and None in a group that is not kept."""
+        found: list[list[float | None]] = []
+        if kept := [group.rollouts for group in compress(groups, is_kept)]:
+            # Single-precision values in double precision, so that the mean of equal rewards is exactly that reward.
+            rewards = torch.tensor([[each.rewards for each in group] for group in kept]).double()
+            totals = torch.tensor([[each.reward if each.is_scored else math.nan for each in g] for g in kept]).double()
+            advantages = self._advantages(rewards, totals)
+            if advantages.shape != totals.shape or not advantages.isfinite().all():
+                raise InputError(
+                    f"The recipe's advantages must be finite and shaped {tuple(totals.shape)}, as (groups, rollouts). "
+                    f"At step {self.state.global_step + 1} they are {advantages}. Mend that method."
+                )
+            found = advantages.tolist()
+        return [found.pop(0) if verdict else [None] * self.num_generations for verdict in is_kept]
 
-    def _record(self, groups: list[Group]) -> None:
+    def _log_samples(self, groups: list[Group], advantages: list[list[float | None]]) -> None:
+        """Our own metrics describe all the groups that were sampled."""
+        first, step = len(self.latest_samples) // self.num_generations, self.state.global_step + 1
+        self.latest_samples += logged_samples(groups, self.scorer.names, step, first, advantages)
         self.record(
-            answer_metrics([rollout for group in groups for rollout in group.rollouts])
+            answer_metrics(rollouts_of(groups))
             | {
                 "signal_rate": fmean(group.has_signal for group in groups),
                 "all_wrong_signal_rate": fmean(g.has_signal and not any(r.correct for r in g.rollouts) for g in groups),
@@ -139,39 +170,37 @@ class GroupTrainer(RecipeTrainer, RegroupingTrainer):
                 "prompts_skipped": self._selector.skipped,
             }
         )
-        first = len(self.latest_samples) // self.num_generations
-        self.latest_samples += logged_samples(groups, self.reward_func_names, self.state.global_step + 1, first)
 
-    # TRL asks for completions and rewards through these three, and gets those of the kept groups.
-
-    def _tokenize_prompts(self, prompts: list[Any]) -> tuple[list[list[int]], None, dict[str, Any]]:
-        return self.sampler.codec.encode(prompts), None, {}
-
-    def _generate_single_turn(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        completions = [rollout.completion for rollout in rank_slice(self._kept)]
-        logprobs = [done.logprobs for done in completions]
-        return [done.token_ids for done in completions], None if None in logprobs else logprobs
-
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Tensor:
-        return torch.tensor([rollout.rewards for rollout in self._kept], device=self.accelerator.device)
-
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        return EpochSampler(super()._get_train_sampler(*args, **kwargs), lambda: int(self.state.epoch or 0))
+    def _log_batch(self, chosen: list[Group], by_row: list[float | None]) -> None:
+        """TRL's metrics describe the groups that make up the batch."""
+        names, rollouts = self.scorer.names, rollouts_of(chosen)
+        self.state.num_input_tokens_seen += sum(len(each.prompt_ids) + each.length for each in rollouts)
+        self._metrics["train"]["num_tokens"] = [self.state.num_input_tokens_seen]
+        self.record(
+            rollout_metrics(rollouts, names) | {"frac_reward_zero_std": fmean(not g.has_signal for g in chosen)}
+        )
+        if self.args.log_completions:  # TRL's table
+            prompts = [group.problem["prompt"] for group in chosen for _ in group.rollouts]
+            self._logs["prompt"] += prompts
+            self._logs["completion"] += map(as_completion, prompts, (each.text for each in rollouts))
+            self._logs["advantages"] += (value or 0.0 for value in by_row)
+            for index, name in enumerate(names):
+                self._logs["rewards"][name] += (each.rewards[index] for each in rollouts)
+            for name in {name for each in rollouts for name in each.extras}:
+                self._logs["extra"][name] += (each.extras.get(name) for each in rollouts)
 
     def loop_state(self) -> dict[str, Any]:
-        is_spent = self._step % (self.args.steps_per_generation * self.num_iterations) == 0
-        return (
-            super().loop_state()
-            | {
-                "_step": self._step,
-                "_buffered_inputs": None if is_spent else self._buffered_inputs,
-                "streaks": dict(self._selector.streaks),
-            }
-            | {name: getattr(self, name) for name in ("entropy_coef", "_last_world_entropy") if hasattr(self, name)}
-        )
+        waiting = self._buffered_inputs if self._step % self._batches_per_rollout else None
+        return super().loop_state() | {
+            "_step": self._step,
+            "_buffered_inputs": [batch.to_trl() for batch in waiting] if waiting else None,
+            "streaks": dict(self._selector.streaks),
+            **{name: getattr(self, name) for name in _ENTROPY_STATE},
+        }
 
     def set_loop_state(self, state: dict[str, Any]) -> None:
         super().set_loop_state(state)
-        self._selector.streaks = state.pop("streaks")
-        for name in self.loop_state().keys() & state.keys():
+        self._step, self._selector.streaks = state["_step"], state["streaks"]
+        self._buffered_inputs = list(map(Batch.from_trl, state["_buffered_inputs"] or ()))
+        for name in state.keys() & _ENTROPY_STATE:
             setattr(self, name, state[name])

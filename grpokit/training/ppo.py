@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,14 +12,16 @@ from torch import Tensor
 from trl.trainer import utils as trl_utils
 
 from grpokit.config.keys import SharedConfig
-from grpokit.data.examples import IGNORED, Example, example_of, learnt_tokens
+from grpokit.data.examples import Example, learnt_tokens
+from grpokit.data.passes import padded
+from grpokit.models.forward import IGNORED, pad
 from grpokit.models.frozen import load_frozen
 from grpokit.models.plan import Plan
+from grpokit.ranks import evened
+from grpokit.rollout.groups import Group
 from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.signals import stop_together
 from grpokit.training.examples import ExampleTrainer
-from grpokit.training.forward import pad, padded
-from grpokit.training.groups import Group
 from grpokit.training.sft import SFTTrainer
 from grpokit.types import Model
 from grpokit.upstream.workarounds import adapter_kept_as_it_is
@@ -76,7 +79,7 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
             return output
 
         batch = padded(examples, self.sampler.codec, self.args.device)
-        output, sampled = self.runner(model, call)(**batch, fused_lm_head=True), batch["labels"][:, 1:] != IGNORED
+        output, sampled = self.stand_in(model)(call=call, **batch), batch["labels"][:, 1:] != IGNORED
         return {name: values[sampled] for name, values in output.items() if values.ndim == 2}
 
     def _reference_logprobs(self, examples: list[Example]) -> Tensor:
@@ -87,18 +90,16 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
     @torch.no_grad()
     def _measure(self, examples: list[Example]) -> list[Tensor]:
         """The round's log-probabilities, values and log-ratios to the reference, each shaped (examples, tokens)."""
-        passes = self.own_passes(examples)
         found: list[tuple[int, Any]] = []
-        spare = max(gather_object([len(passes)])) - len(passes)  # each pass may gather weights, or meet the other ranks
         self.model.eval()
-        for rows in passes + [examples[:1]] * spare:
+        for rows in evened(self.own_passes(examples), examples[:1]):
             stop_together()
             with self.accelerator.autocast():
                 now = self._forward(self.model, rows)
                 start = self._reference_logprobs(rows) if self.run_config.recipe_keys.kl_coef else now["log_probs"]
             parts = torch.stack([now["log_probs"], now["state_values"], now["log_probs"] - start], 1)
             found += zip(
-                (row["number"] for row in rows),
+                (row["row"] for row in rows),
                 map(Tensor.tolist, parts.split(list(map(learnt_tokens, rows)))),
                 strict=True,
             )
@@ -108,14 +109,13 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
     def from_groups(self, groups: list[Group]) -> list[Example]:
         if not (rollouts := [rollout for group in groups for rollout in group.scored]):
             return []
-        examples = [
-            example_of(each.prompt_ids, each.completion.token_ids) | {"number": n} for n, each in enumerate(rollouts)
-        ]
+        examples = [rollout.example() | {"row": row} for row, rollout in enumerate(rollouts)]
         with self.timed("update"):
             logprobs, values, log_ratio = self._measure(examples)
         mask = pad([[1.0] * learnt_tokens(example) for example in examples], 0, "cpu")
-        if all(sampled := [each.completion.logprobs or [] for each in rollouts]):
-            self.record({SAMPLER_GAP: ((logprobs - pad(sampled, 0, "cpu")).abs().sum() / mask.sum()).item()})
+        sampled = pad([list(compress(each.logprobs, each.loss_mask)) for each in rollouts], 0, "cpu")
+        if sampled.isfinite().all():
+            self.record({SAMPLER_GAP: ((logprobs - sampled).abs().sum() / mask.sum()).item()})
         scores, cut_off = torch.tensor([(each.reward, float(each.cut_off)) for each in rollouts]).T
         advantages, returns, kl = self._estimate(scores, cut_off, log_ratio, values, mask)
         if self.run_config.recipe_keys.kl_coef:
@@ -125,7 +125,7 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
             example | {"targets": row[: learnt_tokens(example)]} for example, row in zip(examples, targets, strict=True)
         ]
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float) -> Tensor:
+    def pass_loss(self, model: Model, examples: list[Example], weight: float, step: list[Example]) -> Tensor:
         now = self._forward(model, examples)
         targets = [token for example in examples for token in example.get("targets", [[0.0] * 4])]
         old_logprobs, old_values, advantages, returns = torch.tensor(targets, device=self.args.device).T
@@ -145,12 +145,11 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
         self.record({name: value.item() for name, value in metrics.items()})
         return (policy_loss + value_loss) * weight
 
-    def learn(self, *args: Any, **kwargs: Any) -> Tensor:
+    def take_step(self, model: Model) -> Tensor:
         self._head_gradient.zero_()
-        loss = super().learn(*args, **kwargs)
-        if self.accelerator.sync_gradients:
-            self._head.grad = self.accelerator.reduce(self._head_gradient, "mean").nan_to_num(0, 0, 0)
-            self._head_optimiser.step()
+        loss = super().take_step(model)
+        self._head.grad = self.accelerator.reduce(self._head_gradient, "mean").nan_to_num(0, 0, 0)
+        self._head_optimiser.step()
         return loss
 
     def loop_state(self) -> dict[str, Any]:

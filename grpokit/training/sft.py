@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from grpokit.data.examples import Example, conversation_examples, example_of, token_weights
+from grpokit.data.examples import Example, conversation_examples, token_weights
+from grpokit.data.passes import padded
 from grpokit.data.problems import Problem
+from grpokit.models.forward import pad
+from grpokit.rollout.groups import Group
 from grpokit.training.examples import ExampleTrainer
-from grpokit.training.forward import pad, padded
-from grpokit.training.groups import Group
 from grpokit.types import Model
 from grpokit.upstream.workarounds import stock_trainer
 
@@ -32,12 +33,10 @@ class SupervisedTrainer(ExampleTrainer, SFTTrainer):
         return [example for row in rows for example in conversation_examples(self.sampler.codec, row, replies_only)]
 
     def from_groups(self, groups: list[Group]) -> list[Example]:
-        return [
-            example_of(each.prompt_ids, each.completion.token_ids) for taken in self.chosen(groups) for each in taken
-        ]
+        return [rollout.example() for taken in self.chosen(groups) for rollout in taken]
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float) -> Tensor:
-        codec, run = self.sampler.codec, self.runner(model)
+    def pass_loss(self, model: Model, examples: list[Example], weight: float, step: list[Example]) -> Tensor:
+        codec, run = self.sampler.codec, self.stand_in(model)
 
         def weighted(**inputs: Any) -> Any:
             output = run(**inputs)

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -12,11 +12,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-from accelerate import DistributedType, PartialState
+from accelerate import Accelerator
 from accelerate.utils import other
 from torch import Tensor
 
-from grpokit.types import Model
+from grpokit.types import Model, TrlConfig
 
 
 def keep_4bit_weights_trainable(model: Model) -> None:
@@ -26,7 +26,7 @@ def keep_4bit_weights_trainable(model: Model) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
-def use_one_gpu_a_process(arguments: Any) -> None:
+def use_one_gpu_a_process(arguments: TrlConfig) -> None:
     """transformers 5.17 spreads one process over all visible GPUs with DataParallel, which TRL refuses."""
     arguments._n_gpu = min(arguments.n_gpu, 1)
 
@@ -71,7 +71,7 @@ def unsharded_loading() -> Iterator[None]:
 
 
 def stock_trainer(module: str, name: str) -> Any:
-    """TRL's own class. Unsloth 2026.10 replaces it on a GPU, and its loss on a CPU, and so would lose our weights."""
+    """TRL's own class. Unsloth 2026.10 replaces it, with a loss that ignores the weight of a pass."""
     cls = getattr(importlib.import_module(f"trl.trainer.{module}"), name)
     if cls.__module__.startswith("trl.") and "unsloth" not in sys.modules:
         return cls
@@ -80,13 +80,6 @@ def stock_trainer(module: str, name: str) -> Any:
     sys.modules[spec.name] = fresh = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(fresh)
     return getattr(fresh, name)
-
-
-@cache
-def shard_on_cpus() -> None:
-    """accelerate 1.16 starts FSDP and DeepSpeed on accelerators only. Have it take gloo ranks for GPUs."""
-    os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", DS_ACCELERATOR="cpu")
-    PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_GPU)
 
 
 def import_deepspeed() -> None:
@@ -104,25 +97,8 @@ def leave_deepspeed_unimported() -> None:
     other.is_deepspeed_available = lambda: "deepspeed" in sys.modules
 
 
-class EpochSampler(torch.utils.data.Sampler):
-    """TRL 1.15.0's sampler counts epochs by its own random state, so a resumed run would repeat the first order."""
-
-    def __init__(self, sampler: Any, epoch: Callable[[], int]) -> None:
-        self._sampler, self._epoch = sampler, epoch
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Iterator[int]:
-        if self._sampler.shuffle:
-            generator = self._sampler.generator.manual_seed(self._sampler.seed)
-            for _ in range(self._epoch()):
-                torch.randperm(self._sampler.num_samples, generator=generator)
-        return iter(self._sampler)
-
-
 @contextmanager
-def local_metrics(accelerator: Any) -> Iterator[None]:
+def local_metrics(accelerator: Accelerator) -> Iterator[None]:
     """TRL 1.15.0 gathers metrics inside its loss, which hangs when ranks hold different numbers of rows."""
     accelerator.gather = accelerator.reduce = lambda tensor, *args, **kwargs: torch.atleast_1d(tensor)
     try:
@@ -131,37 +107,10 @@ def local_metrics(accelerator: Any) -> Iterator[None]:
         del accelerator.gather, accelerator.reduce
 
 
-def back_to_training(trainer: Any) -> None:
-    """Unsloth 2026.10's GPU `generate` turns gradient checkpointing off, and only its next rollout turns it on."""
-    if getattr(trainer, "is_unsloths", False):
-        trainer.model.for_training(use_gradient_checkpointing=trainer.args.gradient_checkpointing)
-
-
-def average_gradients(model: Model) -> None:
-    """Unsloth 2026.10's GPU loss runs the model outside DDP, and averages in a `training_step` that we replace."""
-    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    flat = torch.cat([gradient.flatten() for gradient in gradients]) / torch.distributed.get_world_size()
-    torch.distributed.all_reduce(flat)
-    for gradient, mean in zip(gradients, flat.split([gradient.numel() for gradient in gradients]), strict=True):
-        gradient.copy_(mean.view_as(gradient))
-
-
-@contextmanager
-def starting_adapter_as_reference(model: Model, start: dict[Tensor, Tensor]) -> Iterator[None]:
-    """Unsloth 2026.10's GPU trainer measures KL with the adapter off. Where it is off, put the starting one in."""
-    layers = [module for module in model.modules() if getattr(module, "_disable_adapters", False)] if start else []
-
-    def swap(disabled: bool) -> None:
-        for layer in layers:
-            layer._disable_adapters = disabled
-        for parameter in start if layers else ():
-            parameter.data, start[parameter] = start[parameter], parameter.data
-
-    swap(disabled=False)
-    try:
-        yield
-    finally:
-        swap(disabled=True)
+def back_to_training(model: Model, checkpointing: bool) -> None:
+    """Unsloth 2026.10's GPU `generate` turns gradient checkpointing off, and leaves it so."""
+    if hasattr(model, "for_training"):
+        model.for_training(use_gradient_checkpointing=checkpointing)
 
 
 def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:

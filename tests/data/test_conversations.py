@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from conf_train import load_config
 from grpokit import AnswerFormat, InputError, load_dataset
-from grpokit.data.examples import IGNORED, conversation_examples, text_examples, token_weights
+from grpokit.data.examples import conversation_examples, text_examples, token_weights
 from grpokit.data.tokens import PromptCodec
+from grpokit.models.forward import IGNORED
 from grpokit.rollout.sampler import make_sampling
 from tests.recipes.keys import write_rows
 from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.files import digest
-from grpokit.training.update import RegroupingTrainer
+from grpokit.training.update import Update
 from tests import processes
 from tests.tiny import ROOT, assert_same_weights, read_lines, save_model, saved_weights
 from train_grpo import ModelTrainer
@@ -118,8 +118,8 @@ def test_one_ranks_failing_reward_stops_both_and_another_number_of_ranks_is_refu
 
 
 def train_into_nan(keys):
-    real = RegroupingTrainer._compute_loss
-    RegroupingTrainer._compute_loss = lambda self, *args: real(self, *args) * (math.nan if self._step > 2 else 1)
+    real = Update._mean_loss
+    Update._mean_loss = lambda self, *args: real(self, *args) * (math.nan if self.trainer.state.global_step else 1)
     processes.train(keys)
 
 

@@ -49,7 +49,7 @@ def test_files_in_the_working_directory_add_to_and_replace_the_installed_rewards
 )
 def test_a_reward_that_breaks_its_contract_is_named_with_the_row(function, message):
     with pytest.raises(InputError, match=message):
-        run([Reward("mine", function, {}, CONFIG)])
+        run([Reward("mine", function)])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 
 from grpokit.models import plan
 from grpokit.rollout.native import NativeEngine
-from grpokit.training import examples, grpo
+from grpokit.training import base
 from tests.recipes.keys import recipe_keys, run
 from tests.tiny import read_lines, save_model
 
@@ -28,14 +28,11 @@ def samplers(monkeypatch):
     def keep_plain_weights(layer, remove_weight):  # the CPU build would pack them once, and never see an update
         layer.cpu_linear = torch.nn.functional.linear
 
-    made, make_sampler = [], grpo.make_sampler
+    made, make_sampler = [], base.make_sampler
     monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", keep_plain_weights)
     monkeypatch.setattr(vllm_generation, "LLM", lambda **options: LLM(**options, enforce_eager=True, dtype="float32"))
     monkeypatch.setattr(plan, "_why_no_vllm", lambda *arguments: None)
-    for module in (grpo, examples):
-        monkeypatch.setattr(
-            module, "make_sampler", lambda *arguments: made.append(make_sampler(*arguments)) or made[-1]
-        )
+    monkeypatch.setattr(base, "make_sampler", lambda *arguments: made.append(make_sampler(*arguments)) or made[-1])
     return made
 
 

@@ -12,11 +12,10 @@ from pathlib import Path
 import pytest
 import torch
 
-import grpokit
 from conf_train import load_config
 from grpokit.models import head as head_module
 from grpokit.rollout.engine import Completion, inference
-from grpokit.training import resumable, update
+from grpokit.training import backward, base
 from tests.tiny import ROOT, make_tokenizer
 from tests.training.stock_gradients import DATASET, Recorder, fixed_completions, lora_model, reward
 from train_grpo import ModelTrainer
@@ -62,7 +61,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def stock_shuffle(monkeypatch):
     """We seed each step anew. Without that, a rollout is shuffled into the same batches as TRL's."""
-    monkeypatch.setattr(resumable, "set_seed", lambda seed: None)
+    monkeypatch.setattr(base, "set_seed", lambda seed: None)
 
 
 @dataclass
@@ -99,27 +98,14 @@ def stock(tmp_path_factory):
     return results
 
 
-def run_ours(folder, options, gap=None, **keys):
+def run_ours(folder, options, gap=None, recipe_class=ModelTrainer, rewards=(reward,), **keys):
     options = COMMON | options
     recorder, model = Recorder(), lora_model(options.pop("architecture", "llama"), options.pop("lora_dropout", 0.0))
-    keys = {
-        "model_name": "-",
-        "train_data_path": "-",
-        "backend": "transformers",
-        "dtype": "float32",
-        "warmup_ratio": 0,
-    } | keys
-    recipe = ModelTrainer(load_config(output_dir=folder, trl_options=options, **keys))
-    trainer = grpokit.GroupTrainer(
-        recipe.config,
-        recipe.plan,
-        model=model,
-        processing_class=make_tokenizer(),
-        reward_funcs=[reward],
-        args=recipe.trl_config(),
-        train_dataset=DATASET,
-        callbacks=[recorder],
-    )
+    keys = {"model_name": "-", "train_data_path": "-", "backend": "transformers", "dtype": "float32"} | keys
+    recipe = recipe_class(load_config(output_dir=folder, trl_options=options, warmup_ratio=0, **keys))
+    recipe.load_rewards = lambda: list(rewards)
+    trainer = recipe.make_trainer(model, make_tokenizer(), DATASET)
+    trainer.add_callback(recorder)
     trainer.sampler.engine = FixedEngine(model, gap)
     trainer.train()
     return recorder, trainer
@@ -140,7 +126,7 @@ def test_gradients_and_losses_match_stock_trl(case, budget, gap, stock, tmp_path
 @pytest.mark.parametrize(("budget", "releases"), [(10, 2), (4096, 0)])
 def test_memory_is_released_only_where_a_prompt_stretches_the_passes(budget, releases, tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(update, "releasing_freed_memory", lambda: nullcontext(calls.append(None)))
+    monkeypatch.setattr(backward, "releasing_freed_memory", lambda: nullcontext(calls.append(None)))
     run_ours(tmp_path, {}, max_tokens_per_pass=budget)
     assert len(calls) == releases
 

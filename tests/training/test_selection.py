@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from grpokit.training.groups import Group
+from conf_train import load_config
+from grpokit import Group, Rollout
 from grpokit.training.selection import PromptSelector
 from tests.tiny import ROOT, read_lines
 
@@ -42,8 +43,9 @@ def test_prompts_with_no_signal_are_sampled_less_and_less(train, tmp_path):
 
 
 def test_a_skipped_prompt_is_still_explored_and_a_signal_clears_its_record():
-    config = SimpleNamespace(seed=0, skip_prompts=True, skip_prompts_exploration=0.5)
-    dull, selector = {"prompt": "dull"}, PromptSelector([{"prompt": "other"}], config)
+    config = load_config(model_name="-", train_data_path="-", skip_prompts=True, skip_prompts_exploration=0.5)
+    args = SimpleNamespace(generation_batch_size=8, num_generations=8)
+    dull, selector = {"prompt": "dull"}, PromptSelector([{"prompt": "other"}], config, args)
 
     def share_tried():
         return selector.screen([dull] * 4000, 0).count(dull) / 4000
@@ -57,5 +59,8 @@ def test_a_skipped_prompt_is_still_explored_and_a_signal_clears_its_record():
 
 @pytest.mark.parametrize(("values", "expected"), [([2, 2, None], False), ([2, 0, None], True), ([None, None], False)])
 def test_a_completion_with_no_reward_is_no_signal(values, expected):
-    rollouts = [SimpleNamespace(reward=value or 0, rewards=[math.nan if value is None else value]) for value in values]
+    rollouts = [
+        Rollout([], [], "", False, reward=value or 0, rewards=[math.nan if value is None else value])
+        for value in values
+    ]
     assert Group({}, rollouts).has_signal is expected
