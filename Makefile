@@ -41,6 +41,7 @@ lint: .venv/installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache --no-logo
 
 bench: .venv/installed $(STOCK_TRL) .venv/peers/trl-newest $(if $(findstring unsloth,$(EXTRAS)),,.venv-stack/installed)
 	.venv/bin/python -m benchmarks.speed $(ARGS)
