@@ -29,7 +29,7 @@ test-kills: .venv/installed
 test-stack: test-unsloth test-vllm
 
 test-unsloth: .venv-stack/installed
-	$(ON_CPU) .venv-stack/bin/python -m pytest -n 2 tests/stack/test_unsloth.py $(ARGS)
+	$(ON_CPU) .venv-stack/bin/python -m pytest -n 2 --dist loadfile tests/stack/test_unsloth.py tests/stack/test_unsloth_gpu.py $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	$(ON_CPU) .venv-vllm/bin/python -m pytest tests/stack/test_vllm.py tests/stack/test_vllm_calls.py $(ARGS)

@@ -1,12 +1,17 @@
-"""Run the recipe on Unsloth's GPU trainer, with a CPU standing in for the GPU.
+"""Run recipes on Unsloth's GPU code, with a CPU standing in for the GPU. It takes a JSON list of configs.
 
-This covers the trainer's rewritten Python. It covers no fused kernel, no 4-bit weights and no vLLM.
+The loader, the patches of TRL and transformers, the model's forward pass and `generate` are Unsloth's own, and Triton
+interprets its kernels. This covers no 16-bit or 4-bit weights, and so no fused LoRA kernel, and no vLLM.
 """
 
 import inspect
 import json
 import os
+import sys
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -14,6 +19,14 @@ from torch.overrides import TorchFunctionMode
 
 os.environ.update(UNSLOTH_ALLOW_CPU="1", UNSLOTH_COMPILE_DISABLE="1", TORCHDYNAMO_DISABLE="1", TRITON_INTERPRET="1")
 os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_MIXED_PRECISION="bfloat16")  # as `set_up` does for float32
+CUDA_ANSWERS = {
+    "synchronize": None,
+    "mem_get_info": (8 << 30, 8 << 30),
+    "is_bf16_supported": False,
+    "current_device": 0,
+    "get_device_capability": (8, 0),
+    "get_device_properties": SimpleNamespace(name="CPU", total_memory=8 << 30, major=8, minor=0),
+}
 
 
 class CudaToCpu(TorchFunctionMode):
@@ -22,63 +35,61 @@ class CudaToCpu(TorchFunctionMode):
             return "cpu" if isinstance(value, str | torch.device) and str(value).startswith("cuda") else value
 
         args = map(moved, args) if function is torch.Tensor.to else args
-        return function(*args, **{key: moved(value) for key, value in (kwargs or {}).items()})
+        kwargs = {key: moved(value) for key, value in (kwargs or {}).items()}
+        return function(*args, **kwargs | ({"device": "cpu"} if isinstance(kwargs.get("device"), int) else {}))
 
 
-def unknown_loader_arguments(config, plan, model):
-    """What we would pass on a GPU with vLLM that the real GPU loader does not name."""
+@contextmanager
+def simulated_gpu():
+    """Yields the arguments that Unsloth's loader gets and does not name."""
     from unsloth import FastLanguageModel
+    from unsloth.models import llama, rl
 
-    from grpokit.models import backends
+    llama.DEVICE_COUNT = 1
+    with mock.patch.dict(os.environ, UNSLOTH_ALLOW_CPU="0"):  # that switch would leave TRL as it is
+        rl.PatchFastRL(FastLanguageModel=llama.FastLlamaModel)
+    unknown = set()
 
-    gpu_plan = type(plan)(**vars(plan) | {"device": "cuda", "rollout_engine": "vllm"})
-    base = mock.Mock(wraps=model.get_base_model(), vllm_engine=None)
+    def watched(function, **forced):
+        def call(*args, **kwargs):
+            unknown.update(kwargs.keys() - inspect.signature(function).parameters.keys())
+            checkpointing = {"use_gradient_checkpointing": bool(kwargs["use_gradient_checkpointing"])}  # no offload
+            return function(*args, **kwargs | checkpointing | forced)
+
+        return call
+
+    load = watched(FastLanguageModel.from_pretrained, device_map={"": "cpu"})
     with (
-        mock.patch.object(FastLanguageModel, "from_pretrained", return_value=(base, mock.Mock())) as load,
-        mock.patch.object(FastLanguageModel, "get_peft_model") as add_lora,
-        mock.patch("grpokit.models.adapters._target_modules"),
-    ):
-        backends._load_with_unsloth(config, gpu_plan)
-    assert load.call_args.kwargs["fast_inference"]
-    unknown = set(load.call_args.kwargs) - set(inspect.signature(FastLanguageModel.from_pretrained).parameters)
-    unknown |= set(add_lora.call_args.kwargs) - set(inspect.signature(FastLanguageModel.get_peft_model).parameters)
-    return sorted(unknown - {"use_safetensors"})  # which it hands on to transformers
-
-
-def main():
-    from unsloth.models.rl import _patch_trl_rl_trainers
-
-    _patch_trl_rl_trainers("grpo_trainer")
-    import grpokit
-    from conf_train import load_config
-    from train_grpo import ModelTrainer
-
-    recipe = ModelTrainer(load_config())
-    model, tokenizer = recipe.load_model()  # through transformers: Unsloth's loader needs a real GPU
-    model.for_training = lambda **kwargs: model.train()
-    model.for_inference = model.eval
-    train = grpokit.Run.train
-
-    def train_and_record(run):
-        train(run)
-        seen = {
-            "loss_from": type(run._trainer).compute_loss.__module__,
-            "has_reference_adapter": "ref" in model.peft_config,
-            "args": run._trainer.args.to_dict(),
-            "unknown_loader_arguments": unknown_loader_arguments(recipe.config, recipe.plan, model),
-        }
-        Path("seen.json").write_text(json.dumps(seen, default=str))
-
-    queries = {"synchronize": None, "mem_get_info": (8 << 30, 8 << 30), "is_bf16_supported": False, "current_device": 0}
-    stubs = {name: mock.Mock(return_value=value) for name, value in queries.items()}
-    with (
-        mock.patch.multiple(torch.cuda, **stubs),
-        mock.patch.object(grpokit.Run, "train", train_and_record),
+        mock.patch.multiple(
+            torch.cuda, **{name: mock.Mock(return_value=value) for name, value in CUDA_ANSWERS.items()}
+        ),
+        mock.patch.multiple(
+            FastLanguageModel, from_pretrained=load, get_peft_model=watched(FastLanguageModel.get_peft_model)
+        ),
         CudaToCpu(),
     ):
-        recipe.train(model, tokenizer, recipe.load_data(recipe.config.train_data_path))
-    recipe.save_model(model, tokenizer, recipe.config.save_path)
+        yield unknown
+
+
+def main(configs):
+    with simulated_gpu() as unknown:
+        import trl
+
+        from conf_train import load_config
+        from tests.processes import fixed_completions
+
+        for keys in configs:
+            config = load_config(**keys | {"backend": "unsloth"})
+            recipe = import_module(f"train_{config.recipe}").ModelTrainer(config)
+            with nullcontext() if config.rollout_engine == "hf" else fixed_completions():
+                recipe.main()
+            seen = {
+                "trls_trainer_is": trl.GRPOTrainer.__name__,
+                "args": recipe.trl_config().to_dict(),
+                "unknown_loader_arguments": sorted(unknown),
+            }
+            Path(config.output_dir, "seen.json").write_text(json.dumps(seen, default=str))
 
 
 if __name__ == "__main__":
-    main()
+    main(json.loads(sys.argv[1]))

@@ -76,61 +76,10 @@ def test_a_config_means_the_same_on_both_backends(keys, tmp_path):
     torch.testing.assert_close(adapter(tmp_path / "unsloth"), adapter(tmp_path / "transformers"), atol=1e-6, rtol=1e-4)
 
 
-def test_unsloths_gpu_trainer_takes_a_step_with_our_rewards_and_settings(keys, tmp_path):
-    config = keys(
-        reward_funcs=[f"{ROOT}/tests/toy_rewards.py:checksum_of_sums", f"{ROOT}/tests/toy_rewards.py:constant"],
-        reward_weights=[1, 2],
-        loss_type="dr_grpo",  # for which Unsloth would turn reward scaling off
-        gradient_accumulation_steps=4,
-        optim="sgd",
-        max_grad_norm=0,
-        temperature=0.8,
-        max_steps=1,
-    )
-    run("tests/stack/simulated_gpu.py", tmp_path / "unsloth", config)
-    seen = json.loads((tmp_path / "unsloth/seen.json").read_text())
-    assert seen["loss_from"] == "UnslothGRPOTrainer"
-    expected = {"beta": 0, "learning_rate": 0.01, "optim": "sgd", "loss_type": "dr_grpo", "scale_rewards": "group"}
-    expected |= {"epsilon_high": 0.2, "mask_truncated_completions": False, "per_device_train_batch_size": 4}
-    expected |= {"temperature": 0.8, "weight_decay": 0, "vllm_importance_sampling_correction": True}
-    assert {key: seen["args"][key] for key in expected} == expected
-    assert not seen["unknown_loader_arguments"]
-
-    (metrics,) = read_lines(tmp_path / "unsloth/run/metrics.jsonl")
-    assert metrics["reward"] == pytest.approx(metrics["rewards/checksum_of_sums/mean"] + 0.2)
-    assert 0 < metrics["skipped_ratio"] < 1
-
-    run_on_transformers(tmp_path / "transformers", config)
-    ours, theirs = (
-        torch.cat([value.flatten() for name, value in adapter(tmp_path / side).items() if "lora_B" in name])
-        for side in ("transformers", "unsloth")
-    )
-    assert (ours - theirs).norm() < 1e-3 * ours.norm()
-
-
-def test_on_two_ranks_from_an_adapter_unsloths_gpu_trainer_learns_what_trl_does(keys, tmp_path):
-    """It needs our averaging of gradients, and our starting adapter as the KL reference."""
-    run_on_transformers(tmp_path / "start", keys())
-    start = tmp_path / "start/run/adapter"
-    config = keys(init_adapter=str(start), beta=0.5, optim="sgd", learning_rate=0.05, max_grad_norm=0)
-    config["suppress_tokens"] = [0]  # Unsloth takes a sampled pad token for padding
-    run("tests/stack/simulated_gpu.py", tmp_path / "unsloth", config, ranks=2)
-    run_on_transformers(tmp_path / "transformers", config, ranks=2)
-    assert not json.loads((tmp_path / "unsloth/seen.json").read_text())["has_reference_adapter"]
-    assert abs(read_lines(tmp_path / "unsloth/run/metrics.jsonl")[0]["kl"]) < 1e-6
-    first = load_file(start / "adapter_model.safetensors")
-    ours, theirs = (
-        torch.cat([(value - first[name]).flatten() for name, value in adapter(tmp_path / side).items()])
-        for side in ("transformers", "unsloth")
-    )
-    assert (ours - theirs).norm() < 1e-3 * ours.norm()
-
-
 def test_unsloth_still_needs_our_workarounds():
-    """When this fails, look at `back_to_training` and `average_gradients` in grpokit/upstream.py."""
+    """When this fails, look at `back_to_training` in grpokit/upstream/workarounds.py."""
     models = Path(find_spec("unsloth").origin).parent / "models"
     assert "FastLlamaModel.for_inference(self)" in (models / "llama.py").read_text()
-    assert "def _wrap_grpo_ddp_gradient_sync(" in (models / "rl.py").read_text()
 
 
 @pytest.mark.slow
