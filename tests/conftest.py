@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -7,6 +8,12 @@ from hypothesis import settings as hypothesis_settings
 
 hypothesis_settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis_settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def frozen_imports():
+    """accelerate collects garbage in every run, and going through the libraries' objects took a third of a tiny one."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

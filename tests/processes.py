@@ -1,5 +1,6 @@
 """Start processes in a moment: each is forked from a server that has imported the libraries, and done nothing else."""
 
+import gc
 import multiprocessing
 import os
 import random
@@ -26,6 +27,7 @@ _context.set_forkserver_preload(
 
 
 def _child(function, arguments, environment, log):
+    gc.freeze()  # as in conftest.py
     os.environ.update(environment)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
