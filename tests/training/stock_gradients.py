@@ -3,6 +3,7 @@
 As a script, it runs stock TRL, from whichever release is first on the path, and imports nothing of grpokit.
 """
 
+import gc
 import json
 import random
 import sys
@@ -35,6 +36,11 @@ def reward(completion_ids, n, **kwargs):
     return [1.0 if index % 4 == 1 else sum(ids) % 7 / 7 for ids, index in zip(completion_ids, n, strict=True)]
 
 
+def second_reward(completion_ids, n, **kwargs):
+    """It abstains on some."""
+    return [None if len(ids) % 5 == 0 else ids[0] / 10 for ids in completion_ids]
+
+
 def lora_model(architecture, dropout=0.0):
     targets = ["q_proj", "v_proj", "o_proj" if architecture == "mixtral" else "down_proj"]
     model = make_model(architecture)
@@ -43,17 +49,20 @@ def lora_model(architecture, dropout=0.0):
 
 class Recorder(TrainerCallback):
     def __init__(self):
-        self.gradients, self.losses = [], []
+        self.gradients, self.losses, self.logs = [], [], []
 
     def on_pre_optimizer_step(self, args, state, control, model, **kwargs):
         self.gradients.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
 
     def on_log(self, args, state, control, logs, **kwargs):
         self.losses += [logs["loss"]] if "loss" in logs else []
+        self.logs += [dict(logs)] if "loss" in logs else []
 
 
 def main(cases, folder):
     import trl
+
+    gc.freeze()  # as in conftest.py
 
     class Stock(trl.GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *args, **kwargs):
@@ -63,8 +72,9 @@ def main(cases, folder):
     for name, options in cases.items():
         recorder, model = Recorder(), lora_model(options.pop("architecture", "llama"))
         args = trl.GRPOConfig(folder, use_cpu=True, bf16=False, report_to=[], save_strategy="no", **options)
-        Stock(model, reward, args, DATASET, processing_class=make_tokenizer(), callbacks=[recorder]).train()
-        results[name] = {"gradients": recorder.gradients, "losses": recorder.losses}
+        rewards = [reward, second_reward] if args.reward_weights else [reward]
+        Stock(model, rewards, args, DATASET, processing_class=make_tokenizer(), callbacks=[recorder]).train()
+        results[name] = {"gradients": recorder.gradients, "losses": recorder.losses, "logs": recorder.logs}
     torch.save(results, f"{folder}/stock.pt")
 
 

@@ -6,42 +6,27 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
 
-from conf_train import load_config
 from grpokit.models import head as head_module
-from grpokit.rollout.engine import Completion, inference
 from grpokit.training import backward, base
-from tests.tiny import ROOT, make_tokenizer
-from tests.training.stock_gradients import DATASET, Recorder, fixed_completions, lora_model, reward
+from tests.tiny import ROOT
+from tests.training.fixed_runs import COMMON, assert_close, no_gap, run_ours
 from train_grpo import ModelTrainer
 
 STOCK_TRL = Path(sys.prefix) / "peers" / "trl-1.14.2"  # `make test` puts it there
-COMMON = {
-    "num_generations": 4,
-    "per_device_train_batch_size": 4,
-    "gradient_accumulation_steps": 4,
-    "max_completion_length": 12,
-    "max_steps": 2,
-    "optim": "sgd",
-    "learning_rate": 0.05,
-    "lr_scheduler_type": "constant",
-    "max_grad_norm": 0,
-    "logging_steps": 1,
-    "gradient_checkpointing": False,
-    "seed": 3,
-}
 OFF_POLICY = {"num_iterations": 2, "epsilon": 0.05}
+ONE_PASS = {"per_device_train_batch_size": 16, "gradient_accumulation_steps": 1}
+METRIC_CASES = ["kl twice", "gspo", "cispo"]
 CASES = {
     **{loss: {"loss_type": loss} for loss in ("dapo", "grpo", "dr_grpo")},
     **{f"{loss} twice": {"loss_type": loss, **OFF_POLICY} for loss in ("dapo", "grpo", "dr_grpo", "sapo", "vespo")},
     "luspo": {"loss_type": "luspo", "importance_sampling_level": "sequence", **OFF_POLICY, "learning_rate": 0.005},
     "cispo": {"loss_type": "cispo", "epsilon_high": 1.05, **OFF_POLICY},
-    "bnpo": {"loss_type": "bnpo", "per_device_train_batch_size": 16, "gradient_accumulation_steps": 1, **OFF_POLICY},
+    "bnpo": {"loss_type": "bnpo", **ONE_PASS, **OFF_POLICY},
     "gspo": {"loss_type": "grpo", "importance_sampling_level": "sequence", **OFF_POLICY, "epsilon": 0.01},
     "kl": {"beta": 0.5},
     "kl twice": {"beta": 0.5, "loss_type": "grpo", **OFF_POLICY},
@@ -53,6 +38,14 @@ CASES = {
     "masked and unscaled": {"mask_truncated_completions": True, "scale_rewards": "none", "temperature": 0.7},
     "checkpointing": {"gradient_checkpointing": True},
     "entropy bonus": {"entropy_coef": 0.1},
+    "adaptive entropy": {"use_adaptive_entropy": True, "entropy_coef": 0.1, "entropy_target": 9.0, "max_steps": 3},
+    "high-entropy tokens": {"top_entropy_quantile": 0.5, "loss_type": "bnpo"},
+    "router": {"architecture": "mixtral", "router_aux_loss_coef": 0.5},
+    "off-policy mask": {"off_policy_mask_threshold": 0.01, "loss_type": "dr_grpo", **OFF_POLICY},
+    "plain kl, scaled by batch": {"beta": 0.5, "use_bias_correction_kl": False, "scale_rewards": "batch", **OFF_POLICY},
+    "two rewards": {"reward_weights": [1.0, 3.0]},
+    "normalised apart": {"reward_weights": [1.0, 3.0], "multi_objective_aggregation": "normalize_then_sum"},
+    "a step across rollouts and epochs": {"steps_per_generation": 3, "max_steps": 3},
     "sliding window": {"architecture": "gemma3"},
     "plain path": {"architecture": "gemma2", "loss_type": "grpo"},
 }
@@ -64,33 +57,13 @@ def stock_shuffle(monkeypatch):
     monkeypatch.setattr(base, "set_seed", lambda seed: None)
 
 
-@dataclass
-class FixedEngine:
-    """With a `gap` for each length of completion, it reports log-probabilities that far below the model's."""
-
-    model: object
-    gap: object
-
-    def generate(self, prompts, sampling):
-        pairs = zip(prompts, fixed_completions(prompts), strict=True)
-        return [Completion(ids, self.gap and self.logprobs(prompt, ids, sampling)) for prompt, ids in pairs]
-
-    def logprobs(self, prompt, ids, sampling):
-        with inference(self.model):
-            logits = self.model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1] / sampling.temperature
-        return (logits.log_softmax(-1)[range(len(ids)), ids] - self.gap(len(ids))).tolist()
-
-
-def no_gap(length):
-    return 0
-
-
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
     if not STOCK_TRL.is_dir():
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{STOCK_TRL} is missing: run `make test`")
     folder = tmp_path_factory.mktemp("stock")
-    cases = json.dumps({name: COMMON | options for name, options in CASES.items()})
+    one_pass = {f"{name}, one pass": CASES[name] | ONE_PASS for name in METRIC_CASES}
+    cases = json.dumps({name: COMMON | options for name, options in (CASES | one_pass).items()})
     command = [sys.executable, "-m", "tests.training.stock_gradients", cases, folder]
     subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(STOCK_TRL)})
     results = torch.load(folder / "stock.pt")
@@ -98,29 +71,53 @@ def stock(tmp_path_factory):
     return results
 
 
-def run_ours(folder, options, gap=None, recipe_class=ModelTrainer, rewards=(reward,), **keys):
-    options = COMMON | options
-    recorder, model = Recorder(), lora_model(options.pop("architecture", "llama"), options.pop("lora_dropout", 0.0))
-    keys = {"model_name": "-", "train_data_path": "-", "backend": "transformers", "dtype": "float32"} | keys
-    recipe = recipe_class(load_config(output_dir=folder, trl_options=options, warmup_ratio=0, **keys))
-    recipe.load_rewards = lambda: list(rewards)
-    trainer = recipe.make_trainer(model, make_tokenizer(), DATASET)
-    trainer.add_callback(recorder)
-    trainer.sampler.engine = FixedEngine(model, gap)
-    trainer.train()
-    return recorder, trainer
-
-
 @pytest.mark.parametrize(("budget", "gap"), [(40, no_gap), (4096, None)])
 @pytest.mark.parametrize("case", CASES)
 def test_gradients_and_losses_match_stock_trl(case, budget, gap, stock, tmp_path, monkeypatch):
     monkeypatch.setattr(head_module, "CPU_TILE_LOGITS", 100 * budget)  # several tiles, or one
     ours, trainer = run_ours(tmp_path, CASES[case], gap, max_tokens_per_pass=budget)
-    assert (trainer.token_budget is None) == (case in ("entropy bonus", "plain path"))
+    assert (trainer.token_budget is None) == ("entropy" in case or case in ("router", "plain path"))
     assert any(gradient.norm() > 0 for gradient in ours.gradients)
     for gradient, expected in zip(ours.gradients, stock[case]["gradients"], strict=True):
-        assert (gradient - expected).norm() <= 1e-4 * expected.norm()
+        assert_close(gradient, expected)
     assert ours.losses == pytest.approx(stock[case]["losses"], abs=1e-5)
+
+
+class ReleasedTrainer(ModelTrainer):
+    """A recipe that brings none of the three methods."""
+
+    keep = advantages = loss = None
+
+
+@pytest.mark.parametrize("case", ["dapo twice", "bnpo", "kl twice", "plain kl, scaled by batch", "masked and unscaled"])
+def test_without_the_recipes_methods_the_gradient_and_the_metrics_are_trls(case, stock, tmp_path):
+    ours, trainer = run_ours(tmp_path, CASES[case], recipe_class=ReleasedTrainer)
+    for gradient, expected in zip(ours.gradients, stock[case]["gradients"], strict=True):
+        assert_close(gradient, expected)
+    assert trainer.state.log_history[0]["reward_std"] == pytest.approx(stock[case]["logs"][0]["reward_std"])
+
+
+@pytest.mark.parametrize("case", METRIC_CASES)
+def test_where_no_row_is_skipped_the_metrics_are_trls(case, stock, tmp_path):
+    class Unskipped(ModelTrainer):
+        def loss(self, logprobs, rows):
+            return super().loss(logprobs, rows) + 1e-12 * logprobs.sum(1)
+
+    history = run_ours(tmp_path, CASES[case] | ONE_PASS, recipe_class=Unskipped, max_tokens_per_pass=4096)[
+        1
+    ].state.log_history
+    for ours, theirs in zip(history, stock[f"{case}, one pass"]["logs"], strict=False):
+        expected = {name: value for name, value in theirs.items() if name not in ("step_time", "frac_reward_zero_std")}
+        assert {name: ours.get(name) for name in expected} == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "gap", "weight"),
+    [("token_mask", 0.5, math.exp(0.5)), ("token_mask", 2, 0), ("sequence_truncate", 2, 3), ("sequence_mask", 2, 0)],
+)
+def test_trls_other_corrections_apply_to_any_engine(mode, gap, weight, stock, tmp_path):
+    ours, _ = run_ours(tmp_path, {"max_steps": 1, "vllm_importance_sampling_mode": mode}, lambda length: gap)
+    assert_close(ours.gradients[0], weight * stock["dapo"]["gradients"][0])
 
 
 @pytest.mark.parametrize(("budget", "releases"), [(10, 2), (4096, 0)])
@@ -145,7 +142,7 @@ def test_groups_with_no_signal_are_skipped_unless_there_is_a_kl_term(tmp_path):
 def test_a_sampler_gap_is_recorded_and_corrected_with_a_truncated_weight(gap, weight, options, tmp_path):
     ours, trainer = run_ours(tmp_path, options | {"max_steps": 1}, lambda length: gap)
     expected = weight * run_ours(tmp_path, options | {"max_steps": 1})[0].gradients[0]
-    assert (ours.gradients[0] - expected).norm() <= 1e-4 * expected.norm()
+    assert_close(ours.gradients[0], expected)
     assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] == pytest.approx(gap, abs=1e-4)
 
 
@@ -153,7 +150,7 @@ def test_vespo_reshapes_the_gap_of_the_whole_completion(stock, tmp_path):
     ones = {f"vespo_{name}_{sign}": 1.0 for name in ("k", "lambda") for sign in ("pos", "neg")}
     ours, _ = run_ours(tmp_path, {"loss_type": "vespo", "max_steps": 1, **ones}, lambda length: math.log(2) / length)
     expected = 2 * math.exp(1 - 2) * stock["dapo"]["gradients"][0]  # w^k e^(lambda (1 - w)), with w = 2
-    assert (ours.gradients[0] - expected).norm() <= 1e-4 * expected.norm()
+    assert_close(ours.gradients[0], expected)
 
 
 @pytest.mark.parametrize(
@@ -161,4 +158,4 @@ def test_vespo_reshapes_the_gap_of_the_whole_completion(stock, tmp_path):
 )
 def test_an_exact_sampler_changes_no_gradient(options, tmp_path):
     ours, expected = (run_ours(tmp_path, options | {"max_steps": 1}, gap)[0].gradients[0] for gap in (no_gap, None))
-    assert (ours - expected).norm() <= 1e-4 * expected.norm()
+    assert_close(ours, expected)
