@@ -16,6 +16,10 @@ from grpokit.errors import InputError, RunError, first_line
 _FAILED_WRITE = re.compile(r"No space left|quota exceeded|File too large|unexpected pos|file write failed|iostream")
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "grpokit"
+
+
 def check_writable(key: str, folder: Path) -> None:
     """Refuse, before any work, a folder that could not be made or written to."""
     nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())

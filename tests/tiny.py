@@ -26,6 +26,18 @@ CHAT_TEMPLATE = (
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 GROUPED = SHAPE | {"num_key_value_heads": 2}
 WINDOW = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+TOWER = {"hidden_size": 16, "intermediate_size": 16}
+# Published with a vision tower: the class, its text model, and the tower's shape.
+WRAPPERS = {
+    "qwen3_5": ("Qwen3_5Config", "qwen3_5_text", TOWER | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}),
+    "gemma3_with_vision": (
+        "Gemma3Config",
+        "gemma3",
+        TOWER | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 2},
+    ),
+}
 ARCHITECTURES = {
     "llama": ("LlamaConfig", GROUPED),
     "qwen2": ("Qwen2Config", GROUPED),
@@ -34,6 +46,13 @@ ARCHITECTURES = {
     "mixtral": ("MixtralConfig", GROUPED | {"num_local_experts": 4}),
     "gemma2": ("Gemma2Config", GROUPED | WINDOW | {"head_dim": 16}),
     "gemma3": ("Gemma3TextConfig", GROUPED | WINDOW | {"head_dim": 16}),
+    "phi3": ("Phi3Config", GROUPED),
+    "qwen3_moe": (
+        "Qwen3MoeConfig",
+        GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    ),
+    "gpt_oss": ("GptOssConfig", GROUPED | WINDOW | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen3_5_text": ("Qwen3_5TextConfig", GROUPED | HYBRID),
     "gpt2": ("GPT2Config", {"n_embd": 64, "n_layer": 2, "n_head": 4}),
     "bloom": ("BloomConfig", {"hidden_size": 64, "n_layer": 2, "n_head": 4}),
 }
@@ -59,10 +78,14 @@ def make_tokenizer(**options):
 
 def make_model(architecture="llama", **options):
     """Weights large enough for attention to matter, and so many end tokens that completions differ in length."""
+    wrapper, architecture, tower = WRAPPERS.get(architecture, (None, architecture, None))
     name, shape = ARCHITECTURES[architecture]
     tokens = {"vocab_size": 384, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = getattr(hf, name)(**shape | tokens | options, initializer_range=0.15)
     torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(getattr(hf, name)(**shape | tokens | options, initializer_range=0.15))
+    if wrapper:
+        config = getattr(hf, wrapper)(text_config=config.to_dict(), vision_config=tower, initializer_range=0.15)
+    model = (hf.AutoModelForImageTextToText if wrapper else hf.AutoModelForCausalLM).from_config(config)
     model.generation_config.eos_token_id = [2, *range(100, 130)]
     return model.eval()
 

@@ -7,6 +7,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
+from grpokit.models.shards import is_sharded
 from grpokit.types import Model
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")  # they have the same MLP and the same norm
@@ -31,6 +32,7 @@ def _plain_layers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
 
 
 def swappable_layers(model: Model) -> list[tuple[nn.Module, str, Any]]:
-    """Each plain layer, after its parent and its name there. None unless the model is in float32 on a CPU."""
+    """Each plain layer, after its parent and its name there. None unless the model is whole, in float32, on a CPU."""
     embedding = model.get_input_embeddings().weight
-    return list(_plain_layers(model)) if embedding.is_cpu and embedding.dtype == torch.float32 else []
+    is_served = embedding.is_cpu and embedding.dtype == torch.float32 and not is_sharded(model)
+    return list(_plain_layers(model)) if is_served else []

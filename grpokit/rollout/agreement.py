@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from grpokit.errors import first_line
-from grpokit.models.packing import PackedRow
+from grpokit.models.packing import PackedRow, UnsupportedModelError
+from grpokit.models.shards import sharded_inference
 from grpokit.rollout.engine import Sampling, inference
 from grpokit.rollout.native import NativeEngine
 from grpokit.types import Model, Tokenizer
@@ -32,40 +33,46 @@ def _mask_difference(model: Model, windows: set[int | None]) -> str | None:
     return "its attention does not name its sliding window" if slides and windows == {None} else None
 
 
-def _disagreement(engine: NativeEngine, prompts: list[list[int]]) -> str | None:
-    """Hold both the engine and a packed pass against the model's plain forward pass."""
+def _disagreement(engine: NativeEngine, prompts: list[list[int]], with_packed: bool) -> str | None:
+    """Hold the engine, and a packed pass, against the model's plain forward pass."""
     model = engine.model
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         return f"it has layers of type {', '.join(sorted(others))}"
     completions = engine.generate(prompts, Sampling(3, (), 0.0))
     sequences = [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
-    probe = _WindowProbe(sequences, model.device)
-    probe.windows = set()
-    packed = probe.run(model, use_cache=False).logits[0]
-    gaps = []
-    for sequence, slots, completion in zip(sequences, probe.slots, completions, strict=True):
-        ids = torch.tensor([sequence], device=model.device)
-        plain, from_packed = (
-            logits[-4:-1].float().log_softmax(-1).gather(1, ids[0, -3:, None])[:, 0].cpu()
-            for logits in (model(input_ids=ids, use_cache=False).logits[0], packed[slots])
-        )
-        gaps.append(torch.maximum((plain - from_packed).abs(), (plain - torch.tensor(completion.logprobs)).abs()))
-    gap = torch.cat(gaps).mean().item()
-    agrees = gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
-    return _mask_difference(model, probe.windows) or (None if agrees else f"its log-probabilities differ by {gap:.3g}")
+
+    def last_three(logits: Tensor, sequence: list[int]) -> Tensor:
+        return logits[-4:-1].float().log_softmax(-1)[range(3), sequence[-3:]].cpu()
+
+    rows = (torch.tensor([sequence], device=model.device) for sequence in sequences)
+    plain = torch.cat([last_three(model(input_ids=ids, use_cache=False).logits[0], ids[0].tolist()) for ids in rows])
+    gaps = (plain - torch.tensor([completion.logprobs for completion in completions]).flatten()).abs()
+    if with_packed:
+        probe = _WindowProbe(sequences, model.device)
+        probe.windows = set()
+        logits = probe.run(model, use_cache=False).logits[0]
+        if difference := _mask_difference(model, probe.windows):
+            return difference
+        packed = torch.cat([last_three(logits[slots], ids) for slots, ids in zip(probe.slots, sequences, strict=True)])
+        gaps = gaps.maximum((plain - packed).abs())
+    agrees = (gap := gaps.mean().item()) <= TOLERANCE[model.get_input_embeddings().weight.dtype]
+    return None if agrees else f"its log-probabilities differ by {gap:.3g}"
 
 
 def probe_tokens(tokenizer: Tokenizer) -> list[int]:
     return tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12]
 
 
-def why_not_packable(model: Model, probe_ids: list[int]) -> str | None:
+def why_not_packable(model: Model, probe_ids: list[int], engine_only: bool = False) -> str | None:
     """Say why our engine and packed passes cannot serve this model, or None if they agree with it."""
-    try:
-        with inference(model):
-            return _disagreement(NativeEngine(model), [probe_ids, probe_ids, probe_ids[:2] + probe_ids[:-5:-1]])
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # an unknown architecture may fail in any way
-        return first_line(error)
+    prompts = [probe_ids, probe_ids, probe_ids[:2] + probe_ids[:-5:-1]]
+    with sharded_inference(model), inference(model):
+        try:
+            return _disagreement(NativeEngine(model), prompts, not engine_only)
+        except torch.OutOfMemoryError:
+            raise
+        except UnsupportedModelError as error:
+            return str(error)
+        except Exception as error:  # an unknown architecture may fail in any way
+            return first_line(error)

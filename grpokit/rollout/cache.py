@@ -1,4 +1,7 @@
-"""The key-value cache of our engine: preallocated, shared within a group, and free of finished rows."""
+"""The key-value cache of our engine on a CPU: preallocated, shared within a group, and free of finished rows.
+
+It holds float32 whatever the model's type: Qwen2's keys are so large that 16-bit scores overflow or lose their order.
+"""
 
 from dataclasses import dataclass
 
@@ -92,19 +95,26 @@ class Cache:
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         if self._prefilling:
-            self._layers[layer] = self._allocate(key[0], value[0], scale)
+            self._layers[layer] = self._allocate(key[0].float(), value[0].float(), scale)
             return self._packed.attend(layer, query, key, value, scale, window)
+        if query.dtype == torch.float32:
+            return self._decode(self._layers[layer], query, key, value, scale, window)
+        with torch.autocast("cpu", enabled=False):
+            return self._decode(self._layers[layer], query.float(), key, value, scale, window).to(query.dtype)
 
-        cached, length = self._layers[layer], self._length
+    def _decode(
+        self, cached: _Layer, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        length = self._length
         rows, kv_heads, _, dim = key.shape
         own_keys = cached.own_keys[: rows * kv_heads, :length]
         own_values = cached.own_values[: rows * kv_heads, :length]
         own_keys.select(1, -1).view_as(key).copy_(key)
         own_values.select(1, -1).view_as(value).copy_(value)
-        shared_mask, own_mask = self._row_masks(window, kv_heads, query.dtype)
+        shared_mask, own_mask = self._row_masks(window, kv_heads)
         sources, to_grid, from_grid = self._grid(kv_heads)
         query = query.reshape(rows * kv_heads, -1, dim)  # the query heads of one kv head lie together
-        if query.is_cpu and query.dtype == torch.float32 and value.shape[-1] == dim and (kernels := load_kernels()):
+        if value.shape[-1] == dim and (kernels := load_kernels()):
             shared = cached.shared_keys, cached.shared_values, shared_mask
             output = kernels.attend(query, shared, (cached.own_keys, cached.own_values, own_mask), sources, scale)
             return output.view(rows, 1, -1, dim)
@@ -154,12 +164,12 @@ class Cache:
             self._grids[kv_heads] = [index.flatten().to(self._device) for index in (head_of_group, to_grid, from_grid)]
         return self._grids[kv_heads]
 
-    def _row_masks(self, window: int | None, kv_heads: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        if (kind := (window, kv_heads, dtype)) not in self._masks:
+    def _row_masks(self, window: int | None, kv_heads: int) -> tuple[Tensor, Tensor]:
+        if (kind := (window, kv_heads)) not in self._masks:
             own = self._own_positions[:, : self._length]
             oldest = 0 if window is None else (own[:, -1:] - window + 1).clamp(min=0)
             shared_mask, own_mask = (
-                additive_mask(positions >= oldest, dtype).repeat_interleave(kv_heads, dim=0)[:, None]
+                additive_mask(positions >= oldest, torch.float32).repeat_interleave(kv_heads, dim=0)[:, None]
                 for positions in (self._shared_positions, own)
             )
             self._masks[kind] = shared_mask, own_mask

@@ -1,7 +1,8 @@
 """The forward pass that our engine decodes with.
 
 With one token a row, Python and small tensor operations take as long as the matrix products. So Llama and its
-close relatives get a pass with a third of the operations. Any other model runs its own `forward`.
+close relatives get a pass with a third of the operations. Under Unsloth on a GPU their `forward` bypasses our
+attention, so we call their layers one by one. Any other model runs its own `forward`.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
+from transformers.models.llama.modeling_llama import rotate_half
 
 from grpokit.models.linear import LLAMA_LIKE, is_plain
 from grpokit.models.packing import Layout, layout_attention
 from grpokit.rollout.linear import RolloutLinear, can_copy, factors, joined, rollout_layers
 from grpokit.types import Model
+from grpokit.upstream.workarounds import has_unsloths_forward
 
 # Takes ids and positions shaped (batch, tokens), a layout, and the tokens to score. Returns their logits.
 Decoder = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
@@ -30,6 +33,10 @@ def _rms_norm(norm: Any, order: Callable[[Tensor], Tensor] = lambda weight: weig
 def _projections(block: Any) -> list[Any]:
     attention = [getattr(block.self_attn, f"{name}_proj") for name in "qkvo"]
     return attention + [getattr(block.mlp, f"{name}_proj") for name in ("gate", "up", "down")]
+
+
+def _window(attention: Any) -> int | None:
+    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
 
 
 class _Block:
@@ -51,7 +58,7 @@ class _Block:
         self._head_norms = [_rms_norm(norm, paired) for norm in head_norms if norm is not None]
         self._heads = [len(layer.weight) // dim for layer in (q, k, v)]
         self._scale = attention.scaling
-        self._window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
+        self._window = _window(attention)
 
     def __call__(self, hidden: Tensor, rotation: Tensor, layout: Layout) -> None:
         """Update `hidden`, shaped (batch * tokens, width). `rotation` is (batch, 1, tokens, dim / 2)."""
@@ -91,6 +98,34 @@ def _fused_decoder(model: Model) -> Decoder:
     return decode
 
 
+def runs_layer_by_layer(model: Model) -> bool:
+    return model.config.model_type in LLAMA_LIKE and has_unsloths_forward(model)
+
+
+def _layerwise_decoder(model: Model) -> Decoder:
+    backbone = model.model
+    rotary = backbone.rotary_emb
+    frequencies, size = rotary.inv_freq.float().to(model.device).repeat(2), getattr(rotary, "attention_scaling", 1.0)
+
+    def decode(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
+        hidden, angles = backbone.embed_tokens(input_ids), position_ids[:, None, :, None] * frequencies
+        cos, sin = (size * angles.cos()).to(hidden.dtype), (size * angles.sin()).to(hidden.dtype)
+        for block in backbone.layers:
+            attention, normed, heads = block.self_attn, block.input_layernorm(hidden), []
+            for name in "qkv":
+                part = getattr(attention, f"{name}_proj")(normed).unflatten(2, (-1, attention.head_dim))
+                part = getattr(attention, f"{name}_norm", lambda x: x)(part).transpose(1, 2)
+                heads.append(part if name == "v" else part * cos + rotate_half(part) * sin)
+            query, key, value = heads
+            attended = layout.attend(attention, query, key, value, attention.scaling, _window(attention))
+            hidden = hidden + attention.o_proj(attended.flatten(2))
+            hidden = hidden + block.mlp(block.post_attention_layernorm(hidden))
+        hidden = backbone.norm(hidden if keep is None else hidden[:, keep]).flatten(0, 1)
+        return model.lm_head(hidden.to(model.lm_head.weight.dtype))
+
+    return decode
+
+
 @contextmanager
 def decoder(model: Model) -> Iterator[Decoder]:
     """The quickest forward pass for the model's current weights."""
@@ -99,7 +134,9 @@ def decoder(model: Model) -> Iterator[Decoder]:
         inputs = {"input_ids": input_ids, "position_ids": position_ids, "logits_to_keep": 0 if keep is None else keep}
         return model(**inputs, use_cache=False, grpokit_layout=layout).logits.flatten(0, 1)
 
-    if _can_fuse(model):
+    if runs_layer_by_layer(model):
+        yield _layerwise_decoder(model)
+    elif _can_fuse(model):
         fused = _fused_decoder(model)
         with torch.inference_mode():  # it saves the bookkeeping of views, and this pass keeps no tensor in the model
             yield fused

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
 
@@ -30,6 +32,11 @@ class Sampling:
         """The settings for evaluation."""
         return replace(self, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, extra={})
 
+    @property
+    def filters(self) -> bool:
+        """Whether tokens are drawn from another distribution than the model's at this temperature."""
+        return bool(self.top_k > 0 or self.top_p < 1 or self.min_p or self.suppress_tokens or self.extra)
+
     def trim(self, token_ids: list[int]) -> list[int]:
         """Cut after the first end token, or after the token that completes a stop string."""
         ends = (index + 1 for index, token in enumerate(token_ids) if token in self.end_tokens)
@@ -42,7 +49,31 @@ class Completion:
     """Sampled tokens, with the end token unless the completion was cut off."""
 
     token_ids: list[int]
-    logprobs: list[float] | None = None  # at the sampling temperature, where the engine reports them
+    logprobs: list[float] | None = None  # the model's at the sampling temperature, before any filter or penalty
+
+
+def draw(logits: Tensor, rows: Tensor, sampling: Sampling, suppressed: Tensor) -> tuple[Tensor, Tensor]:
+    """Pick one token from each of `logits[rows]`. Its log-probability is the model's, before any is filtered out."""
+    scores: Any = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    unfiltered, probs = scores, scores.softmax(-1)
+    if len(suppressed):
+        scores = scores.index_fill(1, suppressed, -torch.inf)
+    if sampling.temperature == 0:
+        tokens = scores.max(-1, keepdim=True).indices[rows]
+    else:
+        if sampling.top_k > 0:
+            scores = TopKLogitsWarper(sampling.top_k)(None, scores)
+        if sampling.top_p < 1:
+            scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+        weights = probs if scores is unfiltered else scores.softmax(-1)
+        if sampling.min_p > 0:
+            weights = weights.where(weights >= sampling.min_p * weights.amax(-1, keepdim=True), 0)
+        # Inverse CDF needs one random number a row, where `multinomial` draws one a token.
+        cumulative = weights.cumsum(-1).index_select(0, rows)
+        total = cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)  # in (0, total]
+    tokens.clamp_(max=logits.shape[1] - 1)  # NaN logits: the gradient check names the cause
+    return tokens[:, 0], probs[rows, tokens[:, 0]].clamp_(min=1e-37).log_()
 
 
 class Engine(Protocol):

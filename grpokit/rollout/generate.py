@@ -7,6 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from grpokit.errors import InputError
+from grpokit.models.shards import base_of
 from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, inference
 from grpokit.signals import stop_if_asked
 from grpokit.types import Model
@@ -39,38 +40,48 @@ class GenerateEngine:
             raise InputError(f"trl_options: generation_kwargs cannot set {', '.join(sorted(refused))}. Remove it.")
         settings = GenerationConfig(**options | sampling.extra)
         # `generate` fills whatever is unset from the model's own defaults, such as a repetition penalty.
-        base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        base = base_of(self.model)
         defaults, base.generation_config = base.generation_config, settings
         try:
             with inference(self.model):
                 batches = (prompts[start : start + MAX_ROWS] for start in range(0, len(prompts), MAX_ROWS))
-                return [
-                    Completion(sampling.trim(ids))
-                    for batch in batches
-                    for ids in self._batch(batch, settings, sampling)
-                ]
+                return [done for batch in batches for done in self._batch(batch, settings, sampling)]
         finally:
             base.generation_config = defaults
 
     def _batch(
         self, prompts: Sequence[Sequence[int]], settings: GenerationConfig, sampling: Sampling
-    ) -> list[list[int]]:
+    ) -> list[Completion]:
         width, device = max(map(len, prompts)), self.model.device
         input_ids = torch.tensor([[self._pad] * (width - len(ids)) + list(ids) for ids in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
 
+        logits: list[torch.Tensor] = []  # of the latest token, before `generate` filters them
+        logprobs: list[torch.Tensor] = []
+
+        def keep_logits(module: object, inputs: object, output: Any) -> None:
+            logits[:] = [output.logits[:, -1].float() / (sampling.temperature or 1)]
+
         def after_each_token(ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
             stop_if_asked()
+            if logits and len(ids) == len(prompts):  # not under a beam search
+                logprobs.append(logits.pop().log_softmax(-1).gather(1, ids[:, -1:]))
             if sampling.watch:
                 sampling.watch(ids[0, width:].tolist())
             stops, recent = sampling.holds_stop, ids[:, width:][:, -STOP_WINDOW:]
             return ids.new_tensor(list(map(stops, recent.tolist())) if stops else [0] * len(ids)).bool()
 
-        output = self.model.generate(
-            input_ids=input_ids,
-            attention_mask=mask,
-            generation_config=settings,
-            stopping_criteria=[after_each_token],
-            synced_gpus=False,  # the weights are whole here, so no rank needs another
-        )
-        return output[:, width:].tolist()
+        with base_of(self.model).register_forward_hook(keep_logits):
+            output = self.model.generate(
+                input_ids=input_ids,
+                attention_mask=mask,
+                generation_config=settings,
+                stopping_criteria=[after_each_token],
+                synced_gpus=False,  # `sharded_inference` keeps the ranks in step
+            )
+        trimmed = map(sampling.trim, output[:, width:].tolist())
+        if len(logprobs) != output.shape[1] - width:
+            return list(map(Completion, trimmed))
+        return [
+            Completion(ids, row[: len(ids)]) for ids, row in zip(trimmed, torch.cat(logprobs, 1).tolist(), strict=True)
+        ]

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from grpokit.console import note
 from grpokit.errors import first_line
-from grpokit.files import flush
-from grpokit.models.libraries import cache_folder
+from grpokit.files import cache_folder, flush
 
 SOURCE = Path(__file__).with_suffix(".c")
 FLAGS = ("-O3", "-march=native", "-fopenmp", "-fPIC", "-shared")

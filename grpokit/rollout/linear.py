@@ -10,6 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from grpokit.models.linear import is_plain, swappable_layers
+from grpokit.models.shards import is_sharded
 from grpokit.rollout.kernels import load_kernels
 from grpokit.types import Model
 
@@ -101,6 +102,8 @@ def why_no_cpu_kernels(model: Model) -> str | None:
     """Why a rollout on a CPU would run some of the model's own layers, and not copies."""
     if model.get_input_embeddings().weight.dtype != torch.float32:
         return "the dtype is not float32"
+    if is_sharded(model):
+        return "its weights are sharded"
     if not all(is_plain(layer) for layer in model.modules() if isinstance(layer, LoraLayer)):
         return "they serve only plain LoRA on Linear layers of 32 or 4 bits"
     return None if can_copy(model) else "too little memory is free for a copy of the weights"

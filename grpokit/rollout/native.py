@@ -1,47 +1,25 @@
-"""Our own rollout engine: one prefill for what prompts share, and a batch that refills as rows finish."""
+"""Our own rollout engine: one prefill for what prompts share, and a batch that refills as rows finish.
+
+This file decodes on a CPU, where each row costs time, so rows are shared and dropped. static.py decodes on a GPU.
+"""
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from grpokit.models.packing import PackedRow
+from grpokit.models.shards import base_of
 from grpokit.rollout.cache import Cache, JoinedCaches
 from grpokit.rollout.decoder import Decoder, decoder
-from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, inference
+from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, draw, inference
+from grpokit.rollout.static import StaticBatch
 from grpokit.signals import stop_if_asked
 from grpokit.types import Model
 
 MAX_ROWS = 128  # of one wave
 MAX_CACHED_TOKENS = 49_152  # of one wave: for long sequences, fewer rows
-SYNC_EVERY = {"cpu": 1, "cuda": 16}  # tokens between looks for finished rows; each makes the host wait for a GPU
-
-
-def draw(logits: Tensor, rows: Tensor, sampling: Sampling, suppressed: Tensor) -> tuple[Tensor, Tensor]:
-    """Pick one token from each of `logits[rows]`. Its log-probability is the model's, before any is filtered out."""
-    scores: Any = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
-    unfiltered, probs = scores, scores.softmax(-1)
-    if len(suppressed):
-        scores = scores.index_fill(1, suppressed, -torch.inf)
-    if sampling.temperature == 0:
-        tokens = scores.max(-1, keepdim=True).indices[rows]
-    else:
-        if sampling.top_k > 0:
-            scores = TopKLogitsWarper(sampling.top_k)(None, scores)
-        if sampling.top_p < 1:
-            scores = TopPLogitsWarper(sampling.top_p)(None, scores)
-        weights = probs if scores is unfiltered else scores.softmax(-1)
-        if sampling.min_p > 0:
-            weights = weights.where(weights >= sampling.min_p * weights.amax(-1, keepdim=True), 0)
-        # Inverse CDF needs one random number a row, where `multinomial` draws one a token.
-        cumulative = weights.cumsum(-1).index_select(0, rows)
-        total = cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)  # in (0, total]
-    tokens.clamp_(max=logits.shape[1] - 1)  # NaN logits: the gradient check names the cause
-    return tokens[:, 0], probs[rows, tokens[:, 0]].clamp_(min=1e-37).log_()
 
 
 class _Wave:
@@ -57,36 +35,32 @@ class _Wave:
         last_slots = torch.tensor([slots[-1] for slots in packed.slots], device=device)
         self.logits = decode(packed.input_ids, packed.position_ids, self.cache, last_slots)
 
-        self._sampling, self._sync_every, self._step = sampling, SYNC_EVERY[device.type], 0
+        self._sampling, self._step = sampling, 0
         self._token_ids = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=device)
         self._logprobs = torch.zeros(len(prompts), sampling.max_tokens, device=device)
         self._end_tokens = torch.tensor(sampling.end_tokens, dtype=torch.long, device=device)
         self._suppressed = torch.tensor(sampling.suppress_tokens, dtype=torch.long, device=device)
         self._samples = torch.arange(len(prompts), device=device)  # those still running
         self._rows = torch.tensor(rows, device=device)  # each one's row in the cache
-        self._live = torch.ones_like(self._samples, dtype=torch.bool)
 
     def sample(self) -> bool:
         """Draw the next tokens from `logits` into `input_ids`, and return whether any row goes on."""
         tokens, logprobs = draw(self.logits, self._rows, self._sampling, self._suppressed)
         self._token_ids[self._samples, self._step], self._logprobs[self._samples, self._step] = tokens, logprobs
-        self._live &= (tokens[:, None] != self._end_tokens).all(-1)
-        if self._step % self._sync_every == 0:
-            if stops := self._sampling.holds_stop:
-                recent = self._token_ids[self._samples, max(0, self._step - STOP_WINDOW) : self._step + 1]
-                self._live &= self._live.new_tensor([not stops(ids) for ids in recent.tolist()])
-            tokens = self._drop_finished(tokens)
+        live = (tokens[:, None] != self._end_tokens).all(-1)
+        if stops := self._sampling.holds_stop:
+            recent = self._token_ids[self._samples, max(0, self._step - STOP_WINDOW) : self._step + 1]
+            live &= live.new_tensor([not stops(ids) for ids in recent.tolist()])
+        tokens = self._keep(live, tokens)
         self._step += 1
         if self._sampling.watch:
             self._sampling.watch(self._sampling.trim(self._token_ids[0, : self._step].tolist()))
         self.input_ids = tokens.new_empty(self.cache.rows).index_put_((self._rows,), tokens)[:, None]
         return self.cache.rows > 0 and self._step < self._sampling.max_tokens
 
-    def _drop_finished(self, tokens: Tensor) -> Tensor:
-        live = self._live
-        self._samples, rows, tokens, self._live = self._samples[live], self._rows[live], tokens[live], live[live]
-        # Samples share a row for as long as they agree, which takes a look at every token.
-        histories = list(zip(rows.tolist(), (tokens if self._sync_every == 1 else self._samples).tolist(), strict=True))
+    def _keep(self, live: Tensor, tokens: Tensor) -> Tensor:
+        self._samples, rows, tokens = self._samples[live], self._rows[live], tokens[live]
+        histories = list(zip(rows.tolist(), tokens.tolist(), strict=True))  # samples share a row while they agree
         distinct = list(dict.fromkeys(histories))
         places = dict(zip(distinct, self.cache.branch([row for row, _ in distinct]), strict=True))
         self._rows = rows.new_tensor([places[history] for history in histories])
@@ -106,25 +80,31 @@ def _wave_size(prompts: Sequence[Sequence[int]], max_tokens: int) -> int:
 class NativeEngine:
     name = "native"
 
-    def __init__(self, model: Model) -> None:
-        self.model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    def __init__(self, model: Model, static: bool | None = None) -> None:
+        self.model = base_of(model)
+        self._is_static = self.model.device.type != "cpu" if static is None else static
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+        with inference(self.model), decoder(self.model) as decode:
+            if self._is_static:
+                return StaticBatch(self.model, decode, prompts, sampling).run()
+            return self._in_waves(decode, prompts, sampling)
+
+    def _in_waves(self, decode: Decoder, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
         size = _wave_size(prompts, sampling.max_tokens)
         waiting = deque(range(0, len(prompts), size))
         running: dict[int, _Wave] = {}  # by the index of its first prompt
         finished: dict[int, list[Completion]] = {}
-        with inference(self.model), decoder(self.model) as decode:
-            while waiting or running:
-                stop_if_asked()
-                # The next wave joins once half the rows are free. Two caches at most bound the memory.
-                if waiting and len(running) < 2 and sum(wave.cache.rows for wave in running.values()) <= size / 2:
-                    start = waiting.popleft()
-                    running[start] = _Wave(prompts[start : start + size], sampling, decode, self.model.device)
-                for start in [start for start, wave in running.items() if not wave.sample()]:
-                    finished[start] = running.pop(start).completions()
-                if running:
-                    _advance(list(running.values()), decode)
+        while waiting or running:
+            stop_if_asked()
+            # The next wave joins once half the rows are free. Two caches at most bound the memory.
+            if waiting and len(running) < 2 and sum(wave.cache.rows for wave in running.values()) <= size / 2:
+                start = waiting.popleft()
+                running[start] = _Wave(prompts[start : start + size], sampling, decode, self.model.device)
+            for start in [start for start, wave in running.items() if not wave.sample()]:
+                finished[start] = running.pop(start).completions()
+            if running:
+                _advance(list(running.values()), decode)
         return [completion for start in sorted(finished) for completion in finished[start]]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
 
@@ -16,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.utils import other
 from torch import Tensor
 
-from grpokit.types import Model, TrlConfig
+from grpokit.types import Model, ModelConfig, TrlConfig
 
 
 def keep_4bit_weights_trainable(model: Model) -> None:
@@ -70,6 +71,13 @@ def unsharded_loading() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def loading_in_part() -> Iterator[None]:
+    """Where a device map says "meta" for some weights, transformers 5.17 moves all the others there too."""
+    with mock.patch("transformers.modeling_utils.accelerate_dispatch"):
+        yield
+
+
 def stock_trainer(module: str, name: str) -> Any:
     """TRL's own class. Unsloth 2026.10 replaces it, with a loss that ignores the weight of a pass."""
     cls = getattr(importlib.import_module(f"trl.trainer.{module}"), name)
@@ -80,6 +88,11 @@ def stock_trainer(module: str, name: str) -> Any:
     sys.modules[spec.name] = fresh = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(fresh)
     return getattr(fresh, name)
+
+
+def release_recomputed_layers(arguments: TrlConfig) -> None:
+    """TRL 1.15.0 forces reentrant checkpointing on ZeRO-3, and DeepSpeed 0.20 then keeps every frozen layer whole."""
+    arguments.gradient_checkpointing_kwargs = (arguments.gradient_checkpointing_kwargs or {}) | {"use_reentrant": False}
 
 
 def import_deepspeed() -> None:
@@ -107,27 +120,46 @@ def local_metrics(accelerator: Accelerator) -> Iterator[None]:
         del accelerator.gather, accelerator.reduce
 
 
+def has_unsloths_forward(model: Model) -> bool:
+    """Unsloth 2026.10 marks the modules that run its own GPU code in place of transformers'."""
+    return any(vars(module).get("_unsloth_fast_path") for module in model.modules())
+
+
+def why_unsloth_refuses_vllm(model_config: ModelConfig) -> str | None:
+    """Unsloth 2026.10 says so only once it loads the model, and then raises or goes on without vLLM."""
+    from unsloth.models import loader, vision
+
+    types = [model_config.model_type, model_config.get_text_config().model_type]
+    if loader._vllm_unsupported_model_types(types) or (
+        hasattr(model_config, "vision_config") and not set(types) & set(vision.VLLM_SUPPORTED_VLM)
+    ):
+        return f"Unsloth cannot run {types[0]} models in vLLM"
+    return f"vLLM runs {types[0]} models only on newer GPUs" if loader._vllm_needs_newer_gpu(types) else None
+
+
+def lora_request(model: Model) -> object:
+    """The trained adapter, for the vLLM inside Unsloth 2026.10.
+
+    It would send every adapter's tensors, the KL reference's too, and write a folder into the working directory.
+    """
+
+    def drop_others(module: object, state: dict[str, Tensor], *_: object) -> None:
+        for name in [name for name in state if ".lora_" in name and ".default." not in name]:
+            del state[name]
+
+    with model.register_state_dict_post_hook(drop_others):
+        return model.load_lora(_lora_folder().name, load_tensors=True)
+
+
+@cache
+def _lora_folder() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="grpokit-", ignore_cleanup_errors=True)
+
+
 def back_to_training(model: Model, checkpointing: bool) -> None:
     """Unsloth 2026.10's GPU `generate` turns gradient checkpointing off, and leaves it so."""
     if hasattr(model, "for_training"):
         model.for_training(use_gradient_checkpointing=checkpointing)
-
-
-def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """The weights for vLLM. TRL 1.15.0 merges the adapter in and out again, which makes a 16-bit base drift."""
-    base = model.get_base_model() if hasattr(model, "peft_config") else model
-    adapted = {name: module for name, module in base.named_modules() if hasattr(module, "base_layer")}
-    for name, parameter in base.named_parameters():
-        owner, marker, leaf = name.partition(".base_layer.")
-        if marker and leaf == "weight":
-            original = parameter.data.clone()
-            adapted[owner].merge()
-            merged = parameter.data.clone()
-            adapted[owner].unmerge()
-            parameter.data.copy_(original)
-            yield f"{owner}.weight", merged
-        elif not any(part in name for part in ("lora_", "original_module", "ranknum")):
-            yield name.replace(".base_layer", "").replace("modules_to_save.default.", ""), parameter.data
 
 
 @contextmanager

@@ -26,7 +26,11 @@ BATCHES = {
     "one inside another": [PREFIX, UNEQUAL[1], PREFIX[:1]],
     "one row": UNEQUAL[:1],
 }
-ENGINES = {"native": NativeEngine, "hf": lambda model: GenerateEngine(model, 0)}
+ENGINES = {
+    "native": NativeEngine,
+    "static": lambda model: NativeEngine(model, static=True),
+    "hf": lambda model: GenerateEngine(model, 0),
+}
 
 
 def stock_greedy(model, prompt, max_tokens=24):
@@ -38,6 +42,11 @@ def stock_greedy(model, prompt, max_tokens=24):
 
 def token_ids(engine, prompts, sampling):
     return [completion.token_ids for completion in engine.generate(prompts, sampling)]
+
+
+def plain_logprobs(model, prompt, ids, temperature=1):
+    logits = model(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].float()
+    return (logits / temperature).log_softmax(-1)[range(len(ids)), ids].tolist()
 
 
 def with_adapter(model, **options):
@@ -60,35 +69,16 @@ def test_greedy_tokens_equal_generates(architecture):
     assert why_not_packable(model, UNEQUAL[1]) is None
     for prompts in BATCHES.values():
         expected = [stock_greedy(model, prompt) for prompt in prompts]
-        assert token_ids(NativeEngine(model), prompts, Sampling(24, ENDS, 0.0)) == expected
+        for engine in (NativeEngine(model), NativeEngine(model, static=True)):
+            assert token_ids(engine, prompts, Sampling(24, ENDS, 0.0)) == expected
 
 
-def test_waves_and_late_looks_for_finished_rows_change_nothing(monkeypatch):
+def test_waves_change_nothing(monkeypatch):
     model = make_model()
     expected = [stock_greedy(model, prompt) for prompt in BATCHES["groups"]]
     assert len(set(map(len, expected))) > 1
     monkeypatch.setattr(native, "MAX_ROWS", 4)
-    monkeypatch.setitem(native.SYNC_EVERY, "cpu", 5)
     assert token_ids(NativeEngine(model), BATCHES["groups"], Sampling(24, ENDS, 0.0)) == expected
-
-
-def test_between_looks_nothing_would_make_a_host_wait_for_a_gpu(monkeypatch):
-    waits = []
-
-    class Watch(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            masks = function.__name__ == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
-            if masks or function.__name__ in ("item", "tolist", "__bool__", "nonzero", "tensor", "new_tensor", "cpu"):
-                waits[-1] += 1
-            return function(*args, **kwargs or {})
-
-    monkeypatch.setitem(native.SYNC_EVERY, "cpu", 16)
-    engine = NativeEngine(with_adapter(make_model()).bfloat16())  # as on a GPU, without the kernels
-    for tokens in (4, 16, 17):
-        waits.append(0)
-        with Watch():
-            engine.generate(UNEQUAL * 2, Sampling(tokens, (), top_k=9, top_p=0.9, min_p=0.1, suppress_tokens=(5,)))
-    assert waits[0] == waits[1] < waits[2]
 
 
 def test_waiting_prompts_take_the_place_of_finished_rows(monkeypatch):
@@ -132,9 +122,28 @@ def test_sampled_logprobs_are_the_models_after_rows_have_moved(architecture):
     prompts = BATCHES["groups"] * 3
     torch.manual_seed(0)
     for prompt, done in zip(prompts, NativeEngine(model).generate(prompts, Sampling(24, ENDS, 0.8)), strict=True):
-        logits = model(torch.tensor([prompt + done.token_ids])).logits[0, len(prompt) - 1 : -1]
-        expected = (logits / 0.8).log_softmax(-1)[range(len(logits)), done.token_ids]
-        assert done.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+        assert done.logprobs == pytest.approx(plain_logprobs(model, prompt, done.token_ids, 0.8), abs=1e-3)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_every_engine_reports_logprobs_at_the_temperature_and_before_its_filters(engine):
+    model, sampling = make_model(), Sampling(20, ENDS, 0.8, top_k=9, top_p=0.9, min_p=0.05, suppress_tokens=(5,))
+    for prompt, done in zip(UNEQUAL, ENGINES[engine](model).generate(UNEQUAL, sampling), strict=True):
+        assert done.logprobs == pytest.approx(plain_logprobs(model, prompt, done.token_ids, 0.8), abs=1e-3)
+
+
+@pytest.mark.usefixtures("either_path")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("engine", ["native", "static"])
+def test_large_keys_keep_their_precision_in_16_bits(engine, dtype):
+    """Qwen2's biases put a large, equal part into every score, which 16 bits could not hold beside the rest."""
+    model = make_model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e12})
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.bias.data[7::16] = layer.self_attn.k_proj.bias.data[7::16] = 1024
+        layer.self_attn.q_proj.weight.data[7::16] = layer.self_attn.k_proj.weight.data[7::16] = 0
+    model = model.to(dtype)
+    for prompt, done in zip(UNEQUAL, ENGINES[engine](model).generate(UNEQUAL, Sampling(8, (), 0.0)), strict=True):
+        assert done.logprobs == pytest.approx(plain_logprobs(model, prompt, done.token_ids), abs=0.15)
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -1,0 +1,69 @@
+"""What this machine has. It needs no config, so that the engines run wherever torch does."""
+
+import os
+import platform
+import subprocess
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import torch
+
+from grpokit.console import world_size
+from grpokit.errors import InputError
+
+DRIVER_FOR_CUDA = {12: 525, 13: 580}  # the oldest that each major release runs on
+_ON_THE_CPU = "To train on the CPU instead, set CUDA_VISIBLE_DEVICES=''."
+
+
+def nvidia_gpus() -> list[tuple[str, str]]:
+    """Each one's name and driver, as the driver tells them, whether or not torch can use it."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+        lines = subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout.splitlines()
+        return [(name, driver) for name, _, driver in (line.rpartition(", ") for line in lines) if name]
+    return []
+
+
+def _refuse_an_unusable_gpu() -> None:
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpus := nvidia_gpus()):
+        return
+    (name, driver), cuda = gpus[0], torch.version.cuda
+    if cuda is None:
+        cause = f"torch {torch.__version__} is built without CUDA. Install a CUDA build of the same release"
+    elif int(driver.partition(".")[0]) < (needed := DRIVER_FOR_CUDA.get(int(cuda.partition(".")[0]), 0)):
+        cause = (
+            f"torch is built for CUDA {cuda}, which needs driver {needed}, and this is {driver}. Update the driver, "
+            "or install a build of the same torch release for an older CUDA"
+        )
+    else:
+        cause = "CUDA does not start. Check CUDA_VISIBLE_DEVICES, and that a container has been given the GPU"
+    raise InputError(f"This machine has an {name}, and torch cannot use it: {cause}. {_ON_THE_CPU}")
+
+
+def find_device() -> str:
+    """A GPU that torch cannot use is an error, because the run would take days on the CPU."""
+    if not torch.cuda.is_available():
+        _refuse_an_unusable_gpu()
+        return "cpu"
+    built = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+    major, minor = torch.cuda.get_device_capability()
+    if built and 10 * major + minor < min(built):
+        raise InputError(
+            f"This GPU has compute capability {major}.{minor}, and this build of torch starts at {min(built) / 10}. "
+            f"Install a build of the same torch release for an older CUDA. {_ON_THE_CPU}"
+        )
+    return "cuda"
+
+
+def free_memory(device: torch.device) -> int:
+    """In bytes, with what torch holds for reuse."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+def describe_hardware(device: torch.device) -> dict[str, Any]:
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {"gpu": gpu, "cpu": cpu, "threads": torch.get_num_threads(), "ranks": world_size()}

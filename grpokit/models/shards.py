@@ -1,0 +1,114 @@
+"""Use a model whose weights FSDP2 or ZeRO-3 has split between the ranks, with one layer whole at a time."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from grpokit.types import Model
+
+
+def base_of(model: Model) -> Model:
+    """The transformers model inside PEFT's wrapper, with its adapted layers."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def is_sharded(model: Model) -> bool:
+    """The other kinds of sharding leave the weights whole."""
+    return hasattr(next(model.parameters()), "ds_id") or any(isinstance(each, FSDPModule) for each in model.modules())
+
+
+def layers_of(model: Model) -> dict[str, nn.Module]:
+    """The repeated blocks, by their paths."""
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        if type(module).__name__.removeprefix("FSDP") in kinds and not path.startswith(tuple(f"{p}." for p in found)):
+            found[path] = module
+    return found
+
+
+def parts_of(model: Model) -> list[list[nn.Module]]:
+    """The modules outside the layers, and then those of each layer."""
+    layers = [list(layer.modules()) for layer in layers_of(model).values()]
+    inside = {module for layer in layers for module in layer}
+    return [[module for module in model.modules() if module not in inside], *layers]
+
+
+def _zero_gathered(parameters: Iterable[nn.Parameter], stack: ExitStack, writer: int | None = None) -> None:
+    if split := [parameter for parameter in dict.fromkeys(parameters) if hasattr(parameter, "ds_id")]:
+        from deepspeed import zero
+
+        stack.enter_context(zero.GatheredParameters(split, modifier_rank=writer))
+
+
+@contextmanager
+def gathered(modules: list[nn.Module]) -> Iterator[None]:
+    """Every rank enters this together. Inside, the modules' own weights are whole."""
+    with ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, FSDPModule):
+                module.unshard()
+                stack.callback(module.reshard)
+        _zero_gathered((parameter for module in modules for parameter in module.parameters(recurse=False)), stack)
+        yield
+
+
+@torch.no_grad()
+def set_weight(parameter: nn.Parameter, value: Tensor) -> None:
+    """Every rank calls this with the whole value, and keeps its part."""
+    if isinstance(parameter, DTensor):
+        own = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        parameter.to_local().copy_(own.to_local())
+    else:
+        with ExitStack() as stack:
+            _zero_gathered([parameter], stack, writer=0)
+            parameter.copy_(value)
+
+
+@contextmanager
+def _without_forward_hooks(model: Model) -> Iterator[None]:
+    saved = [(module, module._forward_pre_hooks, module._forward_hooks) for module in model.modules()]
+    for module, _, _ in saved:
+        module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()
+    try:
+        yield
+    finally:
+        for module, before, after in saved:
+            module._forward_pre_hooks, module._forward_hooks = before, after
+
+
+def _any_rank(goes_on: bool, device: torch.device) -> bool:
+    torch.distributed.all_reduce(count := torch.tensor(int(goes_on), device=device))
+    return bool(count)
+
+
+@contextmanager
+def sharded_inference(model: Model) -> Iterator[None]:
+    """Every rank enters this together. Inside, each can run the model without gradients, as often as it needs.
+
+    A layer is gathered as it runs, which takes all the ranks. So one that has finished runs idle passes.
+    """
+    if not is_sharded(model):
+        yield
+        return
+    embedding, (outside, *layers) = model.get_input_embeddings(), parts_of(model)
+    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+    def announce(*_: object) -> None:
+        _any_rank(True, device)
+
+    # The libraries' own hooks expect training's order of calls, from the outermost module down.
+    with _without_forward_hooks(model), gathered(outside), ExitStack() as in_use:
+        for modules in layers:
+            modules[0].register_forward_pre_hook(lambda *_, own=modules: in_use.enter_context(gathered(own)))
+            modules[0].register_forward_hook(lambda *_: in_use.close(), always_call=True)
+        with embedding.register_forward_pre_hook(announce):
+            yield
+        while _any_rank(False, device):
+            with torch.no_grad():
+                base_of(model)(input_ids=torch.zeros(1, 1, dtype=torch.long, device=device), use_cache=False)
