@@ -18,7 +18,7 @@ from trl.trainer import utils
 
 from conf_train import load_config
 from grpokit.models.adalora import adalora_config
-from grpokit.upstream.workarounds import merged_weights
+from grpokit.models.weights import checkpoint_weights
 from grpokit.upstream.workarounds import stock_trainer as trls_own
 from tests.tiny import make_model
 from tests.toy_rewards import constant
@@ -58,7 +58,7 @@ def test_weights_for_vllm_are_merged_without_the_drift_of_trls_way(keys):
         if "lora_B" in name:
             parameter.data.normal_(std=0.1)
     before = copy.deepcopy(model)
-    ours = dict(merged_weights(model))
+    ours = dict(checkpoint_weights(model))
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(ours, dict(copy.deepcopy(model).merge_and_unload().named_parameters()), rtol=0, atol=0)
 

@@ -11,7 +11,7 @@ from transformers import AutoModel
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
-from grpokit.models.adapters import lora_options
+from grpokit.models.adapters import is_target, lora_options
 from grpokit.models.linear import LLAMA_LIKE
 from grpokit.models.plan import Plan
 from grpokit.models.source import model_class
@@ -34,7 +34,7 @@ def model_size(config: SharedConfig, model_config: ModelConfig, frozen: list[Mod
     )  # as the KL reference
     options = lora_options(model, config)
     options["r"] *= 2 if config.use_adalora else 1
-    adapted = [module for path, module in model.named_modules() if path.endswith(tuple(options["target_modules"]))]
+    adapted = [module for path, module in model.named_modules() if is_target(path, options["target_modules"])]
     adapter = sum(options["r"] * sum(module.weight.shape) for module in adapted)
     return {
         "parameters": model.num_parameters(),
@@ -52,6 +52,7 @@ def _peak_memory(
     quantised = size["parameters"] - embeddings if config.load_in_4bit or config.load_in_8bit else 0
     weights = (size["parameters"] - quantised) * value_bytes + quantised * (0.52 if config.load_in_4bit else 1)
     weights = (0 if config.full_finetuning else weights) + size["companion_parameters"] * value_bytes
+    weights /= world_size() if plan.shards_weights and not size["companion_parameters"] else 1
     # Weights, gradients and Adam's two moments, in float32. Any sharding splits at least the moments.
     moments = 0 if config.offload else 8 / (1 if plan.sharding == "ddp" else world_size())
     adapter = size["trainable_parameters"] * (8 + moments)

@@ -51,11 +51,13 @@ def main(arguments: list[str]) -> None:
     _check_target(out := Path(out).expanduser(), "overwrite" in overrides and config.overwrite)
     problems = read_held_out(config)
 
-    from grpokit.evaluation.held_out import score_rows, usable_rows  # these load torch
-    from grpokit.runs.continuation import questions_fingerprint
-    from grpokit.runs.trained import load_sampler, was_chosen_on, with_weights
+    from grpokit.runs.trained import load_sampler, was_chosen_on, with_weights  # this loads torch
 
-    sampler = load_sampler(with_weights(config, adapter, "--adapter"))
+    sampler = load_sampler(with_weights(config, adapter, "--adapter"), config.data_kind not in ("pairs", "text"))
+
+    from grpokit.evaluation.held_out import score_rows, usable_rows  # after Unsloth, if it is used
+    from grpokit.runs.continuation import questions_fingerprint
+
     problems = usable_rows(sampler, problems, config)
     was_chosen = bool(adapter) and was_chosen_on(adapter, questions_fingerprint(problems))
     note(f"Scoring {len(problems[:limit]):,} held-out problems...")

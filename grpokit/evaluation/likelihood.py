@@ -15,8 +15,8 @@ from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import ratio_estimate, share_interval
 from grpokit.evaluation.file import FORMAT_VERSION, Scores, row_identity
 from grpokit.models.forward import label_logits
+from grpokit.models.shards import sharded_inference
 from grpokit.models.source import sequence_limit
-from grpokit.models.weights import whole_weights
 from grpokit.ranks import map_over_ranks
 from grpokit.rollout.engine import inference
 from grpokit.rollout.sampler import Sampler
@@ -36,7 +36,7 @@ def _examples(sampler: Sampler, row: Problem, config: SharedConfig) -> list[Exam
 def _log_likelihoods(sampler: Sampler, examples: list[Example]) -> list[float]:
     found, packed = [0.0] * len(examples), not sampler.why_not_packed
     numbered = [example | {"row": row} for row, example in enumerate(examples)]
-    with whole_weights(sampler.model), inference(sampler.model), suppress(Stopped):
+    with sharded_inference(sampler.model), inference(sampler.model), suppress(Stopped):
         for part in plan_examples(numbered, TOKENS_PER_PASS, None if packed else PADDED_ROWS):
             stop_if_asked()
             logits, labels = label_logits(sampler.model, packed, **padded(part, sampler.codec, sampler.model.device))

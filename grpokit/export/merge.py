@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from jinja2 import TemplateError
-from peft import PeftModel
 from transformers import GenerationConfig
 
 from grpokit.config.keys import SharedConfig
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
+from grpokit.models.adapters import with_saved_adapter
 from grpokit.models.source import load_pretrained
 from grpokit.types import Model, Tokenizer
 
@@ -29,7 +29,7 @@ def merged_model(base: str, config: SharedConfig, end_tokens: tuple[int, ...]) -
     """In float32, on the unquantised base: 4 bits could not hold the update, and 16 can round it away."""
     model = load_whole(base, config)
     if config.init_adapter:
-        model = PeftModel.from_pretrained(model, config.init_adapter, torch_device="cpu").merge_and_unload()
+        model = with_saved_adapter(model, config.init_adapter).merge_and_unload()
     model.config.use_cache = True
     model.generation_config = GenerationConfig(  # none of the base model's defaults applied in training
         eos_token_id=list(end_tokens),

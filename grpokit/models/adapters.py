@@ -1,12 +1,22 @@
 """Describe and load LoRA adapters, in PEFT's standard format."""
 
 import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 
 from grpokit.config.keys import DEFAULT_TARGET_MODULES, SharedConfig
 from grpokit.console import note
 from grpokit.errors import InputError, first_line, suggest
+from grpokit.models.shards import set_weight
+from grpokit.storage.checkpoints import Checkpoints
 from grpokit.storage.weights import WEIGHTS, find_adapter
 from grpokit.types import Model
 
@@ -15,24 +25,62 @@ LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
 _INHERITED = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "modules_to_save")
 
 
-def _target_modules(model: Model, wanted: list[str]) -> list[str]:
-    head = model.get_output_embeddings()
-    paths = [path for path, module in model.named_modules() if module is not head and type(module).__name__ in LINEAR]
+def _linear_paths(model: Model, part: Model | None = None) -> list[str]:
+    """Of the layers that can take an adapter, in the whole model or in a part of it."""
+    inside, head = set((part or model).modules()), model.get_output_embeddings()
+    named = model.named_modules()
+    return [path for path, each in named if each in inside and each is not head and type(each).__name__ in LINEAR]
+
+
+def is_target(path: str, names: Iterable[str]) -> bool:
+    return any(f".{path}".endswith(f".{name}") for name in names)
+
+
+def _shortest(model: Model, paths: list[str]) -> list[str]:
+    """Bare names, such as q_proj, unless they would take in other layers too, such as a vision tower's."""
     names = sorted({path.rpartition(".")[2] for path in paths})
-    missing = [name for name in wanted if not any(f".{path}".endswith(f".{name}") for path in paths)]
+    return names if {path for path, _ in model.named_modules() if is_target(path, names)} == set(paths) else paths
+
+
+def _language_targets(model: Model, wanted: list[str]) -> list[str]:
+    """The paths that `lora_target_modules` means. They all lie in the part of the model that reads text."""
+    paths = _linear_paths(model, model.get_decoder() if hasattr(model.config, "vision_config") else None)
+    names = sorted({path.rpartition(".")[2] for path in paths})
     if wanted == ["all-linear"]:
-        return names
-    if missing and wanted == DEFAULT_TARGET_MODULES:
+        return paths
+    if not re.fullmatch(r"[\w.,-]+", pattern := ",".join(wanted)):  # as in PEFT, it must match a whole path
+        with suppress(re.error):
+            if matched := [path for path in paths if re.fullmatch(pattern, path)]:
+                return matched
+        raise InputError(f"lora_target_modules: the pattern {pattern} matches no layer. Match paths like {paths[0]}.")
+    missing = [name for name in wanted if not any(is_target(path, [name]) for path in paths)]
+    if wanted == DEFAULT_TARGET_MODULES:
+        if not missing:  # a hybrid model's other kind of attention has projections of its own
+            return [path for path in paths if is_target(path, wanted) or ".linear_attn." in path]
         note(
             f"lora_target_modules: this model names its projections differently, so these are used: {', '.join(names)}."
         )
-        return names
+        return paths
     if missing:
         raise InputError(
             f"lora_target_modules: {missing[0]} is not a layer that can take an adapter.{suggest(missing[0], names)} "
             f"Choose among: {', '.join(names)}."
         )
-    return wanted
+    return [path for path in paths if is_target(path, wanted)]
+
+
+def _as_text_model(name: str) -> str:
+    """A name as it is in a model's text-only class. Unsloth loads the class that could take images too."""
+    return name.replace("model.language_model.", "model.")
+
+
+def _adapted_paths(model: Model, adapter: Path) -> list[str] | None:
+    """Of the layers that a saved adapter has weights for. None if it is for another model."""
+    with _explained_reading(adapter), safe_open(adapter / WEIGHTS, "pt") as file:
+        names = [_as_text_model(name.removeprefix("base_model.model.")) for name in list(file.keys())]
+    saved = {name.partition(".lora_")[0] for name in names if ".lora_" in name}
+    paths = [path for path in _linear_paths(model) if _as_text_model(path) in saved]
+    return paths if saved and len(paths) == len(saved) else None
 
 
 def frozen_parts(model: Model, config: SharedConfig) -> list[Model]:
@@ -52,12 +100,12 @@ def _vision_targets(model: Model, config: SharedConfig) -> list[str]:
         module for part in [*frozen_parts(model, config), model.get_output_embeddings()] for module in part.modules()
     }
     language = set(model.get_decoder().modules())
-    wanted = tuple(f".{name}" for name in _target_modules(model.get_decoder(), config.lora_target_modules))
+    wanted = _language_targets(model, config.lora_target_modules)
     targets = [
         path
         for path, module in model.named_modules()
         if type(module).__name__ in LINEAR and module not in left_out
-        if module not in language or path.endswith(wanted)
+        if module not in language or path in wanted
     ]
     if not targets:
         raise InputError("freeze_vision and freeze_language leave this model nothing to train. Turn one off.")
@@ -79,29 +127,58 @@ def saved_options(adapter: str) -> dict[str, Any]:
     return options | {key: saved[key] for key in _INHERITED if saved.get(key)}
 
 
+def with_saved_adapter(model: Model, adapter: str | Path) -> Model:
+    """As `PeftModel.from_pretrained`, but also for an adapter of the model's other class, and never in part."""
+    options = _fitted_options(model, str(adapter))
+    model = get_peft_model(model, LoraConfig(**options, task_type="CAUSAL_LM"))
+    load_adapter_weights(model, find_adapter(str(adapter)))
+    return model.eval()
+
+
+def _fitted_options(model: Model, adapter: str) -> dict[str, Any]:
+    paths = _adapted_paths(model, find_adapter(adapter))
+    return saved_options(adapter) | ({"target_modules": _shortest(model, paths)} if paths else {})
+
+
 def lora_options(model: Model, config: SharedConfig) -> dict[str, Any]:
     """The arguments that PEFT's `LoraConfig` and Unsloth's `get_peft_model` have in common."""
     options: dict[str, Any] = {"lora_dropout": config.lora_dropout, "bias": "none"}
     if config.init_adapter:
-        saved = saved_options(config.init_adapter)
+        saved = _fitted_options(model, config.init_adapter)
         note(f"Rank {saved['r']}, alpha {saved['lora_alpha']} and the target modules come from {config.init_adapter}.")
         return options | saved
-    vision = config.recipe_keys.vision
-    targets = _vision_targets(model, config) if vision else _target_modules(model, config.lora_target_modules)
-    return options | {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": targets}
+    wanted = config.lora_target_modules
+    paths = _vision_targets(model, config) if config.recipe_keys.vision else _language_targets(model, wanted)
+    if wanted == DEFAULT_TARGET_MODULES and not config.overwrite:
+        paths = _paths_of_the_run(model, config) or paths
+    return options | {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": _shortest(model, paths)}
+
+
+def _paths_of_the_run(model: Model, config: SharedConfig) -> list[str] | None:
+    """A run goes on with the layers that it began with, although a later release may have another default."""
+    for checkpoint in reversed(Checkpoints(Path(config.output_dir)).by_step().values()):
+        with suppress(InputError):  # the run sets a damaged one aside
+            return _adapted_paths(model, checkpoint)
+    return None
+
+
+@contextmanager
+def _explained_reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{folder / WEIGHTS} is damaged ({first_line(error)}). Use a whole copy.") from None
 
 
 def load_adapter_weights(model: Model, folder: Path) -> None:
     """Load weights into the model's adapter, all of them or none."""
-    from peft import get_peft_model_state_dict, set_peft_model_state_dict
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    try:
+    with _explained_reading(folder):
         weights = load_file(folder / WEIGHTS)
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"{folder / WEIGHTS} is damaged ({first_line(error)}). Use a whole copy.") from None
-    expected = get_peft_model_state_dict(model, save_embedding_layers=False)
+    weights = {_as_text_model(name): value for name, value in weights.items()}
+    parameters = list(model.named_parameters())
+    numbered = {name: torch.tensor(number) for number, (name, _) in enumerate(parameters)}
+    saved_as = get_peft_model_state_dict(model, numbered, save_embedding_layers=False)  # only PEFT knows its names
+    expected = {_as_text_model(name): parameters[int(number)][1] for name, number in saved_as.items()}
     for name in [name for name in weights if name.endswith(".lora_E") and name not in expected]:  # AdaLoRA's
         layer, scales = name.removesuffix("E"), weights.pop(name)
         weights[f"{layer}A.weight"], weights[f"{layer}B.weight"] = (
@@ -109,6 +186,8 @@ def load_adapter_weights(model: Model, folder: Path) -> None:
             weights.pop(f"{layer}B"),
         )
     for name in expected.keys() | weights.keys():
-        if name not in weights or name not in expected or weights[name].shape != expected[name].shape:
+        own = expected.get(name)
+        if own is None or name not in weights or weights[name].shape != getattr(own, "ds_shape", own.shape):
             raise InputError(f"{folder} is an adapter for another model ({name} differs). Set model_name to its base.")
-    set_peft_model_state_dict(model, weights)
+    for name, parameter in expected.items():
+        set_weight(parameter, weights[name])

@@ -1,5 +1,6 @@
 """Load a model to train, through Unsloth or through transformers and PEFT."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +12,9 @@ from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
 from grpokit.models.adalora import adalora_config
 from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, saved_options
+from grpokit.models.deferred import load_deferred
 from grpokit.models.libraries import captured_output
-from grpokit.models.plan import WITHOUT_VLLM, Plan
+from grpokit.models.plan import MAX_VLLM_RANK, WITHOUT_VLLM, Plan
 from grpokit.models.source import (
     explained_loading,
     explained_vllm_start,
@@ -20,6 +22,7 @@ from grpokit.models.source import (
     model_class,
     read_model_config,
     read_tokenizer,
+    sequence_limit,
 )
 from grpokit.storage.weights import find_adapter
 from grpokit.types import Model, Tokenizer
@@ -33,10 +36,14 @@ def _quantization(config: SharedConfig, plan: Plan) -> dict[str, Any]:
     return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if config.load_in_8bit else {}
 
 
+def _stored_dtype(config: SharedConfig, plan: Plan) -> torch.dtype:
+    return torch.float32 if config.full_finetuning else plan.torch_dtype
+
+
 def load_base(config: SharedConfig, plan: Plan) -> Model:
     """Through transformers, with no adapter."""
-    dtype = torch.float32 if config.full_finetuning else plan.torch_dtype
-    return load_pretrained(config, dtype=dtype, device_map={"": plan.torch_device}, **_quantization(config, plan))
+    place = {"": plan.torch_device}
+    return load_pretrained(config, dtype=_stored_dtype(config, plan), device_map=place, **_quantization(config, plan))
 
 
 def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
@@ -48,7 +55,7 @@ def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Model, To
                 read_model_config(config), dtype=torch.float32, trust_remote_code=config.trust_remote_code
             )
         return model.to(plan.torch_device), tokenizer
-    model = load_base(config, plan)
+    model = load_deferred(config, _stored_dtype(config, plan)) if plan.shards_weights else load_base(config, plan)
     if config.full_finetuning:
         for part in frozen_parts(model, config):
             part.requires_grad_(False)
@@ -67,7 +74,7 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
         model, tokenizer = FastLanguageModel.from_pretrained(
             model_name=config.model_name,
             use_exact_model_name=True,
-            max_seq_length=config.max_seq_length,
+            max_seq_length=sequence_limit(config, read_model_config(config)),  # past that, it would rescale RoPE
             dtype=plan.torch_dtype,
             load_in_4bit=config.load_in_4bit,
             fast_inference=use_vllm,
@@ -84,9 +91,12 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
         raise InputError(f"Unsloth could not start vLLM on this GPU. {WITHOUT_VLLM}")
     if config.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
         raise InputError("load_in_4bit: Unsloth could not quantise this model here. Set load_in_4bit: false.")
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a model that could take images comes with a processor
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     options = lora_options(model, config)
+    if isinstance(targets := options["target_modules"], list) and any("." in name for name in targets):
+        options["target_modules"] = "|".join(map(re.escape, targets))  # it would take paths for bare names
     model = FastLanguageModel.get_peft_model(
         model, use_gradient_checkpointing=checkpointing, random_state=config.seed, **options
     )
@@ -96,7 +106,7 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
 def _vllm_rank(config: SharedConfig) -> int:
     """vLLM reserves room for adapters of a few ranks only."""
     rank = saved_options(config.init_adapter)["r"] if config.init_adapter else config.lora_rank
-    return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), 512)
+    return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), MAX_VLLM_RANK)
 
 
 def make_trainable(model: Model) -> None:

@@ -1,11 +1,11 @@
 """The frozen models that some recipes need beside the one they train: a teacher, a reference, a reward model."""
 
 import torch
-from peft import PeftModel
 
 from grpokit.config.keys import SharedConfig
 from grpokit.config.start import resolve_model
 from grpokit.errors import InputError
+from grpokit.models.adapters import with_saved_adapter
 from grpokit.models.source import load_pretrained, read_model_config, read_tokenizer
 from grpokit.storage.weights import find_adapter
 from grpokit.types import Model, ModelConfig
@@ -44,5 +44,5 @@ def load_frozen(
     described = config_for(config, key)
     model = load_pretrained(described, cls, key, dtype=dtype, device_map={"": device})
     if described.init_adapter:
-        model = PeftModel.from_pretrained(model, find_adapter(described.init_adapter, key)).get_base_model()
+        model = with_saved_adapter(model, find_adapter(described.init_adapter, key)).get_base_model()
     return model.eval().requires_grad_(False)

@@ -10,12 +10,15 @@ _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 RELEASE_EVERY = 1.0  # seconds
 
 
-def keep_freed_memory() -> None:
-    """Reuse large blocks. By default each goes back to the system, and every tensor pays page faults."""
+def keep_freed_memory(keep: bool = True) -> None:
+    """Reuse large blocks. By default each goes back to the system, and every tensor pays page faults.
+
+    With `keep` off they always go back, because layers that are gathered one after another would leave gaps.
+    """
     if mallopt := getattr(_LIBC, "mallopt", None):
         m_trim_threshold, m_mmap_threshold = -1, -3
-        mallopt(m_trim_threshold, 2**31 - 1)
-        mallopt(m_mmap_threshold, 2**30)
+        mallopt(m_trim_threshold, 2**31 - 1 if keep else 2**24)
+        mallopt(m_mmap_threshold, 2**30 if keep else 2**20)
 
 
 @contextmanager

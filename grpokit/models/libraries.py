@@ -8,7 +8,6 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 from typing import IO
 
 import psutil
@@ -17,14 +16,11 @@ import torch
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.errors import InputError, first_line
+from grpokit.files import cache_folder
 from grpokit.models.heap import keep_freed_memory
-from grpokit.models.plan import Plan, make_plan
+from grpokit.models.plan import Plan, make_plan, without_vllm
 
 _LIBRARIES = "transformers|trl|peft|torch|torchao|accelerate|datasets|bitsandbytes|huggingface_hub|unsloth|unsloth_zoo"
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "grpokit"
 
 
 @cache
@@ -37,7 +33,8 @@ def _output_file() -> IO[str]:
 def captured_output(verbose: bool) -> Iterator[None]:
     """Hold back what libraries print. If the block fails unexpectedly, their output may say why, so show it."""
     output = _output_file()
-    output.truncate(0)
+    output.seek(0)
+    output.truncate()
     try:
         with contextlib.redirect_stdout(sys.stderr if verbose else output):
             yield
@@ -69,14 +66,30 @@ def _share_threads() -> None:
             torch.set_num_threads(max(1, cores // ranks))
 
 
-def _import_unsloth(verbose: bool) -> None:
+def _why_no_vllm_for_model(config: SharedConfig) -> str | None:
+    from grpokit.models.source import read_model_config
+    from grpokit.upstream.workarounds import why_unsloth_refuses_vllm
+
+    return why_unsloth_refuses_vllm(read_model_config(config))
+
+
+def import_backend(config: SharedConfig, plan: Plan) -> None:
+    """Call this before importing transformers, peft and trl, which Unsloth patches."""
+    quieten(config)
+    if plan.backend != "unsloth":
+        return
+    if plan.dtype == "float32":  # it would turn autocast on; this value, oddly, leaves it off
+        os.environ.setdefault("UNSLOTH_MIXED_PRECISION", "bfloat16")
+    if plan.rollout_engine == "vllm":  # it frees vLLM's cache during the update, and would choose its own share
+        os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "1")
+        os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")
     if "unsloth" not in sys.modules and "trl" in sys.modules:
         warn("trl was imported before Unsloth, which may miss its speed-ups. Import trl after loading the model.")
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(cache_folder() / "unsloth_compiled_cache"))
     os.environ.setdefault("UNSLOTH_DISABLE_STATISTICS", "1")
     os.environ.setdefault("UNSLOTH_AUTO_INSTALL", "0")
     try:
-        with captured_output(verbose):
+        with captured_output(config.verbose):
             import unsloth  # noqa: F401
     except Exception as error:
         raise InputError(
@@ -87,14 +100,16 @@ def _import_unsloth(verbose: bool) -> None:
 
 def set_up(config: SharedConfig) -> Plan:
     """Choose the backend, type and engine for this machine, and import the libraries that they need."""
-    plan = make_plan(config)
-    quieten(config)
-    if plan.backend == "unsloth":
-        if plan.dtype == "float32":  # its GPU trainer would turn autocast on; this value, oddly, leaves it off
-            os.environ.setdefault("UNSLOTH_MIXED_PRECISION", "bfloat16")
-        _import_unsloth(config.verbose)  # before transformers, peft and trl, which it patches
+    return carry_out(make_plan(config), config)
+
+
+def carry_out(plan: Plan, config: SharedConfig) -> Plan:
+    """Import what a plan needs. Unsloth may then turn out to have no vLLM for this model."""
+    import_backend(config, plan)
+    if (plan.backend, plan.rollout_engine) == ("unsloth", "vllm") and (reason := _why_no_vllm_for_model(config)):
+        plan.rollout_engine = without_vllm(config, reason, plan.notes)
     if plan.device == "cpu":
-        keep_freed_memory()
+        keep_freed_memory(not plan.shards_weights)
         _share_threads()
     else:
         torch.cuda.set_device(plan.torch_device)

@@ -9,8 +9,10 @@ import torch
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
 from grpokit.errors import InputError
+from grpokit.models.hardware import find_device
 
 WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine auto."
+MAX_VLLM_RANK = 512
 CPU_TOKEN_BUDGET = 1024  # a larger pass is hardly faster on a CPU, and takes more memory
 
 
@@ -25,6 +27,10 @@ class Plan:
     token_budget: int  # of a packed pass
     sharding: str = "ddp"
     notes: list[str] = field(default_factory=list)  # each replaced setting, in a line
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.sharding in ("fsdp2", "zero3")
 
     @property
     def torch_dtype(self) -> torch.dtype:
@@ -90,11 +96,26 @@ def _choose_dtype(config: SharedConfig, device: str, notes: list[str]) -> str:
     return fastest if config.dtype == "auto" else config.dtype
 
 
+def _why_no_fast_inference(config: SharedConfig) -> str | None:
+    """What Unsloth refuses whatever the model. `set_up` asks it about the model."""
+    if config.dtype == "float32":
+        return "Unsloth runs vLLM only in 16 bits"
+    if config.load_in_4bit and not _installed("vllm_bnb_plugin"):
+        return "vLLM needs vllm-bnb-plugin for a 4-bit base (pip install '.[vllm]' adds it)"
+    if config.lora_rank > MAX_VLLM_RANK:
+        return f"vLLM takes no adapter of a rank above {MAX_VLLM_RANK}"
+    return "Unsloth runs no vLLM on a DGX Spark" if "GB10" in torch.cuda.get_device_name().upper() else None
+
+
 def _why_no_vllm(config: SharedConfig, device: str, backend: str) -> str | None:
     if device == "cpu":
         return "vLLM needs a GPU, and none was found"
     if not _installed("vllm"):
         return "vLLM is not installed (pip install '.[vllm]' adds it)"
+    if torch.cuda.get_device_capability()[0] < 7:
+        return "vLLM needs a GPU of compute capability 7.0 or more"
+    if backend == "unsloth" and (reason := _why_no_fast_inference(config)):
+        return reason
     if backend == "transformers" and config.load_in_4bit:
         return "vLLM on the transformers backend would merge the adapter into the 4-bit base (Unsloth does not)"
     if config.load_in_8bit:
@@ -102,18 +123,26 @@ def _why_no_vllm(config: SharedConfig, device: str, backend: str) -> str | None:
     return None
 
 
-def _choose_engine(config: SharedConfig, device: str, backend: str, notes: list[str]) -> str:
-    demanded = config.use_vllm or config.rollout_engine == "vllm" or config.vllm_server_base_url
-    if not demanded and config.rollout_engine != "auto":
-        return config.rollout_engine
-    if config.use_vllm is False or not (demanded or config.samples_in_training):
-        return "native"
-    reason = _why_no_vllm(config, device, backend)
-    if reason and demanded:
+def _demands_vllm(config: SharedConfig) -> bool:
+    return bool(config.use_vllm or config.rollout_engine == "vllm" or config.vllm_server_base_url)
+
+
+def without_vllm(config: SharedConfig, reason: str, notes: list[str]) -> str:
+    """The engine to use where there is a reason not to use vLLM."""
+    if _demands_vllm(config):
         raise InputError(f"{reason}. {WITHOUT_VLLM}")
-    if reason and device == "cuda":
-        notes.append(f"rollout_engine: {reason}, so auto leaves it out.")
-    return "native" if reason else "vllm"
+    notes.append(f"rollout_engine: {reason}, so auto leaves it out.")
+    return "native"
+
+
+def _choose_engine(config: SharedConfig, device: str, backend: str, samples: bool, notes: list[str]) -> str:
+    if not _demands_vllm(config):
+        if config.rollout_engine != "auto":
+            return config.rollout_engine
+        if config.use_vllm is False or not samples:
+            return "native"
+    reason = _why_no_vllm(config, device, backend)
+    return without_vllm(config, reason, notes if device == "cuda" else []) if reason else "vllm"
 
 
 def _token_budget(config: SharedConfig, device: str) -> int:
@@ -121,8 +150,9 @@ def _token_budget(config: SharedConfig, device: str) -> int:
     return config.max_tokens_per_pass or (min(allowed, CPU_TOKEN_BUDGET) if device == "cpu" else allowed)
 
 
-def make_plan(config: SharedConfig) -> Plan:
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
+    """`samples` says that much will be sampled, even if the recipe itself samples nothing."""
+    device = find_device()
     notes: list[str] = []
     backend = _choose_backend(config)
     if device == "cuda" and torch.cuda.device_count() > world_size() == 1:
@@ -133,7 +163,7 @@ def make_plan(config: SharedConfig) -> Plan:
         device=device,
         backend=backend,
         dtype=_choose_dtype(config, device, notes),
-        rollout_engine=_choose_engine(config, device, backend, notes),
+        rollout_engine=_choose_engine(config, device, backend, samples or config.samples_in_training, notes),
         optim=_choose_optimiser(config, device, notes),
         gradient_checkpointing=device == "cuda"
         if config.gradient_checkpointing is None

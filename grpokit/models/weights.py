@@ -1,77 +1,49 @@
 """Gather, save and reload the trained weights, whether each rank holds them whole or in shards."""
 
 import shutil
-from collections import OrderedDict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, cast
 
-from safetensors.torch import load_file
+import torch
+from safetensors import safe_open
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from grpokit.console import is_main_rank, note
 from grpokit.files import explained_writing, flush
 from grpokit.models.adapters import load_adapter_weights
+from grpokit.models.deferred import read_whole
+from grpokit.models.shards import base_of, gathered, parts_of, set_weight
 from grpokit.storage.weights import WEIGHT_FILES
 from grpokit.types import Model, Tokenizer
 
-
-def is_sharded(model: Model) -> bool:
-    """Whether FSDP2 or ZeRO-3 has split the weights. The other kinds of sharding leave them whole."""
-    return isinstance(model, FSDPModule) or hasattr(next(model.parameters()), "ds_id")
-
-
-def _fsdp_modules(model: Model) -> list[FSDPModule]:
-    return [module for module in model.modules() if isinstance(module, FSDPModule)]
-
-
-@contextmanager
-def _without_forward_hooks(model: Model) -> Iterator[None]:
-    saved = [(module, module._forward_pre_hooks, module._forward_hooks) for module in model.modules()]
-    for module, _, _ in saved:
-        module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()
-    try:
-        yield
-    finally:
-        for module, before, after in saved:
-            module._forward_pre_hooks, module._forward_hooks = before, after
-
-
-@contextmanager
-def whole_weights(model: Model) -> Iterator[None]:
-    """Every rank enters this together. Inside, each can run the model on its own, as often as it needs."""
-    with ExitStack() as stack:
-        if modules := _fsdp_modules(model):
-            for module in modules:
-                module.unshard()
-                stack.callback(module.reshard)
-        elif is_sharded(model):
-            from deepspeed import zero
-
-            stack.enter_context(zero.GatheredParameters(list(model.parameters())))
-        if is_sharded(model):
-            stack.enter_context(_without_forward_hooks(model))  # they would gather and split at every token
-        yield
+_NOT_THE_MODELS = ("lora_", "original_module", "ranknum", "modules_to_save")
 
 
 def _whole(parameter: Any) -> Tensor:
     if isinstance(parameter, DTensor):
         return cast(DTensor, parameter.detach().to(parameter.device_mesh.device_type)).full_tensor().cpu()
-    if hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping"):  # DeepSpeed keeps the float32 copy
+    if hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping"):  # DeepSpeed keeps the float32 copy
         from deepspeed.utils import safe_get_full_fp32_param
 
         return safe_get_full_fp32_param(parameter).cpu()
+    if hasattr(parameter, "ds_id"):  # before training has begun
+        with gathered([torch.nn.ParameterList([parameter])]):
+            return parameter.detach().to("cpu", torch.float32, copy=True)
     return parameter.detach()
 
 
 def gather_trained(model: Model) -> dict[str, Tensor]:
     """Every rank takes part, and the first gets the result."""
-    for module in _fsdp_modules(model):
-        module.reshard()  # the shards are in full precision, and a gathered copy may not be
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()  # the shards are in full precision, and a gathered copy may not be
     is_adapter = hasattr(model, "peft_config")  # otherwise frozen parts are saved too
+    if not is_adapter:
+        read_whole(model)
     whole = ((name, _whole(value)) for name, value in model.named_parameters() if value.requires_grad or not is_adapter)
     return {name: value for name, value in whole if is_main_rank()}
 
@@ -86,12 +58,53 @@ def write_weights(model: Model, weights: dict[str, Tensor], folder: Path) -> Non
 
 
 def load_weights(model: Model, folder: Path) -> None:
-    """Load what `write_weights` wrote, into a model that is not sharded."""
+    """Load what `write_weights` wrote. Every rank calls this."""
     if hasattr(model, "peft_config"):
         load_adapter_weights(model, folder)
     else:
-        for file in folder.glob("model*.safetensors"):
-            model.load_state_dict(load_file(file), strict=False)
+        own = model.state_dict(keep_vars=True)
+        for file in sorted(folder.glob("model*.safetensors")):
+            with safe_open(file, "pt") as saved:
+                for name in sorted(own.keys() & saved.keys()):
+                    set_weight(own[name], saved.get_tensor(name))
+
+
+def weights_version(model: Model) -> list[int]:
+    """A checksum of this rank's part of each trained weight, which changes when any bit does."""
+    parts = (getattr(each, "ds_tensor", each) for each in model.parameters() if each.requires_grad)
+    local = (each.to_local() if isinstance(each, DTensor) else each for each in parts)
+    bits = (each.detach().view(torch.int32 if each.element_size() == 4 else torch.int16) for each in local)
+    return torch.stack([each.sum(dtype=each.dtype).long() for each in bits]).tolist()
+
+
+def _merged(layer: Any) -> Tensor:
+    """TRL 1.15.0 merges an adapter in and out again, which makes a 16-bit base drift. This restores it exactly."""
+    weight = layer.get_base_layer().weight
+    original = weight.data.clone()
+    layer.merge()
+    merged = weight.data.clone()
+    layer.unmerge()
+    weight.data.copy_(original)
+    return merged
+
+
+def checkpoint_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
+    """With the adapter merged in, under the names of the model's own files, which are those that vLLM knows."""
+    base = base_of(model)
+    paths, seen = {module: path for path, module in base.named_modules()}, set()
+    for modules in parts_of(base):
+        with gathered(modules):
+            adapted = {module.base_layer: module for module in modules if hasattr(module, "base_layer")}
+            weights = {}
+            for module in modules:
+                for leaf, parameter in module.named_parameters(recurse=False):
+                    name = f"{paths[module]}.{leaf}".replace(".base_layer", "").replace("modules_to_save.default.", "")
+                    if parameter not in seen and not any(part in name for part in _NOT_THE_MODELS):
+                        seen.add(parameter)  # a tied head is sent once
+                        weights[name] = (
+                            _merged(adapted[module]) if module in adapted and leaf == "weight" else parameter.data
+                        )
+            yield from revert_weight_conversion(base, weights).items()
 
 
 def save_adapter(model: Model, tokenizer: Tokenizer, path: str | Path) -> None:

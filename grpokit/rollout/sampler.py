@@ -1,6 +1,6 @@
 """Prompts in, text out: an engine with its tokenizer and its settings."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,10 @@ from grpokit.console import note
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
-from grpokit.models.weights import whole_weights
+from grpokit.models.shards import base_of, sharded_inference
+from grpokit.models.source import sequence_limit
 from grpokit.rollout.agreement import probe_tokens, why_not_packable
+from grpokit.rollout.decoder import runs_layer_by_layer
 from grpokit.rollout.engine import Completion, Engine, Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
@@ -55,7 +57,7 @@ class Sampler:
 
     def generate(self, prompts: list[list[int]], sampling: Sampling | None = None) -> list[Completion]:
         """Every rank calls this at the same time, each with as many prompts of its own."""
-        with whole_weights(self.model), suppress(Stopped):
+        with nullcontext() if self.engine.name == "vllm" else sharded_inference(self.model), suppress(Stopped):
             completions = self.engine.generate(prompts, sampling or self.sampling)
         stop_together()
         return completions
@@ -74,14 +76,18 @@ def make_sampler(
     codec = PromptCodec(tokenizer, config)
     tokenizer = codec.tokenizer
     sampling = make_sampling(config, model, tokenizer)
-    known = (
-        "it takes images" if codec.processor else "Unsloth and vLLM run it" if hasattr(model, "vllm_engine") else None
-    )
-    reason = known or why_not_packable(model, probe_tokens(tokenizer))
-    refusal = reason or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
+    reason: str | None
+    why_not_native: str | None
+    if codec.processor or hasattr(model, "vllm_engine"):
+        reason = why_not_native = "it takes images" if codec.processor else "Unsloth and vLLM run it"
+    elif runs_layer_by_layer(base_of(model)):
+        reason, why_not_native = "Unsloth's kernels run it", why_not_packable(model, probe_tokens(tokenizer), True)
+    else:
+        reason = why_not_native = why_not_packable(model, probe_tokens(tokenizer))
+    refusal = why_not_native or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
     engine: Engine = GenerateEngine(model, tokenizer.pad_token_id)
     if vllm_generation is not None:
-        engine = VllmEngine(vllm_generation)
+        engine = VllmEngine(vllm_generation, sequence_limit(config, model.config))
     elif plan.rollout_engine != "hf" and not refusal:
         engine = NativeEngine(model)
     elif config.rollout_engine == "native":

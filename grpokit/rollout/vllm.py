@@ -2,18 +2,27 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
+from accelerate import Accelerator
+from accelerate.utils import gather_object
+
 from grpokit.config.keys import SharedConfig
+from grpokit.console import note
+from grpokit.errors import InputError
 from grpokit.models.libraries import captured_output
-from grpokit.models.source import explained_vllm_start
+from grpokit.models.plan import WITHOUT_VLLM
+from grpokit.models.source import explained_vllm_start, sequence_limit
+from grpokit.models.weights import checkpoint_weights, weights_version
 from grpokit.rollout.engine import Completion, Sampling
 from grpokit.types import Model, Tokenizer
-from grpokit.upstream.overrides import send_weights_from
-from grpokit.upstream.workarounds import merged_weights
+from grpokit.upstream.overrides import can_report_unfiltered, reporting_unfiltered, send_lora_request, send_weights_from
+from grpokit.upstream.workarounds import lora_request
 
 
-def start_vllm(config: SharedConfig, accelerator: Any, model: Model, tokenizer: Tokenizer) -> Any:
+def start_vllm(config: SharedConfig, accelerator: Accelerator, model: Model, tokenizer: Tokenizer) -> Any:
     """As TRL's `GRPOTrainer` does, for the trainers that do not."""
     from trl.generation.vllm_generation import VLLMGeneration
 
@@ -25,7 +34,7 @@ def start_vllm(config: SharedConfig, accelerator: Any, model: Model, tokenizer: 
             mode="server" if config.vllm_server_base_url else "colocate",
             server_base_url=config.vllm_server_base_url,
             gpu_memory_utilization=config.gpu_memory_utilization,
-            max_model_length=config.max_seq_length,
+            max_model_length=sequence_limit(config, model.config),
             max_num_seqs=config.per_device_train_batch_size * config.gradient_accumulation_steps,
             trust_remote_code=config.trust_remote_code,
         )
@@ -34,17 +43,42 @@ def start_vllm(config: SharedConfig, accelerator: Any, model: Model, tokenizer: 
 class VllmEngine:
     name = "vllm"
 
-    def __init__(self, generation: Any) -> None:
-        self._generation = generation  # TRL's VLLMGeneration
+    def __init__(self, generation: Any, context: int) -> None:
+        """`generation` is TRL's `VLLMGeneration`, and `context` the longest sequence that the run may hold."""
+        self._generation = generation
+        self._sent_version: list[int] | None = None
+        self._llm: Any = getattr(generation, "llm", None)  # None with a server
+        self._is_unsloths = getattr(generation, "unsloth_fast_inference_lora", False)
+        if self._is_unsloths:
+            settings = generation.llm.llm_engine.vllm_config.model_config
+            generation.enable_sleep_mode = settings.enable_sleep_mode  # Unsloth's standby
+            if settings.max_model_len < context:
+                raise InputError(
+                    f"vLLM has room for {settings.max_model_len:,} tokens a sequence, and this run needs {context:,}. "
+                    f"Raise gpu_memory_utilization, or lower max_seq_length. {WITHOUT_VLLM}"
+                )
+
+    def _send_weights(self) -> None:
+        """Once for each version of the policy. It looks at the weights, so no step or resume can leave them stale."""
+        generation, version = self._generation, weights_version(self._generation.model)
+        if any(gather_object([version != self._sent_version])):
+            if self._is_unsloths:
+                send_lora_request(generation, lora_request(generation.model))
+            else:
+                send_weights_from(generation, lambda: checkpoint_weights(generation.model))
+            generation.sync_weights()
+            self._sent_version = version
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        generation = self._generation
-        send_weights_from(generation, lambda: merged_weights(generation.model))
-        generation.sync_weights()  # every time, so that neither a step nor a resume leaves it stale
-        generation.generation_kwargs = {  # these override TRL's own sampling parameters
+        self._send_weights()
+        # vLLM reports log-probabilities after its filters, and the trainer's know of none.
+        unfilters = sampling.filters and sampling.temperature > 0 and can_report_unfiltered(self._llm)
+        if (is_unknown := sampling.filters and not unfilters) and sampling.temperature:
+            _note_no_gap()
+        self._generation.generation_kwargs = {  # these override TRL's own sampling parameters
             "max_tokens": sampling.max_tokens,
             "stop_token_ids": list(sampling.end_tokens),
-            "temperature": sampling.temperature,
+            "temperature": 1.0 if unfilters else sampling.temperature,
             "top_k": sampling.top_k,
             "top_p": sampling.top_p,
             "min_p": sampling.min_p,
@@ -52,10 +86,14 @@ class VllmEngine:
             "logit_bias": dict.fromkeys(sampling.suppress_tokens, -100.0) or None,  # the lowest that vLLM takes
             **sampling.extra,
         }
-        _, token_ids, logprobs, _ = generation.generate(
-            prompts=[list(ids) for ids in prompts], images=None, num_generations=1
-        )
+        with reporting_unfiltered(self._llm, sampling.temperature) if unfilters else nullcontext():
+            _, token_ids, logprobs, _ = self._generation.generate(list(map(list, prompts)), None, num_generations=1)
         return [
-            Completion(list(ids), [math.nan if best is None else best for best, *_ in row])
+            Completion(list(ids), None if is_unknown else [math.nan if best is None else best for best, *_ in row])
             for ids, row in zip(token_ids, logprobs, strict=True)
         ]
+
+
+@cache
+def _note_no_gap() -> None:
+    note("This vLLM reports log-probabilities only after top_k and its kin, so no gap is logged or corrected.")

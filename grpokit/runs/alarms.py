@@ -11,6 +11,7 @@ from typing import Any
 FEW = 3  # logged steps that a level is averaged over
 MANY_GROUPS = 40
 SAMPLER_GAP = "sampling/sampling_logp_difference/mean"  # TRL's name for the metric
+MAX_SAMPLER_GAP = 0.1
 Series = dict[str, list[float]]
 
 
@@ -105,9 +106,9 @@ _RULES = {
     "kl_blow_up": _blow_up("kl", 1.0, "KL from the starting model", "Lower learning_rate, or raise beta."),
     "sampler_gap": _blow_up(
         SAMPLER_GAP,
-        0.1,
+        MAX_SAMPLER_GAP,
         "The gap between the sampler's and the trainer's log-probabilities",
-        "Use a wider dtype or another rollout_engine, or remove top_k, top_p and min_p.",
+        "Use a wider dtype or another rollout_engine.",
     ),
 }
 

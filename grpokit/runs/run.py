@@ -1,7 +1,6 @@
 """A run in progress: it holds the run folder, starts or continues training, and judges the result."""
 
 import os
-import platform
 import re
 import uuid
 from contextlib import ExitStack, suppress
@@ -13,7 +12,7 @@ import yaml
 from accelerate.utils import gather_object
 
 from grpokit.config.keys import SharedConfig
-from grpokit.console import is_main_rank, note, printable, warn, world_size
+from grpokit.console import is_main_rank, note, printable, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import shared_turns
@@ -22,6 +21,7 @@ from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, describe
 from grpokit.evaluation.held_out import score_rows, usable_rows
 from grpokit.files import write_text
+from grpokit.models.hardware import describe_hardware
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.models.weights import load_weights
@@ -44,12 +44,6 @@ from grpokit.storage.checkpoints import read_manifest
 from grpokit.storage.folder import FORMAT_VERSION, RunFolder
 from grpokit.types import Dataset, Progress
 from grpokit.versions import installed_versions
-
-
-def _hardware(plan: Plan) -> dict[str, Any]:
-    gpu = torch.cuda.get_device_name(plan.torch_device) if plan.device == "cuda" else None
-    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-    return {"gpu": gpu, "cpu": cpu, "threads": torch.get_num_threads(), "ranks": world_size()}
 
 
 def _explained(error: BaseException | None) -> BaseException | None:
@@ -87,7 +81,7 @@ class Run:
             "chosen": {key: value for key, value in chosen.items() if key != "notes"},
             "notes": plan.notes,
             "versions": installed_versions(),
-            "hardware": _hardware(plan),
+            "hardware": describe_hardware(plan.torch_device),
             "save_path": os.path.abspath(config.save_path or ""),
             "directory": os.getcwd(),
             "start_id": uuid.uuid4().hex,

@@ -2,20 +2,22 @@
 
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from accelerate import PartialState
+from accelerate import Accelerator
 
 from grpokit.config.keys import SharedConfig
 from grpokit.config.start import resolve_model
 from grpokit.console import note
-from grpokit.models.backends import load_model
-from grpokit.models.libraries import set_up
-from grpokit.rollout.sampler import Sampler, make_sampler
+from grpokit.models.libraries import carry_out
+from grpokit.models.plan import make_plan
 from grpokit.runs.results import read_results
 from grpokit.storage.checkpoints import Checkpoints, read_manifest
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.weights import WEIGHTS, find_weights
+
+if TYPE_CHECKING:
+    from grpokit.rollout.sampler import Sampler
 
 C = TypeVar("C", bound=SharedConfig)
 
@@ -39,16 +41,33 @@ def outside_training(config: C) -> C:
     """vLLM and Unsloth take longer to start than they would save, so this leaves them out."""
     if config.use_vllm or config.rollout_engine == "vllm" or config.backend == "unsloth":
         note("Outside training, the model runs on transformers, without Unsloth or vLLM.")
-    plain = {"backend": "transformers", "use_vllm": False, "vllm_server_base_url": None, "sharding": "ddp"}
-    engine = {"rollout_engine": "auto"} if config.rollout_engine == "vllm" else {}
-    return config.model_copy(update=plain | engine | {"optim": "adamw_torch"})
+    return _alone(config).model_copy(update={"backend": "transformers", "use_vllm": False})
 
 
-def load_sampler(config: SharedConfig) -> Sampler:
-    config = outside_training(config)
-    plan = set_up(config)
-    PartialState(cpu=plan.device == "cpu")
-    return make_sampler(config, plan, *load_model(config, plan))
+def _alone(config: C) -> C:
+    """With no demand that another machine might not meet. A vLLM server is left alone: a run may be training on it."""
+    keys: dict[str, Any] = {"vllm_server_base_url": None, "sharding": "ddp", "optim": "adamw_torch"}
+    keys |= {"rollout_engine": "auto"} if config.rollout_engine == "vllm" else {}
+    keys |= {"backend": "auto"} if config.backend == "unsloth" else {}
+    return config.model_copy(update=keys | {"use_vllm": False if config.use_vllm is False else None})
+
+
+def load_sampler(config: SharedConfig, samples_much: bool = False) -> "Sampler":
+    """With `samples_much`, it uses vLLM wherever training would."""
+    uses_vllm = samples_much and make_plan(_alone(config), samples=True).rollout_engine == "vllm"
+    config = _alone(config) if uses_vllm else outside_training(config)
+    plan = carry_out(make_plan(config, samples=True), config)
+
+    from grpokit.models.backends import load_model  # after Unsloth
+    from grpokit.rollout.sampler import make_sampler
+    from grpokit.rollout.vllm import start_vllm
+
+    accelerator = Accelerator(cpu=plan.device == "cpu")
+    model, tokenizer = load_model(config, plan)
+    if plan.rollout_engine == "vllm":
+        note(f"Sampling with vLLM, on backend {plan.backend}.")
+    vllm = start_vllm(config, accelerator, model, tokenizer) if plan.rollout_engine == "vllm" else None
+    return make_sampler(config, plan, model, tokenizer, vllm)
 
 
 def was_chosen_on(path: str, problems: str) -> bool:

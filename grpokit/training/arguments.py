@@ -79,6 +79,7 @@ def _sharding_options(config: SharedConfig, plan: Plan) -> dict[str, Any]:
     from_arguments = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"
     zero: dict[str, Any] = {"stage": stage} | {name: {"device": "cpu"} for name in offloaded}
     zero |= dict.fromkeys(["reduce_bucket_size", "stage3_param_persistence_threshold"], "auto")
+    zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_max_reuse_distance": 0}  # or it keeps a billion whole
     return {
         "deepspeed": dict.fromkeys(from_arguments.split(), "auto")
         | {"bf16": {"enabled": "auto", "check_grad_overflow": True}, "fp16": {"enabled": "auto"}}

@@ -11,7 +11,6 @@ from grpokit.data.examples import Example
 from grpokit.data.passes import stretch_passes
 from grpokit.models.heap import releasing_freed_memory
 from grpokit.models.packing import layout_attention
-from grpokit.models.weights import is_sharded
 from grpokit.ranks import evened
 from grpokit.signals import stop_together
 from grpokit.training.fused import fused_layers
@@ -56,7 +55,7 @@ def backward_passes(trainer: "RecipeTrainer", model: Model, passes: list[Pass], 
             with (
                 _accumulating(trainer, model) if number < len(evened_passes) else nullcontext(),
                 layout_attention(trainer.model) if budget else nullcontext(),
-                nullcontext() if is_sharded(trainer.model) else fused_layers(trainer.model),
+                fused_layers(trainer.model),
             ):
                 with trainer.compute_loss_context_manager():
                     loss = each.loss() * (number <= len(passes))

@@ -19,6 +19,7 @@ from grpokit.data.passes import plan_examples
 from grpokit.data.problems import Problem
 from grpokit.errors import InputError, RunError
 from grpokit.models.adalora import Pruner
+from grpokit.models.deferred import shard
 from grpokit.models.head import ChunkedLogProbs
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
@@ -33,7 +34,7 @@ from grpokit.signals import Stopped, stop_together
 from grpokit.training.saving import read_checkpoint, write_checkpoint
 from grpokit.types import Model
 from grpokit.upstream.overrides import TrainerOverrides
-from grpokit.upstream.workarounds import adapter_kept_as_it_is, supply_logprob_function
+from grpokit.upstream.workarounds import adapter_kept_as_it_is, release_recomputed_layers, supply_logprob_function
 
 MAX_SCALER_SKIPS = 20  # in float16, the loss scaler skips steps until it has found its scale
 # Arguments of TRL's trainers that ours would not honour, and what to do instead.
@@ -67,9 +68,12 @@ class RecipeTrainer(TrainerOverrides):
         self.held_out_score: dict[str, Any] | None = None
         self._seconds: dict[str, float] = defaultdict(float)  # by phase, since the last log
         self._unlogged_steps = self._saved_step = self._bad_steps = 0
-        supply_logprob_function(model.device, ChunkedLogProbs)
+        supply_logprob_function(plan.torch_device, ChunkedLogProbs)
         with captured_output(config.verbose), explained_vllm_start(), adapter_kept_as_it_is(model):
             super().__init__(model=model, **trl)
+        shard(self.model, self.accelerator, plan.torch_dtype)
+        if plan.sharding == "zero3":
+            release_recomputed_layers(self.args)
         self.remove_callback(PrinterCallback)
         self._pruner = Pruner(model) if config.use_adalora else None
         if self._pruner:
@@ -147,7 +151,7 @@ class RecipeTrainer(TrainerOverrides):
 
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         if resume_from_checkpoint:
-            read_checkpoint(self, folder := Path(resume_from_checkpoint))  # now, before the weights are sharded
+            read_checkpoint(self, folder := Path(resume_from_checkpoint))
             self._saved_step = int(folder.name.rpartition("-")[2])
         try:
             return super().train(resume_from_checkpoint, **kwargs)

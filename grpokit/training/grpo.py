@@ -23,7 +23,7 @@ from grpokit.console import note
 from grpokit.data.tokens import PromptCodec, fitting_rows
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
-from grpokit.models.source import prompt_limit
+from grpokit.models.source import prompt_limit, sequence_limit
 from grpokit.ranks import rank_slice
 from grpokit.rollout.groups import Group, rollouts_of
 from grpokit.scoring.reward_model import RewardModel
@@ -69,6 +69,8 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         lengths = PromptCodec(processing_class, config).lengths(list(train_dataset["prompt"]))
         train_dataset = train_dataset.select(fitting_rows(lengths, prompt_limit(config, model.config), "training"))
         self._selector = PromptSelector(train_dataset, config, args)
+        if args.vllm_max_model_length == config.max_seq_length:  # vLLM refuses more than the model has
+            args.vllm_max_model_length = sequence_limit(config, model.config)
         trl |= {"model": model, "processing_class": processing_class, "args": args, "train_dataset": train_dataset}
         super().__init__(config, plan, **trl)
         self._keep = keep or (lambda group: group.has_signal or not config.recipe_keys.dynamic_sampling)

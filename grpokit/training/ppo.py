@@ -51,14 +51,14 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
         value_loss: Callable[..., Tensor],
         **kwargs: Any,
     ) -> None:
+        if config.recipe_keys.kl_coef and config.init_adapter:
+            _copy_adapter(kwargs["model"], "ref")  # before the weights are sharded
         super().__init__(config, plan, **kwargs)
         self._estimate, self._policy_loss, self._value_loss = estimate, policy_loss, value_loss
         policy = self.model if config.full_finetuning else self.model.get_base_model()
         self._reference = None  # with an adapter, the reference is the same model
         if config.recipe_keys.kl_coef and config.full_finetuning:
             self._reference = load_frozen(config, "model_name", plan.torch_device, torch.float32)
-        elif config.recipe_keys.kl_coef and config.init_adapter:
-            _copy_adapter(self.model, "ref")
         for model in filter(None, (policy, self._reference)):
             trl_utils.add_fused_lm_head(model, config.temperature, outputs=("log_probs", "entropy"))
         self._backbone, width = policy.base_model, policy.config.get_text_config().hidden_size

@@ -1,12 +1,14 @@
-"""Every override of a private method of transformers, TRL or accelerate. They are why the first two are pinned exactly.
+"""Every override of a private method of another library. They are why transformers, TRL and vLLM are pinned exactly.
 
 Each hands over to a method of ours with a plain name, so that no other file depends on a private one.
 """
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from accelerate import DistributedType, PartialState
@@ -40,7 +42,7 @@ class TrainerOverrides(Trainer):
         self.save_checkpoint()
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """Our `train` loads the weights earlier, before they are sharded."""
+        """Our `train` has loaded the weights."""
 
     def _prepare_dataset(self, dataset: Dataset, *args: Any, **kwargs: Any) -> Dataset:
         """TRL's SFT and DPO trainers would tokenise it. Ours take their examples from a feed."""
@@ -72,6 +74,40 @@ def send_weights_from(generation: "VLLMGeneration", weights: Callable[[], Iterat
     """Have TRL's next `sync_weights` send these to vLLM."""
     generation._iter_named_params = weights
     generation._weight_metadata = None  # TRL keeps the types, which change once mixed precision starts
+
+
+def send_lora_request(generation: "VLLMGeneration", request: object) -> None:
+    """Have Unsloth's vLLM sample with this adapter. It would load the adapter anew for each call."""
+    generation._unsloth_load_lora = lambda *args, **kwargs: request
+
+
+def _model_runner(llm: Any) -> Any:
+    return llm.llm_engine.model_executor.driver_worker.model_runner
+
+
+def can_report_unfiltered(llm: object) -> bool:
+    """Only a vLLM that runs in this process can."""
+    with suppress(AttributeError):
+        return _model_runner(llm).sampler.logprobs_mode == "processed_logprobs"
+    return False
+
+
+@contextmanager
+def reporting_unfiltered(llm: object, temperature: float) -> Iterator[None]:
+    """vLLM 0.31 reports log-probabilities either before the temperature or after every filter.
+
+    Inside, it reports the first kind, and the model itself applies the temperature. So sample with a temperature of 1.
+    """
+    runner = _model_runner(llm)
+    model, samplers = runner.get_model(), [runner.sampler, getattr(runner.sampler, "topk_topp_sampler", None)]
+    compute_logits = model.compute_logits
+    with ExitStack() as stack:
+        for sampler in filter(None, samplers):
+            stack.enter_context(mock.patch.object(sampler, "logprobs_mode", "raw_logprobs"))
+        stack.enter_context(
+            mock.patch.object(model, "compute_logits", lambda x: compute_logits(x).float() / temperature)
+        )
+        yield
 
 
 @cache

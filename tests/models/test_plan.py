@@ -15,6 +15,10 @@ def choose(monkeypatch):
     def on(machine, **keys):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: "gpu" in machine)
         monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: "old" not in machine)
+        capability = (6, 1) if "pascal" in machine else (7, 5) if "old" in machine else (9, 0)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: machine)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a"] if "cuda13" in machine else [])
         monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: "amx" in machine)
         monkeypatch.setattr(plan, "_installed", lambda package: package in machine)
         chosen = plan.make_plan(load_config(model_name="m", train_data_path="d", **keys))
@@ -28,7 +32,12 @@ def choose(monkeypatch):
     [
         ("cpu", {}, "transformers float32 native"),
         ("cpu amx unsloth vllm", {"dtype": "float16"}, "unsloth bfloat16 native"),
-        ("gpu unsloth vllm", {"load_in_4bit": True}, "unsloth bfloat16 vllm"),
+        ("gpu unsloth vllm_bnb_plugin", {"load_in_4bit": True}, "unsloth bfloat16 vllm"),
+        ("gpu unsloth vllm", {"load_in_4bit": True}, "unsloth bfloat16 native"),
+        ("gpu unsloth vllm", {"dtype": "float32"}, "unsloth float32 native"),
+        ("gpu unsloth vllm", {"lora_rank": 1024}, "unsloth bfloat16 native"),
+        ("gb10 gpu unsloth vllm", {}, "unsloth bfloat16 native"),
+        ("old pascal gpu unsloth vllm", {}, "unsloth float16 native"),
         ("gpu unsloth vllm", {"use_vllm": False}, "unsloth bfloat16 native"),
         ("old gpu vllm", {}, "transformers float16 vllm"),
         ("gpu vllm", {"load_in_4bit": True}, "transformers bfloat16 native"),
@@ -46,12 +55,34 @@ def test_what_auto_means(choose, machine, keys, expected):
         ("gpu", {"rollout_engine": "vllm"}, "not installed"),
         ("gpu vllm", {"use_vllm": True, "load_in_4bit": True}, "would merge the adapter into the 4-bit base"),
         ("gpu", {"backend": "unsloth"}, "set backend: transformers"),
+        ("gpu unsloth vllm", {"use_vllm": True, "dtype": "float32"}, "only in 16 bits.*--use_vllm false"),
+        ("pascal gpu cuda13", {}, "compute capability 6.1, and this build of torch starts at 7.5"),
         ("old gpu", {"dtype": "bfloat16"}, "has no bfloat16"),
     ],
 )
 def test_what_was_asked_for_and_cannot_work_is_refused(choose, machine, keys, message):
     with pytest.raises(InputError, match=message):
         choose(machine, **keys)
+
+
+@pytest.mark.parametrize(
+    ("cuda", "driver", "message"),
+    [
+        ("13.0", "550.54", "needs driver 580, and this is 550.54"),
+        (None, "580.1", "without CUDA"),
+        ("13.0", "590", "does not start"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_stops_the_run(choose, monkeypatch, tmp_path, cuda, driver, message):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho 'NVIDIA A10, {driver}'")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert choose("cpu") == "transformers float32 native"
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    with pytest.raises(InputError, match=f"NVIDIA A10.*{message}.*CUDA_VISIBLE_DEVICES=''"):
+        choose("cpu")
 
 
 def test_the_known_good_versions_are_the_pinned_ones():

@@ -1,0 +1,100 @@
+"""Load a model for FSDP2 or ZeRO-3 so that no rank ever holds all of it.
+
+`load_deferred` builds it with weights that take no memory, which is enough for PEFT and TRL to set it up. The trainer
+then calls `shard`, which reads the weights one layer at a time and keeps this rank's part of each.
+"""
+
+import mmap
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+from accelerate import Accelerator, init_empty_weights
+from accelerate.utils import fsdp2_prepare_model
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from grpokit.config.keys import SharedConfig
+from grpokit.models.shards import base_of, layers_of, set_weight
+from grpokit.models.source import load_pretrained, model_class, read_model_config
+from grpokit.types import Model
+from grpokit.upstream.workarounds import loading_in_part, unsharded_loading
+
+_unread: WeakKeyDictionary[nn.Module, Callable[[dict[str, str]], dict[str, Tensor]]] = WeakKeyDictionary()
+
+
+def _untouched(like: Tensor) -> Tensor:
+    """Zeros in pages of their own, which take no memory until they are written, and go back when they are freed."""
+    pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
+
+
+def _read(config: SharedConfig, dtype: torch.dtype, places: dict[str, str]) -> dict[str, Tensor]:
+    """Through transformers, which knows how the files name and lay out the weights. What is on "meta" is not read."""
+    with loading_in_part():
+        return load_pretrained(config, dtype=dtype, device_map=places).state_dict(keep_vars=True)
+
+
+def load_deferred(config: SharedConfig, dtype: torch.dtype) -> Model:
+    """If a program runs the model before training, it is read whole."""
+    with init_empty_weights(include_buffers=False), unsharded_loading():
+        options = {"dtype": dtype, "trust_remote_code": config.trust_remote_code}
+        model = model_class(config).from_config(read_model_config(config), **options)
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            setattr(module, name, nn.Parameter(_untouched(parameter)))
+    model.tie_weights()
+    with suppress(OSError):  # not every model has one
+        model.generation_config = GenerationConfig.from_pretrained(config.model_name)
+    _unread[model] = partial(_read, config, dtype)
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: read_whole(model))
+    return model.eval()
+
+
+def _read_parts(base: Model) -> Iterator[nn.Module]:
+    """Read each layer's weights, and then the rest, and yield the module that has just become complete."""
+    if not (load := _unread.pop(base, None)):
+        return
+    layers = layers_of(base)
+    own = {
+        re.sub(r"\.(base_layer|original_module)\.", ".", name): value
+        for name, value in base.state_dict(keep_vars=True).items()
+    }
+    outside = [name for name in own if not name.startswith(tuple(f"{path}." for path in layers))]
+    for wanted, module in [*layers.items(), (None, base)]:
+        places = {path: "cpu" if path == wanted else "meta" for path in layers}
+        places |= dict.fromkeys(outside, "meta" if wanted else "cpu")
+        read = {name: value for name, value in load(places).items() if not value.is_meta}
+        for name, value in read.items():
+            set_weight(own[name], value)
+        for value in read.values():  # now, and not when the garbage collector comes to the model that holds them
+            value.data = value.new_empty(0)
+        yield module
+
+
+def read_whole(model: Model) -> None:
+    for _ in _read_parts(base_of(model)):
+        pass
+
+
+def shard(model: Model, accelerator: Accelerator, dtype: torch.dtype) -> None:
+    """Do now what accelerate would do when training starts. Every rank calls this."""
+    if base_of(model) not in _unread:
+        return
+    if accelerator.is_fsdp2:
+        fsdp2_prepare_model(accelerator, model)
+        read_whole(model)
+        return
+    from deepspeed import zero
+
+    offload = accelerator.state.deepspeed_plugin.offload_param_device
+    for module in _read_parts(base_of(model)):
+        for parameter in module.parameters():
+            parameter.data = parameter.data.to(dtype)  # DeepSpeed computes in one type, and keeps a float32 copy
+        zero.Init(module=module, dtype=dtype, remote_device=offload if offload == "cpu" else None)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(accelerator.device))
