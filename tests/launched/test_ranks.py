@@ -3,9 +3,12 @@
 import json
 import math
 import os
+import re
+import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from peft import PeftModel
@@ -167,3 +170,51 @@ def test_machines_that_share_no_folder_are_told_so(keys, tmp_path):
 def test_what_cannot_work_is_refused_by_the_config(keys, overrides, message):
     with pytest.raises(InputError, match=message):
         load_config(**keys(**overrides))
+
+
+def train_and_record_the_peak(keys):
+    """Beyond what the libraries take once they have trained a tiny model."""
+    processes.train(
+        keys | {"model_name": keys["model_name"].with_name("tiny"), "output_dir": f"{keys['output_dir']}-0"}
+    )
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = psutil.Process().memory_info().rss
+    processes.train(keys)
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+    Path(keys["output_dir"], f"peak-{os.environ['RANK']}").write_text(str(peak - before))
+
+
+@pytest.fixture(scope="module")
+def large_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    save_model(folder / "tiny")
+    save_model(folder / "large", hidden_size=512, intermediate_size=4096, num_hidden_layers=24)
+    yield folder / "large"
+    shutil.rmtree(folder)
+
+
+@pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
+def test_no_rank_ever_holds_the_whole_model(keys, large_model, tmp_path, sharding):
+    """From loading, through a held-out score and a step, to saving."""
+    short = {"max_steps": 1, "max_completion_length": 2, "gradient_accumulation_steps": 1, "num_generations": 2}
+    config = keys(model_name=large_model, sharding=sharding, **short, per_device_train_batch_size=2, eval_fraction=0.01)
+    config |= {"gradient_checkpointing": True, "lora_target_modules": ["q_proj"], "rollout_engine": "hf"}
+    processes.finished(train_and_record_the_peak, config, log=tmp_path / "log", ranks=2)
+    whole = (large_model / "model.safetensors").stat().st_size
+    shares = [int(file.read_text()) / whole for file in (tmp_path / "run").glob("peak-*")]
+    print(f"Under {sharding}, the ranks' peaks are {shares} of the model's {whole / 1e9:.2f} GB.")
+    assert (len(shares), max(shares) < 0.9) == (2, True), shares
+
+
+def test_the_vision_tower_of_gemma_3_does_not_stop_ddp(keys, tmp_path):
+    config = keys(model_name=save_model(tmp_path / "gemma", "gemma3_with_vision"))
+    assert "step 2/2" in processes.finished(processes.train, config, log=tmp_path / "log", ranks=2)
+
+
+def use_the_model_before_training(keys):
+    model, ids = ModelTrainer(load_config(**keys)).load_model()[0], torch.arange(20)[None]
+    assert torch.equal(model(ids).logits, AutoModelForCausalLM.from_pretrained(keys["model_name"])(ids).logits)
+
+
+def test_a_model_that_waits_to_be_sharded_is_the_pretrained_one_if_a_program_runs_it(keys, tmp_path):
+    processes.finished(use_the_model_before_training, keys(sharding="fsdp2"), log=tmp_path / "log", ranks=2)

@@ -1,5 +1,7 @@
 """Run recipes on Unsloth's GPU code, with a CPU standing in for the GPU. It takes a JSON list of configs.
 
+A config may hold `simulate`: "fixed" for fixed completions, or the context of a stand-in for vLLM.
+
 The loader, the patches of TRL and transformers, the model's forward pass and `generate` are Unsloth's own, and Triton
 interprets its kernels. This covers no 16-bit or 4-bit weights, and so no fused LoRA kernel, and no vLLM.
 """
@@ -76,19 +78,28 @@ def main(configs):
         import trl
 
         from conf_train import load_config
+        from grpokit import InputError
         from tests.processes import fixed_completions
+        from tests.stack.shared_vllm import shared_vllm
 
         for keys in configs:
+            simulate, seen = keys.pop("simulate", None), {"trls_trainer_is": trl.GRPOTrainer.__name__}
             config = load_config(**keys | {"backend": "unsloth"})
             recipe = import_module(f"train_{config.recipe}").ModelTrainer(config)
-            with nullcontext() if config.rollout_engine == "hf" else fixed_completions():
-                recipe.main()
-            seen = {
-                "trls_trainer_is": trl.GRPOTrainer.__name__,
-                "args": recipe.trl_config().to_dict(),
-                "unknown_loader_arguments": sorted(unknown),
-            }
-            Path(config.output_dir, "seen.json").write_text(json.dumps(seen, default=str))
+            with (
+                fixed_completions()
+                if simulate == "fixed"
+                else shared_vllm(simulate)
+                if simulate
+                else nullcontext() as vllm
+            ):
+                try:
+                    recipe.main()
+                    seen |= {"args": recipe.args.to_dict(), "vllm_calls": getattr(vllm, "calls", None)}
+                except InputError as error:
+                    seen["refusal"] = str(error)
+            seen |= {"unknown_loader_arguments": sorted(unknown), "standby": os.environ.get("UNSLOTH_VLLM_STANDBY")}
+            Path(f"{config.output_dir}.json").write_text(json.dumps(seen, default=str))
 
 
 if __name__ == "__main__":

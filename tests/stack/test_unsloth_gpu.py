@@ -24,6 +24,14 @@ CASES = {
 SAMPLED = {"rollout_engine": "hf", "temperature": 0.8, "max_steps": 1, "max_completion_length": 4}
 
 
+def launch(python, configs, folder):
+    command = [*python, ROOT / "tests/stack/simulated_gpu.py", json.dumps(configs)]
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stderr
+
+
 class Runs:
     """Each launch takes half a minute to import Unsloth, so one runs all the cases."""
 
@@ -56,11 +64,11 @@ class Runs:
         self.launch(TWO_RANKS, CASES, "two", {"gradient_accumulation_steps": 2})
 
     def launch(self, python, cases, ranks, batch):
-        configs = [self.keys | keys | batch | {"output_dir": f"{name}-{ranks}"} for name, keys in cases.items()]
-        command = [*python, ROOT / "tests/stack/simulated_gpu.py", json.dumps(configs)]
-        env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
-        done = subprocess.run(command, cwd=self.folder, env=env, capture_output=True, text=True, timeout=900)
-        assert done.returncode == 0, done.stdout + done.stderr
+        simulate = {name: {} if name == "sampled" else {"simulate": "fixed"} for name in cases}
+        configs = [
+            self.keys | cases[name] | batch | simulate[name] | {"output_dir": f"{name}-{ranks}"} for name in cases
+        ]
+        launch(python, configs, self.folder)
 
     def change(self, run):
         weights = saved_weights(self.folder / run)
@@ -92,12 +100,13 @@ def test_kl_is_measured_against_the_starting_adapter(runs, ranks):
 
 
 def test_unsloth_replaces_trls_trainer_and_changes_none_of_our_settings(runs):
-    seen = json.loads((runs.folder / "dr_grpo-one/seen.json").read_text())
+    seen = json.loads((runs.folder / "dr_grpo-one.json").read_text())
     assert seen["trls_trainer_is"] == "UnslothGRPOTrainer"
     assert seen["unknown_loader_arguments"] == ["use_safetensors"]  # which it hands on to transformers
     expected = {"beta": 0, "learning_rate": 0.05, "optim": "sgd", "loss_type": "dr_grpo", "scale_rewards": "group"}
     expected |= {"epsilon_high": 0.2, "mask_truncated_completions": False, "per_device_train_batch_size": 4}
     expected |= {"temperature": 1, "weight_decay": 0, "vllm_importance_sampling_correction": True}
     assert {key: seen["args"][key] for key in expected} == expected
-    metrics = read_lines(runs.folder / "dr_grpo-one/metrics.jsonl")[0]
+    metrics, plain = (read_lines(runs.folder / run / "metrics.jsonl")[0] for run in ("dr_grpo-one", "dr_grpo"))
+    assert metrics["entropy"] == pytest.approx(plain["entropy"], rel=0.05)  # which the alarm reads
     assert metrics["reward"] == pytest.approx(metrics["rewards/checksum_of_sums/mean"] + 0.2)

@@ -1,11 +1,13 @@
 """Real vLLM, in its CPU build, colocated through TRL."""
 
+import json
 import os
 from dataclasses import replace
 
 import pytest
 import torch
 
+from grpokit.cli.main import main
 from grpokit.models import plan
 from grpokit.rollout.native import NativeEngine
 from grpokit.training import base
@@ -36,8 +38,9 @@ def samplers(monkeypatch):
     return made
 
 
-def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(samplers, train, tmp_path):
+def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(samplers, train, tmp_path, capsys):
     keys = {"model_name": save_model(tmp_path / "model", head_dim=32), "rollout_engine": "vllm", "temperature": 0.7}
+    keys |= {"top_k": 5, "top_p": 0.9, "min_p": 0.05, "eval_fraction": 0.02}  # the gap must not show these
     train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1)
     folder = train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1, max_steps=3)
     gaps = [row[GAP] for row in read_lines(folder / "metrics.jsonl")]
@@ -53,6 +56,13 @@ def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(sampler
         assert NativeEngine(sampler.model).generate(prompts, greedy)[0].logprobs != pytest.approx(
             ours[0].logprobs, abs=0.1
         )
+
+    main(["eval", "--config", str(folder / "config.yaml"), "--adapter", str(folder), "--out", str(tmp_path / "s.json")])
+    assert "Sampling with vLLM" in capsys.readouterr().err
+    scored, after = (
+        json.loads(file.read_text())["problems"] for file in (tmp_path / "s.json", folder / "eval_after.json")
+    )
+    assert scored == after
 
     def drawn(**options):
         return {

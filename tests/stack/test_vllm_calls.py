@@ -60,8 +60,9 @@ def test_our_settings_arrive_under_vllms_names_and_weights_are_synced_first(llm,
             [2, *range(100, 130)],
         )
     order = [call[0] for call in llm.return_value.mock_calls if call[0] in ("generate", "reset_prefix_cache")]
-    assert order == ["reset_prefix_cache", "generate"] * 4  # a sync ends by resetting the cache
-    assert read_lines(run / "metrics.jsonl")[0]["sampling/importance_sampling_ratio/max"] <= 3
+    sync = "reset_prefix_cache"  # with which it ends
+    assert order == [sync, "generate", "generate", sync, "generate", sync, "generate"]  # once for each version
+    assert "sampling/sampling_logp_difference/mean" not in read_lines(run / "metrics.jsonl")[0]  # it filtered them
 
 
 def test_a_failed_start_names_the_way_to_run_without_it(llm, train, refusal):
@@ -81,8 +82,20 @@ def test_a_separate_server_gets_fresh_weights_and_our_settings(llm, train, monke
         "completion_ids": [[200 + row, 2] for row in range(len(prompts))],
         "logprobs": [[[-6.0], [-6.0]]] * len(prompts),
     }
-    train(vllm_server_base_url="http://127.0.0.1:9", temperature=0.6)
+    run = train(vllm_server_base_url="http://127.0.0.1:9", temperature=0.6)
+    assert read_lines(run / "metrics.jsonl")[0]["sampling/importance_sampling_ratio/max"] <= 3
     assert (client.call_args.kwargs["base_url"], llm.called) == ("http://127.0.0.1:9", False)
     assert server.generate.call_args.kwargs["generation_kwargs"]["temperature"] == 0.6
     first, second = (weights["model.layers.0.mlp.up_proj.weight"] for weights in synced)
     assert not first.equal(second)
+
+
+def test_the_model_runner_of_a_gpu_has_what_we_change_for_unfiltered_logprobs():
+    """vLLM has two runners, and test_vllm.py runs the other."""
+    runner = ast.unparse(vllm_class("v1/worker/gpu/model_runner.py", "GPUModelRunner"))
+    sampler = ast.unparse(vllm_class("v1/worker/gpu/sample/sampler.py", "Sampler"))
+    assert all(
+        part in runner
+        for part in ("self.sampler = ", "def get_model(", "self.model.compute_logits(sample_hidden_states)")
+    )
+    assert "if self.logprobs_mode in PROCESSED_LOGPROBS_MODES:" in sampler
