@@ -9,6 +9,7 @@ from grpokit.errors import InputError, exit_on_error, suggest
 COMMANDS = {
     "init": "write editable recipes, rewards, configs and data into a folder",
     "check": "find what would spoil a run, before any weights load",
+    "doctor": "show what this machine would use, and prove it with two steps",
     "train": "train from a config",
     "eval": "score a model on held-out problems",
     "compare": "compare two evaluation files, and give a verdict",

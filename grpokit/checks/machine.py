@@ -1,0 +1,46 @@
+"""What `grpokit doctor` can say before it trains. It imports no transformers, because Unsloth must come first."""
+
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from grpokit.models.hardware import describe_hardware, nvidia_gpus
+from grpokit.versions import installed_versions, mismatches
+
+
+def describe_machine() -> dict[str, str]:
+    hardware, gpus = describe_hardware(torch.device("cpu")), nvidia_gpus()
+    memory = f"{psutil.virtual_memory().total / 1e9:.0f} GB of memory"
+    return {
+        "system": f"{platform.system()} {platform.release()}, Python {platform.python_version()}",
+        "cpu": f"{hardware['cpu']}, {hardware['threads']} threads, {memory}",
+        "gpu": "; ".join(f"{name}, driver {driver}" for name, driver in gpus) or "no NVIDIA driver found",
+        "cuda": f"torch is built for {torch.version.cuda or 'no GPU'}, and sees {torch.cuda.device_count()}",
+        "versions": ", ".join(f"{name} {version}" for name, version in installed_versions().items()),
+        "untested": ", ".join(mismatches()) or "none",
+    }
+
+
+def trial_keys(folder: Path) -> dict[str, Any]:
+    """Of two steps on a model that is yet to be written into the folder."""
+    rows = (json.dumps({"question": f"What is {n} + {n}?", "answer": 2 * n}) for n in range(8))
+    (folder / "rows.jsonl").write_text("\n".join(rows))
+    return {
+        "model_name": str(folder / "model"),
+        "train_data_path": str(folder / "rows.jsonl"),
+        "output_dir": str(folder / "run"),
+        "system_prompt": None,
+        "max_prompt_length": 64,
+        "max_completion_length": 24,
+        "max_steps": 2,
+        "warmup_ratio": 0,
+        "learning_rate": 1e-2,  # so high that stale weights in the sampler would show as a gap
+    }
+
+
+def describe_choices(chosen: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {chosen[key]}" for key in ("device", "backend", "dtype", "rollout_engine", "optim"))

@@ -1,0 +1,46 @@
+"""usage: grpokit doctor [--key value ...]
+
+Show what this machine would use, and prove it with two steps on a tiny random model. It needs no network.
+Config keys try other choices, as in --load_in_4bit or --rollout_engine native.
+"""
+
+import tempfile
+from pathlib import Path
+
+from grpokit.cli.project import import_script, show_help
+from grpokit.config.reading import parse_flags, read_config
+from grpokit.console import printable
+from grpokit.errors import InputError, first_line
+
+
+def main(arguments: list[str]) -> None:
+    show_help(arguments, __doc__)
+    cls = import_script("conf_train").Config
+    path, overrides = parse_flags(cls, arguments)
+
+    from grpokit.checks.machine import describe_choices, describe_machine, trial_keys  # these load torch
+    from grpokit.models.libraries import import_backend
+    from grpokit.models.plan import make_plan
+
+    with tempfile.TemporaryDirectory() as folder:
+        keys = trial_keys(Path(folder))
+        for name in sorted(overrides.keys() & {*keys, "recipe", "save_path"}) + ["config"] * bool(path):
+            raise InputError(
+                f"--{name}: grpokit doctor brings its own tiny run. To try yours, use grpokit check --sample 2."
+            )
+        recipe = import_script("train_grpo").ModelTrainer(read_config(cls, None, keys | overrides))
+        facts = describe_machine() | {"keys": " ".join(arguments) or "the defaults"}
+        try:
+            plan = make_plan(recipe.config)
+            facts["auto"] = " ".join([f"{describe_choices(vars(plan))}.", *plan.notes])
+            import_backend(recipe.config, plan)
+
+            from grpokit.checks.doctor import take_steps  # after Unsloth
+
+            facts["two steps"] = take_steps(recipe)
+        except BaseException as error:
+            facts["two steps"] = f"FAILED: {first_line(error)}"
+            raise
+        finally:
+            lines = (f"{name + ':':11}{text}" for name, text in facts.items())
+            print(printable("\n".join(["Paste this into a bug report:", "```", *lines, "```"])))
