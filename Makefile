@@ -5,7 +5,7 @@ INSTALL = -m pip install --quiet --no-compile
 STOCK_TRL = .venv/peers/trl-1.14.2
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 
-.PHONY: setup demo test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu lint bench
+.PHONY: setup demo test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu resolve-gpu lint bench
 
 setup: .venv/installed
 
@@ -29,13 +29,18 @@ test-kills: .venv/installed
 test-stack: test-unsloth test-vllm
 
 test-unsloth: .venv-stack/installed
-	$(ON_CPU) .venv-stack/bin/python -m pytest -n 2 --dist loadfile tests/stack/test_unsloth.py tests/stack/test_unsloth_gpu.py $(ARGS)
+	$(ON_CPU) .venv-stack/bin/python -m pytest -n 2 --dist loadfile tests/stack/test_unsloth*.py $(ARGS)
 
 test-vllm: .venv-vllm/installed
 	$(ON_CPU) .venv-vllm/bin/python -m pytest tests/stack/test_vllm.py tests/stack/test_vllm_calls.py $(ARGS)
 
-test-gpu: .venv/installed
-	.venv/bin/python -m tests.gpu_paths $(ARGS)
+# It installs nothing, and runs the paths whose libraries are there.
+test-gpu:
+	$(if $(wildcard .venv/installed),.venv/bin/python,$(PYTHON)) -m tests.gpu $(ARGS)
+
+# Whether the pins for a GPU fit together. It changes nothing in .venv.
+resolve-gpu: .venv/installed
+	.venv/bin/python -m pip install --quiet --dry-run --ignore-installed -c constraints.txt '.[unsloth,vllm]'
 
 lint: .venv/installed
 	.venv/bin/ruff check .

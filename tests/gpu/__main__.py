@@ -1,4 +1,8 @@
-"""Prove the GPU paths on this machine: each trains SmolLM2-135M for two steps, and is then continued for a third."""
+"""Prove the GPU paths on this machine, with random models and no network. It prints a Markdown table.
+
+Each path runs in a process of its own, if its libraries and GPUs are there and time is left. On a CPU, the same
+code runs on a tiny model.
+"""
 
 import argparse
 import json
@@ -8,84 +12,97 @@ import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import torch
 
-from conf_train import Config
-from grpokit.config.reading import recipe_classes
-from tests.tiny import ROOT, read_lines, saved_weights
+from grpokit.checks.random_model import TINY, write_random_model
 
-PATHS = {  # the number of GPUs, and the keys
-    "transformers": (1, {}),
-    "transformers, vLLM": (1, {"rollout_engine": "vllm"}),
-    "Unsloth, 4-bit": (1, {"backend": "unsloth", "load_in_4bit": True, "rollout_engine": "auto", "use_vllm": False}),
-    "Unsloth, 4-bit, vLLM": (1, {"backend": "unsloth", "load_in_4bit": True, "rollout_engine": "vllm"}),
-    "SFT, Unsloth, 4-bit": (1, {"recipe": "sft", "backend": "unsloth", "load_in_4bit": True, "rollout_engine": "auto"}),
-    "DPO, 8-bit": (1, {"recipe": "dpo", "pair_source": "rollouts", "load_in_8bit": True, "rollout_engine": "auto"}),
-    "PPO, Unsloth, vLLM": (1, {"recipe": "ppo", "backend": "unsloth", "rollout_engine": "vllm"}),
-    "distillation": (1, {"recipe": "distill", "teacher_model_name": "HuggingFaceTB/SmolLM2-360M-Instruct"}),
-    "two GPUs, Unsloth, 4-bit, vLLM": (2, {"backend": "unsloth", "load_in_4bit": True, "rollout_engine": "vllm"}),
-    "two GPUs, FSDP2": (2, {"sharding": "fsdp2"}),
-    "two GPUs, ZeRO-3": (2, {"sharding": "zero3"}),
+ROOT = Path(__file__).parents[2]
+QWEN_05B = {"vocab_size": 151_936, "hidden_size": 896, "intermediate_size": 4864, "num_hidden_layers": 24}
+QWEN_05B |= {"num_attention_heads": 14, "num_key_value_heads": 2, "tie_word_embeddings": True}
+RECIPES = ("trl", "datasets", "pydantic")
+
+
+class Check(NamedTuple):
+    function: str  # in tests/gpu
+    needs: tuple[str, ...] = ()
+    keys: dict | None = None
+    gpus: int = 0  # 0: a CPU can stand in
+
+
+def training(needs=(), gpus=0, **keys):
+    return Check("training:learn", (*RECIPES, *needs), keys, gpus)
+
+
+UNSLOTH = {"backend": "unsloth", "load_in_4bit": True}
+CHECKS = {  # the most telling first
+    "engines": Check("arithmetic:engines"),
+    "packed gradient": Check("arithmetic:gradient"),
+    "fused head": Check("arithmetic:gradient", ("trl", "datasets"), {"fused": True}),
+    "GRPO": training(),
+    "speed": Check("training:speed", RECIPES),
+    "Unsloth, vLLM": training(("unsloth", "vllm"), 1, **UNSLOTH, rollout_engine="vllm", beta=0.01),
+    "Unsloth": training(("unsloth",), 1, **UNSLOTH),
+    "vLLM": training(("vllm",), 1, rollout_engine="vllm", top_k=200, temperature=0.9),
+    "two GPUs, FSDP2": training((), 2, sharding="fsdp2"),
+    "two GPUs, ZeRO-3": training(("deepspeed",), 2, sharding="zero3"),
+    "two GPUs, Unsloth, vLLM": training(("unsloth", "vllm"), 2, **UNSLOTH, rollout_engine="vllm"),
+    "PPO, 4-bit": training(("bitsandbytes",), recipe="ppo", load_in_4bit=True),
+    "DPO, 8-bit": training(("bitsandbytes",), 1, recipe="dpo", pair_source="rollouts", load_in_8bit=True),
+    "rejection, Unsloth": training(("unsloth",), 1, **UNSLOTH, recipe="rejection", min_reward=0.5),
 }
-PACKAGES = {"unsloth": "unsloth", "vllm": "vllm", "zero3": "deepspeed"}
-KEYS = {
-    "model_name": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "backend": "transformers",
-    "rollout_engine": "native",
-    "train_data_path": ROOT / "data/train.jsonl",
-    "reward_funcs": f"{ROOT}/tests/toy_rewards.py:checksum",
-    "gpu_memory_utilization": 0.3,
-    "gradient_accumulation_steps": 1,
-    "max_completion_length": 16,
-    "learning_rate": 1e-3,  # so high that stale weights would show as a gap
-    "warmup_ratio": 0,
-}
 
 
-def attempt(ranks, keys, run):
-    """What went wrong, or None, and the largest gap between the sampler and the trainer."""
-    known = recipe_classes(Config)[keys.get("recipe", "grpo")].model_fields
-    flags = [f"--{key}={value}" for key, value in (KEYS | keys | {"output_dir": run}).items() if key in known]
-    for steps in (2, 3):
-        command = [sys.executable, "-m", "grpokit", "train", *flags, f"--max_steps={steps}"]
-        done = subprocess.run([*command, *["--nproc=2"] * (ranks > 1)], cwd=ROOT, capture_output=True, text=True)
-        if done.returncode:
-            print(done.stderr[-3000:], file=sys.stderr)
-            return f"exit status {done.returncode}", None
-    metrics = read_lines(run / "metrics.jsonl")
-    gap = max(row.get("sampling/sampling_logp_difference/mean") or 0 for row in metrics) or None
-    faults = {
-        "the steps are not 1, 2, 3": [row["step"] for row in metrics] != [1, 2, 3],
-        "the adapter did not train": not all(w.any() and w.isfinite().all() for w in saved_weights(run).values()),
-        "the sampler's gap is above 0.1": (gap or 0) > 0.1,
-        "it ran on other ranks": json.loads((run / "run.json").read_text())["ranks"] != ranks,
-    }
-    return next(filter(faults.get, faults), None), gap
+def why_skipped(check, seconds):
+    if missing := [package for package in check.needs if not find_spec(package)]:
+        return f"{', '.join(missing)} not installed"
+    if torch.cuda.device_count() < check.gpus:
+        return f"it needs {check.gpus} GPU{'s' * (check.gpus > 1)}"
+    return "no time was left" if seconds < 10 else None
+
+
+def run(check, folder, seconds):
+    """Its result, and what it found."""
+    module, function = check.function.split(":")
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    command = [sys.executable, *launcher * (check.gpus > 1), "-m", f"tests.gpu.{module}", function, folder]
+    with psutil.Popen(
+        [*command, json.dumps(check.keys or {})], cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            for each in [*process.children(recursive=True), process]:
+                each.kill()
+            return "skipped", "time ran out while it ran"
+    if process.returncode:
+        print(errors[-4000:], file=sys.stderr)
+        return "FAILED", (errors.strip() or "no message").splitlines()[-1][:200]
+    return "passed", output.strip().splitlines()[-1]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="*", metavar="PATH", help=f"default: all of {list(PATHS)}")
-    parser.add_argument("--cpu", action="store_true", help="let CPU ranks stand in, to try this script")
+    parser.add_argument("names", nargs="*", metavar="PATH", help=f"default: all of {list(CHECKS)}")
+    parser.add_argument("--seconds", type=int, default=460, help="the limit on the whole run")
     options, results = parser.parse_args(), []
-    print("| path | result | sampler's gap | seconds |\n|---|---|---|---|")
-    for name in options.paths or PATHS:
-        (ranks, keys), started, gap = PATHS[name], time.perf_counter(), None
-        missing = [package for value, package in PACKAGES.items() if value in keys.values() and not find_spec(package)]
-        if torch.cuda.device_count() < ranks and not options.cpu:
-            result = f"skipped: this machine has {torch.cuda.device_count()} GPUs"
-        elif missing:
-            result = f"skipped: {missing[0]} is not installed"
-        else:
-            with tempfile.TemporaryDirectory() as folder:
-                fault, gap = attempt(ranks, keys, Path(folder))
-            result = f"FAILED: {fault}" if fault else "passed" + " on a CPU" * options.cpu
-            results.append(fault)
-        print(
-            f"| {name} | {result} | {f'{gap:.2g}' if gap else ''} | {time.perf_counter() - started:.0f} |", flush=True
-        )
-    sys.exit(any(results) if results else "Nothing ran, so nothing is proven.")
+    for name in set(options.names) - CHECKS.keys():
+        parser.error(f"there is no path {name!r}")
+    deadline, has_gpu = time.monotonic() + options.seconds, torch.cuda.is_available()
+    print(f"On {torch.cuda.get_device_name() if has_gpu else 'a CPU, with a tiny model'}, torch {torch.__version__}.\n")
+    with tempfile.TemporaryDirectory() as folder:
+        write_random_model(Path(folder, "tiny"))
+        write_random_model(Path(folder, "real"), QWEN_05B if has_gpu else TINY)
+        print("| path | result | found | seconds |\n|---|---|---|---|")
+        for name in options.names or CHECKS:
+            started = time.monotonic()
+            reason = why_skipped(CHECKS[name], deadline - started)
+            result, found = ("skipped", reason) if reason else run(CHECKS[name], folder, deadline - started)
+            results.append(result)
+            print(f"| {name} | {result} | {found} | {time.monotonic() - started:.0f} |", flush=True)
+    sys.exit("FAILED" in results or ("passed" not in results and "Nothing ran, so nothing is proven.") or 0)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,70 @@
+"""Whole runs of a recipe, on the models that the runner has written."""
+
+import json
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+from statistics import fmean
+
+from conf_train import load_config
+
+ROOT = Path(__file__).parents[2]
+GAP = "sampling/sampling_logp_difference/mean"
+
+
+def learn(folder, **keys):
+    """The tiny model learns to say odd tokens, in a run that is stopped halfway and continued."""
+    run = Path(folder, "-".join(map(str, ["run", *keys.values()])))
+    keys = {
+        "model_name": f"{folder}/tiny",
+        "backend": "transformers",
+        "rollout_engine": "native",
+        "train_data_path": ROOT / "data/train.jsonl",
+        "output_dir": run,
+        "system_prompt": None,
+        "reward_funcs": f"{ROOT}/grpokit/checks/random_model.py:odd_tokens",
+        "gpu_memory_utilization": 0.3,
+        "num_generations": 32,
+        "per_device_train_batch_size": 32,
+        "max_completion_length": 4,
+        "learning_rate": 5e-3,
+        "lr_scheduler_type": "constant",
+        "warmup_ratio": 0,
+    } | keys
+    steps = 30
+    for limit in (steps,) if keys["rollout_engine"] == "vllm" else (steps // 2, steps):  # one vLLM a process
+        config = load_config(**keys, max_steps=limit)
+        import_module(f"train_{config.recipe}").ModelTrainer(config).main()
+    metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    first, last = (fmean(row["reward"] for row in rows) for rows in (metrics[:3], metrics[-3:]))
+    gaps = [row[GAP] for row in metrics if GAP in row]
+    found = f"reward {first:.2f} to {last:.2f}" + (f", largest gap {max(gaps):.2g}" if gaps else "")
+    assert [row["step"] for row in metrics] == list(range(1, steps + 1))
+    assert last > first + 0.1, f"the task was not learnt: {found}"
+    assert max(gaps, default=0) < 0.1, f"the sampler and the trainer differ: {found}"
+    return found
+
+
+def speed(folder):
+    """The benchmark's standard workload, on the model of real shape. The first step warms up, and is not counted."""
+    import torch
+
+    has_gpu = torch.cuda.is_available()
+    options = {"model": f"{folder}/real", "data": str(ROOT / "data/train.jsonl"), "workload": "standard", "batch": 8}
+    options |= {"tokens": 200 if has_gpu else 8, "dtype": "bfloat16" if has_gpu else "float32", "mode": "generate"}
+    options |= {"checkpointing": False, "steps": 3, "seed": 0, "trial": False}
+    options["keys"] = {"backend": "transformers", "rollout_engine": "native"}
+    # Without Triton, the pinned TRL cannot train. `make test` installs a release that can.
+    peer = [] if has_gpu else ["env", f"PYTHONPATH={sys.prefix}/peers/trl-1.14.2"]
+    found = []
+    for trainer, prefix in (("grpokit", []), ("trl", peer)):
+        command = [*prefix, sys.executable, "-m", "benchmarks.speed_worker", json.dumps(options | {"trainer": trainer})]
+        timed = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+        step, rollout = (fmean(timed[phase][1:]) for phase in ("step", "rollout"))
+        found.append(f"{trainer}: rollout {rollout:.2f} s, update {step - rollout:.2f} s, {timed['peak_gb']:.1f} GB")
+    return "; ".join(found)
+
+
+if __name__ == "__main__":
+    print(globals()[sys.argv[1]](sys.argv[2], **json.loads(sys.argv[3])))

@@ -1,0 +1,33 @@
+"""`make test-gpu`, small, on a CPU."""
+
+import os
+import subprocess
+import sys
+
+from tests.tiny import ROOT
+
+
+def results(*arguments, **environment):
+    command = [sys.executable, "-m", "tests.gpu", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return {
+        row[1]: row[2:4]
+        for row in (
+            [cell.strip() for cell in line.split("|")] for line in done.stdout.partition("---|\n")[2].splitlines()
+        )
+    }
+
+
+def test_it_runs_what_a_cpu_can_and_lists_the_rest():
+    found = results(HF_HUB_OFFLINE="1")
+    passed = [name for name, (result, _) in found.items() if result == "passed"]
+    assert passed == ["engines", "packed gradient", "fused head", "GRPO", "speed", "PPO, 4-bit"]
+    assert found["two GPUs, FSDP2"] == ["skipped", "it needs 2 GPUs"]
+
+
+def test_the_arithmetic_is_checked_on_a_bare_pytorch_image(tmp_path):
+    missing = ["trl", "datasets", "pydantic", "bitsandbytes", "deepspeed", "math_verify", "gguf"]
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update(dict.fromkeys({missing}))")
+    found = results("engines", "GRPO", PYTHONPATH=str(tmp_path))
+    assert (found["engines"][0], found["GRPO"]) == ("passed", ["skipped", "trl, datasets, pydantic not installed"])
