@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 os.environ.update(UNSLOTH_ALLOW_CPU="1", UNSLOTH_COMPILE_DISABLE="1", TORCHDYNAMO_DISABLE="1", TRITON_INTERPRET="1")
 os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_MIXED_PRECISION="bfloat16")  # as `set_up` does for float32
+os.environ.update(UNSLOTH_ENABLE_FLEX_ATTENTION="0")  # it has no backward pass on a CPU
 CUDA_ANSWERS = {
     "synchronize": None,
     "mem_get_info": (8 << 30, 8 << 30),

@@ -13,8 +13,8 @@ from tests.recipes.keys import write_rows
 from tests.stack.test_unsloth_gpu import launch
 from tests.tiny import WRAPPERS, make_tokenizer, read_lines, save_model, saved_weights, settings
 
-ENGINES = {"qwen2": "native", "qwen3": "native", "qwen3_moe": "native", "gemma3_with_vision": "native"}
-ENGINES |= {"qwen3_5": "hf", "gpt_oss": "hf"}
+ENGINES = {"qwen2": "native", "qwen3": "native", "qwen3_moe": "native"}
+ENGINES |= {"gemma3_with_vision": "hf", "qwen3_5": "hf", "gpt_oss": "hf"}
 
 
 @pytest.fixture(scope="module")
