@@ -32,6 +32,7 @@ class FixedEngine:
 
     model: object
     gap: object
+    name = "fixed"
 
     def generate(self, prompts, sampling):
         pairs = zip(prompts, fixed_completions(prompts), strict=True)
