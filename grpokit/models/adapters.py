@@ -22,7 +22,15 @@ from grpokit.types import Model
 
 LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
 # What else decides an adapter's shape and arithmetic.
-_INHERITED = ("use_rslora", "use_dora", "rank_pattern", "alpha_pattern", "layers_to_transform", "modules_to_save")
+_INHERITED = (
+    "use_rslora",
+    "use_dora",
+    "rank_pattern",
+    "alpha_pattern",
+    "layers_to_transform",
+    "modules_to_save",
+    "target_parameters",
+)
 
 
 def _linear_paths(model: Model, part: Model | None = None) -> list[str]:

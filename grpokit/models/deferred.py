@@ -23,7 +23,7 @@ from grpokit.models.source import load_pretrained, model_class, read_model_confi
 from grpokit.types import Model
 from grpokit.upstream.workarounds import loading_in_part, unsharded_loading
 
-_unread: WeakKeyDictionary[nn.Module, Callable[[dict[str, str]], dict[str, Tensor]]] = WeakKeyDictionary()
+_unread: WeakKeyDictionary[nn.Module, Callable[[dict[str, str]], Model]] = WeakKeyDictionary()
 
 
 def _untouched(like: Tensor) -> Tensor:
@@ -32,10 +32,10 @@ def _untouched(like: Tensor) -> Tensor:
     return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
 
 
-def _read(config: SharedConfig, dtype: torch.dtype, places: dict[str, str]) -> dict[str, Tensor]:
+def _read(config: SharedConfig, dtype: torch.dtype, places: dict[str, str]) -> Model:
     """Through transformers, which knows how the files name and lay out the weights. What is on "meta" is not read."""
     with loading_in_part():
-        return load_pretrained(config, dtype=dtype, device_map=places).state_dict(keep_vars=True)
+        return load_pretrained(config, dtype=dtype, device_map=places)
 
 
 def load_deferred(config: SharedConfig, dtype: torch.dtype) -> Model:
@@ -47,6 +47,7 @@ def load_deferred(config: SharedConfig, dtype: torch.dtype) -> Model:
         for name, parameter in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(_untouched(parameter)))
     model.tie_weights()
+    model.name_or_path = model.config.name_or_path = config.model_name  # the text part of a wrapper has none
     with suppress(OSError):  # not every model has one
         model.generation_config = GenerationConfig.from_pretrained(config.model_name)
     _unread[model] = partial(_read, config, dtype)
@@ -67,7 +68,9 @@ def _read_parts(base: Model) -> Iterator[nn.Module]:
     for wanted, module in [*layers.items(), (None, base)]:
         places = {path: "cpu" if path == wanted else "meta" for path in layers}
         places |= dict.fromkeys(outside, "meta" if wanted else "cpu")
-        read = {name: value for name, value in load(places).items() if not value.is_meta}
+        part = load(places)
+        base._weight_conversions = part._weight_conversions  # how the files name the weights, for vLLM
+        read = {name: value for name, value in part.state_dict(keep_vars=True).items() if not value.is_meta}
         for name, value in read.items():
             set_weight(own[name], value)
         for value in read.values():  # now, and not when the garbage collector comes to the model that holds them

@@ -104,7 +104,8 @@ def checkpoint_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
                         weights[name] = (
                             _merged(adapted[module]) if module in adapted and leaf == "weight" else parameter.data
                         )
-            yield from revert_weight_conversion(base, weights).items()
+            for name, value in revert_weight_conversion(base, weights).items():
+                yield name, value.clone()  # a server's client holds several layers, and FSDP2 frees each as we go on
 
 
 def save_adapter(model: Model, tokenizer: Tokenizer, path: str | Path) -> None:

@@ -107,11 +107,14 @@ class StaticBatch:
         self._replays = sampling.max_tokens > LOOK_EVERY and not is_sharded(model)
 
     def run(self) -> list[Completion]:
-        while self._waiting or self._running:
-            stop_if_asked()
-            while self._waiting and len(self._running) < len(self._rows):
-                self._admit()
-            self._take(*self._advance())
+        try:
+            while self._waiting or self._running:
+                stop_if_asked()
+                while self._waiting and len(self._running) < len(self._rows):
+                    self._admit()
+                self._take(*self._advance())
+        finally:
+            self._steps.clear()  # they refer to this batch, and would keep its cache until a garbage collection
         trimmed = [self._sampling.trim(ids) for ids, _ in self._found]
         return [Completion(ids, logprobs[: len(ids)]) for ids, (_, logprobs) in zip(trimmed, self._found, strict=True)]
 

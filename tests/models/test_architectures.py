@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,13 +10,16 @@ import yaml
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from trl import SFTConfig
 
 from conf_train import load_config
 from grpokit.cli.main import main
 from grpokit.config.keys import DEFAULT_TARGET_MODULES
 from grpokit.models import adapters
+from grpokit.models.deferred import load_deferred, read_whole
 from grpokit.models.weights import checkpoint_weights
-from tests.tiny import ROOT, assert_same_weights, read_lines, save_model, saved_weights
+from grpokit.training.arguments import training_arguments
+from tests.tiny import ROOT, assert_same_weights, make_model, read_lines, save_model, saved_weights
 from train_grpo import ModelTrainer
 
 FAMILIES = {
@@ -67,6 +71,34 @@ def test_vllm_gets_the_weights_under_the_names_of_the_models_files(architecture,
     sent, saved = dict(checkpoint_weights(load(keys, model))), load_file(tmp_path / "model/model.safetensors")
     assert [name for name in saved.keys() - sent.keys() if "visual" not in name] == []
     torch.testing.assert_close(sent, {name: saved[name] for name in sent}, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_moe", "qwen3_5"])
+def test_a_model_that_is_read_in_parts_has_the_same_name_and_sends_the_same_weights(architecture, keys, tmp_path):
+    model = save_model(tmp_path / "model", architecture)
+    deferred = load_deferred(load_config(**keys(model_name=model)), torch.float32)
+    read_whole(deferred)
+    assert deferred.name_or_path == deferred.config.name_or_path == str(model)
+    sent = dict(checkpoint_weights(deferred))
+    for parameter in deferred.parameters():
+        parameter.data.zero_()  # what was sent outlives the model's own memory, which FSDP2 frees
+    torch.testing.assert_close(sent, dict(checkpoint_weights(load(keys, model))), rtol=0, atol=0)
+
+
+def test_an_adapter_on_the_experts_as_unsloth_makes_it_loads(tmp_path):
+    options = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"], "init_lora_weights": False}
+    trained = get_peft_model(make_model("qwen3_moe"), LoraConfig(**options, task_type="CAUSAL_LM")).eval()
+    trained.save_pretrained(tmp_path)
+    loaded = adapters.with_saved_adapter(make_model("qwen3_moe"), tmp_path)
+    torch.testing.assert_close(loaded(IDS).logits, trained(IDS).logits)
+
+
+def test_float16_is_not_used_for_a_model_that_unsloth_keeps_out_of_it(keys, monkeypatch):
+    config = load_config(**keys())
+    plan = replace(ModelTrainer(config).plan, dtype="float16")
+    asked = [training_arguments(SFTConfig, config, plan).fp16]
+    monkeypatch.setenv("UNSLOTH_FORCE_FLOAT32", "1")
+    assert [*asked, training_arguments(SFTConfig, config, plan).fp16] == [True, False]
 
 
 def test_default_targets_take_in_linear_attention_and_leave_out_a_vision_tower(keys, tmp_path):

@@ -1,5 +1,6 @@
 """The way that our engine decodes on a GPU, run on a CPU. tests/rollout/test_engines.py covers what it samples."""
 
+import gc
 from types import SimpleNamespace
 from unittest import mock
 
@@ -29,6 +30,15 @@ def test_a_recorded_step_serves_every_later_token_while_rows_are_refilled(archit
         monkeypatch.setattr(static, name, value)
     assert token_ids(NativeEngine(model, static=True), prompts, Sampling(40, ENDS, 0.0)) == expected
     assert 1 < len(traces) <= 3  # for 16, 32 and 64 keys
+
+
+def test_the_cache_is_freed_when_a_rollout_ends():
+    gc.disable()
+    try:
+        token_ids(NativeEngine(make_model(), static=True), UNEQUAL, Sampling(4, ENDS, 0.0))
+        assert not any(type(each) is static.StaticBatch and each._prompts == UNEQUAL for each in gc.get_objects())
+    finally:
+        gc.enable()
 
 
 def test_between_looks_nothing_would_make_a_host_wait_for_a_gpu():
