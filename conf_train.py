@@ -9,11 +9,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from grpokit import DataKind, List, SharedConfig, read_command_line, read_config
+from grpokit import DataKind, List, RewardSpec, SharedConfig, read_command_line, read_config
 
 
 class _RewardKeys(SharedConfig):
-    reward_funcs: List[str] = Field(
+    reward_funcs: List[RewardSpec] = Field(
         [
             "xmlcount_reward_func",
             "soft_format_reward_func",
@@ -36,6 +36,9 @@ class _RewardKeys(SharedConfig):
                 f"reward_weights has {len(self.reward_weights)} values for {len(self.reward_funcs)} rewards. "
                 "Give one for each name in reward_funcs"
             )
+        judge = self.reward_options.get("judge_reward_func", {})
+        if "api_key" in judge or set(str(judge.get("base_url"))) & set("@?"):
+            raise ValueError("the run folder would hold the judge's key. Put the key in an environment variable")
         return self
 
 
@@ -93,7 +96,7 @@ class Config(_RewardKeys):
 class _RoundKeys(_RewardKeys):
     """For the recipes that sample a round of completions, and then take some steps on it."""
 
-    reward_funcs: List[str] = ["correctness_reward_func"]
+    reward_funcs: List[RewardSpec] = ["correctness_reward_func"]
     """Names of functions in rewards/, or path/to/file.py:function. With a reward model, the default is none."""
     reward_model_name: str | None = None
     """A sequence classifier with one output, whose score is added to the reward."""

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from grpokit.answers.format import AnswerFormat, completion_text
     from grpokit.answers.judge import is_correct
     from grpokit.checks.preflight import preflight
+    from grpokit.config.given import RewardSpec
     from grpokit.config.keys import DataKind, List, SharedConfig
     from grpokit.config.reading import read_command_line, read_config
     from grpokit.data.dataset import load_dataset, split_dataset
@@ -36,6 +37,7 @@ _HOMES = {
     "answers.format": ("AnswerFormat", "completion_text"),
     "answers.judge": ("is_correct",),
     "checks.preflight": ("preflight",),
+    "config.given": ("RewardSpec",),
     "config.keys": ("DataKind", "List", "SharedConfig"),
     "config.reading": ("read_command_line", "read_config"),
     "data.dataset": ("load_dataset", "split_dataset"),
@@ -74,6 +76,7 @@ __all__ = [
     "PreferenceTrainer",
     "Progress",
     "Recipe",
+    "RewardSpec",
     "Rollout",
     "Rows",
     "Run",

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from grpokit.answers.format import AnswerFormat
+from grpokit.config.given import DataPath, Name, RewardSpec, sources_of
 from grpokit.config.recipe_keys import RecipeKeys
 from grpokit.console import note, world_size
 
@@ -18,7 +19,7 @@ DEFAULT_TARGET_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "
 def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         return [item.strip() for item in value.split(",") if item.strip()]
-    return [value] if isinstance(value, int | float) else value
+    return [value] if isinstance(value, int | float) or callable(value) else value
 
 
 T = TypeVar("T")
@@ -27,7 +28,6 @@ Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
 Tag = Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
@@ -168,6 +168,10 @@ class SharedConfig(Keys):
     """Keep what is sharded in main memory instead of on the GPU."""
 
     # Evaluation
+    eval_metric: RewardSpec | None = None
+    """A reward whose held-out mean the verdict is about. Unset: accuracy, or without gold answers the total reward."""
+    reward_timeout: Positive | None = 1800
+    """The seconds that one call of a reward may take. null: no limit."""
     eval_steps: Count | None = None
     """Steps between held-out scores. Unset: only before and after."""
     eval_samples: int = Field(0, ge=0, le=1024)
@@ -182,16 +186,16 @@ class SharedConfig(Keys):
     """Stop at the first alarm, such as a collapse of length."""
 
     # Data
-    train_data_path: Name | list[Name]
-    """A file, a folder, a list of files, or a data set on the hub."""
-    eval_data_path: Name | list[Name] | None = None
+    train_data_path: DataPath
+    """A file, a folder or a data set on the hub; or a list of them, each as a name or as {path, name, weight}."""
+    eval_data_path: DataPath | None = None
     """Held-out problems, scored before and after training."""
     eval_fraction: Fraction = 0.0
     """Hold out this share of the training data instead."""
     question_column: List[Name] | None = None
     """The question's column, or several to join. Unset: recognised by name."""
     answer_column: Name | None = None
-    """The gold answer's column. Unset: recognised by name."""
+    """The gold answer's column, if there is one. Unset: recognised by name."""
     decimal_mark: Literal[".", ","] | None = None
     """How gold answers in a table write decimals. Needed only where a number could be read both ways."""
     skip_bad_rows: bool = False
@@ -288,6 +292,12 @@ class SharedConfig(Keys):
             "offload needs something to offload. Set sharding, such as zero2": self.offload and self.sharding == "ddp",
             "vllm_server_base_url needs rollout_engine: auto or vllm, and no use_vllm: false. Mend those": (
                 self.vllm_server_base_url and (self.use_vllm is False or self.rollout_engine in ("native", "hf"))
+            ),
+            "eval_metric scores replies, and this recipe's rows ask for none. Remove it": (
+                self.eval_metric and self.data_kind in ("pairs", "text")
+            ),
+            "train_data_path has weights, and streamed text cannot take them. Remove them": (
+                self.data_kind == "text" and any(source.weight != 1 for source in sources_of(self.train_data_path))
             ),
             "eval_steps needs held-out problems. Set eval_data_path or eval_fraction": (
                 self.eval_steps and not (self.eval_data_path or self.eval_fraction)

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
+from grpokit.config.given import holds_rows
 from grpokit.config.keys import PATH_KEYS_READ, Keys, SharedConfig
 from grpokit.config.start import follow_run
 from grpokit.config.yaml_file import parse_yaml
@@ -107,6 +108,10 @@ def _tidy(cls: type[SharedConfig], values: dict[str, Any]) -> dict[str, Any]:
     """Expand ~ in paths, take choices in any case, and let null or None mean the default unless it is a value."""
 
     def as_path(value: Any) -> Any:
+        if holds_rows(value):
+            return value
+        if isinstance(value, dict) and "path" in value:
+            return value | {"path": as_path(value["path"])}
         if isinstance(value, list | tuple):
             return [as_path(item) for item in value]
         return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value

@@ -1,6 +1,6 @@
 """The keys that only some recipes have, as far as the library reads them. conf_train.py defines and explains each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ class RecipeKeys:
     """A key that a recipe lacks has the value here, which turns its feature off."""
 
     # Rewards
-    reward_funcs: Sequence[str] = ()
+    reward_funcs: Sequence[str | Callable[..., Any]] = ()
     reward_weights: Sequence[float] | None = None
     reward_options: Mapping[str, dict[str, Any]] = field(default_factory=dict)
     reward_model_name: str | None = None

@@ -2,7 +2,8 @@
 
 from pydantic import Field
 
-from grpokit.config.keys import Count, Keys, List, Name, Positive
+from grpokit.config.given import Name
+from grpokit.config.keys import Count, Keys, List, Positive
 
 
 class ServiceOptions(Keys):
