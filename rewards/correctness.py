@@ -17,9 +17,9 @@ def extract_xml_answer(text: str, answer_tag: str = "answer") -> str:
 def correctness_reward_func(
     prompts: list[Any], completions: list[Any], answer: list[Any], answer_tag: str = "answer", **kwargs: Any
 ) -> list[float | None]:
-    """2.0 where the answer has the gold answer's value. Answers that disagree earn nothing."""
+    """2.0 where the answer has the gold answer's value, and None where there is none. Answers that disagree earn 0."""
     return [
-        2.0 if is_correct(completion_text(completion), gold, answer_tag) else 0.0
+        None if gold is None else 2.0 if is_correct(completion_text(completion), gold, answer_tag) else 0.0
         for completion, gold in zip(completions, answer, strict=True)
     ]
 

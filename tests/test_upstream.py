@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import bitsandbytes as bnb
+import datasets
 import pytest
 import torch
 from accelerate.state import AcceleratorState
@@ -92,3 +93,7 @@ def test_adalora_refuses_a_second_adapter():
 def test_a_trainer_that_unsloth_has_replaced_is_loaded_again_from_trls_file(monkeypatch):
     monkeypatch.setattr("trl.trainer.dpo_trainer.DPOTrainer", type("UnslothDPOTrainer", (), {}))
     assert "compute_ref_log_probs" in vars(trls_own("dpo_trainer", "DPOTrainer"))
+
+
+def test_datasets_still_rounds_the_floats_of_a_json_column():
+    assert datasets.Json().decode_example("2.9552564162035384e+16") != 2.9552564162035384e16

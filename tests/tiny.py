@@ -121,6 +121,11 @@ def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
 
 
+def write_lines(path, rows):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
 def saved_weights(run):
     (file,) = Path(run, "adapter").glob("*.safetensors")
     return load_file(file)

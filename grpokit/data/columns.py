@@ -35,7 +35,9 @@ class MissingColumnError(InputError):
     """The row lacks a column. Among rows that have it, that is a fault of the row alone."""
 
 
-def recognise(cells: dict[str, Any], config: SharedConfig, place: str, answer: str | None = None) -> Columns:
+def recognise(
+    cells: dict[str, Any], config: SharedConfig, place: str, answer: str | None = None, needs_answer: bool = True
+) -> Columns:
     """Choose the columns, or say which key decides where the names leave it open. `answer` may be known already."""
     names = {plain_name(name): name for name in cells}
     found = f"The columns are: {', '.join(cells) or 'none'}."
@@ -77,6 +79,7 @@ def recognise(cells: dict[str, Any], config: SharedConfig, place: str, answer: s
     if answer is None:
         # Beside a column that is called "answer", a solution or a label is something else.
         candidates = present(("answer",)) or [name for name in present(ANSWERS) if name not in question]
-        if candidates or (config.data_kind != "prompts" and (messages is None or plain_name(messages) == "prompt")):
+        needs_answer &= config.data_kind != "prompts" and (messages is None or plain_name(messages) == "prompt")
+        if candidates or needs_answer:
             answer = only(candidates, "answer")
     return Columns(() if messages else tuple(question), messages, answer)

@@ -2,29 +2,60 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
 from grpokit.data.documents import Documents
+from grpokit.data.mixing import ADDED, without_added
 from grpokit.data.problems import Problem
 from grpokit.data.reading import Source
 from grpokit.data.splits import hold_out, read_rows
 from grpokit.types import Dataset
 
 
+def _as_array(values: list[Any]) -> Any:
+    """None where Arrow has no type for them."""
+    import pyarrow as pa
+
+    with suppress(pa.ArrowException, OverflowError, UnicodeError):
+        return pa.array(values)
+    return None
+
+
+def _spelt(values: list[Any]) -> str:
+    return json.dumps(values, sort_keys=True, default=str)
+
+
 def to_dataset(problems: list[Problem]) -> Dataset:
-    """A column that some rows lack is None there, and a column of mixed types keeps each value's own."""
+    """A column that some rows lack is None there. Every value keeps its own type, and an object its own keys."""
     import datasets
     import pyarrow as pa
 
+    from grpokit.upstream.exact_json import ExactJson
+
     arrays = {}
     for name in dict.fromkeys(name for problem in problems for name in problem):
-        values = [problem.get(name) for problem in problems]
-        try:
-            arrays[name] = pa.array(values)
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            arrays[name] = pa.array([json.dumps(value, default=str) for value in values]).cast(datasets.Json().pa_type)
-    return datasets.Dataset(pa.table(arrays))
+        array = _as_array(values := [problem.get(name) for problem in problems])
+        if array is None or not (pa.types.is_string(array.type) or _spelt(array.to_pylist()) == _spelt(values)):
+            array = pa.array([json.dumps(value, default=str) for value in values]).cast(datasets.Json().pa_type)
+        arrays[name] = array
+    table = pa.table(arrays)
+    features = datasets.Features.from_arrow_schema(table.schema)
+    features.update({name: ExactJson() for name, kind in features.items() if isinstance(kind, datasets.Json)})
+    return datasets.Dataset(table, datasets.DatasetInfo(features=features))
+
+
+def as_fingerprinted(rows: list[Problem]) -> list[Problem]:
+    """The rows of a data set as version 1 of run.json defines them: with no added column, and in Arrow's own types."""
+    added = {ADDED} | {name for row in rows for name in row.get(ADDED) or ()}
+    plain, columns = list(map(without_added, rows)), {}
+    for name in dict.fromkeys(name for row in plain for name in row):
+        values = [row.get(name) for row in plain]
+        if name not in added or any(value is not None for value in values):
+            array = None if all(isinstance(value, str) for value in values) else _as_array(values)
+            columns[name] = values if array is None else array.to_pylist()
+    return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
 
 
 def load_dataset(source: Source, config: SharedConfig) -> Dataset | Documents:

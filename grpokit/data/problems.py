@@ -8,6 +8,7 @@ from grpokit.answers.judge import gold_answer
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.data.columns import CHOICES, Columns, plain_name, recognise
+from grpokit.data.mixing import ADDED, with_added
 from grpokit.data.prompts import Messages, as_messages, preamble, with_preamble
 from grpokit.data.reading import Convert, Source, converted_rows
 from grpokit.data.sources import Table
@@ -17,6 +18,9 @@ Problem = dict[str, Any]
 # The trainer gives these names a meaning of its own, so a column called so gets the prefix "data_".
 _TAKEN = {"prompt", "question", "answer", "prompts", "completion", "completions", "completion_ids", "image", "images"}
 _TAKEN |= {"trainer_state", "log_extra", "log_metric", "reasoning_tag", "answer_tag", "max_completion_length"}
+_TAKEN |= {ADDED}
+# The shipped rewards that know nothing of a row but its gold answer.
+_BUILT_IN = "xmlcount soft_format strict_format think_format boxed_format int correctness choice overlong repetition"
 _COMMA_DECIMAL = re.compile(r"-?(\d{1,3}(?:[. ]\d{3})+|\d+)(,\d+)?")
 _ENGLISH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 
@@ -64,7 +68,7 @@ def as_table_means(gold: str, mark: str | None, separator: str | None) -> str:
 
 
 def _problem(
-    cells: dict[str, Any], columns: Columns, before: Messages, mark: str | None, separator: str | None
+    cells: dict[str, Any], columns: Columns, before: Messages, mark: str | None, separator: str | None, strict: bool
 ) -> Problem:
     """Raises ValueError, with the cause and the fix, for a row that cannot be trained on."""
     conversation = as_messages(cells[columns.messages]) if columns.messages else []
@@ -73,7 +77,10 @@ def _problem(
     reply = conversation.pop()["content"] if ends_in_reply else None
     answer = cells[columns.answer] if columns.answer else reply
     gold = gold_answer(answer)
-    if not gold:
+    is_structured = isinstance(answer, dict | list) and bool(answer)  # a reward of the user's own can read it
+    if not (gold or is_structured) and (
+        strict or (answer not in (None, "") and not isinstance(answer, dict | list | str))
+    ):
         raise ValueError("the gold answer is empty or unreadable. Give the row one")
     gold = as_table_means(gold, mark, separator)
 
@@ -86,34 +93,58 @@ def _problem(
         raise ValueError("the question is empty. Give the row one")
     check_text(question + gold)
 
-    problem = {"prompt": conversation if is_ready else with_preamble(before, conversation)}
-    problem |= {"question": question, "answer": gold}  # type: ignore[dict-item]
-    sole_question = columns.question[0] if len(columns.question) == 1 else columns.messages
+    problem: Problem = {
+        "prompt": conversation if is_ready else with_preamble(before, conversation),
+        "question": question,
+    }
+    if gold or answer not in (None, ""):
+        problem["answer"] = answer if isinstance(answer, dict | list) or not gold else gold
+    read = (columns.answer, columns.question[0] if len(columns.question) == 1 else columns.messages)
     for name, value in cells.items():
-        if name not in (columns.answer, sole_question) and not (name == "question" and value == question):
+        if name not in read and not (name == "question" and value == question):
             problem[f"data_{name}" if name in _TAKEN else name] = value
-    return problem
+    return with_added(problem, {name: cells[name] for name in read if name and name not in _TAKEN})
 
 
-def _converter(table: Table, config: SharedConfig) -> Convert:
+def has_gold(problem: Problem) -> bool:
+    """Whether the library's judge can compare an answer with this row's."""
+    return bool(gold_answer(problem.get("answer")))
+
+
+def _converter(table: Table, config: SharedConfig, strict: bool) -> Convert:
     before = preamble(config)
     known: dict[tuple[Any, ...], Columns] = {}
 
     def convert(cells: dict[str, Any], place: str) -> Problem:
         shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in cells.items())
         if shape not in known:
-            columns = recognise(cells, config, place)
+            columns = recognise(cells, config, place, needs_answer=strict)
             if len(columns.question) > 1 and not config.question_column and not known:
                 note(f"{table.name}: the question is joined from {' and '.join(columns.question)}.")
             known[shape] = columns
-        return _problem(cells, known[shape], before, config.decimal_mark, table.separator)
+        needs_gold = strict or (bool(known[shape].answer) and relies_on_gold(config))
+        return _problem(cells, known[shape], before, config.decimal_mark, table.separator, needs_gold)
 
     return convert
 
 
+def relies_on_gold(config: SharedConfig) -> bool:
+    """Whether a row with no gold answer, among rows that have one, is a mistake. With one's own reward it is not."""
+    built_in = [f"{name}_reward_func" for name in _BUILT_IN.split()]
+    return not config.eval_metric and all(spec in built_in for spec in config.recipe_keys.reward_funcs)
+
+
 def read_problems(source: Source, config: SharedConfig, split: str | None = None) -> list[Problem]:
-    problems = list(converted_rows(source, config, split, lambda table: _converter(table, config)))
-    if wordy := [problem["answer"] for problem in problems if len(re.findall(r"[^\W\d]{2} ", problem["answer"])) > 3]:
+    problems = list(converted_rows(source, config, split, lambda table: _converter(table, config, strict=False)))
+    if len({"answer" in problem for problem in problems}) == 2 and relies_on_gold(config):  # to name the row
+        problems = list(converted_rows(source, config, split, lambda table: _converter(table, config, strict=True)))
+    if all(map(has_gold, listed := [problem for problem in problems if isinstance(problem.get("answer"), list)])):
+        for problem in listed:  # each list holds one answer, and stands for it
+            problem["answer"] = as_table_means(gold_answer(problem["answer"]), config.decimal_mark, None)
+    texts = (
+        answer for problem in problems if isinstance(answer := problem.get("answer"), str) and not config.eval_metric
+    )
+    if wordy := [answer for answer in texts if len(re.findall(r"[^\W\d]{2} ", answer)) > 3]:
         warn(
             f"{len(wordy):,} gold answers are sentences, which a completion would have to match word for word, such as "
             f"{wordy[0][:80]!r}. End a worked solution with #### and its value, or set answer_column."

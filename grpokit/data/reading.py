@@ -1,36 +1,50 @@
 """Convert the rows of a source, and stop at a bad one or count it."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from grpokit.config.given import RowsInMemory, holds_rows, sources_of
 from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
 from grpokit.data.columns import MissingColumnError
+from grpokit.data.mixing import with_source
+from grpokit.data.row import Row
 from grpokit.data.sources import Table, read_tables
 from grpokit.errors import InputError
 
-Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Source = Any  # a value of train_data_path: a path, a list of sources, or rows in memory
 # Takes a row's cells and place. Raises ValueError, with the cause and the fix, for one that cannot be trained on.
 Convert = Callable[[dict[str, Any], str], dict[str, Any]]
 
 
 def source_names(source: Source) -> list[str]:
-    return [os.fspath(name) for name in ([source] if isinstance(source, str | os.PathLike) else source)]
+    return [each.path for each in sources_of(source)]
+
+
+def _tables(source: Source, config: SharedConfig, split: str) -> Iterator[tuple[Table, str | None]]:
+    """Each with the name of its source, in a run that has a list of them."""
+    if isinstance(source, RowsInMemory):
+        rows = (Row(f"the rows in memory, row {number}", dict(cells)) for number, cells in enumerate(source.rows, 1))
+        yield Table("the rows in memory", rows), None
+    is_named = any(isinstance(each, list | tuple) for each in (source, config.train_data_path, config.eval_data_path))
+    for each in sources_of(source):
+        for table in read_tables([each.path], config, split):
+            yield table, each.name if is_named and config.data_kind != "text" else None
 
 
 def converted_rows(
     source: Source, config: SharedConfig, split: str | None, converter: Callable[[Table], Convert]
 ) -> Iterator[dict[str, Any]]:
     """Read a file, a folder, a list of files or a hub data set. `split` is the hub's."""
-    names, good, bad, first_fault = source_names(source), 0, 0, ""
-    for table in read_tables(names, config, split or config.dataset_train_split):
+    source = RowsInMemory(source) if holds_rows(source) else source
+    names, good, bad, first_fault = source_names(source) or [str(source)], 0, 0, ""
+    for table, name in _tables(source, config, split or config.dataset_train_split):
         convert = converter(table)
         for place, cells, fault in table.rows:
             try:
                 if fault:
                     raise ValueError(fault)
-                yield convert(cells, place)
+                yield with_source(convert(cells, place), name)
                 good += 1
             except ValueError as error:
                 if isinstance(error, InputError) and not (

@@ -1,0 +1,50 @@
+"""Rows from several sources: the source of each, and how often it is trained on."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from grpokit.config.given import sources_of
+from grpokit.config.keys import SharedConfig
+from grpokit.errors import InputError
+
+SOURCE = "data_source"
+ADDED = "added_columns"  # those that repeat a row's question or answer, or name its source
+
+
+def with_added(row: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+    """Rewards get these too. They are listed, so that fingerprints and breakdowns can leave them out."""
+    new = {name: value for name, value in columns.items() if name not in row}
+    return row | new | {ADDED: [*row.get(ADDED, ()), *new]} if new else row
+
+
+def with_source(row: dict[str, Any], name: str | None) -> dict[str, Any]:
+    """A row's own `data_source` stays."""
+    return with_added(row, {SOURCE: name}) if name else row
+
+
+def without_added(row: dict[str, Any]) -> dict[str, Any]:
+    added = {ADDED, *(row.get(ADDED) or ())}
+    return {name: value for name, value in row.items() if name not in added}
+
+
+def source_weights(value: Any) -> dict[str | None, float]:
+    return {source.name: source.weight for source in sources_of(value) if source.weight != 1}
+
+
+def weighted_places(sources: Sequence[str | None], config: SharedConfig) -> list[int]:
+    """The rows of one epoch. A weight of 2.5 takes each row of its source twice, and a seeded half of them again."""
+    weights, by_source = source_weights(config.train_data_path), defaultdict(list)
+    for place, source in enumerate(sources):
+        by_source[source].append(place)
+    for name in weights.keys() - by_source.keys():
+        raise InputError(
+            f"train_data_path: no row has {SOURCE} {name}, so its weight would do nothing. "
+            f"Give the source the name that its rows have in {SOURCE}, or remove the weight."
+        )
+    taken = []
+    for source, places in by_source.items():
+        times, share = divmod(weights.get(source, 1), 1)
+        taken += places * int(times) + random.Random(config.seed).sample(places, round(share * len(places)))
+    return sorted(taken)
