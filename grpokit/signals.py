@@ -6,9 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from accelerate.utils import gather_object
-
 _asked_at: list[float] = []
+_waiting = threading.Event()
 
 
 class Stopped(KeyboardInterrupt):
@@ -19,6 +18,8 @@ def _handle(number: int, frame: object) -> None:
     _asked_at.append(time.monotonic())
     if number == signal.SIGINT and _asked_at[-1] - _asked_at[0] > 1:  # a launcher may pass one Ctrl-C on twice
         raise KeyboardInterrupt
+    if _waiting.is_set():
+        raise Stopped
 
 
 @contextmanager
@@ -40,8 +41,21 @@ def stop_if_asked() -> None:
         raise Stopped
 
 
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Around a wait that may be abandoned: a signal raises `Stopped` at once. Its caller goes on to `stop_together`."""
+    _waiting.set()
+    try:
+        stop_if_asked()
+        yield
+    finally:
+        _waiting.clear()
+
+
 def stop_together() -> None:
     """Every rank calls this at the same point. If one was asked to stop, all do."""
+    from accelerate.utils import gather_object  # it loads torch, which a reward alone does not need
+
     if any(gather_object([bool(_asked_at)])):
         _asked_at.append(time.monotonic())
         raise Stopped

@@ -1,7 +1,10 @@
 """Rewards that a random model can earn."""
 
+import asyncio
 import os
 import random
+import time
+from pathlib import Path
 
 
 def checksum(completion_ids, **kwargs):
@@ -44,3 +47,18 @@ def signals_itself(completion_ids, trainer_state, flag, number, rank="0", **kwar
 def abstains(completion_ids, share=0.5, **kwargs):
     """From 1 to 2, or None for about that share of the completions."""
     return [None if value < share else 1 + value for value in checksum(completion_ids)]
+
+
+def stalls(completion_ids, trainer_state, flag, **kwargs):
+    """In the second step it makes the file `flag`, and waits for an hour."""
+    if trainer_state.global_step == 1:
+        Path(flag).touch()
+        time.sleep(3600)
+    return checksum(completion_ids)
+
+
+async def stalls_async(completion_ids, trainer_state, flag, **kwargs):
+    if trainer_state.global_step == 1:
+        Path(flag).touch()
+        await asyncio.sleep(3600)
+    return checksum(completion_ids)

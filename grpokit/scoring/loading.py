@@ -7,12 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from grpokit.config.given import name_of
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError, suggest
 from grpokit.scoring.rewards import Reward
 from grpokit.user_code import INSTALLED, import_file, import_folder
 
 CONFIG_PARAMETERS = ("reasoning_tag", "answer_tag", "max_completion_length")  # given to a reward that names them
+Spec = str | Callable[..., Any]
+Options = Mapping[str, dict[str, Any]]
 
 
 def _folder_functions(folder: Path) -> dict[str, Callable[..., Any]]:
@@ -50,37 +53,59 @@ class FromRewards:
         return self._found[folder]
 
 
-def _find(spec: str, library: dict[str, Callable[..., Any]]) -> tuple[str, Callable[..., Any]]:
+def _find(spec: str, library: dict[str, Callable[..., Any]], key: str) -> tuple[str, Callable[..., Any]]:
     file, _, name = spec.rpartition(":")
     if not file:
-        known = [key for key in library if key.endswith("_reward_func")]
+        known = [each for each in library if each.endswith("_reward_func")]
         if name not in known:
             raise InputError(
-                f"reward_funcs: rewards/ has no {name}.{suggest(name, known)} "
+                f"{key}: rewards/ has no {name}.{suggest(name, known)} "
                 "Name a public *_reward_func there, or write path/to/file.py:function."
             )
         return name, library[name]
     path = Path(file).expanduser()
     if not path.is_file() or path.suffix != ".py":
-        raise InputError(f"reward_funcs: {file} is not a Python file. Relative paths start at {Path.cwd()}.")
-    functions = {key: value for key, value in vars(import_file(path)).items() if callable(value)}
+        raise InputError(f"{key}: {file} is not a Python file. Relative paths start at {Path.cwd()}.")
+    functions = {each: value for each, value in vars(import_file(path)).items() if callable(value)}
     if name not in functions:
-        raise InputError(f"reward_funcs: {file} defines no function {name}.{suggest(name, functions)}")
+        raise InputError(f"{key}: {file} defines no function {name}.{suggest(name, functions)}")
     return name, functions[name]
 
 
-def load_rewards(specs: Sequence[str], options: Mapping[str, dict[str, Any]], config: SharedConfig) -> list[Reward]:
-    """Load the rewards that `reward_funcs` names, each with its entry of `reward_options`."""
+def _load(
+    spec: Spec, options: Options, config: SharedConfig, library: dict[str, Callable[..., Any]], key: str
+) -> Reward:
+    name, function = (name_of(spec), spec) if callable(spec) else _find(spec, library, key)
+    unset = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {}).keys()  # a partial's
+    given = {each: getattr(config, each) for each in CONFIG_PARAMETERS if each in unset}
+    return Reward(name, function, given | options.get(str(spec), options.get(name, {})), config.reward_timeout)
+
+
+def metric_name(config: SharedConfig) -> str | None:
+    spec = config.eval_metric
+    return name_of(spec) if callable(spec) else spec and spec.rpartition(":")[2]
+
+
+def load_metric(config: SharedConfig) -> Reward | None:
+    """The reward that `eval_metric` names."""
+    if not config.eval_metric:
+        return None
+    return _load(config.eval_metric, config.recipe_keys.reward_options, config, reward_library(), "eval_metric")
+
+
+def load_rewards(specs: Sequence[Spec], options: Options, config: SharedConfig) -> list[Reward]:
+    """Load the rewards that `reward_funcs` names or holds, each with its entry of `reward_options`."""
     library = reward_library()
     rewards: dict[str, Reward] = {}
-    for spec in specs:
-        name, function = _find(spec, library)
-        if name in rewards:
-            raise InputError(f"reward_funcs names two rewards called {name}. Rename one, or use reward_weights.")
-        given = {
-            key: getattr(config, key) for key in CONFIG_PARAMETERS if key in inspect.signature(function).parameters
-        }
-        rewards[name] = Reward(name, function, given | options.get(spec, options.get(name, {})))
-    for name in set(options) - set(rewards) - set(specs):
+    for number, spec in enumerate(specs, 1):
+        reward = _load(spec, options, config, library, "reward_funcs")
+        if callable(spec) and reward.__name__ in rewards:  # lambdas, or closures of one function
+            reward.__name__ += f"_{number}"
+        if reward.__name__ in rewards:
+            raise InputError(
+                f"reward_funcs names two rewards called {reward.__name__}. Rename one, or use reward_weights."
+            )
+        rewards[reward.__name__] = reward
+    for name in options.keys() - {*rewards, *map(str, specs), config.eval_metric, metric_name(config)}:
         raise InputError(f"reward_options names {name}, which is not in reward_funcs.{suggest(name, rewards)}")
     return list(rewards.values())

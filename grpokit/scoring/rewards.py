@@ -1,36 +1,53 @@
 """Call reward functions, hold them to their contract, and total what they pay."""
 
 import ast
-import asyncio
 import hashlib
 import inspect
 import math
+import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property
 from itertools import chain, repeat
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError, first_line, suggest
+from grpokit.scoring.waiting import TimeLimitReached, started, time_limit
+from grpokit.signals import interruptible
 from grpokit.user_code import user_line
+
+QUICK_SECONDS = 0.2  # of a call; a reward that takes longer is called no more than it must be
 
 
 class RewardError(InputError):
     """A reward raised, or returned something other than one number or None a completion."""
 
 
+class FailedCallError(RewardError):
+    """A reward raised, or ran out of time. That may pass, where a broken contract would not."""
+
+
 class Reward:
     """A reward function with its options. It takes TRL's keyword arguments, and checks what comes back."""
 
-    def __init__(self, name: str, function: Callable[..., Any], options: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        options: dict[str, Any] | None = None,
+        seconds: float | None = None,
+    ) -> None:
         self.__name__ = name
-        self._function = function
+        self._function, self._options, self._seconds = function, options or {}, seconds
+        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         parameters = inspect.signature(function).parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        self.parameters = {key for key, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD}
-        self._options = options or {}
+        named = {key: p for key, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        self.parameters = set(named)
+        self.required = [key for key, each in named.items() if each.default is each.empty and key not in self._options]
         for key in self._options.keys() - self.parameters:
             hint = suggest(key, self.parameters) or " Name it in the function's signature."
             raise InputError(f"reward_options: {name} has no parameter {key}.{hint}")
@@ -46,36 +63,61 @@ class Reward:
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         wanted = {key: value for key, value in arguments.items() if self._takes_any or key in self.parameters}
-        result = self._function(**wanted | self._options)
-        if inspect.iscoroutine(result):
-            with ThreadPoolExecutor(1) as thread:  # a notebook's own event loop is already running
-                return thread.submit(asyncio.run, result).result()
-        return result
+        return self._function(**wanted | self._options)
 
-    def _failing_row(self, arguments: dict[str, Any]) -> int:
-        """Call the function on one row at a time, to find one that raises."""
-        for row in range(len(arguments["completions"])):
-            try:
-                self._call(
-                    {
-                        key: value[row : row + 1] if isinstance(value, list) else value
-                        for key, value in arguments.items()
-                    }
-                )
-            except Exception:
-                return row
-        return 0
+    def start(self, arguments: dict[str, Any]) -> Future[Any]:
+        """Of an async reward. `result` waits for it."""
 
-    def _error(self, arguments: dict[str, Any], row: int, fault: str, fix: str) -> RewardError:
-        question = str((arguments.get("question") or arguments["prompts"])[row])
-        return RewardError(f"The reward {self.__name__} {fault}, on row {row} of the batch: {question[:200]!r}. {fix}.")
+        async def call() -> Any:
+            return await self._call(arguments)
+
+        return started(call(), self._seconds)
+
+    def result(self, arguments: dict[str, Any], pending: Future[Any] | None = None) -> list[float | None]:
+        began = time.perf_counter()
+        try:
+            with interruptible(), time_limit(None if pending else self._seconds):
+                values = pending.result() if pending else self._call(arguments)
+                values = started(values, None).result() if inspect.isawaitable(values) else values
+        except (Exception, SystemExit, TimeLimitReached) as error:
+            if isinstance(error, TimeLimitReached) or (pending and type(error) is TimeoutError):
+                fault, fix = f"took more than {self._seconds} s", "Make it quicker, or raise reward_timeout"
+                raise self._error(arguments, None, fault, fix, FailedCallError) from None
+            is_quick = not pending and time.perf_counter() - began < QUICK_SECONDS
+            fault, row = (
+                f"raised {first_line(error)} ({user_line(error)})",
+                self._failing_row(arguments) if is_quick else None,
+            )
+            raise self._error(arguments, row, fault, "Mend the function", FailedCallError) from error
+        return self._checked(arguments, values)
 
     def __call__(self, **arguments: Any) -> list[float | None]:
-        try:
-            values = self._call(arguments)
-        except Exception as error:
-            fault = f"raised {first_line(error)} ({user_line(error)})"
-            raise self._error(arguments, self._failing_row(arguments), fault, "Mend the function") from error
+        return self.result(arguments, self.start(arguments) if self.is_async else None)
+
+    def _failing_row(self, arguments: dict[str, Any]) -> int | None:
+        """By halving. Only a quick, plain reward is called again, because a slow one may be paid for."""
+        rows = range(len(arguments["completions"]))
+
+        def fails(part: range) -> bool:
+            try:
+                self._call(for_rows(arguments, part))
+            except (Exception, SystemExit):
+                return True
+            return False
+
+        while len(rows) > 1:
+            first, second = rows[: len(rows) // 2], rows[len(rows) // 2 :]
+            rows = first if fails(first) else second
+        return rows[0] if fails(rows) else None
+
+    def _error(
+        self, arguments: dict[str, Any], row: int | None, fault: str, fix: str, kind: type[RewardError] = RewardError
+    ) -> RewardError:
+        question = str((arguments.get("question") or arguments["prompts"])[row or 0])
+        place = "on a batch that starts with" if row is None else f"on row {row} of the batch:"
+        return kind(f"The reward {self.__name__} {fault}, {place} {question[:200]!r}. {fix}.")
+
+    def _checked(self, arguments: dict[str, Any], values: Any) -> list[float | None]:
         values = values.tolist() if hasattr(values, "tolist") else values
         count = len(arguments["completions"])
         if not isinstance(values, list | tuple) or len(values) != count:
@@ -95,6 +137,7 @@ def reward_arguments(
     """What TRL would call a reward with. `state` is the trainer's, where there is one."""
     columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
     prompts = columns.pop("prompt")
+    columns.pop(ADDED, None)
     return columns | {
         "prompts": prompts,
         "completions": list(map(as_completion, prompts, texts)),
@@ -103,6 +146,26 @@ def reward_arguments(
         "log_extra": lambda *args, **kwargs: None,
         "log_metric": lambda *args, **kwargs: None,
     }
+
+
+def for_rows(arguments: dict[str, Any], rows: Sequence[int]) -> dict[str, Any]:
+    return {key: [value[row] for row in rows] if isinstance(value, list) else value for key, value in arguments.items()}
+
+
+def missing_columns(reward: Reward, rows: list[dict[str, Any]]) -> list[str]:
+    """The arguments that it cannot do without, and that neither the trainer nor any of these rows supplies."""
+    given = reward_arguments([{"prompt": ""}], [""], [[]]).keys() | {key for row in rows for key in row}
+    return [name for name in reward.required if name not in given]
+
+
+def require_columns(rewards: list[Reward], rows: list[dict[str, Any]], which: str) -> None:
+    for reward in rewards:
+        for name in missing_columns(reward, rows) if rows else ():
+            known = sorted({key for row in rows for key in row} - {"prompt", ADDED})
+            raise InputError(
+                f"The reward {reward.__name__} needs {name}, and {which} has no such column.{suggest(name, known)} "
+                f"Its columns are {', '.join(known)}. Add one, set {name} in reward_options, or use other reward_funcs."
+            )
 
 
 def score(

@@ -1,27 +1,37 @@
 """Score groups of rollouts: against the gold answer, and by each reward. Each rank scores its part."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice
+from statistics import fmean
 from typing import Any
 
+from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import TrainerState
 
 from grpokit.answers.format import AnswerFormat
 from grpokit.answers.judge import is_correct, is_leniently_correct
+from grpokit.console import warn
 from grpokit.data.problems import Problem
 from grpokit.ranks import map_over_ranks
 from grpokit.rollout.groups import Group, Rollout
-from grpokit.scoring.rewards import Reward, RewardError, reward_arguments, weighted_total
+from grpokit.scoring.rewards import FailedCallError, Reward, RewardError, for_rows, reward_arguments, weighted_total
+from grpokit.signals import Stopped, stop_together
 
-Attempts = list[tuple[Problem, Rollout]]
+MAX_FAILED_BATCHES = 3  # in a row, in which every call of an async reward failed
+SUMMED = "total/"  # a metric whose name starts so is added up over a batch, where others are averaged
 
 
-def _mapped(work: Callable[[Attempts], list[Rollout]], groups: list[Group]) -> list[Group]:
-    done = iter(map_over_ranks(work, [(group.problem, rollout) for group in groups for rollout in group.rollouts]))
-    return [Group(group.problem, list(islice(done, len(group.rollouts)))) for group in groups]
+def _attempts(groups: list[Group]) -> list[tuple[Problem, Rollout]]:
+    return [(group.problem, rollout) for group in groups for rollout in group.rollouts]
+
+
+def _regrouped(groups: list[Group], rollouts: Iterable[Rollout]) -> list[Group]:
+    stream = iter(rollouts)
+    return [Group(group.problem, list(islice(stream, len(group.rollouts)))) for group in groups]
 
 
 def graded(groups: list[Group], layout: AnswerFormat) -> list[Group]:
@@ -32,54 +42,111 @@ def graded(groups: list[Group], layout: AnswerFormat) -> list[Group]:
         lenient = correct or is_leniently_correct(rollout.text, problem.get("answer"), layout.answer_tag)
         return replace(rollout, correct=correct, lenient_correct=lenient, formatted=layout.matches(rollout.text))
 
-    return _mapped(lambda attempts: [grade(*attempt) for attempt in attempts], groups)
+    return _regrouped(groups, map_over_ranks(lambda attempts: [grade(*each) for each in attempts], _attempts(groups)))
+
+
+@dataclass
+class _Call:
+    """Of one reward, on some rows of a batch."""
+
+    reward: int
+    rows: Sequence[int]
+    values: list[float | None] = field(default_factory=list)
+    fault: RewardError | None = None
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def arguments(self, of_the_batch: dict[str, Any]) -> dict[str, Any]:
+        return for_rows(of_the_batch, self.rows) | {
+            "log_metric": lambda name, value: self.metrics.append((name, float(value))),
+            "log_extra": lambda column, values: self.extras.setdefault(column, []).extend(values),
+        }
 
 
 @dataclass
 class Scorer:
+    """A plain reward gets each rank's part of a batch. An async one gets a group at a time, and all at once."""
+
     rewards: list[Reward]
     weights: Sequence[float] | None = None
+    _failed_batches: dict[int, int] = field(default_factory=dict)
 
     @property
     def names(self) -> list[str]:
         return [reward.__name__ for reward in self.rewards]
 
     def score(
-        self, groups: list[Group], state: TrainerState | None = None, log_metric: Callable[..., None] | None = None
+        self, groups: list[Group], state: TrainerState | None = None, log_metric: Callable[..., None] = lambda *_: None
     ) -> list[Group]:
-        """`state` is the trainer's. `log_metric` gets each name and value that a reward logs, on any rank."""
+        """Every rank calls this. `state` is the trainer's, and `log_metric` gets each name and value to log."""
+        problems, rollouts = map(list, zip(*_attempts(groups), strict=True))
+        arguments = reward_arguments(problems, [r.text for r in rollouts], [r.token_ids for r in rollouts], state)
+        calls = self._own_calls(groups)
+        with suppress(Stopped):
+            self._make(calls, arguments)
+        stop_together()
+        calls = gather_object(calls)
+        metrics = [*self._failures(calls), *(metric for call in calls for metric in call.metrics)]
+        for name in dict(metrics):
+            values = [value for each, value in metrics if each == name]
+            log_metric(name, sum(values) if name.startswith(SUMMED) else fmean(values))
 
-        def score_part(attempts: Attempts) -> list[Rollout]:
-            rows, rollouts = [row for row, _ in attempts], [rollout for _, rollout in attempts]
-            metrics: list[tuple[str, float]] = []
-            extras: dict[str, list[Any]] = {}
-            arguments = reward_arguments(rows, [r.text for r in rollouts], [r.token_ids for r in rollouts], state) | {
-                "log_metric": lambda name, value: metrics.append((name, float(value))),
-                "log_extra": lambda column, values: extras.setdefault(column, []).extend(values),
-            }
-            columns = self._call(arguments)
-            for name, value in gather_object(metrics):
-                if log_metric:
-                    log_metric(name, value)
-            return [
-                replace(
-                    rollout,
-                    rewards=[math.nan if column[row] is None else column[row] for column in columns],
-                    reward=weighted_total([column[row] for column in columns], self.weights) or 0.0,
-                    extras={name: values[row] for name, values in extras.items() if row < len(values)},
-                )
-                for row, rollout in enumerate(rollouts)
-            ]
+        table: list[list[Any]] = [[None] * len(self.rewards) for _ in rollouts]
+        extras: list[dict[str, Any]] = [{} for _ in rollouts]
+        for call in calls:
+            for place, row in enumerate(call.rows):
+                table[row][call.reward] = call.values[place] if call.values else None
+                extras[row] |= {name: values[place] for name, values in call.extras.items() if place < len(values)}
+        scored = (
+            replace(
+                rollout,
+                rewards=[math.nan if value is None else value for value in values],
+                reward=weighted_total(values, self.weights) or 0.0,
+                extras=more,
+            )
+            for rollout, values, more in zip(rollouts, table, extras, strict=True)
+        )
+        return _regrouped(groups, scored)
 
-        return _mapped(score_part, groups)
+    def _own_calls(self, groups: list[Group]) -> list[_Call]:
+        ranks, ends = PartialState(), list(accumulate(len(group.rollouts) for group in groups))
+        by_group = list(map(range, [0, *ends], ends))[ranks.process_index :: ranks.num_processes]
+        size = math.ceil(ends[-1] / ranks.num_processes)
+        part = range(ends[-1])[ranks.process_index * size :][:size]
+        parts = ((n, by_group if reward.is_async else [part]) for n, reward in enumerate(self.rewards))
+        return [_Call(number, rows) for number, each in parts for rows in each if rows]
 
-    def _call(self, arguments: dict[str, Any]) -> list[list[Any]]:
-        """One rank's fault is raised on all, so that they save and stop together."""
-        fault, columns = None, []
+    def _make(self, calls: list[_Call], of_the_batch: dict[str, Any]) -> None:
+        """The async calls start first, so that they wait while the plain ones work."""
+        jobs = [(call, self.rewards[call.reward], call.arguments(of_the_batch)) for call in calls]
+        pending = [reward.start(arguments) if reward.is_async else None for _, reward, arguments in jobs]
         try:
-            columns = [reward(**arguments) for reward in self.rewards]
-        except RewardError as error:
-            fault = error
-        if messages := gather_object([str(fault)] if fault else []):
-            raise RewardError(messages[0]) from fault
-        return columns
+            for (call, reward, arguments), future in sorted(
+                zip(jobs, pending, strict=True), key=lambda job: bool(job[1])
+            ):
+                try:
+                    call.values = reward.result(arguments, future)
+                except RewardError as error:
+                    call.fault = error
+                    if not future:
+                        return
+        finally:
+            for future in filter(None, pending):
+                future.cancel()
+
+    def _failures(self, calls: list[_Call]) -> Iterator[tuple[str, float]]:
+        """A fault is raised on every rank, so that all save and stop together. A failed async call costs its rows."""
+        for call in calls:
+            if call.fault and not (self.rewards[call.reward].is_async and isinstance(call.fault, FailedCallError)):
+                raise call.fault
+        for number, reward in enumerate(self.rewards):
+            faults = [call.fault for call in calls if call.reward == number]
+            if fault := next(filter(None, faults), None):
+                warn(f"{len(list(filter(None, faults)))} of {len(faults)} groups lose a reward. {fault}")
+            # One that has never worked has no benefit of the doubt.
+            streak = self._failed_batches.get(number, MAX_FAILED_BATCHES) + 1 if all(faults) else 0
+            self._failed_batches[number] = streak
+            if fault and streak >= MAX_FAILED_BATCHES:
+                raise fault
+            if reward.is_async:
+                yield f"rewards/{reward.__name__}/failed", fmean(map(bool, faults))
