@@ -7,16 +7,17 @@ from typing import Any
 
 from grpokit.errors import InputError
 from grpokit.evaluation.estimates import (
+    SIGNIFICANCE,
     Interval,
     detectable_difference,
     difference_interval,
     exact_p_value,
     ratio_estimate,
 )
-from grpokit.evaluation.file import Scores, measure_of
+from grpokit.evaluation.file import Scores, by_source, measure_of
+from grpokit.evaluation.score_change import Pair, compare_scores, explain_scores
 
 FORMAT_VERSION = 1
-SIGNIFICANCE = 0.05
 OPTIMISTIC = (
     "This is optimistic: the checkpoint was chosen for its score on these same problems. Confirm it on other ones."
 )
@@ -26,7 +27,6 @@ _MEANS = {  # what each measure's rows hold, and what a rise is worth
     "margin": ("the chosen reply's lead in log-likelihood", _CLOSER_FIT),
     "reward": ("the reward model's score", "The run was trained on that model's scores, so read some replies too."),
 }
-Pair = tuple[dict[str, Any], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -42,10 +42,10 @@ class Change:
     p_value: float
 
     @classmethod
-    def of(cls, pairs: list[Pair], key: str) -> "Change":
+    def of(cls, pairs: list[Pair], key: str, comparisons: int = 1) -> "Change":
         counts, n = Counter((before[key], after[key]) for before, after in pairs), len(pairs)
         gained, lost, kept = counts[False, True], counts[True, False], counts[True, True]
-        interval, p_value = difference_interval(gained, lost, n), exact_p_value(gained, lost)
+        interval, p_value = difference_interval(gained, lost, n), min(1.0, comparisons * exact_p_value(gained, lost))
         return cls((kept + lost) / n, (kept + gained) / n, gained, lost, (gained - lost) / n, interval, p_value)
 
     @property
@@ -97,7 +97,7 @@ def _verdict(strict: Change, lenient: Change, layout: Change, reformatted: int, 
     return "no_clear_change", f"No clear change: accuracy went {strict}, and with tags ignored {lenient}; {limit}."
 
 
-def _compare_means(before: Scores, after: Scores) -> dict[str, Any]:
+def _compare_means(before: Scores, after: Scores, comparisons: int) -> dict[str, Any]:
     """A paired t-test, with the row as the unit of chance."""
     old, new = (sorted(scores["rows"], key=lambda row: (row["id"], row["weight"])) for scores in (before, after))
     if [(row["id"], row["weight"]) for row in old] != [(row["id"], row["weight"]) for row in new]:
@@ -108,6 +108,7 @@ def _compare_means(before: Scores, after: Scores) -> dict[str, Any]:
     weights = [row["weight"] for row in old]
     changes = [b["value"] - a["value"] for a, b in zip(old, new, strict=True)]
     difference, interval, p_value = ratio_estimate(changes, weights)
+    p_value = min(1.0, comparisons * p_value)
     first, last = (sum(row["value"] for row in rows) / sum(weights) for rows in (old, new))
     change = f"{_MEANS[before['measure']][0]} went from {first:+.2f} to {last:+.2f}"
     if before["measure"] == "perplexity":
@@ -125,16 +126,32 @@ def _compare_means(before: Scores, after: Scores) -> dict[str, Any]:
     }
 
 
-def compare(before: Scores, after: Scores) -> dict[str, Any]:
+def compare(before: Scores, after: Scores, comparisons: int = 1) -> dict[str, Any]:
+    """Where this is one of several `comparisons`, its p-values are multiplied by their number (Bonferroni)."""
     if (measure := measure_of(before)) != measure_of(after):
         raise InputError(f"One file measures {measure}, and the other {measure_of(after)}. Score both with one config.")
-    comparison = (_compare_answers if measure == "accuracy" else _compare_means)(before, after)
+    comparison = {"accuracy": _compare_answers, "score": compare_scores}.get(measure, _compare_means)(
+        before, after, comparisons
+    )
+    if forgotten := [name for name, part in comparison.get("by_source", {}).items() if part["verdict"] == "worse"]:
+        comparison["sentence"] += f" It got worse on {', '.join(forgotten)}."
     return {"format_version": FORMAT_VERSION, **comparison, "optimistic": bool(after.get("chosen_on_these_problems"))}
 
 
-def _compare_answers(before: Scores, after: Scores) -> dict[str, Any]:
+def _by_source(pairs: list[Pair]) -> dict[str, Any]:
+    sources = by_source([old | {"pair": (old, new)} for old, new in pairs])
+    changes = {name: Change.of([row["pair"] for row in rows], "correct") for name, rows in sources.items()}
+    return {
+        name: asdict(change) | {"verdict": "better" if change.rose else "worse" if change.fell else "no_clear_change"}
+        for name, change in changes.items()
+    }
+
+
+def _compare_answers(before: Scores, after: Scores, comparisons: int) -> dict[str, Any]:
     pairs = pair_up(before, after)
-    strict, lenient, layout = (Change.of(pairs, key) for key in ("correct", "lenient_correct", "formatted"))
+    strict, lenient, layout = (
+        Change.of(pairs, key, comparisons) for key in ("correct", "lenient_correct", "formatted")
+    )
     reformatted = sum(new["correct"] and not old["correct"] and old["lenient_correct"] for old, new in pairs)
     detectable = detectable_difference(max(change.gained + change.lost for change in (strict, lenient)), len(pairs))
     limit = f"{len(pairs):,} problems can show a difference of about {100 * detectable:.0f} points"
@@ -150,12 +167,18 @@ def _compare_answers(before: Scores, after: Scores) -> dict[str, Any]:
         "newly_formatted": reformatted,
         "newly_wrong": strict.lost,
         "detectable_difference": detectable,
+        **({"by_source": sources} if (sources := _by_source(pairs)) else {}),
     }
 
 
 def explain(comparison: dict[str, Any]) -> list[str]:
     """The lines that lead up to the verdict's sentence."""
     lines, caveat = [], [OPTIMISTIC] if comparison["optimistic"] else []
+    line = "Source {0}: {before:{1}} to {after:{1}} (p = {p_value:.2g})."
+    form = ".3g" if "measure" in comparison else ".1%"
+    caveat[:0] = [line.format(name, form, **part) for name, part in comparison.get("by_source", {}).items()]
+    if comparison.get("measure") == "score":
+        return [*explain_scores(comparison), *caveat]
     if measure := comparison.get("measure"):
         what, worth = _MEANS[measure]
         line = "{0}: {difference:+.3f} (95% interval {interval[0]:+.3f} to {interval[1]:+.3f}, p = {p_value:.2g})."

@@ -7,6 +7,7 @@ from statistics import NormalDist, fmean, pvariance
 from scipy.optimize import brentq
 from scipy.special import bdtr, stdtr, stdtrit
 
+SIGNIFICANCE = 0.05
 Z = NormalDist().inv_cdf(0.975)
 Interval = tuple[float, float]
 
@@ -34,6 +35,36 @@ def ratio_estimate(values: Sequence[float], weights: Sequence[float]) -> tuple[f
     error = math.sqrt(squares * n / (n - 1)) / total
     half = float(stdtrit(n - 1, 0.975)) * error
     return mean, (mean - half, mean + half), 2 * float(stdtr(n - 1, -abs(mean) / max(error, 1e-6)))
+
+
+def _padded_interval(values: Sequence[float], weights: Sequence[float], padding: list[float]) -> Interval:
+    """A t-interval with a few made-up extremes added, as Agresti and Coull do for shares.
+
+    A skewed or heavily tied sample often lacks its rare values, and its own spread would then be too small.
+    """
+    weights = [*weights, *[fmean(weights)] * len(padding)]
+    return ratio_estimate([v * w for v, w in zip([*values, *padding], weights, strict=True)], weights)[1]
+
+
+def score_estimate(values: Sequence[float], weights: Sequence[float]) -> tuple[float, Interval]:
+    """The weighted mean of scores of any scale, and its interval."""
+    mean = fmean(values, weights)
+    if set(values) <= {0, 1} and len(set(weights)) == 1:
+        return mean, share_interval(values)
+    low, high = _padded_interval(values, weights, [min(values), max(values)] * 2)
+    return mean, (min(low, mean), max(high, mean))
+
+
+def paired_estimate(changes: Sequence[float], weights: Sequence[float]) -> tuple[Interval, float]:
+    """The interval of the mean change, and the p-value of the test that each change could as well have had either sign.
+
+    That test assumes no shape of the scores. For scores of 0 and 1 it is McNemar's, with a continuity correction.
+    """
+    if not (moves := [change * weight for change, weight in zip(changes, weights, strict=True) if change]):
+        return (0.0, 0.0), 1.0
+    lead, reach = abs(sum(moves)) - min(map(abs, moves)), max(map(abs, changes))
+    p_value = 2 * NormalDist().cdf(-max(0.0, lead) / math.hypot(*moves))
+    return _padded_interval(changes, weights, [-reach, reach]), p_value
 
 
 def pass_at(k: int, right: int, samples: int) -> float:

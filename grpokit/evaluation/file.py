@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 1 << 30
 Scores = dict[str, Any]
 LABELS = {
+    "score": "score",
     "accuracy": "accuracy",
     "lenient_accuracy": "accuracy, tags ignored",
     "majority_accuracy": "majority vote",
@@ -25,7 +27,8 @@ LABELS = {
     "margin": "margin of the chosen reply",
     "preference_accuracy": "chosen reply likelier",
 }
-_FORMS = {"mean_length": ".1f", "perplexity": ",.2f", "margin": "+.2f", "reward": "+.3f"}  # the rest are shares
+# The rest are shares.
+_FORMS = {"score": ".3g", "mean_length": ".1f", "perplexity": ",.2f", "margin": "+.2f", "reward": "+.3f"}
 
 
 class _Result(BaseModel):
@@ -55,6 +58,29 @@ class _RowsFile(BaseModel):
     rows: list[_Row] = Field(min_length=1)
 
 
+class _ScoredRow(BaseModel):
+    id: str
+    value: float | None
+    weight: float = Field(gt=0)
+    length: int
+    reward: float | None = None
+    source: Any = None
+
+
+class _MetricFile(BaseModel):
+    format_version: int
+    metric: str
+    rows: list[_ScoredRow] = Field(min_length=1)
+
+
+def by_source(rows: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    """Empty unless there are several."""
+    parts = defaultdict(list)
+    for row in rows:
+        parts[str(row.get("source"))].append(row)
+    return dict(sorted(parts.items())) if len(parts) > 1 else {}
+
+
 def row_identity(row: dict[str, Any]) -> dict[str, str]:
     """What pairs a row that has no gold answer with itself in another file."""
     replies = [turn["content"] for side in ("completion", "chosen", "rejected") for turn in row.get(side) or ()]
@@ -81,7 +107,8 @@ def read_scores(path: Path) -> Scores:
     version: Any
     try:
         scores = json.loads(text)
-        layout = _RowsFile if isinstance(scores, dict) and "measure" in scores else _File
+        measure = measure_of(scores) if isinstance(scores, dict) else "accuracy"
+        layout = _File if measure == "accuracy" else _MetricFile if measure == "score" else _RowsFile
         if (version := layout.model_validate(scores, strict=True).format_version) <= FORMAT_VERSION:
             return scores
     except ValidationError as failure:
@@ -96,6 +123,8 @@ def read_scores(path: Path) -> Scores:
 
 
 def describe(scores: Scores) -> str:
+    if measure_of(scores) == "score":
+        return f"{scores['metric']} {headline(scores)}, on {scores['n']:,} problems"
     if measure_of(scores) != "accuracy":
         return (
             ", ".join(f"{label} {value}" for label, (value, _) in measures(scores).items())
@@ -107,13 +136,26 @@ def describe(scores: Scores) -> str:
     )
 
 
+def headline(scores: Scores) -> str:
+    """The score that decides what is better, with its interval."""
+    form, ends = _FORMS.get(measure := measure_of(scores), ".1%"), scores["intervals"][measure]
+    return f"{scores[measure]:{form}} ({ends[0]:{form}} to {ends[1]:{form}})"
+
+
 def measures(scores: Scores) -> dict[str, tuple[str, str]]:
     """Each measure's label, with its value and its interval as text."""
     rows = {}
     for name in scores.get("intervals") or [name for name in LABELS if name in scores]:
         form = _FORMS.get(name, ".1%")
         ends = scores.get("intervals", {}).get(name, ())
-        rows[LABELS.get(name, name)] = format(scores[name], form), " to ".join(format(end, form) for end in ends)
+        rows[scores["metric"] if name == "score" else LABELS.get(name, name)] = (
+            format(scores[name], form),
+            " to ".join(format(end, form) for end in ends),
+        )
+    for source, part in scores.get("by_source", {}).items():
+        form = _FORMS.get(measure := measure_of(scores), ".1%")
+        ends = " to ".join(format(end, form) for end in part["interval"])
+        rows[f"source {source[:60]} ({part['n']:,})"] = format(part[measure], form), ends
     for column, parts in scores.get("by_column", {}).items():
         for value, part in parts.items():
             low, high = part["interval"]

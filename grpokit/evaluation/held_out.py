@@ -1,22 +1,41 @@
-"""Score held-out rows by the measure that suits them: accuracy, a reward model's score, or likelihood."""
+"""Score held-out rows by the measure that suits them: accuracy, a reward, a reward model, or likelihood."""
 
 from typing import Literal
 
 from grpokit.config.keys import SharedConfig
 from grpokit.data.examples import fitting
-from grpokit.data.problems import Problem
+from grpokit.data.mixing import source_weights
+from grpokit.data.problems import Problem, has_gold
 from grpokit.errors import InputError, suggest
 from grpokit.evaluation.file import Scores
 from grpokit.evaluation.likelihood import evaluate_likelihood
+from grpokit.evaluation.metric import evaluate_metric
 from grpokit.evaluation.reward import evaluate_reward
-from grpokit.evaluation.scores import evaluate
+from grpokit.evaluation.scores import evaluate, greedy_groups
 from grpokit.rollout.sampler import Sampler
+from grpokit.scoring.loading import load_rewards
+from grpokit.scoring.scorer import Scorer
 
 
-def choose_measure(rows: list[Problem], config: SharedConfig) -> Literal["accuracy", "reward", "likelihood"]:
-    """It refuses rows that have none."""
-    if config.data_kind in ("problems", "pairs", "text"):
-        return "accuracy" if config.data_kind == "problems" else "likelihood"
+def choose_measure(rows: list[Problem], config: SharedConfig) -> Literal["accuracy", "score", "reward", "likelihood"]:
+    """It refuses rows that have none, and keys that it would not honour."""
+    measure, has_answers = _measure(rows, config), all(map(has_gold, rows))
+    if source_weights(config.eval_data_path) and measure != "score":
+        raise InputError(
+            "eval_data_path has weights, which only a mean of eval_metric can take. Set that, or remove them."
+        )
+    if measure == "score" and not has_answers and (config.eval_samples or config.eval_columns):
+        raise InputError(
+            "eval_samples and eval_columns describe accuracy, and not every row has a gold answer. Remove them."
+        )
+    return measure
+
+
+def _measure(rows: list[Problem], config: SharedConfig) -> Literal["accuracy", "score", "reward", "likelihood"]:
+    if config.data_kind in ("pairs", "text"):
+        return "likelihood"
+    if config.eval_metric or config.data_kind == "problems":
+        return "accuracy" if not config.eval_metric and all(map(has_gold, rows)) else "score"
     can_answer = config.recipe_keys.eval_measure != "perplexity" and not config.recipe_keys.vision
     if can_answer and all(row.get("answer") for row in rows):
         return "accuracy"
@@ -39,6 +58,18 @@ def usable_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> 
     return fitting(sampler.codec, rows, config, sampler.model.config, "held-out", whole)
 
 
-def score_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> Scores:
-    scorers = {"accuracy": evaluate, "reward": evaluate_reward, "likelihood": evaluate_likelihood}
-    return scorers[choose_measure(rows, config)](sampler, rows, config)
+def score_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig, trained: Scorer | None = None) -> Scores:
+    """`trained` has the rewards that the run learns from. Without it, they are those that the config names."""
+    if (measure := choose_measure(rows, config)) != "score":
+        if measure == "accuracy":
+            return evaluate(sampler, rows, config)
+        return (evaluate_reward if measure == "reward" else evaluate_likelihood)(sampler, rows, config)
+    if not trained:
+        keys = config.recipe_keys
+        trained = Scorer(load_rewards(keys.reward_funcs, keys.reward_options, config), keys.reward_weights)
+    greedy = greedy_groups(sampler, rows, config)
+    scores = evaluate_metric(greedy, config, trained)
+    if not all(map(has_gold, rows)):
+        return scores
+    answers = evaluate(sampler, rows, config, greedy)
+    return answers | scores | {"intervals": scores["intervals"] | answers["intervals"]}

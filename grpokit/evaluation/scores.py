@@ -12,9 +12,10 @@ from grpokit.answers.format import AnswerFormat
 from grpokit.answers.judge import is_correct, same_value
 from grpokit.config.keys import SharedConfig
 from grpokit.data.conversations import OWN_KEYS
+from grpokit.data.mixing import SOURCE, without_added
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import mean_interval, pass_at, share_interval
-from grpokit.evaluation.file import FORMAT_VERSION, Scores
+from grpokit.evaluation.file import FORMAT_VERSION, Scores, by_source
 from grpokit.rollout.groups import Group, Rollout, collect
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.scorer import graded
@@ -30,7 +31,7 @@ _SHARES = {
 
 def _columns(problem: Problem) -> dict[str, Any]:
     own = OWN_KEYS if "completion" in problem else ("prompt", "question", "answer")
-    return {key: value for key, value in problem.items() if key not in own}
+    return {key: value for key, value in without_added(problem).items() if key not in own}
 
 
 def majority_is_correct(texts: list[str], gold: Any, layout: AnswerFormat) -> bool:
@@ -54,10 +55,16 @@ def _result(greedy: Group, drawn: list[Rollout], layout: AnswerFormat) -> dict[s
         "length": rollout.length,
         "columns": _columns(problem),
     }
+    if source := problem.get(SOURCE):
+        result["source"] = source
     if drawn:
         result["samples_correct"] = sum(each.correct for each in drawn)
         result["majority_correct"] = majority_is_correct([each.text for each in drawn], problem["answer"], layout)
     return result
+
+
+def _share(right: list[bool]) -> dict[str, Any]:
+    return {"n": len(right), "accuracy": fmean(right), "interval": share_interval(right)}
 
 
 def _breakdown(results: list[dict[str, Any]], wanted: list[str] | None) -> dict[str, Any]:
@@ -68,10 +75,7 @@ def _breakdown(results: list[dict[str, Any]], wanted: list[str] | None) -> dict[
             value = result["columns"].get(name, result.get(name))
             parts[value if isinstance(value, str) else json.dumps(value, default=str)].append(result["correct"])
         if wanted or 1 < len(parts) <= min(MAX_BREAKDOWN_VALUES, len(results) / 2):
-            tables[name] = {
-                value: {"n": len(right), "accuracy": fmean(right), "interval": share_interval(right)}
-                for value, right in sorted(parts.items())
-            }
+            tables[name] = {value: _share(right) for value, right in sorted(parts.items())}
     return tables
 
 
@@ -83,6 +87,7 @@ def summarise(results: list[dict[str, Any]], samples: int = 0, columns: list[str
             shares[f"pass@{k}"] = [pass_at(k, result["samples_correct"], samples) for result in results]
         shares["majority_accuracy"] = [result["majority_correct"] for result in results]
     lengths = [result["length"] for result in results]
+    sources = {name: _share([each["correct"] for each in part]) for name, part in by_source(results).items()}
     return {
         "format_version": FORMAT_VERSION,
         "n": len(results),
@@ -92,15 +97,22 @@ def summarise(results: list[dict[str, Any]], samples: int = 0, columns: list[str
         "intervals": {name: share_interval(values) for name, values in shares.items()}
         | {"mean_length": mean_interval(lengths)},
         "by_column": _breakdown(results, columns),
+        **({"by_source": sources} if sources else {}),
         "problems": results,
     }
 
 
-def evaluate(sampler: Sampler, problems: list[Problem], config: SharedConfig) -> Scores:
-    """Every rank calls this, answers its share of the problems, and gets the scores of all."""
+def greedy_groups(sampler: Sampler, problems: list[Problem], config: SharedConfig) -> list[Group]:
     set_seed(config.seed + PartialState().process_index)
+    return collect(sampler, problems, 1, sampler.sampling.greedy())
+
+
+def evaluate(
+    sampler: Sampler, problems: list[Problem], config: SharedConfig, greedy: list[Group] | None = None
+) -> Scores:
+    """Every rank calls this, answers its part of the problems, and gets the scores of all."""
     layout, samples = config.answer_format, config.eval_samples
-    greedy = graded(collect(sampler, problems, 1, sampler.sampling.greedy()), layout)
+    greedy = graded(greedy or greedy_groups(sampler, problems, config), layout)
     drawn = graded(collect(sampler, problems, samples), layout)
     results = [_result(first, more.rollouts, layout) for first, more in zip(greedy, drawn, strict=True)]
     return summarise(results, samples, config.eval_columns)

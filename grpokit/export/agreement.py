@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grpokit.answers.judge import is_correct
 from grpokit.config.keys import SharedConfig
-from grpokit.data.problems import Problem
+from grpokit.data.problems import Problem, has_gold
 from grpokit.rollout.engine import inference
 from grpokit.rollout.sampler import Sampler
 from grpokit.types import Model
@@ -72,7 +72,7 @@ def compare_texts(reference: Reference, texts: list[str], config: SharedConfig) 
     sentence = (
         f"In llama.cpp, the export gives the trained model's exact completion for {same:,} of {len(texts):,} problems"
     )
-    if not all(problem.get("answer") for problem in reference.problems):
+    if config.eval_metric or not all(map(has_gold, reference.problems)):
         return f"{sentence}.", same >= len(texts) / 4
     trained, exported = (
         fmean(
