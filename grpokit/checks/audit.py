@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -11,12 +12,14 @@ from grpokit.answers.format import AnswerFormat
 from grpokit.answers.judge import gold_answer, same_value
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
-from grpokit.data.problems import Problem
+from grpokit.console import is_main_rank
+from grpokit.data.problems import Problem, has_gold
 from grpokit.errors import InputError
 from grpokit.scoring.rewards import Reward, RewardError, score, weighted_total
 from grpokit.types import Tokenizer
 
-ROWS = 12
+ROWS = 12  # or one, where a reward is slow or async, and so may be paid for
+SLOW_SECONDS = 0.02  # for one completion
 LINES = "Start from what is given.\nWork through it step by step.\nCheck the result."
 Write = Callable[[str, str], str]  # (reasoning, answer) to a completion
 
@@ -81,8 +84,19 @@ class _Auditor:
         self._config, self._rewards, self._weights, self._tokenizer = config, rewards, weights, tokenizer
         # Spread over the file, so that each task of a mixed one is likely to be there.
         rows = {len(problems) * n // ROWS for n in range(ROWS)} | set(range(min(len(problems), 2)))
+        self.problems = list(problems[:1])
+        rows = {0} if self._is_slow() else rows
         self.problems = [problems[row] for row in sorted(rows)]
         self.golds = [gold_answer(problem.get("answer")) for problem in self.problems]
+
+    def _is_slow(self) -> bool:
+        """By a second call, because the first may load something."""
+        if any(reward.is_async for reward in self._rewards):
+            return True
+        self.score([LINES])
+        started = time.perf_counter()
+        self.score([f"{LINES} Again."])
+        return time.perf_counter() - started > SLOW_SECONDS
 
     def score(self, texts: list[str]) -> dict[str, list[float | None]]:
         """Each reward's values and the weighted total. The texts cycle through the problems."""
@@ -91,8 +105,8 @@ class _Auditor:
         values = score(self._rewards, self.problems * (len(texts) // len(self.problems)), texts, ids)
         return values | {"total": [weighted_total(row, self._weights) for row in zip(*values.values(), strict=True)]}
 
-    def layout(self) -> tuple[str | None, Write]:
-        """The configured layout, unless the rewards tell right from wrong only in another. Then that, and its name."""
+    def layout(self) -> tuple[str | None, Write] | None:
+        """The first layout in which the rewards tell right from wrong, and its name unless it is the configured one."""
         layouts: dict[str | None, Write] = {
             None: self._config.answer_format.write,
             "\\boxed{}": AnswerFormat("think", "boxed").write,
@@ -104,7 +118,7 @@ class _Auditor:
             totals = [total or 0 for total in self.score([write(LINES, answer) for answer in answers])["total"]]
             if sum(totals[: len(self.golds)]) > sum(totals[len(self.golds) :]):
                 return name, write
-        return None, layouts[None]
+        return None
 
 
 def _judge_abstentions(values: dict[str, dict[str, Any]], problems: list[Problem]) -> list[Finding]:
@@ -187,13 +201,20 @@ def audit_rewards(
             f"reward_weights has {len(weights)} values for the {len(rewards)} rewards of load_rewards. "
             "Give one for each."
         )
-    auditor = _Auditor(config, problems, rewards, weights, tokenizer)
-    count = len(auditor.golds)
+    if not is_main_rank():  # a reward may be paid for, and only the first rank prints
+        return Audit({}, [])
+    graded = [problem for problem in problems if has_gold(problem)]
     try:
-        other_layout, write = auditor.layout()
+        auditor = _Auditor(config, graded or problems, rewards, weights, tokenizer)
+        count, found = len(auditor.golds), auditor.layout() if graded else None
+        other_layout, write = found or (None, config.answer_format.write)
+        # Without a gold answer that the rewards pay for, nothing says what a right completion is.
+        is_judged = bool(found or (graded and not config.eval_metric))
         built = [
             _completions(write, gold, _wrong_answer(gold, auditor.golds), config.max_completion_length)
-            for gold in auditor.golds
+            if is_judged
+            else {"empty": "", "filler": LINES, "repeats the question": str(problem.get("question"))}
+            for problem, gold in zip(auditor.problems, auditor.golds, strict=True)
         ]
         scores = auditor.score([row[kind] for kind in built[0] for row in built])
     except RewardError as error:
@@ -202,11 +223,11 @@ def audit_rewards(
         kind: {name: column[index * count : (index + 1) * count] for name, column in scores.items()}
         for index, kind in enumerate(built[0])
     }
-    findings = _judge(values, auditor.problems)
+    findings = _judge(values, auditor.problems) if is_judged else []
     keys = config.recipe_keys
-    if keys.min_reward is not None and not keys.reward_model_name:
+    if is_judged and keys.min_reward is not None and not keys.reward_model_name:
         findings += _judge_threshold(values, keys.min_reward)
-    if other_layout:
+    if other_layout and not config.eval_metric:
         cure = "Set reasoning_tag and answer_tag to match, or held-out accuracy will look for another layout."
         findings.append(Finding("warning", f"The rewards look for the answer in {other_layout}. {cure}"))
 

@@ -5,9 +5,13 @@ from typing import Any
 
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
-from grpokit.data.problems import Problem
+from grpokit.data.problems import Problem, has_gold
 from grpokit.data.splits import question_key
 from grpokit.data.tokens import PromptCodec
+from grpokit.errors import InputError
+from grpokit.evaluation.held_out import choose_measure
+from grpokit.scoring.loading import load_metric
+from grpokit.scoring.rewards import Reward, require_columns
 
 
 def check_splits(train: list[Problem], held_out: list[Problem]) -> tuple[dict[str, Any], list[Finding]]:
@@ -36,6 +40,18 @@ def check_splits(train: list[Problem], held_out: list[Problem]) -> tuple[dict[st
             Finding("warning", f"{facts['duplicates']:,} training rows are duplicates of an earlier question.")
         )
     return facts, findings
+
+
+def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Problem], held_out: list[Problem]) -> None:
+    """Refuse a reward that needs a column which the rows lack."""
+    require_columns(rewards, train, "the training data")
+    if choose_measure(held_out, config) == "score":
+        require_columns([metric] if (metric := load_metric(config)) else rewards, held_out, "the held-out data")
+    if "correctness_reward_func" in config.recipe_keys.reward_funcs and rewards and not any(map(has_gold, train)):
+        raise InputError(
+            "correctness_reward_func compares single values, and every gold answer here is a list or an object. "
+            "Name a reward of your own in reward_funcs."
+        )
 
 
 def check_template(config: SharedConfig, codec: PromptCodec, problem: Problem) -> list[Finding]:

@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from grpokit.checks.audit import audit_rewards
-from grpokit.checks.data import check_splits, check_template
+from grpokit.checks.data import check_rewards, check_splits, check_template
 from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.tokens import PromptCodec
-from grpokit.evaluation.held_out import choose_measure
 from grpokit.models.frozen import frozen_model_configs
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.continuation import continues_run, locked, run_facts
@@ -31,10 +30,10 @@ def preflight(
     folder = RunFolder(config.output_dir)
     if is_main_rank():
         with locked(folder) if (folder.path / "run.json").exists() else nullcontext():
-            continues_run(folder, config, run_facts(config, [*problems, *held_out], rewards))
+            continues_run(folder, config, run_facts(config, problems, held_out, rewards))
     read_model_config(config)
     frozen_model_configs(config)
-    choose_measure(held_out, config)
+    check_rewards(config, rewards, problems, held_out)
     codec = PromptCodec(read_tokenizer(config), config)
     for finding in [
         *check_splits(problems, held_out)[1],

@@ -5,13 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from grpokit.checks.audit import audit_rewards
-from grpokit.checks.data import check_lengths, check_splits, check_template
+from grpokit.checks.data import check_lengths, check_rewards, check_splits, check_template
 from grpokit.checks.finding import Finding
 from grpokit.checks.resources import check_resources, model_size
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
 from grpokit.data.examples import length_limit, row_lengths
-from grpokit.data.problems import Problem
+from grpokit.data.mixing import SOURCE, weighted_places
+from grpokit.data.problems import Problem, has_gold
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.evaluation.held_out import choose_measure
@@ -40,6 +41,7 @@ def survey(
     config: SharedConfig, plan: Plan, rewards: list[Reward], train: list[Problem], held_out: list[Problem]
 ) -> tuple[dict[str, Any], list[Finding]]:
     """Return the facts by subject, and the findings."""
+    check_rewards(config, rewards, train, held_out)
     model_config = read_model_config(config)
     codec = PromptCodec(read_tokenizer(config), config)
     size = model_size(config, model_config, frozen_model_configs(config))
@@ -53,7 +55,8 @@ def survey(
     if config.data_kind == "text":  # it is split to fit
         lengths = [min(length, limit) for length in lengths]
     tokens, found_in_lengths = check_lengths(lengths, limit, whole)
-    batch, found_in_batch = _batch(config, sum(length <= limit for length in lengths[: len(train)]))
+    epoch = weighted_places([row.get(SOURCE) for row in train], config)
+    batch, found_in_batch = _batch(config, sum(lengths[place] <= limit for place in epoch))
     resources, found_in_resources = check_resources(
         config, plan, model_config, size, batch, min(limit, tokens["longest"])
     )
@@ -66,8 +69,10 @@ def survey(
         + audit.findings
     )
 
-    if config.system_prompt == config.answer_format.instruction and (gold := train[0].get("answer")):
-        shortest = len(codec.tokenizer(config.answer_format.write("", gold), add_special_tokens=False)["input_ids"])
+    if config.system_prompt == config.answer_format.instruction and has_gold(train[0]):
+        shortest = len(
+            codec.tokenizer(config.answer_format.write("", train[0]["answer"]), add_special_tokens=False)["input_ids"]
+        )
         if shortest >= config.max_completion_length:
             cause = f"The format alone takes {shortest} tokens, so every completion would be cut off."
             findings.append(Finding("error", f"{cause} Raise max_completion_length."))

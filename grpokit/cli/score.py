@@ -1,7 +1,7 @@
 """usage: grpokit score FILE [--config F] [--key value ...]
 
-Run the rewards on JSON Lines with `completion` and `answer`, and print one JSON object a line, with each
-reward's value under its name. Other fields reach the rewards as columns.
+Run the rewards on JSON Lines with `completion` and the columns that they need, and print
+one JSON object a line, with each reward's value under its name.
 """
 
 from collections.abc import Iterator
@@ -14,27 +14,31 @@ from grpokit.cli.project import file_and_config
 from grpokit.config.keys import SharedConfig
 from grpokit.console import print_json
 from grpokit.data.json_rows import read_json
+from grpokit.data.problems import relies_on_gold
 from grpokit.data.prompts import as_messages, preamble
 from grpokit.data.row import MAX_FILE_BYTES
 from grpokit.errors import InputError
 from grpokit.scoring.loading import load_rewards
-from grpokit.scoring.rewards import Reward, score
+from grpokit.scoring.rewards import Reward, require_columns, score
 from grpokit.text import open_text
 
 
-def _read(path: Path, config: SharedConfig) -> Iterator[tuple[dict[str, Any], str]]:
+def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[dict[str, Any], str]]:
     before = preamble(config)
     with open_text(path, MAX_FILE_BYTES) as file:
         for place, cells, fault in read_json(file, path):
-            completion, gold = cells.pop("completion", None), gold_answer(cells.get("answer"))
+            completion, gold = cells.pop("completion", None), gold_answer(cells.get(config.answer_column or "answer"))
             try:
-                if fault or not gold or not isinstance(completion, str | list):
-                    raise ValueError(fault or "the row needs a completion and a gold answer. Give it both")
+                if fault or not isinstance(completion, str | list):
+                    raise ValueError(fault or "the row has no completion. Give it one")
+                if needs_gold and not gold:
+                    raise ValueError("the row needs a gold answer. Give it one, or use other reward_funcs")
                 text = completion_text(as_messages(completion) if isinstance(completion, list) else completion)
             except ValueError as error:
                 raise InputError(f"{place}: {error}.") from None
             prompt = [*before, {"role": "user", "content": cells.get("question", "")}]
-            yield {"prompt": prompt} | cells | {"answer": gold}, text
+            read = {"answer": gold} if gold and not isinstance(cells.get("answer"), list) else {}
+            yield {"prompt": prompt} | cells | read, text
 
 
 def _token_ids(rewards: list[Reward], rows: list[dict[str, Any]], texts: list[str], config: SharedConfig) -> list[Any]:
@@ -57,10 +61,11 @@ def main(arguments: list[str]) -> None:
     if not config.recipe_keys.reward_funcs:
         raise InputError(f"This {config.recipe} config has no reward_funcs to run. Pass one that does.")
     rewards = load_rewards(config.recipe_keys.reward_funcs, config.recipe_keys.reward_options, config)
-    pairs = list(_read(Path(file), config))
+    pairs = list(_read(Path(file), config, relies_on_gold(config) and any("answer" in r.required for r in rewards)))
     if not pairs:
         raise InputError(f"{file} holds no rows. Give one JSON object a line.")
     rows, texts = [row for row, _ in pairs], [text for _, text in pairs]
+    require_columns(rewards, rows, file)
     values = score(rewards, rows, texts, _token_ids(rewards, rows, texts, config))
     for row in zip(*values.values(), strict=True):
         print_json(dict(zip(values, row, strict=True)))

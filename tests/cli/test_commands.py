@@ -48,9 +48,17 @@ def test_score_loads_a_tokenizer_only_for_a_reward_that_needs_one(tmp_path, tiny
     assert lines(capsys) == [{"overlong_reward_func": -1}]
 
 
+def test_score_needs_only_the_columns_that_the_rewards_need(tmp_path, refusal, capsys):
+    (tmp_path / "mine.py").write_text("def fits(completions, spec): return [len(each['keys']) for each in spec]")
+    (tmp_path / "c.jsonl").write_text('{"completion": "x", "spec": {"keys": [1, 2]}}')
+    assert "line 1: the row needs a gold answer" in refusal(main, ["score", str(tmp_path / "c.jsonl")])
+    main(["score", str(tmp_path / "c.jsonl"), "--reward_funcs", f"{tmp_path}/mine.py:fits"])
+    assert lines(capsys) == [{"fits": 2}]
+
+
 def test_bad_commands(tmp_path, refusal):
-    (tmp_path / "c.jsonl").write_text('{"completion": "1", "answer": 1}\n{"completion": "1"}')
-    assert "c.jsonl, line 2: the row needs" in refusal(main, ["score", str(tmp_path / "c.jsonl")])
+    (tmp_path / "c.jsonl").write_text('{"completion": "1", "answer": 1}\n{"answer": "1"}')
+    assert "c.jsonl, line 2: the row has no completion" in refusal(main, ["score", str(tmp_path / "c.jsonl")])
     assert "Did you mean train?" in refusal(main, ["trian"])
     assert "missing.yaml: no such file" in refusal(main, ["train", "--config", "missing.yaml"])
     assert "Name one file" in refusal(main, ["data"])
