@@ -1,28 +1,36 @@
-"""Compare two evaluation files, problem by problem, and give a verdict."""
+"""Compare two evaluation files, or each run folder with the first, problem by problem, and give a verdict."""
 
 import argparse
 from pathlib import Path
 
-from grpokit.console import print_json
+from grpokit.console import print_json, printable
 from grpokit.errors import InputError
 from grpokit.evaluation.file import read_scores
+from grpokit.storage.folder import RunFolder
 
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="grpokit compare", description=__doc__)
-    parser.add_argument("before", metavar="BEFORE", type=Path)
-    parser.add_argument("after", metavar="AFTER", type=Path)
+    parser.add_argument("before", metavar="BEFORE", type=Path, help="an evaluation file, or a finished run's folder")
+    parser.add_argument("after", metavar="AFTER", type=Path, nargs="+", help="another file, or one or more folders")
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of words")
     options = parser.parse_args(arguments)
-    before, after = read_scores(options.before), read_scores(options.after)
+    paths = [options.before, *options.after]
+    if any(path.is_dir() for path in paths) or len(paths) > 2:
+        from grpokit.runs.ranking import compare_runs, describe_runs  # loads SciPy
 
-    from grpokit.evaluation.comparison import compare, explain  # loads SciPy
-
-    try:
-        comparison = compare(before, after)
-    except InputError as error:
-        raise InputError(f"{options.before} and {options.after}: {error}") from None
-    if options.json:
-        print_json(comparison, indent=1)
+        lines = describe_runs(found := compare_runs(list(map(RunFolder, paths))))
     else:
-        print(*explain(comparison), comparison["sentence"], sep="\n")
+        before, after = map(read_scores, paths)
+
+        from grpokit.evaluation.comparison import compare, explain  # loads SciPy
+
+        try:
+            found = compare(before, after)
+        except InputError as error:
+            raise InputError(f"{paths[0]} and {paths[1]}: {error}") from None
+        lines = [*explain(found), found["sentence"]]
+    if options.json:
+        print_json(found, indent=1)
+    else:
+        print(printable("\n".join(lines)))

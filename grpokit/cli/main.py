@@ -12,7 +12,7 @@ COMMANDS = {
     "doctor": "show what this machine would use, and prove it with two steps",
     "train": "train from a config",
     "eval": "score a model on held-out problems",
-    "compare": "compare two evaluation files, and give a verdict",
+    "compare": "compare two evaluation files, or several runs, and give a verdict",
     "report": "write a run's report.html",
     "export": "write a merged model or a GGUF file, for other programs",
     "chat": "try a trained model",

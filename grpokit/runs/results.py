@@ -27,7 +27,7 @@ def read_results(folder: RunFolder) -> Results:
             if (file := folder.path / f"eval_{when}.json").is_file():
                 results.scores[when] = read_scores(file)
         if len(results.scores) == 2:
-            results.comparison = compare(*results.scores.values())
+            results.comparison = compare(results.scores["before"], results.scores["after"])
             results.sentence = results.comparison["sentence"]
         elif "after" in results.scores:
             results.sentence = "No verdict: eval_before.json is missing."

@@ -1,0 +1,56 @@
+"""Compare finished runs with the first of them: what differs in their configs, and in their held-out scores."""
+
+from typing import Any
+
+import yaml
+
+from grpokit.errors import InputError
+from grpokit.evaluation.comparison import FORMAT_VERSION, compare
+from grpokit.evaluation.file import headline, measure_of, read_scores
+from grpokit.storage.folder import RunFolder
+
+_PLACES = ("output_dir", "save_path")  # they differ between any two runs
+
+
+def _stored(run: RunFolder) -> dict[str, Any]:
+    run.record()
+    if not (run.path / "eval_after.json").is_file():
+        raise InputError(f"{run.path} has no eval_after.json. Name a finished run that had held-out problems.")
+    try:
+        return dict(yaml.safe_load((run.path / "config.yaml").read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError):
+        raise InputError(f"{run.path} has no config.yaml that can be read. Name a whole run folder.") from None
+
+
+def compare_runs(runs: list[RunFolder]) -> dict[str, Any]:
+    configs = list(map(_stored, runs))
+    scores = [read_scores(run.path / "eval_after.json") for run in runs]
+    shared = [key for key in configs[0] if key not in _PLACES and all(key in config for config in configs)]
+    differing = [key for key in shared if any(config[key] != configs[0][key] for config in configs)]
+    rows = []
+    for run, config, own in zip(runs, configs, scores, strict=True):
+        try:
+            comparison = None if own is scores[0] else compare(scores[0], own, len(runs) - 1)
+        except InputError as error:
+            raise InputError(f"{runs[0].path} and {run.path}: {error}") from None
+        measure, keys = measure_of(own), {key: config[key] for key in differing}
+        found = {"score": own[measure], "interval": own["intervals"][measure], "shown": headline(own)}
+        rows.append({"run": str(run.path), "keys": keys, **found, "comparison": comparison})
+    measure = scores[0].get("metric") or measure_of(scores[0])
+    return {"format_version": FORMAT_VERSION, "measure": measure, "comparisons": len(runs) - 1, "runs": rows}
+
+
+def describe_runs(found: dict[str, Any]) -> list[str]:
+    def against_the_first(comparison: dict[str, Any] | None) -> str:
+        p_value = comparison and comparison.get("accuracy", comparison)["p_value"]
+        return f"{comparison['verdict']} (p = {p_value:.2g})" if comparison else ""
+
+    table = [["run", *found["runs"][0]["keys"], f"{found['measure']} (95% interval)", "against the first"]]
+    for row in found["runs"]:
+        keys = (" ".join(str(value).split())[:40] for value in row["keys"].values())
+        table.append([row["run"], *keys, row["shown"], against_the_first(row["comparison"])])
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    if (count := found["comparisons"]) > 1:
+        lines.append(f"Each p-value is multiplied by {count}, the number of comparisons.")
+    return [*lines, "The intervals cover the choice of problems, and not the luck of a training seed."]

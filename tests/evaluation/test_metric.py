@@ -1,0 +1,96 @@
+"""The verdict on a metric of any scale, and on several runs."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.verdicts import SHAPES, scores_file, simulate
+from grpokit import InputError
+from grpokit.cli.main import main
+from grpokit.evaluation.comparison import compare
+
+
+def file_of(values, **columns):
+    scores = scores_file(np.array(values))
+    for name, column in columns.items():
+        scores["rows"] = [row | {name: value} for row, value in zip(scores["rows"], column, strict=True)]
+    return scores
+
+
+def noise(seed, low=0, high=1):
+    rng = random.Random(seed)
+    return [rng.uniform(low, high) for _ in range(60)]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_equal_models_are_seldom_called_better_and_a_real_gain_is_found(shape):
+    assert simulate(shape, 30, 0, 400)[0] <= 0.05
+    assert simulate(shape, 300, 0, 150)[0] <= 0.05
+    power, coverage = simulate(shape, 300, 0.6, 100)
+    assert power > 0.9
+    assert coverage > 0.88
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 9)), min_size=1), st.sampled_from([2**-30, 1, 2**30]))
+def test_the_verdict_depends_on_neither_the_scale_nor_the_order(pairs, scale):
+    before, after = np.array(pairs).T
+    verdict, shuffled = compare(file_of(before), file_of(after))["verdict"], file_of(after * scale)
+    shuffled["rows"].reverse()
+    assert compare(file_of(before * scale), shuffled)["verdict"] == verdict
+    opposite = {"better": "worse", "worse": "better"}.get(verdict, verdict)
+    assert compare(file_of(after), file_of(before))["verdict"] == opposite
+
+
+@pytest.mark.parametrize(("way", "sign"), [("longer", 1), ("shorter", -1)])
+def test_a_gain_that_length_explains_is_said_to_be_one(way, sign):
+    old, new = ([int(100 + sign * each) for each in noise(seed, low, low + 40)] for seed, low in ((0, 0), (1, 30)))
+    by_length = (file_of([sign * length / 100 for length in lengths], length=lengths) for lengths in (old, new))
+    assert f"But the answers got {way}" in compare(*by_length)["sentence"]
+    real = compare(file_of(noise(2), length=old), file_of(noise(3, 1, 2), length=new))
+    assert (real["verdict"], real["only_length"]) == ("better", False)
+
+
+def test_a_reward_that_rises_alone_is_said_to():
+    found = compare(file_of(noise(0), reward=noise(1)), file_of(noise(0), reward=noise(2, 1, 2)))
+    assert found["verdict"] == "no_clear_change"
+    assert "The trained reward did rise" in found["sentence"]
+
+
+def test_forgetting_one_source_shows_beside_a_gain():
+    sources = ["new"] * 45 + ["old"] * 15
+    found = compare(file_of([0] * 45 + [1] * 15, source=sources), file_of([1] * 45 + [0] * 15, source=sources))
+    assert found["verdict"] == "better"
+    assert found["sentence"].endswith("It got worse on old.")
+
+
+def test_problems_with_no_score_are_left_out_and_other_metrics_are_refused():
+    found = compare(file_of([0, None, 1]), file_of([1, 9, None]))
+    assert (found["n"], found["unscored"], found["difference"]) == (1, 2, 1)
+    with pytest.raises(InputError, match="Use one eval_metric"):
+        compare(file_of([0]), file_of([0]) | {"metric": "other"})
+
+
+def test_runs_are_compared_with_the_first_and_more_of_them_need_more_evidence(train, tmp_path, capsys, refusal):
+    runs = [train(output_dir=tmp_path / f"r{n}", max_steps=1, lora_alpha=8 + n, eval_fraction=0.1) for n in range(3)]
+    for run, right in zip(runs, (0, 6, 15), strict=True):
+        scores = json.loads((run / "eval_after.json").read_text())
+        for place, result in enumerate(scores["problems"]):
+            result["correct"] = result["lenient_correct"] = place < right
+        (run / "eval_after.json").write_text(json.dumps(scores))
+
+    def printed(*arguments):
+        capsys.readouterr()
+        main(["compare", *map(str, arguments)])
+        return capsys.readouterr().out
+
+    assert json.loads(printed(*runs[:2], "--json"))["runs"][1]["comparison"]["verdict"] == "better"  # p = 2 / 2**6
+    heading, _, second, third, *_ = printed(*runs).splitlines()
+    assert heading.split()[:3] == ["run", "lora_alpha", "accuracy"]
+    assert second.endswith("no_clear_change (p = 0.062)")
+    assert third.endswith("better (p = 0.00012)")
+    (runs[1] / "eval_after.json").unlink()
+    assert "r1 has no eval_after.json" in refusal(main, ["compare", *map(str, runs)])
