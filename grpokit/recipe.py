@@ -66,7 +66,8 @@ class Recipe:
     def check(self, dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         """Set the held-out rows aside, and find what would spoil the run. It needs no weights."""
         if self._checked is None or self._checked[0] is not dataset:
-            train_set, held_out = grpokit.split_dataset(dataset, self.config)
+            is_raw = isinstance(dataset, list) or "prompt" not in getattr(dataset, "column_names", ["prompt"])
+            train_set, held_out = grpokit.split_dataset(self.load_data(dataset) if is_raw else dataset, self.config)
             rewards = self.load_rewards()
             arguments = self.trl_config()  # TRL checks its options here
             weights = getattr(arguments, "reward_weights", self.config.recipe_keys.reward_weights)

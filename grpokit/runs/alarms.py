@@ -44,10 +44,12 @@ def _no_signal(series: Series) -> str | None:
     flat = list(takewhile(lambda rate: rate == 0, reversed(series["signal_rate"])))
     groups = sum(series["groups_sampled"][len(series["groups_sampled"]) - len(flat) :])
     # A few flat groups in a row are chance, unless the model never writes the format.
-    if len(flat) < FEW or (groups < MANY_GROUPS and any(series["format_rate"][-len(flat) :])):
+    if len(flat) < FEW or (groups < MANY_GROUPS and any(series["format_rate"][-len(flat) :] or [True])):
         return None
     cure = "Add a worked example under `examples`, or start from a supervised adapter with init_adapter."
-    if _recent(series["accuracy"]) > 0.9:
+    if not series["accuracy"]:
+        cure = "Read samples.jsonl: the problems may be too hard or too easy, or the rewards may not find the answer."
+    elif _recent(series["accuracy"]) > 0.9:
         cure = "The model solves these problems already: use harder ones."
     elif _recent(series["format_rate"]) > 0.5:
         cure = "Use easier problems, or raise num_generations or temperature."
@@ -69,6 +71,21 @@ def _reward_alone(series: Series) -> str | None:
         f"The reward has risen by {reward:.2f} while accuracy with tags ignored has not "
         f"({100 * accuracy:+.0f} points), so the model is learning the format or a loophole. Read samples.jsonl; "
         "give correctness more weight, or use easier problems."
+    )
+
+
+def _reward_without_metric(series: Series) -> str | None:
+    """By the metric on the samples, if it is one of the rewards, and else by its held-out scores."""
+    (reward, reward_error), (metric, metric_error) = _rise(series["reward"]), _rise(series["metric"])
+    is_flat = metric <= metric_error
+    if not series["metric"] and len(held_out := series["eval_score"]) >= FEW:
+        metric = held_out[-1] - held_out[0]
+        is_flat = max(held_out[-2:]) <= held_out[0]
+    if not (reward > 3 * reward_error + 1e-6 and is_flat):
+        return None
+    return (
+        f"The reward has risen by {reward:.2f} while eval_metric has not ({metric:+.3g}), so the model is learning "
+        "something else. Read samples.jsonl, and give the metric more weight among the rewards."
     )
 
 
@@ -94,6 +111,7 @@ _RULES = {
     "no_signal": _no_signal,
     "cut_off": _cut_off,
     "reward_without_accuracy": _reward_alone,
+    "reward_without_metric": _reward_without_metric,
     "length_collapse": _collapse(
         "completions/mean_length",
         0.5,

@@ -13,16 +13,21 @@ from filelock import FileLock, Timeout
 from grpokit.config.keys import PATH_KEYS_READ, SharedConfig
 from grpokit.config.start import start_mark
 from grpokit.console import world_size
+from grpokit.data.dataset import as_fingerprinted
+from grpokit.data.mixing import without_added
+from grpokit.data.problems import Problem
 from grpokit.data.reading import source_names
 from grpokit.errors import InputError, NewerFormatError
 from grpokit.files import check_writable, digest
+from grpokit.scoring.loading import load_metric
+from grpokit.scoring.rewards import Reward
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.weights import WEIGHT_FILES, find_adapter
 
 # Changing one of these does not make a different run.
 _FREE_KEYS = """overwrite accept_changed_rewards verbose report_to logging_steps save_steps save_total_limit output_dir
 save_path max_tokens_per_pass gradient_checkpointing gpu_memory_utilization rollout_engine use_vllm vllm_server_base_url
-eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm""".split()
+eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm reward_timeout""".split()
 _REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
 
 
@@ -44,9 +49,18 @@ def questions_fingerprint(problems: Iterable[dict[str, Any]]) -> str:
     return fingerprint({"question": question} for question in sorted(str(row["question"]) for row in problems))
 
 
-def run_facts(config: SharedConfig, problems: Iterable[dict[str, Any]], rewards: Iterable[Any]) -> dict[str, Any]:
+def run_facts(
+    config: SharedConfig, train: list[Problem], held_out: list[Problem], rewards: Iterable[Reward]
+) -> dict[str, Any]:
     """What must stay the same, beside the config, for a run to continue."""
-    codes = {reward.__name__: reward.fingerprint for reward in rewards}
+    problems = [*train, *held_out]
+    if config.data_kind != "text":
+        problems = (
+            as_fingerprinted(problems)
+            if config.eval_fraction
+            else [*as_fingerprinted(train), *map(without_added, held_out)]
+        )
+    codes = {reward.__name__: reward.fingerprint for reward in [*rewards, load_metric(config)] if reward}
     start = {"base_mark": start_mark(config.model_name)}
     with suppress(InputError):  # loading the model names that fault
         start["adapter_mark"] = saved_weights(find_adapter(config.init_adapter)) if config.init_adapter else None
@@ -152,14 +166,20 @@ def _difference(
         if "chosen" in facts and record["chosen"].get(key, facts["chosen"][key]) != facts["chosen"][key]:
             return f"it ran with {key} {record['chosen'][key]}, which is now {facts['chosen'][key]}"
     free = {*_FREE_KEYS, *(("max_steps", "num_train_epochs") if is_longer else ())}
+    free |= {"learning_rate"} if lowered_rate(record, stored, config) else set()
     for key, value in stored_keys(config).items():
-        if key not in free and stored.get(key, value) != value:
+        if key not in free and stored.get(key, None if key == "eval_metric" else value) != value:
             return f"{key} was {stored[key]!r:.80}, and is now {value!r:.80}"
     if any(record.get(key) not in (None, facts[key]) for key in facts.keys() & {"base_mark", "adapter_mark"}):
         return "the weights that it began from have been trained again since"
     if facts.get("data_fingerprint", record["data_fingerprint"]) != record["data_fingerprint"]:
         return "the problems in its data files have changed since it began"
     return None
+
+
+def lowered_rate(record: dict[str, Any], stored: dict[str, Any], config: SharedConfig) -> bool:
+    """A run whose gradient was not finite may go on with a lower rate."""
+    return "is not finite" in record.get("cause", "") and config.learning_rate < stored["learning_rate"]
 
 
 def changed_rewards(record: dict[str, Any], facts: dict[str, Any]) -> list[str]:

@@ -22,6 +22,7 @@ _FITTED = {
     "teacher_agreement": "agrees with the teacher {:.0%}",
 }
 _HELD_OUT = {
+    "eval_score": "score {:.3g}",
     "eval_accuracy": "accuracy {:.1%}",
     "eval_lenient_accuracy": "({:.1%} with tags ignored)",
     "eval_perplexity": "perplexity {:,.2f}",

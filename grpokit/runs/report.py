@@ -12,7 +12,8 @@ from jinja2 import Environment, PackageLoader
 
 from grpokit.console import printable
 from grpokit.evaluation.comparison import explain, pair_up
-from grpokit.evaluation.file import measure_of, measures
+from grpokit.evaluation.file import Scores, measure_of, measures
+from grpokit.evaluation.score_change import Pair, pair_rows
 from grpokit.files import write_text
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.charts import chart
@@ -23,6 +24,7 @@ MAX_PROBLEMS, MAX_GROUPS, MAX_COMPLETIONS, MAX_CHARS = 300, 120, 1000, 1500
 MAX_TEXT_BYTES = 3_000_000  # of the problems, and again of the groups
 _CURVES = {
     "reward": "Reward",
+    "eval_score": "Held-out score",
     "eval_accuracy": "Held-out accuracy",
     "eval_perplexity": "Held-out perplexity",
     "eval_reward": "Held-out reward",
@@ -73,12 +75,13 @@ def _groups(file: Path) -> Iterator[list[dict[str, Any]]]:
                     yield group
 
 
-def _problems(before: Any, after: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """Those that changed come first."""
-    used = 0
-    for old, new in sorted(pair_up(before, after), key=lambda pair: pair[0]["correct"] == pair[1]["correct"]):
+def _problems(before: Scores, after: Scores) -> Iterator[Pair]:
+    """Those that changed come first. Each result gets its score as `value`."""
+    used, pairs = 0, (pair_rows if measure_of(before) == "score" else pair_up)(before, after)
+    valued: list[Pair] = [({"value": a.get("correct")} | a, {"value": b.get("correct")} | b) for a, b in pairs]
+    for old, new in sorted(valued, key=lambda pair: -abs(pair[0]["value"] - pair[1]["value"])):
         if (
-            used := used + _size(old["question"], old["answer"], old["completion"], new["completion"])
+            used := used + _size(old["question"], old.get("answer"), old["completion"], new["completion"])
         ) > MAX_TEXT_BYTES:
             return
         yield old, new
@@ -149,7 +152,7 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
         charts=list(filter(None, charts)),
         seconds=_seconds(first["metrics"]),
         problems=list(islice(_problems(*first["scores"].values()), MAX_PROBLEMS))
-        if "accuracy" in (first["comparison"] or ())
+        if first["comparison"] and first["comparison"].get("measure") in (None, "score")
         else [],
         groups=sorted(_groups(folders[0].path / "samples.jsonl"), key=lambda group: group[0]["step"]),
     )

@@ -29,6 +29,7 @@ from grpokit.runs.continuation import (
     changed_rewards,
     continues_run,
     locked,
+    lowered_rate,
     questions_fingerprint,
     run_facts,
     saved_weights,
@@ -86,7 +87,7 @@ class Run:
             "directory": os.getcwd(),
             "start_id": uuid.uuid4().hex,
             "preamble": shared_turns([row["prompt"] for row in rows]),
-            **run_facts(config, [*rows, *held_out], trainer.scorer.rewards),
+            **run_facts(config, rows, held_out, trainer.scorer.rewards),
         }
 
     def __enter__(self) -> Self:
@@ -115,6 +116,12 @@ class Run:
             for key in ("backend", "dtype"):
                 if earlier["chosen"][key] != self._record["chosen"][key]:
                     warn(f"{key}: auto chose {earlier['chosen'][key]} before, and {self._record['chosen'][key]} now.")
+            stored, changes = yaml.safe_load((folder.path / "config.yaml").read_bytes()), earlier.get("changes", [])
+            if lowered_rate(earlier, stored, self._config):
+                rates = {"from": stored["learning_rate"], "to": self._config.learning_rate}
+                changes.append({"step": step, "key": "learning_rate", **rates})
+                note("It goes on with learning_rate {to:g} in place of {from:g}.".format(**rates))
+            self._record |= {"changes": changes} if changes else {}
             folder.checkpoints.prune(self._config.save_total_limit)
             folder.rewind(step)
             self._record["steps"] = earlier.get("steps", 0)
@@ -130,7 +137,7 @@ class Run:
 
     def _score(self) -> Scores:
         with captured_output(self._config.verbose):
-            return score_rows(self._trainer.sampler, self._held_out, self._config)
+            return score_rows(self._trainer.sampler, self._held_out, self._config, self._trainer.scorer)
 
     def evaluate(self, when: str) -> None:
         """Write eval_before.json or eval_after.json. After training, print the verdict."""
@@ -155,7 +162,7 @@ class Run:
         results = read_results(self._folder)
         if results.comparison:
             self._folder.write("run.json", self._folder.record() | {"verdict": results.comparison["verdict"]})
-            print(*explain(results.comparison), sep="\n")
+            print(printable("\n".join(explain(results.comparison))))
         print(printable(results.sentence), flush=True)
 
     def train(self) -> None:

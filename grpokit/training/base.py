@@ -34,7 +34,12 @@ from grpokit.signals import Stopped, stop_together
 from grpokit.training.saving import read_checkpoint, write_checkpoint
 from grpokit.types import Model
 from grpokit.upstream.overrides import TrainerOverrides
-from grpokit.upstream.workarounds import adapter_kept_as_it_is, release_recomputed_layers, supply_logprob_function
+from grpokit.upstream.workarounds import (
+    adapter_kept_as_it_is,
+    drop_reference_adapter,
+    release_recomputed_layers,
+    supply_logprob_function,
+)
 
 MAX_SCALER_SKIPS = 20  # in float16, the loss scaler skips steps until it has found its scale
 # Arguments of TRL's trainers that ours would not honour, and what to do instead.
@@ -70,6 +75,8 @@ class RecipeTrainer(TrainerOverrides):
         self._unlogged_steps = self._saved_step = self._bad_steps = 0
         supply_logprob_function(plan.torch_device, ChunkedLogProbs)
         with captured_output(config.verbose), explained_vllm_start(), adapter_kept_as_it_is(model):
+            drop_reference_adapter(model)
+            self.before_trl(model)
             super().__init__(model=model, **trl)
         shard(self.model, self.accelerator, plan.torch_dtype)
         if plan.sharding == "zero3":
@@ -94,6 +101,9 @@ class RecipeTrainer(TrainerOverrides):
             note(f"Rollouts run the model's own layers, and not the CPU kernels, because {reason}.")
 
     # What a subclass says
+
+    def before_trl(self, model: Model) -> None:
+        """Change the model before TRL sets it up, and before its weights are sharded."""
 
     def take_step(self, model: Model) -> Tensor:
         """Leave the step's gradient on the model, and return its loss."""
@@ -191,8 +201,8 @@ class RecipeTrainer(TrainerOverrides):
         self._bad_steps = 0 if is_finite else self._bad_steps + 1
         if self._bad_steps > (MAX_SCALER_SKIPS if self.args.fp16 else 0):
             raise RunError(
-                f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. Start a new "
-                "run with a lower learning_rate or a wider dtype; init_adapter can name a checkpoint of this one."
+                f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. The same "
+                "command with a lower --learning_rate continues the run. Or start a new one, with a wider dtype."
             )
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -208,6 +218,8 @@ class RecipeTrainer(TrainerOverrides):
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         is_new, floor = self.lr_scheduler is None, self.run_config.min_learning_rate / self.args.learning_rate
         schedule = super().create_scheduler(num_training_steps, optimizer)
+        if is_new:
+            self.peak_rates = getattr(schedule, "base_lrs", None)
         if is_new and floor:
             if not isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
                 raise InputError("min_learning_rate does not apply to this lr_scheduler_type. Use cosine or linear.")

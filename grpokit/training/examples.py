@@ -12,6 +12,7 @@ from transformers.utils import ModelOutput
 from grpokit.config.keys import SharedConfig
 from grpokit.data.dataset import to_problems
 from grpokit.data.examples import Example, example_of, fitting, learnt_tokens
+from grpokit.data.mixing import SOURCE, weighted_places
 from grpokit.data.problems import Problem
 from grpokit.models.forward import token_logprobs
 from grpokit.models.plan import Plan
@@ -64,6 +65,7 @@ class ExampleTrainer(RecipeTrainer):
             rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=True)
         if config.samples_in_training:
             rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=False)
+        rows = [rows[place] for place in weighted_places([row.get(SOURCE) for row in rows], config)]
         return RoundFeed(self, rows, self.from_groups) if self.scorer.rewards else RowFeed(self, rows, self.from_rows)
 
     # What a subclass says

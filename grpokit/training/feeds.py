@@ -82,10 +82,9 @@ class TextFeed(Feed):
 def sample_groups(trainer: RecipeTrainer, problems: list[Problem]) -> list[Group]:
     """Sample, score and log a group for each problem."""
     groups, names = trainer.roll_out(problems, trainer.run_config.group_size), trainer.scorer.names
-    metrics = rollout_metrics(rollouts := rollouts_of(groups), names)
+    metrics = rollout_metrics(rollouts_of(groups), names)
     trainer.record({name: value for name, value in metrics.items() if not math.isnan(value)})
-    if all(problem.get("answer") for problem in problems):
-        trainer.record(answer_metrics(rollouts))
+    trainer.record(answer_metrics(groups, trainer.run_config))
     trainer.latest_samples += logged_samples(groups, names, trainer.state.global_step + 1)
     return groups
 

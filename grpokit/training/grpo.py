@@ -20,12 +20,14 @@ from trl.trainer.utils import use_adapter
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
+from grpokit.data.mixing import SOURCE, weighted_places
 from grpokit.data.tokens import PromptCodec, fitting_rows
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
 from grpokit.models.source import prompt_limit, sequence_limit
 from grpokit.ranks import rank_slice
 from grpokit.rollout.groups import Group, rollouts_of
+from grpokit.scoring.loading import metric_name
 from grpokit.scoring.reward_model import RewardModel
 from grpokit.scoring.rewards import Reward, as_completion
 from grpokit.scoring.scorer import Scorer
@@ -68,6 +70,8 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
     ) -> None:
         lengths = PromptCodec(processing_class, config).lengths(list(train_dataset["prompt"]))
         train_dataset = train_dataset.select(fitting_rows(lengths, prompt_limit(config, model.config), "training"))
+        sources = list(train_dataset[SOURCE]) if SOURCE in train_dataset.column_names else [None] * len(train_dataset)
+        train_dataset = train_dataset.select(weighted_places(sources, config))
         self._selector = PromptSelector(train_dataset, config, args)
         if args.vllm_max_model_length == config.max_seq_length:  # vLLM refuses more than the model has
             args.vllm_max_model_length = sequence_limit(config, model.config)
@@ -89,7 +93,9 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
     def _as_reward(self, name: str, function: Any, tokenizer: Tokenizer | None) -> Reward:
         if isinstance(function, torch.nn.Module):
             function = RewardModel(function, tokenizer, self.run_config)
-        return function if isinstance(function, Reward) else Reward(name, function)
+        return (
+            function if isinstance(function, Reward) else Reward(name, function, seconds=self.run_config.reward_timeout)
+        )
 
     def take_step(self, model: Model) -> Tensor:
         update = Update(self, model, self._loss)
@@ -161,13 +167,14 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
 
     def _log_samples(self, groups: list[Group], advantages: list[list[float | None]]) -> None:
         """Our own metrics describe all the groups that were sampled."""
+        if (name := metric_name(self.run_config)) in self.scorer.names:  # for the alarms
+            self.record({"metric": rollout_metrics(rollouts_of(groups), self.scorer.names)[f"rewards/{name}/mean"]})
         first, step = len(self.latest_samples) // self.num_generations, self.state.global_step + 1
         self.latest_samples += logged_samples(groups, self.scorer.names, step, first, advantages)
         self.record(
-            answer_metrics(rollouts_of(groups))
+            answer_metrics(groups, self.run_config)
             | {
                 "signal_rate": fmean(group.has_signal for group in groups),
-                "all_wrong_signal_rate": fmean(g.has_signal and not any(r.correct for r in g.rollouts) for g in groups),
                 "groups_sampled": len(groups),
                 "prompts_skipped": self._selector.skipped,
             }

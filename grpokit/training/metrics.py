@@ -8,17 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpokit.rollout.groups import Group, Rollout
+from grpokit.config.keys import SharedConfig
+from grpokit.data.mixing import SOURCE
+from grpokit.data.problems import has_gold
+from grpokit.rollout.groups import Group, Rollout, rollouts_of
 from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.training.rows import Rows
 from grpokit.types import TrlConfig
 
 
-def answer_metrics(rollouts: list[Rollout]) -> dict[str, float]:
+def answer_metrics(groups: list[Group], config: SharedConfig) -> dict[str, float]:
+    """Over the problems that have a gold answer. With `eval_metric`, comparing answers is not what the run is about."""
+    groups = [group for group in groups if has_gold(group.problem) and not config.eval_metric]
+    if not (rollouts := rollouts_of(groups)):
+        return {}
     return {
         "accuracy": fmean(rollout.correct for rollout in rollouts),
         "lenient_accuracy": fmean(rollout.lenient_correct for rollout in rollouts),
         "format_rate": fmean(rollout.formatted for rollout in rollouts),
+        "all_wrong_signal_rate": fmean(g.has_signal and not any(r.correct for r in g.rollouts) for g in groups),
     }
 
 
@@ -87,7 +95,8 @@ def logged_samples(
             "prompt": group.problem["prompt"],
             "completion": rollout.text,
             "answer": group.problem.get("answer"),
-            "correct": rollout.correct,
+            "correct": rollout.correct if has_gold(group.problem) else None,
+            **({"source": source} if (source := group.problem.get(SOURCE)) else {}),
             "formatted": rollout.formatted,
             "rewards": {
                 name: None if math.isnan(value) else value

@@ -24,15 +24,6 @@ from grpokit.signals import stop_together
 from grpokit.training.examples import ExampleTrainer
 from grpokit.training.sft import SFTTrainer
 from grpokit.types import Model
-from grpokit.upstream.workarounds import adapter_kept_as_it_is
-
-
-def _copy_adapter(model: Model, name: str) -> None:
-    with adapter_kept_as_it_is(model):
-        model.add_adapter(name, model.peft_config["default"])
-    for path, parameter in model.named_parameters():
-        if ".default." in path:
-            model.get_parameter(path.replace(".default.", f".{name}.")).data = parameter.data.clone()
 
 
 class PpoTrainer(ExampleTrainer, SFTTrainer):
@@ -51,8 +42,6 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
         value_loss: Callable[..., Tensor],
         **kwargs: Any,
     ) -> None:
-        if config.recipe_keys.kl_coef and config.init_adapter:
-            _copy_adapter(kwargs["model"], "ref")  # before the weights are sharded
         super().__init__(config, plan, **kwargs)
         self._estimate, self._policy_loss, self._value_loss = estimate, policy_loss, value_loss
         policy = self.model if config.full_finetuning else self.model.get_base_model()
@@ -65,6 +54,15 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
         self._head = torch.zeros(width + 1, device=self.args.device, requires_grad=True)  # its weights, then its bias
         self._head_gradient = torch.zeros_like(self._head)
         self._head_optimiser = torch.optim.Adam([self._head], config.recipe_keys.value_learning_rate)
+
+    def before_trl(self, model: Model) -> None:
+        """The reference is a copy of the starting adapter, unless that is new and so adds nothing."""
+        trained = [value for name, value in model.named_parameters() if ".lora_B." in name and value.any()]
+        if self.run_config.recipe_keys.kl_coef and trained:
+            model.add_adapter("ref", model.peft_config["default"])
+            for path, parameter in model.named_parameters():
+                if ".default." in path:
+                    model.get_parameter(path.replace(".default.", ".ref.")).data = parameter.data.clone()
 
     def _forward(self, model: Model, examples: list[Example], with_values: bool = True) -> dict[str, Tensor]:
         """`log_probs`, `entropy` and `state_values` of the sampled tokens, example after example."""
@@ -83,7 +81,7 @@ class PpoTrainer(ExampleTrainer, SFTTrainer):
         return {name: values[sampled] for name, values in output.items() if values.ndim == 2}
 
     def _reference_logprobs(self, examples: list[Example]) -> Tensor:
-        name = "ref" if self.run_config.init_adapter else None
+        name = "ref" if "ref" in getattr(self.model, "peft_config", ()) else None
         with nullcontext() if self._reference else trl_utils.use_adapter(self.model, name):
             return self._forward(self._reference or self.model, examples, with_values=False)["log_probs"]
 

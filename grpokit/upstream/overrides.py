@@ -27,6 +27,8 @@ else:
 class TrainerOverrides(Trainer):
     """Mix it into one of TRL's trainers, ahead of it."""
 
+    peak_rates: list[float] | None = None  # of the schedule as it was made, before a checkpoint's replaced them
+
     def save_checkpoint(self) -> None:
         raise NotImplementedError
 
@@ -54,13 +56,17 @@ class TrainerOverrides(Trainer):
             prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         self.state.compute_steps(self.args, max_steps)  # save_steps and logging_steps may have changed
         if isinstance(schedule := self.lr_scheduler, torch.optim.lr_scheduler.LambdaLR):
-            # The saved rate belongs to the saved schedule, which a higher max_steps has stretched.
+            # The saved rate belongs to the saved schedule, which a higher max_steps or a lower rate has changed.
+            schedule.base_lrs = list(self.peak_rates or schedule.base_lrs)
             schedule._last_lr = [
                 rate * factor(schedule.last_epoch)
                 for rate, factor in zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
             ]
             for group, rate in zip(schedule.optimizer.param_groups, schedule._last_lr, strict=True):
                 group["lr"] = rate
+        elif self.peak_rates is None:  # it follows the loss, from wherever the rate stands
+            for group in self.optimizer.param_groups:
+                group["lr"] = min(group["lr"], self.args.learning_rate)
         return prepared
 
     def _get_grad_norm(self, model: Model, grad_norm: Tensor | float | None = None) -> Tensor | float | None:

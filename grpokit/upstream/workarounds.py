@@ -27,6 +27,12 @@ def keep_4bit_weights_trainable(model: Model) -> None:
             module.support_avx512bf16_for_cpu = False
 
 
+def drop_reference_adapter(model: Model) -> None:
+    """TRL 1.15.0 leaves its copy of the adapter on the model, and a second trainer then fails to add its own."""
+    if "ref" in getattr(model, "peft_config", ()):
+        model.delete_adapter("ref")
+
+
 def use_one_gpu_a_process(arguments: TrlConfig) -> None:
     """transformers 5.17 spreads one process over all visible GPUs with DataParallel, which TRL refuses."""
     arguments._n_gpu = min(arguments.n_gpu, 1)

@@ -29,6 +29,8 @@ def assert_it_ends_as_the_release_did(run):
     for now, then in zip(ours, theirs, strict=True):
         stable = {name: value for name, value in then.items() if "time" not in name}
         assert {name: now.get(name) for name in stable} == pytest.approx(stable, rel=1e-3, abs=1e-4)
+    for name in ("eval_before.json", "eval_after.json"):
+        assert json.loads(Path(run, name).read_text()) == json.loads(Path("finished", name).read_text())
     torch.testing.assert_close(saved_weights(run), saved_weights("finished"), atol=1e-4, rtol=0)
 
 

@@ -44,6 +44,8 @@ def test_a_healthy_run_sounds_none(seed):
             "samples.jsonl",
             lambda step: {"lenient_accuracy": step % 2 / 30, "reward": step / 20},
         ),
+        ("reward_without_metric", "more weight", lambda step: {"metric": step % 2 / 30}),
+        ("reward_without_metric", "more weight", lambda step: {} if step % 10 else {"eval_score": -step}),
         ("length_collapse", "raise beta", lambda step: {"completions/mean_length": max(33, 85 - 3 * step)}),
         ("entropy_collapse", "temperature", lambda step: {"entropy": 0.9**step}),
         ("kl_blow_up", "learning_rate", lambda step: {"kl": 0.01 * 1.2**step}),
