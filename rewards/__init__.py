@@ -13,6 +13,7 @@ from .format import (
     think_format_reward_func,
     xmlcount_reward_func,
 )
+from .judge import judge_reward_func
 from .length import overlong_reward_func, repetition_reward_func
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "count_xml",
     "extract_xml_answer",
     "int_reward_func",
+    "judge_reward_func",
     "overlong_reward_func",
     "repetition_reward_func",
     "soft_format_reward_func",

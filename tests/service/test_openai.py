@@ -6,6 +6,8 @@ import torch
 from peft import PeftModel
 from playwright.sync_api import sync_playwright
 
+from grpokit.scoring.rewards import Reward
+from rewards.judge import judge_reward_func
 from tests import processes
 from tests.service.server import KEY, long_step, serving, step
 from tests.tiny import make_model, make_tokenizer, save_model, settings
@@ -125,3 +127,11 @@ def test_the_page_shows_runs_the_queue_losses_and_checkpoints(server, client, pr
         assert page.title() == "grpokit serve"
         page.screenshot(path=tmp_path / "page.png")
     assert "swagger-ui" in server.http.get("/docs").text
+
+
+def test_the_judge_asks_this_server_and_abstains_where_its_model_talks_nonsense(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    options = {"rubric": "Be brief.", "judge_model": server.model, "base_url": f"{server.url}/v1", "max_tokens": 4}
+    judge, logged = Reward("judge", judge_reward_func, options), []
+    assert judge(prompts=["Q"], completions=["A"], log_metric=lambda *metric: logged.append(metric)) == [None]
+    assert dict(logged)["total/judge_tokens"] > 100
