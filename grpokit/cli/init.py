@@ -19,7 +19,8 @@ def _starter_files() -> dict[Path, Path]:
         "train_*.py": INSTALLED,
         "rewards/*.py": INSTALLED,
         "configs/*.yaml": bundled,
-        "examples/*.py": bundled,
+        "examples/*.*": bundled,
+        "examples/sql/*.*": bundled,
         "data/*.py": bundled,
         "data/*.jsonl": bundled,
     }
