@@ -24,8 +24,9 @@ async def waits(completions: list[Any]) -> list[float]:
 
 def step_seconds(waiting: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
-        keys = {"model_name": MODEL, "train_data_path": "data/test.jsonl", "output_dir": folder, "max_steps": 9}
-        train_grpo.main(load_config(**keys, max_completion_length=8, reward_funcs=[checksum, *[waits] * waiting]))
+        keys: dict[str, Any] = {"model_name": MODEL, "train_data_path": "data/test.jsonl", "output_dir": folder}
+        keys |= {"max_steps": 9, "max_completion_length": 8}
+        train_grpo.main(load_config(**keys, reward_funcs=[checksum, *[waits] * waiting]))
         return median(json.loads(line)["step_time"] for line in Path(folder, "metrics.jsonl").read_text().splitlines())
 
 
