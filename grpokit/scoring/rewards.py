@@ -15,9 +15,9 @@ from typing import Any
 
 from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError, first_line, suggest
-from grpokit.scoring.waiting import TimeLimitReached, started, time_limit
 from grpokit.signals import interruptible
 from grpokit.user_code import user_line
+from grpokit.waiting import TimeLimitReached, started, time_limit
 
 QUICK_SECONDS = 0.2  # of a call; a reward that takes longer is called no more than it must be
 
