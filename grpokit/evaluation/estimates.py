@@ -50,8 +50,9 @@ def score_estimate(values: Sequence[float], weights: Sequence[float]) -> tuple[f
     """The weighted mean of scores of any scale, and its interval."""
     mean = fmean(values, weights)
     if set(values) <= {0, 1} and len(set(weights)) == 1:
-        return mean, share_interval(values)
-    low, high = _padded_interval(values, weights, [min(values), max(values)] * 2)
+        low, high = share_interval(values)
+    else:
+        low, high = _padded_interval(values, weights, [min(values), max(values)] * 2)
     return mean, (min(low, mean), max(high, mean))
 
 
@@ -63,7 +64,7 @@ def paired_estimate(changes: Sequence[float], weights: Sequence[float]) -> tuple
     if not (moves := [change * weight for change, weight in zip(changes, weights, strict=True) if change]):
         return (0.0, 0.0), 1.0
     lead, reach = abs(sum(moves)) - min(map(abs, moves)), max(map(abs, changes))
-    p_value = 2 * NormalDist().cdf(-max(0.0, lead) / math.hypot(*moves))
+    p_value = math.erfc(max(0.0, lead) / math.hypot(*moves) / math.sqrt(2))
     return _padded_interval(changes, weights, [-reach, reach]), p_value
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from grpokit.config.given import name_of
 from grpokit.config.keys import PATH_KEYS_READ, SharedConfig
 from grpokit.config.start import start_mark
 from grpokit.console import world_size
@@ -17,17 +18,20 @@ from grpokit.data.dataset import as_fingerprinted
 from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem
 from grpokit.data.reading import source_names
+from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError, NewerFormatError
 from grpokit.files import check_writable, digest
 from grpokit.scoring.loading import load_metric
 from grpokit.scoring.rewards import Reward
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.weights import WEIGHT_FILES, find_adapter
+from grpokit.user_code import code_fingerprint
 
 # Changing one of these does not make a different run.
 _FREE_KEYS = """overwrite accept_changed_rewards verbose report_to logging_steps save_steps save_total_limit output_dir
 save_path max_tokens_per_pass gradient_checkpointing gpu_memory_utilization rollout_engine use_vllm vllm_server_base_url
-eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm reward_timeout""".split()
+eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm reward_timeout
+tool_timeout""".split()
 _REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
 
 
@@ -61,6 +65,9 @@ def run_facts(
             else [*as_fingerprinted(train), *map(without_added, held_out)]
         )
     codes = {reward.__name__: reward.fingerprint for reward in [*rewards, load_metric(config)] if reward}
+    if toolbox := load_toolbox(config):
+        functions = filter(None, [*toolbox.functions.values(), toolbox.environment])
+        codes |= {name_of(function): code_fingerprint(function) for function in functions}
     start = {"base_mark": start_mark(config.model_name)}
     with suppress(InputError):  # loading the model names that fault
         start["adapter_mark"] = saved_weights(find_adapter(config.init_adapter)) if config.init_adapter else None
@@ -151,7 +158,7 @@ def _continues(folder: RunFolder, config: SharedConfig, facts: dict[str, Any]) -
         raise InputError(f"{folder.path} holds a different run: {difference}. {_REPLACE}")
     if (edited := changed_rewards(record, facts)) and not (config.accept_changed_rewards or record.get("reward_fault")):
         raise InputError(
-            f"The code of the reward {edited[0]} has changed since the run in {folder.path} began. "
+            f"The code of {edited[0]} has changed since the run in {folder.path} began. "
             f"To go on with the new code, pass --accept_changed_rewards. {_REPLACE}"
         )
     return True
@@ -168,8 +175,9 @@ def _difference(
     free = {*_FREE_KEYS, *(("max_steps", "num_train_epochs") if is_longer else ())}
     free |= {"learning_rate"} if lowered_rate(record, stored, config) else set()
     for key, value in stored_keys(config).items():
-        if key not in free and stored.get(key, None if key == "eval_metric" else value) != value:
-            return f"{key} was {stored[key]!r:.80}, and is now {value!r:.80}"
+        was = stored.get(key, type(config).model_fields[key].default)  # an earlier release did not have the key
+        if key not in free and was != value:
+            return f"{key} was {was!r:.80}, and is now {value!r:.80}"
     if any(record.get(key) not in (None, facts[key]) for key in facts.keys() & {"base_mark", "adapter_mark"}):
         return "the weights that it began from have been trained again since"
     if facts.get("data_fingerprint", record["data_fingerprint"]) != record["data_fingerprint"]:
