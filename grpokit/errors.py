@@ -14,6 +14,10 @@ class InputError(ValueError):
     """Bad input. The message names the place, the cause and the fix."""
 
 
+class UserCodeError(InputError):
+    """A reward or an environment is at fault. Every rank raises it at once, so the run can be saved first."""
+
+
 class NewerFormatError(InputError):
     """A file is sound, but only a later release can read it."""
 

@@ -1,18 +1,21 @@
 """Import the user's own Python files by path, and explain one that will not import."""
 
+import ast
+import hashlib
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from grpokit.errors import InputError, first_line
+from grpokit.errors import InputError, first_line, suggest
 
 INSTALLED = Path(__file__).resolve().parents[1]  # holds the recipes and rewards/ that came with this package
 
@@ -77,3 +80,30 @@ def import_folder(folder: Path) -> list[ModuleType]:
         importlib.invalidate_caches()
         stems = sorted(path.stem for path in folder.glob("*.py") if not path.name.startswith(("_", ".")))
         return [importlib.import_module(f"{name}.{stem}") for stem in stems]
+
+
+def library_folders(name: str) -> list[list[ModuleType]]:
+    """The files of that folder in the working directory, and then those of the installed one."""
+    # The user's folder is imported first, so that the name means it wherever it can.
+    return [import_folder(folder) for folder in (Path(name).resolve(), INSTALLED / name) if folder.is_dir()]
+
+
+def function_in_file(spec: str, key: str) -> Callable[..., Any]:
+    """What path/to/file.py:name means, as the value of a config's key."""
+    file, _, name = spec.rpartition(":")
+    path = Path(file).expanduser()
+    if not path.is_file() or path.suffix != ".py":
+        raise InputError(f"{key}: {file} is not a Python file. Relative paths start at {Path.cwd()}.")
+    functions = {each: value for each, value in vars(import_file(path)).items() if callable(value)}
+    if name not in functions:
+        raise InputError(f"{key}: {file} defines no function {name}.{suggest(name, functions)}")
+    return functions[name]
+
+
+def code_fingerprint(function: Callable[..., Any]) -> str | None:
+    """Of the code in the function's file, without comments and layout. None where there is no such file."""
+    try:
+        source = Path(inspect.getfile(inspect.unwrap(function))).read_bytes()
+        return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).hexdigest()[:16]
+    except (TypeError, OSError, SyntaxError):
+        return None

@@ -1,17 +1,25 @@
-"""Wait for a reward: with a time limit, and ready to stop. Async ones share one event loop, so their clients last."""
+"""Wait for a reward or a tool: with a time limit, and ready to stop. Async ones share one lasting event loop."""
 
 import asyncio
+import inspect
 import signal
 import threading
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from queue import SimpleQueue
+from typing import Any, NamedTuple
 
 
 class TimeLimitReached(BaseException):
     """Not an `Exception`, so that a reward which catches those cannot swallow it."""
+
+
+class _Raised(NamedTuple):
+    """asyncio cannot pass on every kind of exception, such as `StopIteration`."""
+
+    error: BaseException
 
 
 @cache
@@ -36,6 +44,51 @@ def started(work: Awaitable[Any], seconds: float | None) -> Future[Any]:
             raise RuntimeError(f"it called sys.exit({error.code!r})") from error
 
     return asyncio.run_coroutine_threadsafe(limited(), _loop())
+
+
+class Worker:
+    """Runs plain functions in one thread of its own, and async ones on the loop.
+
+    An executor would not do: it waits at exit for a function that hangs.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._jobs: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] | None = None
+
+    @staticmethod
+    def _serve(jobs: SimpleQueue[Any]) -> None:
+        for function, outcome in iter(jobs.get, None):
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(function())
+                except BaseException as error:
+                    outcome.set_result(_Raised(error))
+
+    async def call(self, function: Callable[[], Any]) -> Any:
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            threading.Thread(target=self._serve, args=(self._jobs,), daemon=True).start()
+        outcome: Future[Any] = Future()
+        self._jobs.put((function, outcome))
+        try:
+            async with asyncio.timeout(self._seconds) as limit:
+                if isinstance(value := await asyncio.wrap_future(outcome), _Raised):
+                    raise value.error
+                return await value if inspect.isawaitable(value) else value
+        except SystemExit as error:
+            raise RuntimeError(f"it called sys.exit({error.code!r})") from error
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            if not outcome.done():
+                self.close()  # a thread cannot be stopped, so it is left behind
+            raise TimeoutError(f"there was no result within {self._seconds:g} s") from None
+
+    def close(self) -> None:
+        if jobs := self._jobs:
+            self._jobs = None
+            jobs.put(None)
 
 
 @contextmanager

@@ -1,7 +1,5 @@
 """Call reward functions, hold them to their contract, and total what they pay."""
 
-import ast
-import hashlib
 import inspect
 import math
 import time
@@ -9,20 +7,19 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import cached_property
 from itertools import chain, repeat
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from grpokit.data.mixing import ADDED
-from grpokit.errors import InputError, first_line, suggest
+from grpokit.errors import InputError, UserCodeError, first_line, suggest
 from grpokit.signals import interruptible
-from grpokit.user_code import user_line
+from grpokit.user_code import code_fingerprint, user_line
 from grpokit.waiting import TimeLimitReached, started, time_limit
 
 QUICK_SECONDS = 0.2  # of a call; a reward that takes longer is called no more than it must be
 
 
-class RewardError(InputError):
+class RewardError(UserCodeError):
     """A reward raised, or returned something other than one number or None a completion."""
 
 
@@ -54,12 +51,7 @@ class Reward:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        """Of the code in the function's file, without comments and layout. None where there is no such file."""
-        try:
-            source = Path(inspect.getfile(inspect.unwrap(self._function))).read_bytes()
-            return hashlib.sha256(ast.unparse(ast.parse(source)).encode()).hexdigest()[:16]
-        except (TypeError, OSError, SyntaxError):
-            return None
+        return code_fingerprint(self._function)
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         wanted = {key: value for key, value in arguments.items() if self._takes_any or key in self.parameters}
@@ -132,7 +124,7 @@ class Reward:
 
 
 def reward_arguments(
-    rows: list[dict[str, Any]], texts: list[str], token_ids: list[list[int]], state: object = None
+    rows: list[dict[str, Any]], texts: Sequence[Any], token_ids: list[list[int]], state: object = None
 ) -> dict[str, Any]:
     """What TRL would call a reward with. `state` is the trainer's, where there is one."""
     columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
@@ -155,7 +147,7 @@ def for_rows(arguments: dict[str, Any], rows: Sequence[int]) -> dict[str, Any]:
 def missing_columns(reward: Reward, rows: list[dict[str, Any]]) -> list[str]:
     """The arguments that it cannot do without, and that neither the trainer nor any of these rows supplies."""
     given = reward_arguments([{"prompt": ""}], [""], [[]]).keys() | {key for row in rows for key in row}
-    return [name for name in reward.required if name not in given]
+    return [name for name in reward.required if name not in {*given, "environments", "environment_reward"}]
 
 
 def require_columns(rewards: list[Reward], rows: list[dict[str, Any]], which: str) -> None:
@@ -183,6 +175,6 @@ def weighted_total(values: Sequence[float | None], weights: Sequence[float] | No
     return sum(given) if given else None
 
 
-def as_completion(prompt: Any, text: str) -> Any:
-    """A completion has its prompt's form: a string, or a list of messages."""
-    return text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+def as_completion(prompt: Any, text: Any) -> Any:
+    """A completion has its prompt's form: a string, or a list of messages. A transcript is such a list already."""
+    return text if isinstance(prompt, str) or not isinstance(text, str) else [{"role": "assistant", "content": text}]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, islice
+from itertools import accumulate, compress, islice
 from statistics import fmean
 from typing import Any
 
@@ -17,7 +17,7 @@ from grpokit.answers.judge import is_correct, is_leniently_correct
 from grpokit.console import warn
 from grpokit.data.problems import Problem
 from grpokit.ranks import map_over_ranks
-from grpokit.rollout.groups import Group, Rollout
+from grpokit.rollout.groups import Group, Rollout, rollouts_of
 from grpokit.scoring.rewards import FailedCallError, Reward, RewardError, for_rows, reward_arguments, weighted_total
 from grpokit.signals import Stopped, stop_together
 
@@ -37,12 +37,20 @@ def _regrouped(groups: list[Group], rollouts: Iterable[Rollout]) -> list[Group]:
 def graded(groups: list[Group], layout: AnswerFormat) -> list[Group]:
     """By the library's own judge, which no reward can change."""
 
-    def grade(problem: Problem, rollout: Rollout) -> Rollout:
+    def grade(problem: Problem, rollout: Rollout) -> dict[str, Any]:
         correct = is_correct(rollout.text, problem.get("answer"), layout.answer_tag)
         lenient = correct or is_leniently_correct(rollout.text, problem.get("answer"), layout.answer_tag)
-        return replace(rollout, correct=correct, lenient_correct=lenient, formatted=layout.matches(rollout.text))
+        return {"correct": correct, "lenient_correct": lenient, "formatted": layout.matches(rollout.text)}
 
-    return _regrouped(groups, map_over_ranks(lambda attempts: [grade(*each) for each in attempts], _attempts(groups)))
+    grades = map_over_ranks(lambda attempts: [grade(*each) for each in attempts], _attempts(groups))
+    return _regrouped(groups, (replace(r, **found) for r, found in zip(rollouts_of(groups), grades, strict=True)))
+
+
+def _row(problem: Problem, rollout: Rollout) -> Problem:
+    if not rollout.prompt:
+        return problem
+    own = {"environments": rollout.environment, "environment_reward": rollout.environment_reward}
+    return problem | own | {"prompt": rollout.prompt, "reply_ids": rollout.turns[-1].token_ids}
 
 
 @dataclass
@@ -79,8 +87,9 @@ class Scorer:
         self, groups: list[Group], state: TrainerState | None = None, log_metric: Callable[..., None] = lambda *_: None
     ) -> list[Group]:
         """Every rank calls this. `state` is the trainer's, and `log_metric` gets each name and value to log."""
-        problems, rollouts = map(list, zip(*_attempts(groups), strict=True))
-        arguments = reward_arguments(problems, [r.text for r in rollouts], [r.token_ids for r in rollouts], state)
+        rows, rollouts = [_row(*each) for each in _attempts(groups)], rollouts_of(groups)
+        sampled = [list(compress(each.token_ids, each.loss_mask)) for each in rollouts]
+        arguments = reward_arguments(rows, [each.completion for each in rollouts], sampled, state)
         calls = self._own_calls(groups)
         with suppress(Stopped):
             self._make(calls, arguments)
@@ -110,9 +119,12 @@ class Scorer:
 
     def _own_calls(self, groups: list[Group]) -> list[_Call]:
         ranks, ends = PartialState(), list(accumulate(len(group.rollouts) for group in groups))
-        by_group = list(map(range, [0, *ends], ends))[ranks.process_index :: ranks.num_processes]
         size = math.ceil(ends[-1] / ranks.num_processes)
         part = range(ends[-1])[ranks.process_index * size :][:size]
+        whole = list(map(range, [0, *ends], ends))
+        by_group: Sequence[Sequence[int]] = whole[ranks.process_index :: ranks.num_processes]
+        if any("environments" in reward.parameters for reward in self.rewards):  # only their own rank has them
+            by_group = [[row for row in rows if row in part] for rows in whole]
         parts = ((n, by_group if reward.is_async else [part]) for n, reward in enumerate(self.rewards))
         return [_Call(number, rows) for number, each in parts for rows in each if rows]
 
