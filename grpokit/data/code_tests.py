@@ -1,0 +1,75 @@
+"""The tests of a coding problem, from our own `tests` column, or from MBPP's or HumanEval's as published."""
+
+import ast
+import builtins
+import json
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+LAYOUTS = "Give it `tests`, a list of assert statements or of objects with input and output"
+
+
+def _parsed(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # of escapes in old data sets
+        return ast.parse(source)
+
+
+@dataclass(frozen=True)
+class CodeTests:
+    asserts: list[str] = field(default_factory=list)
+    pairs: list[tuple[str, str]] = field(default_factory=list)  # what a program reads, and what it must print
+    setup: str = ""  # runs before the asserts
+    beginning: str = ""  # of the solution, which a completion may go on from
+    entry_point: str | None = None
+
+    def __len__(self) -> int:
+        return len(self.asserts) + len(self.pairs)
+
+    def calls(self) -> list[ast.Call]:
+        """Those in the asserts that may be of the solution's functions."""
+        nodes = (node for test in self.asserts for node in ast.walk(_parsed(test)))
+        named = (node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name))
+        return [call for call in named if not hasattr(builtins, ast.unparse(call.func))]
+
+
+def _text(value: Any) -> str:
+    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def tests_of(row: Mapping[str, Any]) -> CodeTests | None:
+    """None for a row that has none. Raises ValueError for tests that cannot be read."""
+    if row.get("entry_point") and isinstance(row.get("test"), str):
+        beginning = ""
+        with suppress(SyntaxError):  # a prompt in words is no beginning
+            _parsed(question := str(row.get("question", "")))
+            beginning = f"{question}\n"
+        name = row["entry_point"]
+        return CodeTests([f"check({name})"], [], f"{beginning}\n{row['test']}", beginning, name)
+    tests = row.get("tests") or row.get("test_list")
+    if not tests:
+        return None
+    try:
+        tests = (json.loads(tests) if tests.lstrip()[0] in "[{" else [tests]) if isinstance(tests, str) else tests
+        if isinstance(tests, Mapping):  # a table stored by column
+            sides = (tests.get(name) or tests[f"{name}s"] for name in ("input", "output"))
+            tests = [{"input": given, "output": wanted} for given, wanted in zip(*sides, strict=True)]
+        asserts = [test.strip() for test in tests if isinstance(test, str)]
+        pairs = [(_text(test["input"]), _text(test["output"])) for test in tests if not isinstance(test, str)]
+        if not all(any(isinstance(node, ast.Assert) for node in ast.walk(_parsed(test))) for test in asserts):
+            raise ValueError("one asserts nothing")
+    except (KeyError, TypeError, ValueError, IndexError, SyntaxError, RecursionError) as error:
+        raise ValueError(f"the tests cannot be read ({type(error).__name__}: {error}). {LAYOUTS}") from None
+    return CodeTests(asserts, pairs, _text([*(row.get("test_imports") or ()), row.get("test_setup_code") or ""]))
+
+
+def with_call(question: str, row: Mapping[str, Any]) -> str:
+    """MBPP's questions do not name the function. This shows one call of it, and not its result."""
+    tests = tests_of(row)
+    calls = tests.calls() if tests and not tests.entry_point else []
+    if calls and not re.search(rf"\b{ast.unparse(calls[0].func)}[(`]", question):
+        return f"{question}\nIt is called like this: {ast.unparse(calls[0])}"
+    return question

@@ -1,0 +1,164 @@
+"""Run Python that a model wrote, under bubblewrap. docs/code.md says what the sandbox allows."""
+
+import errno
+import os
+import platform
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import IO, Any, TypeVar
+
+from grpokit.errors import UserCodeError
+
+OPT_OUT = "GRPOKIT_UNSAFE_NO_SANDBOX"
+MEMORY_BYTES, DISK_BYTES, OUTPUT_BYTES, OPEN_FILES = 1 << 30, 16 << 20, 1 << 20, 32
+CLOCK_FACTOR = 3  # the clock's limit is looser than the processor's, so that a busy machine fails no right solution
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+slots = threading.Semaphore(CORES)  # take one before starting a process, so that its clock does not run in a queue
+
+_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+# Root ignores the limit on processes, and some memory counts against no process, so these system calls are refused:
+# clone, clone3, fork, vfork, unshare, shmget, msgget, semget, ptrace, bpf, io_uring_setup and add_key.
+_REFUSED_CALLS = {  # after the kernel's number for the architecture
+    "x86_64": (0xC000003E, (56, 435, 57, 58, 272, 29, 68, 64, 101, 321, 425, 248)),
+    "aarch64": (0xC00000B7, (220, 435, 97, 194, 186, 190, 117, 280, 425, 217)),
+}
+_LIMITS = """import resource, site, sys
+for kind, most in {limits}: resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (most, most))
+site.setquit(); sys.set_int_max_str_digits(0)
+del resource, site, sys, kind, most
+"""
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class SandboxError(UserCodeError):
+    """There is no sandbox that works."""
+
+
+def _no_sandbox(cause: str) -> SandboxError:
+    return SandboxError(
+        f"A model's code needs a sandbox, and {cause}. On Linux, run apt install bubblewrap, or conda install -c "
+        f"conda-forge bubblewrap. A container must allow user namespaces. To run the code with no protection, set "
+        f"the environment variable {OPT_OUT}=1."
+    )
+
+
+@dataclass(frozen=True)
+class Ran:
+    output: str
+    errors: str
+    status: int
+    timed_out: bool
+
+
+def _filter() -> bytes:
+    """A seccomp program, in classic BPF: (operation, jump if true, jump if false, value)."""
+    architecture, calls = _REFUSED_CALLS[platform.machine()]
+    load, equals, at_least, end = 0x20, 0x15, 0x35, 0x06
+    steps = [(load, 0, 0, 4), (equals, 0, len(calls) + 3, architecture), (load, 0, 0, 0)]
+    steps.append((at_least, len(calls) + 1, 0, 1 << 30))  # x32's numbers
+    steps += [(equals, len(calls) - place, 0, call) for place, call in enumerate(calls)]
+    steps += [(end, 0, 0, 0x7FFF0000), (end, 0, 0, 0x00050000 | errno.EPERM)]
+    return b"".join(struct.pack("HBBI", *step) for step in steps)
+
+
+def _walls(rules: IO[bytes]) -> list[str]:
+    """It sees the interpreter, its standard library and the system's libraries, and an empty /tmp."""
+    if not (bwrap := shutil.which("bwrap")) or platform.machine() not in _REFUSED_CALLS:
+        raise _no_sandbox(f"ours does not support {platform.machine()}" if bwrap else "bwrap is not on the PATH")
+    rules.write(_filter())
+    rules.seek(0)
+    libraries = os.path.realpath(f"{sys.base_prefix}/lib")
+    shown = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", libraries, _PYTHON]
+    return [
+        *(bwrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--seccomp", str(rules.fileno())),
+        *("--dev", "/dev", "--size", str(DISK_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),
+        *(word for path in shown for word in ("--ro-bind-try", path, path)),
+        *("--setenv", "LD_LIBRARY_PATH", libraries, "--remount-ro", "/dev", "--remount-ro", "/"),
+    ]
+
+
+class Process:
+    """Python in the sandbox. What it prints goes to files with no name, which its limits bound."""
+
+    def __init__(self, source: str, given: str, seconds: int, pipes: Sequence[int], stack: ExitStack) -> None:
+        files = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(5))  # noqa: SIM115
+        script, stdin, rules, self._output, self._errors = files
+        for file, text in ((script, source), (stdin, given)):
+            file.write(text.encode(errors="replace"))
+            file.seek(0)
+        limits = {"CPU": seconds, "AS": MEMORY_BYTES, "FSIZE": OUTPUT_BYTES, "NOFILE": OPEN_FILES, "CORE": 0}
+        start = _LIMITS.format(limits=list(limits.items()))
+        start += f"exec(compile(open({script.fileno()}, 'rb').read(), 'main.py', 'exec'))"
+        is_open, self._seconds = os.environ.get(OPT_OUT) == "1", seconds
+        self._process = subprocess.Popen(
+            [*([] if is_open else _walls(rules)), _PYTHON, "-sSPB", "-c", start, *map(str, pipes)],
+            stdin=stdin,
+            stdout=self._output,
+            stderr=self._errors,
+            pass_fds=[script.fileno(), rules.fileno(), *pipes],
+            env={"PYTHONHASHSEED": "0", "PYTHONUTF8": "1"},
+            cwd=stack.enter_context(tempfile.TemporaryDirectory()) if is_open else "/",
+            start_new_session=True,
+        )
+        stack.callback(self._process.wait)
+        stack.callback(self.kill)
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def result(self) -> Ran:
+        (clock := threading.Timer(CLOCK_FACTOR * self._seconds, self.kill)).start()
+        try:
+            status = self._process.wait()
+        finally:
+            clock.cancel()
+        output, errors = (os.pread(file.fileno(), OUTPUT_BYTES, 0) for file in (self._output, self._errors))
+        was_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL)  # which both limits on time do
+        return Ran(output.decode(errors="replace"), errors.decode(errors="replace"), status, was_killed)
+
+
+@contextmanager
+def started(source: str, given: str, seconds: int, pipes: Sequence[int] = ()) -> Iterator[Process]:
+    """`pipes` stay open in it, and are its arguments. It is dead by the end of the block."""
+    with ExitStack() as stack:
+        yield Process(source, given, seconds, pipes, stack)
+
+
+@cache
+def _tried(path: str | None, opt_out: str | None) -> Ran:
+    with started("print(6 * 7)", "", 10) as process:
+        return process.result()
+
+
+def require_sandbox() -> None:
+    if (ran := _tried(shutil.which("bwrap"), os.environ.get(OPT_OUT))).output != "42\n":
+        raise _no_sandbox(f"bubblewrap cannot start one here ({ran.errors.strip()[-200:]})")
+
+
+def run_python(code: str, stdin: str = "", seconds: int = 5) -> Ran:
+    """Run a program in the sandbox, for at most so many seconds of the processor."""
+    require_sandbox()
+    with slots, started(code, stdin, seconds) as process:
+        return process.result()
+
+
+def sandboxed(function: F) -> F:
+    """Mark a tool or a reward that runs code, so that a run without a working sandbox is refused before it starts."""
+    vars(function)["needs_sandbox"] = True
+    return function
+
+
+def require_sandbox_for(function: Any) -> None:
+    if getattr(getattr(function, "func", function), "needs_sandbox", False):
+        require_sandbox()
