@@ -20,14 +20,27 @@ class _RewardKeys(SharedConfig):
             "strict_format_reward_func",
             "int_reward_func",
             "correctness_reward_func",
-        ],
-        min_length=1,
+        ]
     )
     """Names of functions in rewards/, or path/to/file.py:function."""
     reward_weights: List[float] | None = None
     """One weight for each reward. Unset: all 1."""
     reward_options: dict[str, dict[str, Any]] = {}
     """A reward's name, and its parameters."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gym_defaults(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A lone task of reasoning-gym's brings its own scorer and its own held-out problems."""
+        source = values.get("train_data_path")
+        if not (isinstance(source, str) and source.startswith("gym:")):
+            return values
+        defaults: dict[str, Any] = {}
+        if not values.keys() & {"eval_data_path", "eval_fraction"}:
+            defaults["eval_data_path"] = f"{source}{'&' if '?' in source else '?'}size=200"
+        if "reward_funcs" not in values:
+            defaults |= {"reward_funcs": ["gym_reward_func", "xmlcount_reward_func"], "eval_metric": "gym_reward_func"}
+        return defaults | values
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
@@ -51,6 +64,18 @@ class Config(_RewardKeys):
     """Completions per prompt: the size of a group."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
     """Divide advantages by the spread of the group, by that of the batch, or not at all."""
+
+    # Tools and environments
+    tools: List[RewardSpec] = []
+    """Functions that the model may call: names in tools/, or path/to/file.py:function."""
+    environment: RewardSpec | None = None
+    """A class, named in the same way. Each rollout has an instance. With one, the default reward_funcs are none."""
+    max_turns: int | None = Field(None, ge=1)
+    """How many times the model may speak in one rollout. Unset: 8 with tools or an environment."""
+    tool_timeout: float = Field(60.0, gt=0)
+    """The seconds that one call of a tool, or of an environment's method, may take."""
+    max_tool_result_length: int = Field(2000, ge=1)
+    """The characters of a tool's result, or of an environment's message, that the model sees."""
 
     # Prompts that teach nothing
     dynamic_sampling: bool = False
@@ -85,6 +110,21 @@ class Config(_RewardKeys):
     def _scale_as_bool(cls, value: Any) -> str:
         name = str(value).lower()
         return {"true": "group", "yes": "group", "false": "none", "no": "none"}.get(name, name)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _environment_alone(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """The default rewards and the default system prompt are about a format that an environment does not ask for."""
+        is_alone = values.get("environment") and "reward_funcs" not in values
+        return {"reward_funcs": [], "system_prompt": ""} | values if is_alone else values
+
+    @model_validator(mode="after")
+    def _check_episodes(self) -> Self:
+        if not (self.reward_funcs or self.environment):
+            raise ValueError("reward_funcs is empty, so nothing gives a reward. Name at least one")
+        if (self.max_turns or 1) > 1 and not self.recipe_keys.has_episodes:
+            raise ValueError("max_turns needs something that answers the model. Set tools or environment")
+        return self
 
     @model_validator(mode="after")
     def _upper_clip(self) -> Self:

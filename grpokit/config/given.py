@@ -1,5 +1,6 @@
 """Where data and rewards come from: a name in a file, or an object that a program passes in its place."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidatorFunctionWrapHandler, WrapValidator
 
 Name = Annotated[str, Field(min_length=1)]
+GYM = "gym:"  # what the name of a task of reasoning-gym's starts with
 _ASKED = {"question", "prompt", "messages"}
 
 
@@ -41,7 +43,7 @@ def sources_of(value: Any) -> list[DataSource]:
     """Of a value of `train_data_path`, each with a name of its own."""
     entries = [value] if isinstance(value, str | Path) else [] if isinstance(value, RowsInMemory) else value or []
     sources = [DataSource.model_validate({"path": str(e)} if isinstance(e, str | Path) else e) for e in entries]
-    stems = [Path(source.path).name.partition(".")[0] for source in sources]
+    stems = [re.split(r"[.?]", Path(source.path.removeprefix(GYM)).name)[0] for source in sources]
     return [
         source.model_copy(update={"name": source.name or (stem if stem and stems.count(stem) == 1 else source.path)})
         for source, stem in zip(sources, stems, strict=True)

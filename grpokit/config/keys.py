@@ -331,7 +331,7 @@ class SharedConfig(Keys):
             spare = (self.max_seq_length or 0) - self.max_completion_length
             self.max_prompt_length = max(spare, 1) if self.max_seq_length else DEFAULT_PROMPT_LENGTH
         total = self.max_prompt_length + self.max_completion_length
-        self.max_seq_length = self.max_seq_length or total
+        self.max_seq_length = self.max_seq_length or self.max_prompt_length + self.max_episode_length
         if total > self.max_seq_length:
             raise ValueError(
                 f"max_prompt_length ({self.max_prompt_length}) plus max_completion_length "
@@ -352,6 +352,12 @@ class SharedConfig(Keys):
         return self.data_kind in ("problems", "prompts")
 
     @property
+    def max_episode_length(self) -> int:
+        """The tokens after the prompt, reckoning two characters a token in what answers each turn."""
+        keys = self.recipe_keys
+        return keys.turn_limit * self.max_completion_length + (keys.turn_limit - 1) * keys.max_tool_result_length // 2
+
+    @property
     def group_size(self) -> int:
         """How many of a step's completions come from one row."""
         return self.recipe_keys.num_generations if self.samples_in_training else 1
@@ -368,6 +374,10 @@ class SharedConfig(Keys):
     def recipe_keys(self) -> RecipeKeys:
         """The keys that only some recipes have, with their types."""
         return RecipeKeys(**{key: value for key, value in vars(self).items() if key in RecipeKeys.__dataclass_fields__})
+
+    def names_reward(self, name: str) -> bool:
+        """To train on, or as the metric."""
+        return name in [*self.recipe_keys.reward_funcs, self.eval_metric]
 
     def option(self, key: str, default: Any = None) -> Any:
         """The value of any key by its name, where this recipe has it."""

@@ -26,6 +26,13 @@ class RecipeKeys:
     skip_prompts: bool = False
     skip_prompts_exploration: float = 1.0
 
+    # Episodes
+    tools: Sequence[str | Callable[..., Any]] = ()
+    environment: str | Callable[..., Any] | None = None
+    max_turns: int | None = None
+    tool_timeout: float = 0.0
+    max_tool_result_length: int = 0
+
     # Losses
     beta: float = 0.0
     kl_coef: float = 0.0
@@ -46,3 +53,11 @@ class RecipeKeys:
     text_column: Sequence[str] = ()
     eval_measure: str = "auto"
     max_eval_documents: int | None = None
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    @property
+    def turn_limit(self) -> int:
+        return self.max_turns or (8 if self.has_episodes else 1)

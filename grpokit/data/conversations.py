@@ -149,9 +149,9 @@ def _convert(table: Table, config: SharedConfig, cells: dict[str, Any], place: s
     return {"prompt": prompt, "question": question, **row, **others}
 
 
-def read_conversations(source: Source, config: SharedConfig, split: str | None = None) -> list[Problem]:
-    rows = list(converted_rows(source, config, split, lambda table: partial(_convert, table, config)))
-    if config.data_kind == "conversations" and split is None:
+def read_conversations(source: Source, config: SharedConfig, held_out: bool = False) -> list[Problem]:
+    rows = list(converted_rows(source, config, held_out, lambda table: partial(_convert, table, config)))
+    if config.data_kind == "conversations" and not held_out:
         replies = ((row["completion"][0]["content"], row.get("answer", "")) for row in rows)
         if bare := sum(reply == config.answer_format.write("", gold) for reply, gold in replies):
             warn(f"{bare:,} rows have an answer and no worked solution, so they teach answering with no reasoning.")

@@ -24,7 +24,7 @@ class Documents:
 
     source: Source
     config: SharedConfig
-    split: str | None = None
+    is_eval_data: bool = False
     held_out: bool | None = None  # which side of eval_fraction; None is both
 
     def _convert(self, cells: dict[str, Any], place: str) -> Problem:
@@ -45,7 +45,7 @@ class Documents:
 
     def __iter__(self) -> Iterator[Problem]:
         is_empty = True
-        for row in converted_rows(self.source, self.config, self.split, lambda table: self._convert):
+        for row in converted_rows(self.source, self.config, self.is_eval_data, lambda table: self._convert):
             if row["text"].strip() and (self.held_out is None or self.held_out == self._is_held_out(row["text"])):
                 is_empty = False
                 yield row

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,12 +12,22 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
 from grpokit.data.images import open_image
 from grpokit.data.prompts import Messages
-from grpokit.data.turns import for_template, images_of, in_parts
+from grpokit.data.toolbox import load_toolbox
+from grpokit.data.turns import for_template, images_of, in_parts, knows_tools
 from grpokit.errors import InputError, first_line
 from grpokit.types import Tokenizer
 
 _OPEN_THINK = re.compile(r"<think>\s*$")
 _BATCH = 1024
+
+
+def response_parser(tokenizer: Tokenizer) -> Tokenizer | None:
+    """A tokenizer that can read the model's own tool calls, where it or TRL knows their form."""
+    from trl.chat_template_utils import add_response_schema
+
+    with suppress(ValueError):
+        return tokenizer if getattr(tokenizer, "response_template", None) else add_response_schema(copy(tokenizer))
+    return None
 
 
 class PromptCodec:
@@ -29,10 +40,17 @@ class PromptCodec:
         self._template_options = config.trl_options.get("chat_template_kwargs") or {}
         self.start_tokens = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._closers = tuple(str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
+        template = str((self.processor or tokenizer).chat_template)
+        self.toolbox = load_toolbox(config)
+        self.tools = self.toolbox.schemas if self.toolbox else []  # every prompt offers them
+        self.parser = response_parser(tokenizer) if self.tools and knows_tools(template) else None
+        # A template's way of calling is of no use in an episode unless something can read it.
+        is_readable = not self.tools or self.parser is not None or "<tool_call>" in template
+        self.has_tool_template = knows_tools(template) and is_readable
 
     def _apply_template(self, prompt: Messages, whole: bool) -> str:
         owner = self.processor or self.tokenizer
-        turns, tools = for_template(prompt, str(owner.chat_template))
+        turns, tools = for_template(prompt, self.has_tool_template)
         if not owner.chat_template:
             earlier = "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in turns[: len(turns) - whole])
             return f"{earlier}Assistant:\n{turns[-1]['content'] if whole else ''}"
@@ -62,6 +80,8 @@ class PromptCodec:
 
     def render(self, prompt: str | Messages, whole: bool = False) -> str:
         """The text exactly as the model sees it."""
+        if self.tools and not isinstance(prompt, str):
+            prompt = [prompt[0] | {"tools": self.tools}, *prompt[1:]]
         text = prompt if isinstance(prompt, str) else self._apply_template(prompt, whole)
         if self.processor and self.start_tokens:  # a processor's template may leave that to the tokenizer
             text = self.tokenizer.bos_token + text.removeprefix(self.tokenizer.bos_token)

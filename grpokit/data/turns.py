@@ -10,6 +10,7 @@ from typing import Any
 from grpokit.data.prompts import ROLES, Messages
 
 IMAGE = "<image>"
+HOW_TO_CALL = 'Call a tool with <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 
 def _parsed(value: Any, what: str) -> Any:
@@ -76,19 +77,23 @@ def _spelt_out(turns: Messages, tools: list[Any] | None) -> Messages:
             turn.update(role="user", content=tagged("tool_response", turn["content"]))
     if not tools:
         return turns
-    offer = "You can call these tools:\n" + tagged("tools", [tool["function"] for tool in tools])
+    offer = "You can call these tools:\n" + tagged("tools", [tool["function"] for tool in tools]) + f"\n{HOW_TO_CALL}"
     own = [turns.pop(0)["content"]] if turns[0]["role"] == "system" else []
     return [{"role": "system", "content": "\n\n".join([*own, offer])}, *turns]
 
 
-def for_template(turns: Messages, template: str) -> tuple[Messages, list[Any] | None]:
+def knows_tools(template: str) -> bool:
+    return "tool_calls" in template and "tools" in template
+
+
+def for_template(turns: Messages, has_tool_template: bool) -> tuple[Messages, list[Any] | None]:
     """The messages and the tools to give a chat template."""
     turns = [{key: value for key, value in turn.items() if value is not None} for turn in turns]
     tools = _parsed(turns[0].pop("tools", None), "tools")
     for turn in turns:
         if "tool_calls" in turn:
             turn["tool_calls"] = _parsed(turn["tool_calls"], "a tool call")
-    return (turns, tools) if "tool_calls" in template and "tools" in template else (_spelt_out(turns, tools), None)
+    return (turns, tools) if has_tool_template else (_spelt_out(turns, tools), None)
 
 
 def in_parts(turn: dict[str, Any]) -> dict[str, Any]:
@@ -96,3 +101,16 @@ def in_parts(turn: dict[str, Any]) -> dict[str, Any]:
     texts = turn["content"].split(IMAGE) if turn.get("images") else [turn["content"]]
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
     return turn | {"content": [part for part in parts if part.get("text") != ""] or parts}
+
+
+def readable(messages: Any) -> str:
+    """A transcript with a line or more for each message. Anything else is shown as it is."""
+    if not (isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)):
+        return str(messages)
+
+    def line(message: dict[str, Any]) -> str:
+        calls = (call["function"] for call in _parsed(message.get("tool_calls"), "a tool call") or ())
+        spelt = [f"{call['name']}({json.dumps(call.get('arguments'), ensure_ascii=False)})" for call in calls]
+        return f"[{message.get('role')}] " + "\n".join(filter(None, [str(message.get("content") or ""), *spelt]))
+
+    return "\n".join(map(line, messages))
