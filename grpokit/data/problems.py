@@ -7,6 +7,7 @@ from typing import Any
 from grpokit.answers.judge import gold_answer
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
+from grpokit.data.code_tests import with_call
 from grpokit.data.columns import CHOICES, Columns, plain_name, recognise
 from grpokit.data.mixing import ADDED, with_added
 from grpokit.data.prompts import Messages, as_messages, preamble, with_preamble
@@ -68,7 +69,7 @@ def as_table_means(gold: str, mark: str | None, separator: str | None) -> str:
 
 
 def _problem(
-    cells: dict[str, Any], columns: Columns, before: Messages, mark: str | None, separator: str | None, strict: bool
+    cells: dict[str, Any], columns: Columns, before: Messages, config: SharedConfig, separator: str | None, strict: bool
 ) -> Problem:
     """Raises ValueError, with the cause and the fix, for a row that cannot be trained on."""
     conversation = as_messages(cells[columns.messages]) if columns.messages else []
@@ -82,12 +83,13 @@ def _problem(
         strict or (answer not in (None, "") and not isinstance(answer, dict | list | str))
     ):
         raise ValueError("the gold answer is empty or unreadable. Give the row one")
-    gold = as_table_means(gold, mark, separator)
+    gold = as_table_means(gold, config.decimal_mark, separator)
 
     if columns.messages:
         question = next((turn["content"] for turn in reversed(conversation) if turn["role"] == "user"), "")
     else:
         question = joined_question(cells, columns, answer)
+        question = with_call(question, cells) if config.names_reward("code_tests_reward_func") else question
         conversation = [{"role": "user", "content": question}]
     if not question.strip():
         raise ValueError("the question is empty. Give the row one")
@@ -123,7 +125,7 @@ def _converter(table: Table, config: SharedConfig, strict: bool) -> Convert:
                 note(f"{table.name}: the question is joined from {' and '.join(columns.question)}.")
             known[shape] = columns
         needs_gold = strict or (bool(known[shape].answer) and relies_on_gold(config))
-        return _problem(cells, known[shape], before, config.decimal_mark, table.separator, needs_gold)
+        return _problem(cells, known[shape], before, config, table.separator, needs_gold)
 
     return convert
 
@@ -131,13 +133,14 @@ def _converter(table: Table, config: SharedConfig, strict: bool) -> Convert:
 def relies_on_gold(config: SharedConfig) -> bool:
     """Whether a row with no gold answer, among rows that have one, is a mistake. With one's own reward it is not."""
     built_in = [f"{name}_reward_func" for name in _BUILT_IN.split()]
-    return not config.eval_metric and all(spec in built_in for spec in config.recipe_keys.reward_funcs)
+    keys = config.recipe_keys
+    return not (config.eval_metric or keys.environment) and all(spec in built_in for spec in keys.reward_funcs)
 
 
-def read_problems(source: Source, config: SharedConfig, split: str | None = None) -> list[Problem]:
-    problems = list(converted_rows(source, config, split, lambda table: _converter(table, config, strict=False)))
+def read_problems(source: Source, config: SharedConfig, held_out: bool = False) -> list[Problem]:
+    problems = list(converted_rows(source, config, held_out, lambda table: _converter(table, config, strict=False)))
     if len({"answer" in problem for problem in problems}) == 2 and relies_on_gold(config):  # to name the row
-        problems = list(converted_rows(source, config, split, lambda table: _converter(table, config, strict=True)))
+        problems = list(converted_rows(source, config, held_out, lambda table: _converter(table, config, strict=True)))
     if all(map(has_gold, listed := [problem for problem in problems if isinstance(problem.get("answer"), list)])):
         for problem in listed:  # each list holds one answer, and stands for it
             problem["answer"] = as_table_means(gold_answer(problem["answer"]), config.decimal_mark, None)

@@ -21,24 +21,24 @@ def source_names(source: Source) -> list[str]:
     return [each.path for each in sources_of(source)]
 
 
-def _tables(source: Source, config: SharedConfig, split: str) -> Iterator[tuple[Table, str | None]]:
+def _tables(source: Source, config: SharedConfig, held_out: bool) -> Iterator[tuple[Table, str | None]]:
     """Each with the name of its source, in a run that has a list of them."""
     if isinstance(source, RowsInMemory):
         rows = (Row(f"the rows in memory, row {number}", dict(cells)) for number, cells in enumerate(source.rows, 1))
         yield Table("the rows in memory", rows), None
     is_named = any(isinstance(each, list | tuple) for each in (source, config.train_data_path, config.eval_data_path))
     for each in sources_of(source):
-        for table in read_tables([each.path], config, split):
+        for table in read_tables([each.path], config, held_out):
             yield table, each.name if is_named and config.data_kind != "text" else None
 
 
 def converted_rows(
-    source: Source, config: SharedConfig, split: str | None, converter: Callable[[Table], Convert]
+    source: Source, config: SharedConfig, held_out: bool, converter: Callable[[Table], Convert]
 ) -> Iterator[dict[str, Any]]:
-    """Read a file, a folder, a list of files or a hub data set. `split` is the hub's."""
+    """Read a file, a folder, a list of files or a hub data set."""
     source = RowsInMemory(source) if holds_rows(source) else source
     names, good, bad, first_fault = source_names(source) or [str(source)], 0, 0, ""
-    for table, name in _tables(source, config, split or config.dataset_train_split):
+    for table, name in _tables(source, config, held_out):
         convert = converter(table)
         for place, cells, fault in table.rows:
             try:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from grpokit.config.given import GYM
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.data.columns import header_names
+from grpokit.data.gym import gym_rows, safe_task
 from grpokit.data.json_rows import read_json
 from grpokit.data.row import MAX_FILE_BYTES, Row
 from grpokit.data.table_rows import read_table
@@ -116,8 +118,8 @@ def _guarded(rows: Iterator[Row], path: Path) -> Iterator[Row]:
 
 
 def source_files(name: str, config: SharedConfig) -> list[Path]:
-    """The files that a path stands for. A hub name has none."""
-    if _is_hub_name(name):
+    """The files that a path stands for. A hub name has none, and nor has a task of reasoning-gym's."""
+    if _is_hub_name(name) or name.startswith(GYM):
         return []
     path = Path(name).expanduser()
     return (
@@ -127,11 +129,16 @@ def source_files(name: str, config: SharedConfig) -> list[Path]:
     )
 
 
-def read_tables(names: list[str], config: SharedConfig, split: str) -> Iterator[Table]:
+def read_tables(names: list[str], config: SharedConfig, held_out: bool) -> Iterator[Table]:
     """Each table's rows must be read before the next table is asked for."""
     is_streamed = config.data_kind == "text"
     for name in names:
-        if not (files := source_files(name, config)):
+        files, split = source_files(name, config), config.dataset_test_split if held_out else config.dataset_train_split
+        if name.startswith(GYM):
+            if config.names_reward("gym_reward_func"):
+                safe_task(name)
+            yield Table(name, gym_rows(name, config.seed, held_out))
+        elif not files:
             yield Table(name, _hub_rows(name, config.dataset_config, split, is_streamed))
         elif Path(name).is_dir() and not is_streamed:
             note(f"{name}: reading {', '.join(path.name for path in files)}.")

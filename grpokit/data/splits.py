@@ -13,11 +13,11 @@ from grpokit.data.turns import images_of
 from grpokit.errors import InputError
 
 
-def read_rows(source: Source, config: SharedConfig, split: str | None = None) -> Any:
+def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> Any:
     """A list, or `Documents` for text."""
     if config.data_kind == "text":
-        return Documents(source, config, split)
-    return (read_problems if config.data_kind == "problems" else read_conversations)(source, config, split)
+        return Documents(source, config, held_out)
+    return (read_problems if config.data_kind == "problems" else read_conversations)(source, config, held_out)
 
 
 def question_key(problem: Problem) -> str:
@@ -29,7 +29,7 @@ def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
     """Return the rows to train on, and the held-out ones that the config names."""
     limit = config.recipe_keys.max_eval_documents
     if config.eval_data_path:
-        return rows, list(islice(read_rows(config.eval_data_path, config, config.dataset_test_split), limit))
+        return rows, list(islice(read_rows(config.eval_data_path, config, held_out=True), limit))
     if not config.eval_fraction:
         return rows, []
     if isinstance(rows, Documents):

@@ -1,0 +1,98 @@
+"""Endless problems from reasoning-gym: `gym:NAME`, or `gym:NAME?size=500&option=value`."""
+
+import ast
+import inspect
+import json
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from typing import Any
+from urllib.parse import parse_qsl
+
+import yaml
+
+from grpokit.config.given import GYM
+from grpokit.console import warn
+from grpokit.data.row import Row
+from grpokit.errors import InputError, first_line, suggest
+
+SIZE, MAX_SIZE = 1000, 1_000_000
+HELD_OUT_EVERY = 5  # one question in so many, by its checksum, is never trained on
+MAX_MISSES = 1000  # draws in a row with no new question
+_RUNS_TEXT = {"eval", "exec", "parse_expr", "sympify", "lambdify", "simplify", "expand", "Poly"}  # SymPy's call eval
+
+
+@cache
+def _task(spec: str, seed: int = 0) -> Any:
+    try:
+        from reasoning_gym.factory import DATASETS, create_dataset
+    except ImportError:
+        raise InputError(f"{spec} needs reasoning-gym. Run pip install '.[gym]'.") from None
+    name, _, query = spec.removeprefix(GYM).partition("?")
+    if name not in DATASETS:
+        raise InputError(f"{spec}: reasoning-gym has no task {name}.{suggest(name, DATASETS)} Name one of its own.")
+    options = {key: yaml.safe_load(value) for key, value in parse_qsl(query, keep_blank_values=True)}
+    for key in options.keys() - (known := DATASETS[name][1].__dataclass_fields__):
+        raise InputError(f"{spec}: {name} has no option {key}.{suggest(key, known)} It has {', '.join(known)}.")
+    try:
+        return create_dataset(name, **{"seed": seed, "size": SIZE} | options)
+    except Exception as error:  # it checks its options with assert, among other ways
+        raise InputError(f"{spec}: {name} refuses its options ({first_line(error)}). Mend them.") from None
+
+
+def gym_rows(spec: str, seed: int, held_out: bool) -> Iterator[Row]:
+    """Held-out problems do not depend on the run's seed, so that runs can be compared."""
+    task = _task(spec, 0 if held_out else (seed + 1) * 10 * HELD_OUT_EVERY * MAX_SIZE)  # item n has the seed + n
+    if not 0 < task.size <= MAX_SIZE:
+        raise InputError(f"{spec}: size must be from 1 to {MAX_SIZE:,}. Mend it.")
+    seen, index, latest = set[str](), 0, 0
+    while len(seen) < task.size and index - latest < MAX_MISSES:
+        entry, index = task[index], index + 1
+        key = " ".join(entry["question"].casefold().split())
+        if key not in seen and (zlib.crc32(key.encode()) % HELD_OUT_EVERY == 0) == held_out:
+            seen.add(key)
+            latest, cells = index, {"question": entry["question"], "answer": entry["answer"]}
+            cells["gym"] = json.dumps({"spec": spec, "entry": entry}, default=str)
+            yield Row(f"{spec}, problem {len(seen)}", cells)
+    if len(seen) < task.size:
+        warn(f"{spec} gives only {len(seen):,} different {'held-out' if held_out else 'training'} problems.")
+
+
+@cache
+def _runs_text(scorer: Any) -> bool:
+    """Whether a scorer, or any function of its file that the scorer names, evaluates text as code."""
+    nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[scorer.__module__])))
+    bodies = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    named, reached = {"score_answer"}, set[str]()
+    while named != reached:
+        reached = set(named)
+        inside = (node for body in bodies if body.name in reached for node in ast.walk(body))
+        named |= {getattr(node, "id", None) or getattr(node, "attr", "") for node in inside}
+    return bool(named & _RUNS_TEXT)
+
+
+def safe_task(spec: str) -> Any:
+    if _runs_text((task := _task(spec)).score_answer):
+        raise InputError(
+            f"{spec}: its scorer would run the model's text as code, outside the sandbox. Choose another task, or "
+            "name rewards of your own in reward_funcs and eval_metric."
+        )
+    return task
+
+
+def gym_solved(answer: str, gym: str) -> bool:
+    """By the task's own scorer. `gym` is a row's column of that name. Only a full score counts, not a substring's."""
+    stored = json.loads(gym)
+    task = safe_task(stored["spec"])
+
+    def is_full(text: str) -> bool:
+        with suppress(Exception):  # some scorers raise on text that they cannot read
+            return bool(task.score_answer(text, stored["entry"]) >= 1)
+        return False
+
+    # Some give a full score to any text that holds the gold answer, and one to any text at all.
+    gold = str(stored["entry"]["answer"] or "").strip()
+    is_lax = is_full("no idea") or (gold in answer and is_full(f"{answer} or not"))
+    return (bool(gold) and answer == gold) or (is_full(answer) and not (gold and is_lax))
