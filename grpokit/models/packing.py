@@ -140,13 +140,17 @@ class PackedRow:
         views = [keys.narrow(dim, 0, end) for end in self._view_ends]
         return [*views, *keys.index_select(dim, self._key_slots).split_with_sizes(self._key_counts, dim)]
 
+    def _block_queries(self) -> list[Tensor]:
+        """The slots in each block whose tokens the model runs."""
+        return list(torch.arange(self.input_ids.shape[1], device=self.input_ids.device).split(self._block_sizes))
+
     def _block_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
         if window not in self._masks:
             positions = self.position_ids[0]
             self._masks[window] = []
             slots = torch.arange(len(positions), device=positions.device)
-            for size, keys in zip(self._block_sizes, self._by_block(slots, 0), strict=True):
-                queries = keys[-size:, None]
+            for own, keys in zip(self._block_queries(), self._by_block(slots, 0), strict=True):
+                queries = own[:, None]
                 visible = (keys <= queries) & (queries < self._subtree_ends[keys])
                 if window is not None:
                     visible &= positions[queries] - positions[keys] < window
@@ -158,9 +162,10 @@ class PackedRow:
     ) -> Tensor:
         if query.is_cuda:  # CUDA's memory-efficient kernel takes a mask or grouped heads, but not both
             key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-        queries, keys, values = query.split(self._block_sizes, dim=2), self._by_block(key, 2), self._by_block(value, 2)
+        masks, keys, values = self._block_masks(window, query.dtype), self._by_block(key, 2), self._by_block(value, 2)
         outputs = [
             torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=not query.is_cuda)
-            for q, k, v, mask in zip(queries, keys, values, self._block_masks(window, query.dtype), strict=True)
+            for q, k, v, mask in zip(query.split(list(map(len, masks)), dim=2), keys, values, masks, strict=True)
+            if len(mask)
         ]
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)

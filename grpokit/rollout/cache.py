@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpokit.models.packing import PackedRow, additive_mask, common_length
+from grpokit.models.packing import additive_mask, common_length
 from grpokit.rollout.kernels import load_kernels
+from grpokit.rollout.memory import Layers, Prefill
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Cache:
     of one prompt. Otherwise they all form one group, which shares their common prefix.
     """
 
-    def __init__(self, packed: PackedRow, max_rows: int, max_tokens: int) -> None:
+    def __init__(self, packed: Prefill, max_rows: int, max_tokens: int) -> None:
         self._packed = packed
         self._max_rows, self._max_tokens = max_rows, max_tokens
         self._device = device = packed.input_ids.device
@@ -67,6 +68,14 @@ class Cache:
         self._length += 1
         return self._own_positions[:, self._length - 1 : self._length]
 
+    def decoded(self, row: int) -> Layers:
+        """A row's keys and values since the prefill."""
+        span = slice(self._own_slots.shape[1], self._length)
+        for name, layer in self._layers.items():
+            heads = len(layer.own_keys) // self._max_rows
+            own = slice(row * heads, (row + 1) * heads)
+            yield name, layer.own_keys[own, span], layer.own_values[own, span]
+
     def branch(self, parents: list[int]) -> list[int]:
         """Replace the rows by new ones that each continue a parent row, and return where each new row lies.
 
@@ -95,6 +104,7 @@ class Cache:
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
         if self._prefilling:
+            key, value = self._packed.whole(layer, key, value)
             self._layers[layer] = self._allocate(key[0].float(), value[0].float(), scale)
             return self._packed.attend(layer, query, key, value, scale, window)
         if query.dtype == torch.float32:

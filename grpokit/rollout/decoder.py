@@ -17,6 +17,7 @@ from transformers.models.llama.modeling_llama import rotate_half
 from grpokit.models.linear import LLAMA_LIKE, is_plain
 from grpokit.models.packing import Layout, layout_attention
 from grpokit.rollout.linear import RolloutLinear, can_copy, factors, joined, rollout_layers
+from grpokit.rollout.memory import Memory
 from grpokit.types import Model
 from grpokit.upstream.workarounds import has_unsloths_forward
 
@@ -82,7 +83,9 @@ def _can_fuse(model: Model) -> bool:
     return can_copy(model) and all(map(is_plain, layers))
 
 
-def _fused_decoder(model: Model) -> Decoder:
+def _fused_decoder(model: Model) -> Decoder | None:
+    if not _can_fuse(model):
+        return None
     backbone = model.model
     blocks, norm = list(map(_Block, backbone.layers)), _rms_norm(backbone.norm)
     head = RolloutLinear(factors(model.lm_head))
@@ -127,7 +130,7 @@ def _layerwise_decoder(model: Model) -> Decoder:
 
 
 @contextmanager
-def decoder(model: Model) -> Iterator[Decoder]:
+def decoder(model: Model, memory: Memory | None = None) -> Iterator[Decoder]:
     """The quickest forward pass for the model's current weights."""
 
     def own_forward(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
@@ -136,8 +139,7 @@ def decoder(model: Model) -> Iterator[Decoder]:
 
     if runs_layer_by_layer(model):
         yield _layerwise_decoder(model)
-    elif _can_fuse(model):
-        fused = _fused_decoder(model)
+    elif fused := (memory or Memory()).once(_fused_decoder, model):
         with torch.inference_mode():  # it saves the bookkeeping of views, and this pass keeps no tensor in the model
             yield fused
     else:

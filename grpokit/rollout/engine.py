@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from grpokit.rollout.memory import Memory
+
 STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
 
 
@@ -26,7 +28,8 @@ class Sampling:
     suppress_tokens: tuple[int, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
     watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
-    holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string; not under vLLM
+    holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
+    memory: Memory | None = None  # where our engine keeps its cache from one call to the next
 
     def greedy(self) -> "Sampling":
         """The settings for evaluation."""

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from grpokit.models.packing import PackedRow
 from grpokit.models.shards import base_of
 from grpokit.rollout.cache import Cache, JoinedCaches
 from grpokit.rollout.decoder import Decoder, decoder
 from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, draw, inference
+from grpokit.rollout.memory import Prefill
 from grpokit.rollout.static import StaticBatch
 from grpokit.signals import stop_if_asked
 from grpokit.types import Model
@@ -30,12 +30,11 @@ class _Wave:
     ) -> None:
         row_of_prompt: dict[tuple[int, ...], int] = {}
         rows = [row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts]
-        packed = PackedRow(list(row_of_prompt), device)
+        packed = Prefill(list(row_of_prompt), device, sampling.memory)
         self.cache = Cache(packed, len(prompts), sampling.max_tokens)
-        last_slots = torch.tensor([slots[-1] for slots in packed.slots], device=device)
-        self.logits = decode(packed.input_ids, packed.position_ids, self.cache, last_slots)
+        self.logits = decode(*packed.inputs, self.cache, packed.last)
 
-        self._sampling, self._step = sampling, 0
+        self._prompts, self._sampling, self._step = prompts, sampling, 0
         self._token_ids = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=device)
         self._logprobs = torch.zeros(len(prompts), sampling.max_tokens, device=device)
         self._end_tokens = torch.tensor(sampling.end_tokens, dtype=torch.long, device=device)
@@ -51,6 +50,11 @@ class _Wave:
         if stops := self._sampling.holds_stop:
             recent = self._token_ids[self._samples, max(0, self._step - STOP_WINDOW) : self._step + 1]
             live &= live.new_tensor([not stops(ids) for ids in recent.tolist()])
+        if memory := self._sampling.memory:
+            ending = ~live | (self._step + 1 == self._sampling.max_tokens)
+            for sample, row in zip(self._samples[ending].tolist(), self._rows[ending].tolist(), strict=True):
+                read = self._token_ids[sample, : self._step].tolist()
+                memory.extend(self._prompts[sample], read, self.cache.decoded(row), tokens.device)
         tokens = self._keep(live, tokens)
         self._step += 1
         if self._sampling.watch:
@@ -85,7 +89,7 @@ class NativeEngine:
         self._is_static = self.model.device.type != "cpu" if static is None else static
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        with inference(self.model), decoder(self.model) as decode:
+        with inference(self.model), decoder(self.model, sampling.memory) as decode:
             if self._is_static:
                 return StaticBatch(self.model, decode, prompts, sampling).run()
             return self._in_waves(decode, prompts, sampling)

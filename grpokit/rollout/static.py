@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from grpokit.models.hardware import free_memory
-from grpokit.models.packing import PackedRow
 from grpokit.models.shards import is_sharded
 from grpokit.rollout.decoder import Decoder
 from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, draw
 from grpokit.rollout.graphs import captured
+from grpokit.rollout.memory import Layers, Prefill
 from grpokit.signals import stop_if_asked
 from grpokit.types import Model
 
@@ -55,6 +55,9 @@ class StaticCache:
             ]
         return self._layers[layer]
 
+    def decoded(self, row: int, span: slice) -> Layers:
+        return ((name, keys[row, :, span], values[row, :, span]) for name, (keys, values) in self._layers.items())
+
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
@@ -73,10 +76,10 @@ class StaticCache:
 
 
 @dataclass
-class _Prefill:
+class _Copying:
     """Runs packed prompts, and copies each one's keys and values to its rows."""
 
-    packed: PackedRow
+    packed: Prefill
     cache: StaticCache
     rows: Tensor  # these three have one item for each token that is copied
     positions: Tensor
@@ -85,6 +88,7 @@ class _Prefill:
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
+        key, value = self.packed.whole(layer, key, value)
         for store, new in zip(self.cache.of(layer, key, value), (key, value), strict=True):
             store[self.rows, :, self.positions] = new[0].transpose(0, 1)[self.slots]
         return self.packed.attend(layer, query, key, value, scale, window)
@@ -127,10 +131,9 @@ class StaticBatch:
             if distinct and prompt not in distinct and sum(map(len, distinct)) + len(prompt) > PREFILL_TOKENS:
                 break
             admitted[row], self._running[row] = distinct.setdefault(prompt, len(distinct)), self._waiting.popleft()
-        packed, tensor = PackedRow(list(distinct), self._device), self._rows.new_tensor
+        packed, tensor = Prefill(list(distinct), self._device, self._sampling.memory), self._rows.new_tensor
         copies = [(row, *token) for row, place in admitted.items() for token in enumerate(packed.slots[place])]
-        layout, last_slots = _Prefill(packed, self._cache, *tensor(copies).T), [path[-1] for path in packed.slots]
-        logits = self._decode(packed.input_ids, packed.position_ids, layout, tensor(last_slots))
+        logits = self._decode(*packed.inputs, _Copying(packed, self._cache, *tensor(copies).T), packed.last)
         if not len(self._logits):
             self._logits = logits.new_zeros(len(self._rows), logits.shape[1])
         self._logits[list(admitted)] = logits[list(admitted.values())]
@@ -168,5 +171,10 @@ class StaticBatch:
             has_ended = len(ids) == sampling.max_tokens or any(token in sampling.end_tokens for token in token_ids[row])
             if has_ended or (sampling.holds_stop and sampling.holds_stop(ids[-STOP_WINDOW - LOOK_EVERY :])):
                 del self._running[row]
+                if sampling.memory:
+                    prompt = self._prompts[number]
+                    read = sampling.trim(ids)[:-1][: self._last_position - len(prompt)]  # the last place is overwritten
+                    layers = self._cache.decoded(row, slice(len(prompt), len(prompt) + len(read)))
+                    sampling.memory.extend(prompt, read, layers, self._device)
         if sampling.watch:
             sampling.watch(sampling.trim(self._found[0][0]))

@@ -88,9 +88,10 @@ class VllmEngine:
         }
         with reporting_unfiltered(self._llm, sampling.temperature) if unfilters else nullcontext():
             _, token_ids, logprobs, _ = self._generation.generate(list(map(list, prompts)), None, num_generations=1)
+        values = ([math.nan if best is None else best for best, *_ in row] for row in logprobs)
+        trimmed = (sampling.trim(list(ids)) for ids in token_ids)  # vLLM knows nothing of `holds_stop`
         return [
-            Completion(list(ids), None if is_unknown else [math.nan if best is None else best for best, *_ in row])
-            for ids, row in zip(token_ids, logprobs, strict=True)
+            Completion(ids, None if is_unknown else row[: len(ids)]) for ids, row in zip(trimmed, values, strict=True)
         ]
 
 
