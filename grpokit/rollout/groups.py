@@ -6,10 +6,8 @@ from typing import Any
 
 from grpokit.data.examples import Example
 from grpokit.data.problems import Problem
+from grpokit.data.prompts import Messages
 from grpokit.models.forward import IGNORED
-from grpokit.ranks import map_over_ranks
-from grpokit.rollout.engine import Sampling
-from grpokit.rollout.sampler import Sampler
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,18 @@ class Rollout:
     rewards: list[float] = field(default_factory=list)  # each reward's value, and NaN where it abstains
     reward: float = 0.0  # their weighted total
     extras: dict[str, Any] = field(default_factory=dict)  # what the rewards passed to `log_extra`
+    # Only with tools or an environment:
+    prompt: Messages | None = None  # with what the environment added
+    messages: Messages | None = None  # all that followed the prompt
+    calls: list[tuple[str | None, bool]] = field(default_factory=list)  # each call's tool, and whether it failed
+    out_of_turns: bool = False
+    environment: Any = None  # on the rank that sampled
+    environment_reward: Any = None
+
+    @property
+    def completion(self) -> str | Messages:
+        """As the run folder holds it."""
+        return self.messages or self.text
 
     @property
     def token_ids(self) -> list[int]:
@@ -84,18 +94,3 @@ class Group:
 
 def rollouts_of(groups: list[Group]) -> list[Rollout]:
     return [rollout for group in groups for rollout in group.rollouts]
-
-
-def collect(sampler: Sampler, problems: list[Problem], size: int, sampling: Sampling | None = None) -> list[Group]:
-    """A group of `size` rollouts for each problem. Every rank calls this, samples its part, and gets the whole."""
-
-    def sample(rows: list[Problem]) -> list[Rollout]:
-        prompts = sampler.codec.encode([row["prompt"] for row in rows])
-        turns = [Turn(done.token_ids, done.logprobs) for done in sampler.generate(prompts, sampling)]
-        return [
-            Rollout(ids, [turn], sampler.text(ids, turn.token_ids), sampler.is_cut_off(turn.token_ids))
-            for ids, turn in zip(prompts, turns, strict=True)
-        ]
-
-    rollouts = map_over_ranks(sample, [problem for problem in problems for _ in range(size)])
-    return [Group(problem, rollouts[index * size : (index + 1) * size]) for index, problem in enumerate(problems)]

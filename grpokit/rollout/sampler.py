@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
+from grpokit.config.recipe_keys import RecipeKeys
 from grpokit.console import note
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
@@ -54,6 +55,8 @@ class Sampler:
     sampling: Sampling
     codec: PromptCodec
     why_not_packed: str | None  # why our attention cannot serve the model; None where it can
+    keys: RecipeKeys
+    longest_context: int  # that leaves room for one more turn
 
     def generate(self, prompts: list[list[int]], sampling: Sampling | None = None) -> list[Completion]:
         """Every rank calls this at the same time, each with as many prompts of its own."""
@@ -96,4 +99,5 @@ def make_sampler(
         note(
             f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}."
         )
-    return Sampler(model, engine, sampling, codec, reason)
+    room = sequence_limit(config, model.config) - config.max_completion_length
+    return Sampler(model, engine, sampling, codec, reason, config.recipe_keys, room)

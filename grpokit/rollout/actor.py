@@ -1,0 +1,90 @@
+"""The other side of one episode: its instance of the environment, and the tools that answer the model's calls."""
+
+import inspect
+import json
+from collections.abc import Callable
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+from grpokit.config.recipe_keys import RecipeKeys
+from grpokit.data.mixing import ADDED
+from grpokit.data.problems import Problem
+from grpokit.data.prompts import Messages
+from grpokit.data.toolbox import Toolbox
+from grpokit.errors import UserCodeError, first_line
+from grpokit.user_code import user_line
+from grpokit.waiting import Worker, started
+
+
+class Actor:
+    """All plain code of an episode runs in one thread, so what `reset` opens, such as SQLite, works in the tools."""
+
+    def __init__(self, toolbox: Toolbox, keys: RecipeKeys) -> None:
+        self._toolbox, self._keys = toolbox, keys
+        self.worker = Worker(keys.tool_timeout)
+        self.environment: Any = None
+        self.calls: list[tuple[str | None, bool]] = []  # each call's tool, if it exists, and whether it failed
+
+    async def _own(self, what: str, function: Callable[[], Any]) -> Any:
+        """A fault outside a tool is not the model's, and stops the run."""
+        try:
+            return await self.worker.call(function)
+        except Exception as error:
+            fault = f"raised {first_line(error)} ({user_line(error.__cause__ or error)})"
+            raise UserCodeError(f"environment: {self._toolbox.environment.__name__}{what} {fault}. Mend it.") from error
+
+    async def start(self, problem: Problem) -> Messages:
+        """The prompt, with whatever `reset` adds to it."""
+        prompt = problem["prompt"]
+        *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self._toolbox.environment:
+            self.environment = await self._own("()", self._toolbox.environment)
+            parameters = inspect.signature(self.environment.reset).parameters
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+            row = {key: value for key, value in problem.items() if key != ADDED and (takes_any or key in parameters)}
+            if (more := await self._own(".reset", lambda: self.environment.reset(**deepcopy(row)))) is not None:
+                last = last | {"content": last["content"] + str(more)}
+        return [*earlier, last]
+
+    def _cut(self, value: Any) -> str:
+        text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
+        text, limit = text.encode(errors="replace").decode(), self._keys.max_tool_result_length
+        return text if len(text) <= limit else f"{text[:limit]} [{len(text) - limit:,} more characters are cut]"
+
+    async def call(self, call: dict[str, Any]) -> dict[str, Any]:
+        """The message with a tool's result. Whatever goes wrong is told to the model."""
+        name, arguments = call["name"], call["arguments"]
+        known = name if name in self._toolbox.names else None
+        try:
+            if not known:
+                raise LookupError(f"there is no such tool. The tools are {', '.join(self._toolbox.names)}")
+            function = self._toolbox.functions.get(name) or getattr(self.environment, name)
+            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+            text, failed = self._cut(await self.worker.call(partial(function, **deepcopy(arguments)))), False
+        except UserCodeError:  # there is no sandbox
+            raise
+        except Exception as error:
+            text, failed = self._cut(f"Error: {type(error).__name__}: {error}"), True
+        self.calls.append((known, failed))
+        return {"role": "tool", "name": self._cut(name), "content": text}
+
+    async def respond(self, text: str) -> Messages:
+        """The next user message, or none where the episode is over."""
+        respond = getattr(self.environment, "respond", None)
+        answer = await self._own(".respond", partial(respond, text)) if respond else None
+        return [] if answer is None else [{"role": "user", "content": self._cut(answer)}]
+
+    async def reward(self) -> Any:
+        get_reward = getattr(self.environment, "get_reward", None)
+        return await self._own(".get_reward", get_reward) if get_reward else None
+
+
+def started_environment(toolbox: Toolbox, keys: RecipeKeys, problem: Problem) -> Any:
+    """An instance that `reset` has prepared for a problem, outside any episode."""
+    actor = Actor(toolbox, keys)
+    try:
+        started(actor.start(problem), None).result()
+    finally:
+        actor.worker.close()
+    return actor.environment

@@ -1,0 +1,148 @@
+"""Sample rollouts. All episodes of a batch take a turn together, and then their tools run together.
+
+A rollout with no tools and no environment is an episode that nobody answers, so it ends after one turn.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from accelerate import PartialState
+from accelerate.utils import gather_object
+
+from grpokit.data.problems import Problem
+from grpokit.errors import UserCodeError
+from grpokit.ranks import rank_slice
+from grpokit.rollout.actor import Actor
+from grpokit.rollout.dialect import UNREADABLE, Dialect
+from grpokit.rollout.engine import Completion, Sampling
+from grpokit.rollout.groups import Group, Rollout, Turn
+from grpokit.rollout.memory import Memory
+from grpokit.rollout.sampler import Sampler
+from grpokit.signals import Stopped, interruptible, stop_together
+from grpokit.waiting import started
+
+MAX_EPISODES = 256  # that one rank has under way; each has a thread
+
+
+def _wait(work: Awaitable[Any]) -> None:
+    """Every rank calls this. A signal, or a fault of an environment, stops them all."""
+    pending, fault = started(work, None), None
+    try:
+        with suppress(Stopped), interruptible():
+            pending.result()
+    except UserCodeError as error:
+        fault = error
+    pending.cancel()
+    stop_together()
+    if first := next(filter(None, gather_object([fault])), None):
+        raise first
+
+
+class _Episode:
+    def __init__(self, sampler: Sampler, dialect: Dialect, problem: Problem) -> None:
+        self._sampler, self._dialect, self._problem = sampler, dialect, problem
+        toolbox = sampler.codec.toolbox
+        self.actor = Actor(toolbox, sampler.keys) if toolbox else None
+        self.rollout, self.is_over = Rollout([], [], "", cut_off=False, messages=[] if toolbox else None), False
+        self.prompt, self._is_call = problem["prompt"], False
+
+    @property
+    def context(self) -> list[int]:
+        return self.rollout.prompt_ids + self.rollout.token_ids
+
+    async def start(self) -> None:
+        assert self.actor
+        self.prompt = self.rollout.prompt = await self.actor.start(self._problem)
+        if (length := len(self._sampler.codec.encode([self.prompt])[0])) > self._sampler.longest_context:
+            raise UserCodeError(
+                f"environment: with what reset adds, a prompt has {length:,} tokens, and leaves no room for a reply. "
+                "Shorten it, or raise max_seq_length."
+            )
+
+    def take(self, done: Completion) -> None:
+        """Add a sampled turn."""
+        rollout, context = self.rollout, self.context
+        rollout.turns.append(Turn(done.token_ids, done.logprobs))
+        rollout.text = self._sampler.text(context, done.token_ids)
+        rollout.cut_off = self._sampler.is_cut_off(done.token_ids)
+        self.is_over = rollout.messages is None
+        if rollout.messages is not None:
+            reply, self._is_call = self._dialect.read(context, done.token_ids, rollout.text)
+            rollout.messages.append(reply)
+            rollout.text, rollout.cut_off = reply["content"], rollout.cut_off and not self._is_call
+
+    async def answer(self, is_last: bool) -> None:
+        """Run the turn's calls in order, or else ask the environment. After the last turn, nothing more is inserted."""
+        actor, rollout = self.actor, self.rollout
+        assert actor
+        assert rollout.messages
+        answers = [await actor.call(call["function"]) for call in rollout.messages[-1].get("tool_calls", ())]
+        if self._is_call and not answers:
+            answers = [{"role": "tool", "name": "", "content": UNREADABLE}]
+            actor.calls.append((None, True))
+        answers = answers or await actor.respond(rollout.text)
+        rollout.messages += answers
+        inserted = self._dialect.after(rollout.turns[-1].token_ids, answers) if answers and not is_last else []
+        has_room = not inserted or len(self.context) + len(inserted) <= self._sampler.longest_context
+        if inserted and has_room:
+            rollout.turns.append(Turn(inserted, sampled=False))
+            return
+        self.is_over = True
+        rollout.cut_off, rollout.out_of_turns = rollout.cut_off or not has_room, bool(answers) and is_last
+        rollout.calls, rollout.environment = actor.calls, actor.environment
+        rollout.environment_reward = await actor.reward()
+
+
+async def _in_turn(episodes: list[_Episode]) -> None:
+    """Not together, so that what `reset` draws from `random` follows from the seed."""
+    for episode in episodes:
+        await episode.start()
+
+
+async def _together(episodes: list[_Episode], is_last: bool) -> None:
+    await asyncio.gather(*(episode.answer(is_last) for episode in episodes))
+
+
+def play(
+    sampler: Sampler, problems: list[Problem], sampling: Sampling, show: Callable[[Rollout], None] = lambda _: None
+) -> list[Rollout]:
+    """A rollout for each problem. Every rank calls this, with as many of its own. `show` gets each after each turn."""
+    dialect, turns = Dialect(sampler.codec, sampling.end_tokens), sampler.keys.turn_limit
+    live = episodes = [_Episode(sampler, dialect, problem) for problem in problems]
+    try:
+        if is_answered := bool(sampler.codec.toolbox):
+            sampling = replace(sampling, holds_stop=dialect.holds_call, memory=Memory())
+            _wait(_in_turn(episodes))
+        for episode, ids in zip(episodes, sampler.codec.encode([each.prompt for each in episodes]), strict=True):
+            episode.rollout.prompt_ids = ids
+        for turn in range(1, turns + 1):
+            if not (most := max(gather_object([len(live)]))):
+                break
+            fillers = [episodes[0].rollout.prompt_ids] * (most - len(live))  # a vLLM server needs as many of each rank
+            completions = sampler.generate([episode.context for episode in live] + fillers, sampling)
+            for episode, done in zip(live, completions, strict=False):
+                episode.take(done)
+            if is_answered:
+                _wait(_together(live, turn == turns))
+            for episode in live:
+                show(episode.rollout)
+            live = [episode for episode in live if not episode.is_over]
+    finally:
+        for actor in filter(None, (episode.actor for episode in episodes)):
+            actor.worker.close()
+    return [episode.rollout for episode in episodes]
+
+
+def collect(sampler: Sampler, problems: list[Problem], size: int, sampling: Sampling | None = None) -> list[Group]:
+    """A group of `size` rollouts for each problem. Every rank calls this, samples its part, and gets the whole."""
+    rows, own = rank_slice([problem for problem in problems for _ in range(size)]), []
+    step = MAX_EPISODES if sampler.codec.toolbox else max(1, len(rows))
+    for start in range(0, len(rows), step):
+        own += play(sampler, rows[start : start + step], sampling or sampler.sampling)
+    rollouts = gather_object([replace(each, environment=None) for each in own])  # an environment stays on its rank
+    first = PartialState().process_index * len(own)
+    rollouts[first : first + len(own)] = own
+    return [Group(problem, rollouts[index * size : (index + 1) * size]) for index, problem in enumerate(problems)]
