@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from grpokit.config.keys import DataKind, List, SharedConfig
     from grpokit.config.reading import read_command_line, read_config
     from grpokit.data.dataset import load_dataset, split_dataset
+    from grpokit.data.gym import gym_solved
     from grpokit.errors import InputError, RunError, exit_on_error
     from grpokit.models.backends import load_model
     from grpokit.models.libraries import set_up
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
     from grpokit.recipe import Recipe
     from grpokit.rollout.groups import Group, Rollout
     from grpokit.runs.run import Run
+    from grpokit.scoring.code import run_tests
     from grpokit.scoring.loading import FromRewards, load_rewards
+    from grpokit.scoring.sandbox import run_python, sandboxed
     from grpokit.service.registry import register_loss
     from grpokit.training.arguments import dpo_arguments, grpo_arguments, sft_arguments
     from grpokit.training.distill import DistillTrainer
@@ -41,6 +44,7 @@ _HOMES = {
     "config.keys": ("DataKind", "List", "SharedConfig"),
     "config.reading": ("read_command_line", "read_config"),
     "data.dataset": ("load_dataset", "split_dataset"),
+    "data.gym": ("gym_solved",),
     "errors": ("InputError", "RunError", "exit_on_error"),
     "models.backends": ("load_model",),
     "models.libraries": ("set_up",),
@@ -48,6 +52,8 @@ _HOMES = {
     "recipe": ("Recipe",),
     "rollout.groups": ("Group", "Rollout"),
     "runs.run": ("Run",),
+    "scoring.code": ("run_tests",),
+    "scoring.sandbox": ("run_python", "sandboxed"),
     "scoring.loading": ("FromRewards", "load_rewards"),
     "service.registry": ("register_loss",),
     "training.arguments": ("dpo_arguments", "grpo_arguments", "sft_arguments"),
@@ -89,6 +95,7 @@ __all__ = [
     "dpo_arguments",
     "exit_on_error",
     "grpo_arguments",
+    "gym_solved",
     "is_correct",
     "load_dataset",
     "load_model",
@@ -98,6 +105,9 @@ __all__ = [
     "read_command_line",
     "read_config",
     "register_loss",
+    "run_python",
+    "run_tests",
+    "sandboxed",
     "save_adapter",
     "set_up",
     "sft_arguments",

@@ -10,7 +10,8 @@ def overlong_reward_func(
 ) -> list[float | None]:
     """From 0 down to -1 over the last `soft_zone` share of the length limit (the soft penalty of DAPO)."""
     zone = max(1.0, soft_zone * max_completion_length)
-    return [max(-1.0, min(0.0, (max_completion_length - len(ids)) / zone - 1)) for ids in completion_ids]
+    replies = kwargs.get("reply_ids") or completion_ids  # in an episode, the limit is for each turn
+    return [max(-1.0, min(0.0, (max_completion_length - len(ids)) / zone - 1)) for ids in replies]
 
 
 def repetition_reward_func(completions: list[Any], ngram_size: int = 4, **kwargs: Any) -> list[float | None]:

@@ -1,6 +1,7 @@
 """Try a trained model. Each line is one question, asked as in training: after the run's system prompt and examples."""
 
 import argparse
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,7 +10,8 @@ from typing import Any
 
 from grpokit.cli.project import add_run_argument, open_run
 from grpokit.console import note, printable, warn
-from grpokit.errors import InputError
+from grpokit.data.turns import readable
+from grpokit.errors import InputError, UserCodeError
 
 
 def _questions() -> Iterator[str]:
@@ -38,13 +40,40 @@ def _stream(sampler: Any, prompt_ids: list[int], sampling: Any) -> None:
     print("\n", flush=True)
 
 
+def _play(sampler: Any, problem: dict[str, Any], sampling: Any) -> None:
+    """A whole episode, a turn at a time."""
+    from grpokit.rollout.episodes import play
+
+    shown = 0
+
+    def show(rollout: Any) -> None:
+        nonlocal shown
+        print(printable(readable(rollout.messages[shown:])), flush=True)
+        shown = len(rollout.messages)
+
+    with suppress(KeyboardInterrupt):
+        try:
+            (rollout,) = play(sampler, [problem], sampling, show)
+            print("[cut off]\n" if rollout.cut_off else "", flush=True)
+        except UserCodeError as error:
+            warn(f"{error} A line may also be a whole row, as a JSON object with a question.")
+
+
+def _row(line: str) -> dict[str, Any]:
+    """An environment may need more of a row than its question."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(row := json.loads(line), dict) and isinstance(row.get("question"), str):
+            return row
+    return {"question": line}
+
+
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="grpokit chat", description=__doc__)
     add_run_argument(parser)
     parser.add_argument("--sample", action="store_true", help="sample as training did, instead of greedily")
     parser.add_argument("--max_completion_length", metavar="N", type=int, help="default: the run's")
     options = parser.parse_args(arguments)
-    run, config = open_run(options.run, options.trust_remote_code)
+    run, config = open_run(options.run, options.trust_remote_code, runs_tools=True)
     if options.max_completion_length is not None:
         if options.max_completion_length < 1:
             raise InputError("--max_completion_length takes a number of at least 1.")
@@ -58,11 +87,14 @@ def main(arguments: list[str]) -> None:
     limit = prompt_limit(config.model_copy(update={"max_prompt_length": 32_768}), sampler.model.config)
     turns = trained_preamble(run, config)
     note("Ask one question a line. Ctrl-D ends.")
-    for question in _questions():
-        (prompt_ids,) = sampler.codec.encode(
-            [question if turns is None else [*turns, {"role": "user", "content": question}]]
-        )
+    sampling = sampler.sampling if options.sample else sampler.sampling.greedy()
+    for line in _questions():
+        row = _row(line) if sampler.codec.toolbox else {"question": line}
+        prompt = row["question"] if turns is None else [*turns, {"role": "user", "content": row["question"]}]
+        (prompt_ids,) = sampler.codec.encode([prompt])
         if len(prompt_ids) > limit:
             warn(f"That prompt has {len(prompt_ids):,} tokens, and the limit is {limit:,}. Ask something shorter.")
+        elif sampler.codec.toolbox:
+            _play(sampler, row | {"prompt": prompt}, sampling)
         else:
-            _stream(sampler, prompt_ids, sampler.sampling if options.sample else sampler.sampling.greedy())
+            _stream(sampler, prompt_ids, sampling)

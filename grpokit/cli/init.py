@@ -1,4 +1,4 @@
-"""Write editable recipes, rewards, configs and data into a folder."""
+"""Write editable recipes, rewards, tools, configs and data into a folder."""
 
 import argparse
 import shlex
@@ -18,6 +18,7 @@ def _starter_files() -> dict[Path, Path]:
         "conf_train.py": INSTALLED,
         "train_*.py": INSTALLED,
         "rewards/*.py": INSTALLED,
+        "tools/*.py": INSTALLED,
         "configs/*.yaml": bundled,
         "examples/*.*": bundled,
         "examples/sql/*.*": bundled,

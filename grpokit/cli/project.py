@@ -55,7 +55,15 @@ def add_run_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trust_remote_code", action="store_true", help="allow the model's own code, and pickles")
 
 
-def open_run(path: Path, trusted: bool) -> tuple[RunFolder, SharedConfig]:
+def without_tools(config: SharedConfig) -> SharedConfig:
+    """For a command that runs none."""
+    if not config.recipe_keys.has_episodes:
+        return config
+    note("This command leaves out the config's tools and environment.")
+    return config.model_copy(update={"tools": [], "environment": None, "max_turns": None})
+
+
+def open_run(path: Path, trusted: bool, runs_tools: bool = False) -> tuple[RunFolder, SharedConfig]:
     """A run and its config. The folder may be someone else's, so only the command line can grant trust."""
     is_inside = not (path / "run.json").exists() and path.is_dir() and (path.resolve().parent / "run.json").exists()
     run = RunFolder(path.resolve().parent if is_inside else path)
@@ -64,4 +72,10 @@ def open_run(path: Path, trusted: bool) -> tuple[RunFolder, SharedConfig]:
     for key in ("model_name", "train_data_path", "eval_data_path"):
         if isinstance(value := getattr(config, key), str):
             setattr(config, key, run.locate(value))
+    if not runs_tools:
+        return run, without_tools(config)
+    for spec in map(str, [*config.recipe_keys.tools, config.recipe_keys.environment]):
+        file = Path(spec.rpartition(":")[0]).expanduser().resolve()
+        if ":" in spec and file.is_relative_to(run.path.resolve()) and not trusted:
+            raise InputError(f"{spec} is code that came with the run. Read it, and then pass --trust_remote_code.")
     return run, config

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 
 from pydantic import ValidationError
 
-from grpokit.cli.project import import_script, open_run, show_help
+from grpokit.cli.project import import_script, open_run, show_help, without_tools
 from grpokit.config.reading import describe_fields, parse_flags, read_config
 from grpokit.console import note, warn
 from grpokit.errors import InputError, first_line
@@ -57,4 +57,4 @@ def main(arguments: list[str]) -> None:
     with _listen(options) as listener:
         from grpokit.service.app import serve  # loads torch
 
-        serve(config, options, listener, _key, partial(open_run, trusted=config.trust_remote_code))
+        serve(without_tools(config), options, listener, _key, partial(open_run, trusted=config.trust_remote_code))

@@ -13,7 +13,7 @@ from grpokit.evaluation.metric import evaluate_metric
 from grpokit.evaluation.reward import evaluate_reward
 from grpokit.evaluation.scores import evaluate, greedy_groups
 from grpokit.rollout.sampler import Sampler
-from grpokit.scoring.loading import load_rewards
+from grpokit.scoring.loading import environment_reward, load_rewards
 from grpokit.scoring.scorer import Scorer
 
 
@@ -66,7 +66,8 @@ def score_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig, trai
         return (evaluate_reward if measure == "reward" else evaluate_likelihood)(sampler, rows, config)
     if not trained:
         keys = config.recipe_keys
-        trained = Scorer(load_rewards(keys.reward_funcs, keys.reward_options, config), keys.reward_weights)
+        rewards = load_rewards(keys.reward_funcs, keys.reward_options, config) + environment_reward(config)
+        trained = Scorer(rewards, keys.reward_weights)
     greedy = greedy_groups(sampler, rows, config)
     scores = evaluate_metric(greedy, config, trained)
     if not all(map(has_gold, rows)):

@@ -36,10 +36,9 @@ def evaluate_metric(groups: list[Group], config: SharedConfig, trained: Scorer) 
         values = [None if math.isnan(value) else value for value in rollout.rewards]
         total = weighted_total(values[: len(rewards)], trained.weights)
         value = values[scorer.names.index(metric.__name__)] if metric else total
-        facts = {"completion": rollout.text, "length": rollout.length, "cut_off": rollout.cut_off, "source": source}
-        rows.append(
-            {**row_identity(group.problem), "value": value, "weight": weights.get(source, 1), "reward": total, **facts}
-        )
+        found = {"value": value, "weight": weights.get(source, 1), "reward": total, "source": source}
+        reply = {"completion": rollout.completion, "length": rollout.length, "cut_off": rollout.cut_off}
+        rows.append({**row_identity(group.problem), **found, **reply})
     name, scored = metric.__name__ if metric else TOTAL, [row for row in rows if row["value"] is not None]
     if not scored:
         raise InputError(

@@ -6,7 +6,8 @@ from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import ratio_estimate
 from grpokit.evaluation.file import FORMAT_VERSION, Scores, row_identity
-from grpokit.rollout.groups import collect, rollouts_of
+from grpokit.rollout.episodes import collect
+from grpokit.rollout.groups import rollouts_of
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.reward_model import reward_model
 from grpokit.scoring.scorer import Scorer

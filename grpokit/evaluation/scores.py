@@ -16,7 +16,8 @@ from grpokit.data.mixing import SOURCE, without_added
 from grpokit.data.problems import Problem
 from grpokit.evaluation.estimates import mean_interval, pass_at, share_interval
 from grpokit.evaluation.file import FORMAT_VERSION, Scores, by_source
-from grpokit.rollout.groups import Group, Rollout, collect
+from grpokit.rollout.episodes import collect
+from grpokit.rollout.groups import Group, Rollout
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.scorer import graded
 
@@ -50,7 +51,7 @@ def _result(greedy: Group, drawn: list[Rollout], layout: AnswerFormat) -> dict[s
     result = {
         "question": problem["question"],
         "answer": problem["answer"],
-        "completion": rollout.text,
+        "completion": rollout.completion,
         **{name: getattr(rollout, name) for name in _SHARES.values()},
         "length": rollout.length,
         "columns": _columns(problem),

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from grpokit.console import note
+from grpokit.data.turns import readable
 
 SAMPLE_EVERY = 10  # steps
 _SAMPLED = {
@@ -72,7 +73,7 @@ class ProgressView:
             note(
                 heading
                 + "\n"
-                + textwrap.indent(f"{question[-400:]}\n{sample['completion'][:800]}", "  | ", lambda _: True)
+                + textwrap.indent(f"{question[-400:]}\n{readable(sample['completion'])[:800]}", "  | ", lambda _: True)
             )
 
     def show(self, metrics: dict[str, Any]) -> None:

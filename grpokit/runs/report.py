@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from grpokit.console import printable
+from grpokit.data.turns import readable
 from grpokit.evaluation.comparison import explain, pair_up
 from grpokit.evaluation.file import Scores, measure_of, measures
 from grpokit.evaluation.score_change import Pair, pair_rows
@@ -33,6 +34,8 @@ _CURVES = {
     "format_rate": "Format rate",
     "signal_rate": "Groups with a signal",
     "completions/mean_length": "Length in tokens",
+    "episodes/turns": "Turns in an episode",
+    "episodes/no_answer": "Episodes with no answer",
     "kl": "KL",
     "entropy": "Entropy",
     "loss": "Loss",
@@ -46,7 +49,7 @@ _SHARES = ("eval_accuracy", "accuracy", "format_rate", "signal_rate", "rewards/a
 
 def _shown(value: Any) -> str:
     """Text from a user or a model, without control characters, and with its middle left out if it is long."""
-    text = printable(str(value))
+    text = printable(readable(value))
     return text if len(text) <= MAX_CHARS else f"{text[: MAX_CHARS // 2]} […] {text[-MAX_CHARS // 2 :]}"
 
 
@@ -140,6 +143,7 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
     first, curves = runs[0], [run["curves"] for run in runs]
     logged = dict.fromkeys(key for run in runs for row in run["metrics"][:10] for key in row)
     rewards = {key: key.split("/")[1] for key in logged if key.startswith("rewards/") and key.endswith("/mean")}
+    rewards |= {key: f"{' '.join(key.split('/')[1:])}, in an episode" for key in logged if key.startswith("tools/")}
     charts = [
         chart(title, key, curves, ".0%" if key in _SHARES else ".5g") for key, title in (_CURVES | rewards).items()
     ]

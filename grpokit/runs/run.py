@@ -16,7 +16,7 @@ from grpokit.console import is_main_rank, note, printable, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import shared_turns
-from grpokit.errors import InputError, RunError, first_line
+from grpokit.errors import InputError, RunError, UserCodeError, first_line
 from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, describe
 from grpokit.evaluation.held_out import score_rows, usable_rows
@@ -39,7 +39,6 @@ from grpokit.runs.recorder import HeldOutScorer, Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
 from grpokit.runs.trainer import Trainer
-from grpokit.scoring.rewards import RewardError
 from grpokit.signals import deferred_signals
 from grpokit.storage.checkpoints import read_manifest
 from grpokit.storage.folder import FORMAT_VERSION, RunFolder
@@ -181,7 +180,7 @@ class Run:
         ending: dict[str, Any] = {"state": "finished"}
         if fault:
             state = "interrupted" if isinstance(fault, KeyboardInterrupt) else "failed"
-            ending = {"state": state, "cause": str(fault)[:1000], "reward_fault": isinstance(fault, RewardError)}
+            ending = {"state": state, "cause": str(fault)[:1000], "reward_fault": isinstance(fault, UserCodeError)}
         with self._held, suppress(*([RunError] if fault else [])):  # a full disk must not hide the first cause
             if is_main_rank():
                 self._folder.write("run.json", self._folder.record() | ending)

@@ -4,23 +4,25 @@ import inspect
 import os
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from grpokit.config.given import name_of
 from grpokit.config.keys import SharedConfig
+from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError, suggest
 from grpokit.scoring.rewards import Reward
-from grpokit.user_code import INSTALLED, import_file, import_folder
+from grpokit.scoring.sandbox import require_sandbox_for
+from grpokit.user_code import code_fingerprint, function_in_file, library_folders
 
 CONFIG_PARAMETERS = ("reasoning_tag", "answer_tag", "max_completion_length")  # given to a reward that names them
 Spec = str | Callable[..., Any]
 Options = Mapping[str, dict[str, Any]]
 
 
-def _folder_functions(folder: Path) -> dict[str, Callable[..., Any]]:
+def _folder_functions(modules: list[ModuleType]) -> dict[str, Callable[..., Any]]:
     functions: dict[str, Callable[..., Any]] = {}
-    for module in import_folder(folder):
+    for module in modules:
         for name, value in vars(module).items():
             wanted = name.endswith("_reward_func") or name in ("extract_xml_answer", "count_xml")
             if (
@@ -35,9 +37,7 @@ def _folder_functions(folder: Path) -> dict[str, Callable[..., Any]]:
 
 def reward_library() -> dict[str, Callable[..., Any]]:
     """The functions of the installed rewards/, overlaid by those of rewards/ in the working directory."""
-    # The user's folder is imported first, so that the name `rewards` means it wherever it can.
-    folders = [folder for folder in (Path("rewards").resolve(), INSTALLED / "rewards") if folder.is_dir()]
-    return dict(ChainMap(*map(_folder_functions, folders)))
+    return dict(ChainMap(*map(_folder_functions, library_folders("rewards"))))
 
 
 class FromRewards:
@@ -63,19 +63,14 @@ def _find(spec: str, library: dict[str, Callable[..., Any]], key: str) -> tuple[
                 "Name a public *_reward_func there, or write path/to/file.py:function."
             )
         return name, library[name]
-    path = Path(file).expanduser()
-    if not path.is_file() or path.suffix != ".py":
-        raise InputError(f"{key}: {file} is not a Python file. Relative paths start at {Path.cwd()}.")
-    functions = {each: value for each, value in vars(import_file(path)).items() if callable(value)}
-    if name not in functions:
-        raise InputError(f"{key}: {file} defines no function {name}.{suggest(name, functions)}")
-    return name, functions[name]
+    return name, function_in_file(spec, key)
 
 
 def _load(
     spec: Spec, options: Options, config: SharedConfig, library: dict[str, Callable[..., Any]], key: str
 ) -> Reward:
     name, function = (name_of(spec), spec) if callable(spec) else _find(spec, library, key)
+    require_sandbox_for(function)
     unset = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {}).keys()  # a partial's
     given = {each: getattr(config, each) for each in CONFIG_PARAMETERS if each in unset}
     return Reward(name, function, given | options.get(str(spec), options.get(name, {})), config.reward_timeout)
@@ -86,10 +81,22 @@ def metric_name(config: SharedConfig) -> str | None:
     return name_of(spec) if callable(spec) else spec and spec.rpartition(":")[2]
 
 
+def environment_reward(config: SharedConfig) -> list[Reward]:
+    """The environment's `get_reward`, if it has one, under the name of its class. Each episode calls it as it ends."""
+    environment: Any = (toolbox := load_toolbox(config)) and toolbox.environment
+    if not hasattr(environment, "get_reward"):
+        return []
+    reward = Reward(name_of(environment), lambda environment_reward: environment_reward)
+    reward.fingerprint = code_fingerprint(environment)
+    return [reward]
+
+
 def load_metric(config: SharedConfig) -> Reward | None:
     """The reward that `eval_metric` names."""
     if not config.eval_metric:
         return None
+    if config.eval_metric == config.recipe_keys.environment and (own := environment_reward(config)):
+        return own[0]
     return _load(config.eval_metric, config.recipe_keys.reward_options, config, reward_library(), "eval_metric")
 
 

@@ -17,18 +17,18 @@ from grpokit.console import note
 from grpokit.data.examples import Example
 from grpokit.data.passes import plan_examples
 from grpokit.data.problems import Problem
-from grpokit.errors import InputError, RunError
+from grpokit.errors import InputError, RunError, UserCodeError
 from grpokit.models.adalora import Pruner
 from grpokit.models.deferred import shard
 from grpokit.models.head import ChunkedLogProbs
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.models.source import explained_vllm_start
-from grpokit.rollout.groups import Group, collect
+from grpokit.rollout.episodes import collect
+from grpokit.rollout.groups import Group
 from grpokit.rollout.linear import why_no_cpu_kernels
 from grpokit.rollout.sampler import make_sampler
 from grpokit.rollout.vllm import start_vllm
-from grpokit.scoring.rewards import RewardError
 from grpokit.scoring.scorer import Scorer, graded
 from grpokit.signals import Stopped, stop_together
 from grpokit.training.saving import read_checkpoint, write_checkpoint
@@ -45,8 +45,8 @@ MAX_SCALER_SKIPS = 20  # in float16, the loss scaler skips steps until it has fo
 # Arguments of TRL's trainers that ours would not honour, and what to do instead.
 _REFUSED = {
     "rollout_func": "Choose how to sample with rollout_engine",
-    "tools": "Rollouts have one turn, and call no tools. Remove it",
-    "environment_factory": "Rollouts have one turn, and no environment. Remove it",
+    "tools": "Set the key tools in the config",
+    "environment_factory": "Set the key environment in the config",
     "eval_dataset": "Set eval_data_path",
     "compute_metrics": "Set eval_data_path",
     "preprocess_logits_for_metrics": "Set eval_data_path",
@@ -165,7 +165,7 @@ class RecipeTrainer(TrainerOverrides):
             self._saved_step = int(folder.name.rpartition("-")[2])
         try:
             return super().train(resume_from_checkpoint, **kwargs)
-        except (Stopped, RewardError) as error:  # every rank raises these together
+        except (Stopped, UserCodeError) as error:  # every rank raises these together
             if (step := self.state.global_step) > self._saved_step:
                 self.save_checkpoint()
             command = "the same command without --overwrite" if self.run_config.overwrite else "the same command"
@@ -189,7 +189,7 @@ class RecipeTrainer(TrainerOverrides):
         try:
             stop_together()
             loss = self.take_step(model)
-        except (Stopped, RewardError):
+        except (Stopped, UserCodeError):
             self.set_loop_state(begun)
             raise
         if self._pruner:  # the same on every rank, so it needs no averaging

@@ -27,13 +27,13 @@ from grpokit.models.plan import Plan
 from grpokit.models.source import prompt_limit, sequence_limit
 from grpokit.ranks import rank_slice
 from grpokit.rollout.groups import Group, rollouts_of
-from grpokit.scoring.loading import metric_name
+from grpokit.scoring.loading import environment_reward, metric_name
 from grpokit.scoring.reward_model import RewardModel
 from grpokit.scoring.rewards import Reward, as_completion
 from grpokit.scoring.scorer import Scorer
 from grpokit.training.backward import backward_passes
 from grpokit.training.base import RecipeTrainer
-from grpokit.training.metrics import answer_metrics, logged_samples, rollout_metrics
+from grpokit.training.metrics import answer_metrics, episode_metrics, logged_samples, rollout_metrics
 from grpokit.training.rows import Batch
 from grpokit.training.selection import PromptSelector
 from grpokit.training.trl_algorithm import depends_on_batches, trl_advantages
@@ -75,6 +75,10 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         self._selector = PromptSelector(train_dataset, config, args)
         if args.vllm_max_model_length == config.max_seq_length:  # vLLM refuses more than the model has
             args.vllm_max_model_length = sequence_limit(config, model.config)
+        if own := environment_reward(config):  # it weighs 1
+            given = trl.get("reward_funcs") or []
+            trl["reward_funcs"] = [*(given if isinstance(given, list) else [given]), *own]
+            args.reward_weights = args.reward_weights and [*args.reward_weights, 1.0]
         trl |= {"model": model, "processing_class": processing_class, "args": args, "train_dataset": train_dataset}
         super().__init__(config, plan, **trl)
         self._keep = keep or (lambda group: group.has_signal or not config.recipe_keys.dynamic_sampling)
@@ -91,11 +95,10 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
             note("Dropout's noise would pass for a gap between sampler and trainer, so no gap is logged or corrected.")
 
     def _as_reward(self, name: str, function: Any, tokenizer: Tokenizer | None) -> Reward:
+        config = self.run_config
         if isinstance(function, torch.nn.Module):
-            function = RewardModel(function, tokenizer, self.run_config)
-        return (
-            function if isinstance(function, Reward) else Reward(name, function, seconds=self.run_config.reward_timeout)
-        )
+            function = RewardModel(function, tokenizer, config)
+        return function if isinstance(function, Reward) else Reward(name, function, seconds=config.reward_timeout)
 
     def take_step(self, model: Model) -> Tensor:
         update = Update(self, model, self._loss)
@@ -169,6 +172,8 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         """Our own metrics describe all the groups that were sampled."""
         if (name := metric_name(self.run_config)) in self.scorer.names:  # for the alarms
             self.record({"metric": rollout_metrics(rollouts_of(groups), self.scorer.names)[f"rewards/{name}/mean"]})
+        if toolbox := self.sampler.codec.toolbox:
+            self.record(episode_metrics(groups, toolbox.names, self.run_config))
         first, step = len(self.latest_samples) // self.num_generations, self.state.global_step + 1
         self.latest_samples += logged_samples(groups, self.scorer.names, step, first, advantages)
         self.record(
@@ -191,7 +196,7 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         if self.args.log_completions:  # TRL's table
             prompts = [group.problem["prompt"] for group in chosen for _ in group.rollouts]
             self._logs["prompt"] += prompts
-            self._logs["completion"] += map(as_completion, prompts, (each.text for each in rollouts))
+            self._logs["completion"] += map(as_completion, prompts, (each.completion for each in rollouts))
             self._logs["advantages"] += (value or 0.0 for value in by_row)
             for index, name in enumerate(names):
                 self._logs["rewards"][name] += (each.rewards[index] for each in rollouts)

@@ -1,6 +1,7 @@
 """Describe rollouts and passes for the logs, under TRL's names wherever it has one."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, stdev
 from typing import Any
@@ -28,6 +29,28 @@ def answer_metrics(groups: list[Group], config: SharedConfig) -> dict[str, float
         "format_rate": fmean(rollout.formatted for rollout in rollouts),
         "all_wrong_signal_rate": fmean(g.has_signal and not any(r.correct for r in g.rollouts) for g in groups),
     }
+
+
+def episode_metrics(groups: list[Group], tools: list[str], config: SharedConfig) -> dict[str, float]:
+    """Each is a mean over the episodes."""
+
+    def is_void(group: Group, rollout: Rollout) -> bool:
+        """Its last turn holds neither a call nor an answer."""
+        needs_mark = has_gold(group.problem) and not (config.eval_metric or config.recipe_keys.environment)
+        has_answer = config.answer_format.answers(rollout.text) if needs_mark else rollout.text.strip()
+        return not (has_answer or (rollout.messages or [])[-1]["role"] == "tool")
+
+    rollouts = rollouts_of(groups)
+    calls = Counter(call for rollout in rollouts for call in rollout.calls)
+    metrics = {
+        "episodes/turns": fmean(sum(turn.sampled for turn in rollout.turns) for rollout in rollouts),
+        "episodes/out_of_turns": fmean(rollout.out_of_turns for rollout in rollouts),
+        "episodes/no_answer": fmean(is_void(group, rollout) for group in groups for rollout in group.rollouts),
+    }
+    for name in tools:
+        metrics[f"tools/{name}/calls"] = (calls[name, False] + calls[name, True]) / len(rollouts)
+        metrics[f"tools/{name}/errors"] = calls[name, True] / len(rollouts)
+    return metrics | ({"tools/bad_calls": calls[None, True] / len(rollouts)} if tools else {})
 
 
 def rollout_metrics(rollouts: list[Rollout], reward_names: list[str]) -> dict[str, float]:
@@ -92,8 +115,8 @@ def logged_samples(
         {
             "step": step,
             "group": first + index,
-            "prompt": group.problem["prompt"],
-            "completion": rollout.text,
+            "prompt": rollout.prompt or group.problem["prompt"],
+            "completion": rollout.completion,
             "answer": group.problem.get("answer"),
             "correct": rollout.correct if has_gold(group.problem) else None,
             **({"source": source} if (source := group.problem.get(SOURCE)) else {}),
