@@ -4,6 +4,7 @@ A reward gets `prompts`, `completions` and every column of the data by keyword, 
 completion. It returns a list of as many floats, with None for a row that is not its business.
 """
 
+from .code import code_tests_reward_func
 from .correctness import choice_reward_func, correctness_reward_func, extract_xml_answer, int_reward_func
 from .format import (
     boxed_format_reward_func,
@@ -13,15 +14,18 @@ from .format import (
     think_format_reward_func,
     xmlcount_reward_func,
 )
+from .gym import gym_reward_func
 from .judge import judge_reward_func
 from .length import overlong_reward_func, repetition_reward_func
 
 __all__ = [
     "boxed_format_reward_func",
     "choice_reward_func",
+    "code_tests_reward_func",
     "correctness_reward_func",
     "count_xml",
     "extract_xml_answer",
+    "gym_reward_func",
     "int_reward_func",
     "judge_reward_func",
     "overlong_reward_func",

@@ -4,21 +4,28 @@ import math
 import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
 from grpokit.answers.format import AnswerFormat
 from grpokit.answers.judge import gold_answer, same_value
+from grpokit.checks.cheats import try_cheats
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank
+from grpokit.data.code_tests import tests_of
 from grpokit.data.problems import Problem, has_gold
+from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
+from grpokit.rollout.actor import started_environment
 from grpokit.scoring.rewards import Reward, RewardError, score, weighted_total
 from grpokit.types import Tokenizer
 
 ROWS = 12  # or one, where a reward is slow or async, and so may be paid for
+CODE_ROWS = 3
 SLOW_SECONDS = 0.02  # for one completion
 LINES = "Start from what is given.\nWork through it step by step.\nCheck the result."
 Write = Callable[[str, str], str]  # (reasoning, answer) to a completion
@@ -84,10 +91,15 @@ class _Auditor:
         self._config, self._rewards, self._weights, self._tokenizer = config, rewards, weights, tokenizer
         # Spread over the file, so that each task of a mixed one is likely to be there.
         rows = {len(problems) * n // ROWS for n in range(ROWS)} | set(range(min(len(problems), 2)))
-        self.problems = list(problems[:1])
-        rows = {0} if self._is_slow() else rows
-        self.problems = [problems[row] for row in sorted(rows)]
+        self.problems = [self._as_played(problems[0])]
+        if not self._is_slow():
+            self.problems = [self._as_played(problems[row]) for row in sorted(rows)]
         self.golds = [gold_answer(problem.get("answer")) for problem in self.problems]
+
+    def _as_played(self, problem: Problem) -> Problem:
+        if not (toolbox := load_toolbox(self._config)):
+            return problem
+        return problem | {"environments": started_environment(toolbox, self._config.recipe_keys, problem)}
 
     def _is_slow(self) -> bool:
         """By a second call, because the first may load something."""
@@ -187,6 +199,12 @@ def _judge_threshold(values: dict[str, dict[str, Any]], threshold: float) -> lis
     ]
 
 
+def _has_tests(problem: Problem) -> bool:
+    with suppress(ValueError):  # a reward of the user's own may read tests of any shape
+        return bool(tests_of(problem))
+    return False
+
+
 def audit_rewards(
     config: SharedConfig,
     problems: Sequence[Problem],
@@ -204,12 +222,13 @@ def audit_rewards(
     if not is_main_rank():  # a reward may be paid for, and only the first rank prints
         return Audit({}, [])
     graded = [problem for problem in problems if has_gold(problem)]
+    coded = list(islice(filter(_has_tests, problems), CODE_ROWS))
     try:
         auditor = _Auditor(config, graded or problems, rewards, weights, tokenizer)
         count, found = len(auditor.golds), auditor.layout() if graded else None
         other_layout, write = found or (None, config.answer_format.write)
         # Without a gold answer that the rewards pay for, nothing says what a right completion is.
-        is_judged = bool(found or (graded and not config.eval_metric))
+        is_judged = bool(found or (graded and not (config.eval_metric or config.recipe_keys.environment or coded)))
         built = [
             _completions(write, gold, _wrong_answer(gold, auditor.golds), config.max_completion_length)
             if is_judged
@@ -217,13 +236,17 @@ def audit_rewards(
             for problem, gold in zip(auditor.problems, auditor.golds, strict=True)
         ]
         scores = auditor.score([row[kind] for kind in built[0] for row in built])
+        cheats = []
+        if coded:
+            coder = _Auditor(config, coded, rewards, weights, tokenizer)
+            cheats = try_cheats(list(filter(None, map(tests_of, coder.problems))), coder.score)
     except RewardError as error:
         return Audit({}, [Finding("error", f"In the reward audit: {error}")])
     values = {
         kind: {name: column[index * count : (index + 1) * count] for name, column in scores.items()}
         for index, kind in enumerate(built[0])
     }
-    findings = _judge(values, auditor.problems) if is_judged else []
+    findings = cheats + (_judge(values, auditor.problems) if is_judged else [])
     keys = config.recipe_keys
     if is_judged and keys.min_reward is not None and not keys.reward_model_name:
         findings += _judge_threshold(values, keys.min_reward)

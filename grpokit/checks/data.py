@@ -5,13 +5,17 @@ from typing import Any
 
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
+from grpokit.data.code_tests import LAYOUTS, tests_of
 from grpokit.data.problems import Problem, has_gold
 from grpokit.data.splits import question_key
 from grpokit.data.tokens import PromptCodec
+from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
 from grpokit.evaluation.held_out import choose_measure
-from grpokit.scoring.loading import load_metric
+from grpokit.rollout.actor import started_environment
+from grpokit.scoring.loading import environment_reward, load_metric
 from grpokit.scoring.rewards import Reward, require_columns
+from grpokit.scoring.sandbox import require_sandbox_for
 
 
 def check_splits(train: list[Problem], held_out: list[Problem]) -> tuple[dict[str, Any], list[Finding]]:
@@ -43,8 +47,17 @@ def check_splits(train: list[Problem], held_out: list[Problem]) -> tuple[dict[st
 
 
 def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Problem], held_out: list[Problem]) -> None:
-    """Refuse a reward that needs a column which the rows lack."""
+    """Refuse rewards, tools and environments that cannot work on these rows, or on this machine."""
     require_columns(rewards, train, "the training data")
+    if config.names_reward("code_tests_reward_func") and not any(map(tests_of, train)):
+        raise InputError(f"code_tests_reward_func needs tests, and the training data has none. {LAYOUTS}.")
+    if toolbox := load_toolbox(config):
+        for function in toolbox.callables:
+            require_sandbox_for(function)
+        if not (rewards or environment_reward(config)):
+            raise InputError("The environment has no get_reward, so nothing gives a reward. Set reward_funcs.")
+        for problem in [*train[:1], *held_out[:1]]:
+            started_environment(toolbox, config.recipe_keys, problem)
     if choose_measure(held_out, config) == "score":
         require_columns([metric] if (metric := load_metric(config)) else rewards, held_out, "the held-out data")
     if "correctness_reward_func" in config.recipe_keys.reward_funcs and rewards and not any(map(has_gold, train)):

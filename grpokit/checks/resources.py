@@ -63,7 +63,8 @@ def _peak_memory(
     widths, mlp_widths = KEPT_WHEN_FUSED if is_fused else KEPT
     per_layer = widths * width + mlp_widths * (getattr(shape, "intermediate_size", None) or 4 * width)
     per_token = layers * width + 2 * per_layer if plan.gradient_checkpointing else layers * per_layer
-    sequence = longest_prompt + (config.max_completion_length if config.samples_in_training else 0)
+    after = min(config.max_episode_length, config.recipe_keys.turn_limit * 2 * config.max_completion_length)
+    sequence = longest_prompt + (after if config.samples_in_training else 0)
     tokens = min(max(plan.token_budget, sequence, 2 * longest_prompt), rows * sequence)
     if config.recipe_keys.teacher_model_name:
         per_token += 4 * shape.vocab_size  # both models' logits, and gradients
@@ -96,7 +97,7 @@ def check_resources(
 
     checkpoints = -(-batch["steps"] // config.save_steps)
     checkpoints = min(checkpoints, (config.save_total_limit or checkpoints) + 1)
-    samples = batch["steps"] * batch["completions_per_step"] * 5 * (longest_prompt + config.max_completion_length)
+    samples = batch["steps"] * batch["completions_per_step"] * 5 * (longest_prompt + config.max_episode_length)
     disk = size["trainable_parameters"] * (12 * checkpoints + 4) + (samples if config.samples_in_training else 0)
     folder = Path(config.output_dir).absolute()
     disk_free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free

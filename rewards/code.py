@@ -1,0 +1,38 @@
+"""Pay for code that passes a row's tests. docs/code.md describes the layouts and the sandbox."""
+
+import os
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
+from typing import Any
+
+from grpokit import completion_text, run_tests, sandboxed
+
+COLUMNS = ("question", "tests", "test_list", "test_setup_code", "test_imports", "test", "entry_point")
+
+
+def code_in(text: str) -> str:
+    """The last fenced block, closed or not, or else the whole text."""
+    parts = re.split(r"(?m)^[ \t]*```.*\n?|```[\w+]*[ \t]*$\n?", text)
+    return parts[1::2][-1] if parts[1:] else text
+
+
+@sandboxed
+def code_tests_reward_func(
+    completions: list[Any],
+    seconds: int = 5,
+    log_metric: Callable[[str, float], None] = lambda name, value: None,
+    **columns: Any,
+) -> list[float | None]:
+    """The share of the tests that pass, within so many seconds of the processor. None for a row with no tests."""
+    rows = [{name: columns[name][row] for name in COLUMNS if name in columns} for row in range(len(completions))]
+    codes = [code_in(completion_text(completion)) for completion in completions]
+    pool = ThreadPoolExecutor(os.cpu_count())
+    try:
+        results = list(pool.map(run_tests, codes, rows, [seconds] * len(rows)))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)  # a signal need not wait for the rest
+    if tested := list(filter(None, results)):
+        log_metric("code/timed_out", fmean(result.timed_out for result in tested))
+    return [result.share if result else None for result in results]
