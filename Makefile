@@ -5,14 +5,19 @@ INSTALL = -m pip install --quiet --no-compile
 STOCK_TRL = .venv/peers/trl-1.14.2
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 
-.PHONY: setup demo test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu resolve-gpu lint bench
+.PHONY: setup demo demo-tools test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu resolve-gpu lint bench
 
 setup: .venv/installed
 
 demo: .venv/installed
 	.venv/bin/python train_grpo.py --config configs/demo.yaml $(ARGS)
 
-test: .venv/installed $(STOCK_TRL)
+demo-tools: .venv/installed
+	.venv/bin/python data/make_tool_problems.py
+	.venv/bin/python train_sft.py --config configs/tools_demo_warm_start.yaml --overwrite
+	.venv/bin/python train_grpo.py --config configs/tools_demo.yaml $(ARGS)
+
+test: .venv/installed .venv/gym-installed $(STOCK_TRL)
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack --ignore tests/launched --ignore tests/service $(ARGS)
 
 # Several ranks, sharding, signals, kills and installs.
@@ -57,6 +62,11 @@ bench: .venv/installed $(STOCK_TRL) .venv/peers/trl-newest $(if $(findstring uns
 	$(PYTHON) -m venv .venv
 	.venv/bin/python $(INSTALL) -c constraints.txt -e '.[$(EXTRAS)]'
 	.venv/bin/python -c 'import grpokit.training.grpo, grpokit.models.backends'  # proves the install, and compiles what is used
+	touch $@
+
+# Apart, because one of its dependencies needs a compiler, and `make demo` should not.
+.venv/gym-installed: .venv/installed
+	.venv/bin/python $(INSTALL) -c constraints.txt -e '.[gym]'
 	touch $@
 
 # Stock TRL, as the reference for the gradient tests and the benchmark. It runs on .venv's other packages.

@@ -82,7 +82,7 @@ ARITHMETIC = {
     "divide": ("/", operator.floordiv, "The amount is split into equal parts, so divide."),
 }
 # difficulty: (largest term of a sum, largest factor of a product, steps)
-DIFFICULTIES = {1: (10, 10, 1), 2: (100, 20, 1), 3: (40, 12, 2), 4: (400, 30, 3)}
+DIFFICULTIES = {1: (10, 10, 1), 2: (100, 20, 1), 3: (40, 12, 2), 4: (400, 30, 3), 5: (90_000, 900, 1)}
 # A further step works on the result so far.
 FURTHER_STEPS = {"add": "add {b} to", "subtract": "take {b} from", "multiply": "take {b} times"}
 
@@ -145,7 +145,7 @@ def main() -> None:
         type=int,
         choices=DIFFICULTIES,
         default=1,
-        help="1: one step with terms and factors up to 10; 2: larger numbers; 3: two steps; 4: three steps",
+        help="1: one step with terms up to 10; 2: larger numbers; 3: two steps; 4: three steps; 5: for a calculator",
     )
     parser.add_argument("--train", type=int, default=800, help="training problems, at most 50,000")
     parser.add_argument("--test", type=int, default=200, help="test problems, at most 10,000")
