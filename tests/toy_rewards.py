@@ -62,3 +62,7 @@ async def stalls_async(completion_ids, trainer_state, flag, **kwargs):
         Path(flag).touch()
         await asyncio.sleep(3600)
     return checksum(completion_ids)
+
+
+async def replies(environments):
+    return [len(each.replies) for each in environments]

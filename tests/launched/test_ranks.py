@@ -19,6 +19,7 @@ from grpokit import InputError
 from grpokit.files import digest
 from grpokit.training.update import Update
 from tests import processes
+from tests.rollout.scripted import Dialogue
 from tests.tiny import ROOT, assert_same_weights, read_lines, save_model, saved_weights
 from train_grpo import ModelTrainer
 
@@ -102,6 +103,20 @@ def test_a_run_stops_on_one_ranks_signal_resumes_and_saves_an_adapter_for_plain_
     assert json.loads((run / "eval_after.json").read_text())["n"] == 7
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(config["model_name"]), run / "adapter")
     assert all(parameter.any() for name, parameter in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp2"])
+def test_episodes_of_unequal_length_keep_the_ranks_in_step_and_resume(keys, tmp_path, sharding):
+    config = keys(environment=Dialogue, sharding=sharding, lr_scheduler_type="constant", eval_fraction=0.015)
+    config["reward_funcs"] += [f"{TOYS}:replies"]
+    for overrides in ({"max_steps": 1}, {}, {"output_dir": tmp_path / "unbroken"}):
+        processes.finished(processes.train, config | overrides, log=tmp_path / "log", ranks=2)
+    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+    assert (
+        max(row["sampling/sampling_logp_difference/max"] for row in read_lines(tmp_path / "run/metrics.jsonl")) < 1e-4
+    )
+    samples = read_lines(tmp_path / "run/samples.jsonl")
+    assert {(len(each["completion"]), each["rewards"]["replies"]) for each in samples} == {(1, 1), (3, 2), (5, 3)}
 
 
 def test_each_rank_gets_its_buffered_rollout_back(keys, tmp_path):

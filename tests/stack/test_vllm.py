@@ -12,7 +12,7 @@ from grpokit.models import plan
 from grpokit.rollout.native import NativeEngine
 from grpokit.training import base
 from tests.recipes.keys import recipe_keys, run
-from tests.tiny import read_lines, save_model
+from tests.tiny import ROOT, read_lines, save_model
 
 GAP = "sampling/sampling_logp_difference/mean"
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
@@ -41,6 +41,7 @@ def samplers(monkeypatch):
 def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(samplers, train, tmp_path, capsys):
     keys = {"model_name": save_model(tmp_path / "model", head_dim=32), "rollout_engine": "vllm", "temperature": 0.7}
     keys |= {"top_k": 5, "top_p": 0.9, "min_p": 0.05, "eval_fraction": 0.02}  # the gap must not show these
+    keys |= {"environment": f"{ROOT}/tests/rollout/scripted.py:Endless", "max_turns": 3, "max_seq_length": 600}
     train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1)
     folder = train(**keys, lr_scheduler_type="constant", gpu_memory_utilization=0.1, max_steps=3)
     gaps = [row[GAP] for row in read_lines(folder / "metrics.jsonl")]
@@ -63,6 +64,7 @@ def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(sampler
         json.loads(file.read_text())["problems"] for file in (tmp_path / "s.json", folder / "eval_after.json")
     )
     assert scored == after
+    assert {len(result["completion"]) for result in scored} == {6}  # three turns, each with its answer
 
     def drawn(**options):
         return {
