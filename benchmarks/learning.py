@@ -1,107 +1,131 @@
-"""Time the demo until it reaches a held-out accuracy: grpokit, each of its sampling options, and stock TRL.
+"""What it costs to reach a held-out accuracy: in tokens sampled, in tokens learnt from, and in seconds.
 
-The time is that of the steps. After each step, grpokit's engine scores the model, off the clock.
-Stock TRL's steps take minutes on a CPU, so it stops at the lowest target.
+Each setting trains SmolLM2-135M on mixed_problems.py until it has sampled the same number of tokens. It is scored
+off the clock at even shares of that budget, and the cost of the target is interpolated between two scores.
+Each run has one thread, whose processor time is counted. A finished run is kept in --folder, and reused.
 """
 
 import argparse
-import hashlib
 import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
-from itertools import product
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise, product
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-OPTIONS, PEERS = ("dynamic_sampling", "skip_prompts"), ("trl-1.14.2",)
-TRAINERS = ("grpokit", *OPTIONS, *PEERS)
-_SAME_NAME = """seed learning_rate lr_scheduler_type adam_beta1 adam_beta2 optim max_steps temperature min_p beta
-num_generations per_device_train_batch_size gradient_accumulation_steps max_completion_length""".split()
+from benchmarks.mixed_problems import make_problems
+
+TARGET, BUDGET, SCORES = 0.6, 24_000, 4
+KEYS: dict[str, Any] = {
+    "model_name": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "backend": "transformers",
+    "dtype": "float32",
+    "reward_funcs": ["correctness_reward_func"],
+    "max_completion_length": 7,
+    "num_generations": 8,
+    "per_device_train_batch_size": 8,
+    "gradient_accumulation_steps": 8,
+    "learning_rate": 8e-5,
+    "lr_scheduler_type": "constant",
+    "warmup_ratio": 0,
+    "max_steps": 1000,
+    "save_steps": 1000,
+}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "plain": {},
+    "dynamic_sampling": {"dynamic_sampling": True},
+    "skip_prompts": {"skip_prompts": True},
+}
+COSTS = ("steps", "sampled", "learnt", "seconds")
 
 
-def make_trainer(name: str, seed: int, folder: str) -> tuple[Any, Any]:
-    """A trainer with the demo's settings, and the config that holds them."""
-    import grpokit
-    from conf_train import load_config
-    from grpokit.models.plan import make_plan
-    from train_grpo import ModelTrainer
-
-    option = {name: True} if name in OPTIONS else {}
-    recipe = ModelTrainer(config := load_config("configs/demo.yaml", seed=seed, output_dir=folder, **option))
-    common = {"reward_funcs": recipe.load_rewards(), "train_dataset": recipe.load_data(config.train_data_path)}
-    if name not in PEERS:
-        return recipe.make_trainer(*recipe.load_model(), common["train_dataset"]), config
-    from trl import GRPOConfig, GRPOTrainer
-
-    model, tokenizer = grpokit.load_model(config, plan := make_plan(config))
-    plain = {"use_cpu": plan.device == "cpu", "bf16": False, "gradient_checkpointing": False, "report_to": []}
-    args = GRPOConfig(folder, **{key: getattr(config, key) for key in _SAME_NAME}, **plain)
-    return GRPOTrainer(model, args=args, processing_class=tokenizer, **common), config
-
-
-def train_to_target(name: str, seed: int, target: float, scratch: Path) -> dict[str, list[float]]:
+def learning_curve(setting: str, seed: int, folder: Path) -> list[dict[str, Any]]:
+    from datasets import Dataset
     from transformers import TrainerCallback
 
-    from grpokit.data.splits import read_held_out
+    from conf_train import load_config
     from grpokit.evaluation.scores import evaluate
-    from grpokit.models.plan import make_plan
-    from grpokit.rollout.sampler import make_sampler
+    from train_grpo import ModelTrainer
 
-    trainer, config = make_trainer(name, seed, str(scratch / f"{name}-{seed}"))
-    sampler = make_sampler(config, make_plan(config), trainer.model, trainer.processing_class)
-    seconds, accuracies = [], []
+    rows, held_out = make_problems()
+    config = load_config(**KEYS | SETTINGS[setting], train_data_path=rows, seed=seed, output_dir=str(folder))
+    recipe = ModelTrainer(config)
+    model, tokenizer = recipe.load_model()
+    model.generation_config.eos_token_id = tokenizer.encode("\n")
+    trainer = recipe.make_trainer(model, tokenizer, Dataset.from_list(rows))
+    spent, curve = dict.fromkeys(COSTS, 0.0), []
 
-    class Scorer(TrainerCallback):
-        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.started = time.perf_counter()
+    def score() -> None:
+        found = evaluate(trainer.sampler, held_out, config)
+        curve.append(spent | {"accuracy": found["accuracy"]})
+        print(setting, seed, curve[-1], file=sys.stderr)
 
-        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-            seconds.append(time.perf_counter() - self.started)
-            weights = b"".join(
-                p.detach().cpu().numpy().tobytes() for p in sampler.model.parameters() if p.requires_grad
-            )
-            known = scratch / hashlib.sha256(weights).hexdigest()  # an option with no effect gives the same weights
-            if not known.exists():
-                known.write_text(str(evaluate(sampler, read_held_out(config), config)["accuracy"]))
-            accuracies.append(float(known.read_text()))
-            control.should_training_stop |= accuracies[-1] >= target
+    class Meter(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.started = time.process_time()
 
-    trainer.add_callback(Scorer())
+        def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+            if "tokens/sampled" in logs:
+                step = (1, logs["tokens/sampled"], logs["tokens/learnt"], time.process_time() - self.started)
+                spent.update({name: spent[name] + cost for name, cost in zip(COSTS, step, strict=True)})
+                if spent["sampled"] >= len(curve) * BUDGET / SCORES:
+                    score()
+                control.should_training_stop = len(curve) > SCORES
+
+    score()
+    trainer.add_callback(Meter())
     trainer.train()
-    return {"seconds": seconds, "accuracies": accuracies}
+    return curve
 
 
-def time_to(target: float, seconds: list[float], accuracies: list[float]) -> str:
-    steps = next((step for step, accuracy in enumerate(accuracies, 1) if accuracy >= target), None)
-    return f"{sum(seconds[:steps]):.0f}" if steps else f"over {sum(seconds):.0f}"
+def cost_of_target(curve: list[dict[str, float]], cost: str) -> float:
+    """Infinite where the run does not get there."""
+    for before, after in pairwise(curve):
+        if after["accuracy"] >= TARGET:
+            share = (TARGET - before["accuracy"]) / (after["accuracy"] - before["accuracy"])
+            return before[cost] + share * (after[cost] - before[cost])
+    return float("inf")
+
+
+def with_spread(values: list[float], form: str) -> str:
+    middle, low, high = (f"{pick(values):{form}}".replace("inf", "never") for pick in (median, min, max))
+    return f"{middle} ({low} to {high})"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--targets", nargs="+", type=float, default=[0.6, 0.65])
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[3407, 1, 2])
-    parser.add_argument("--trainers", nargs="+", choices=TRAINERS, default=TRAINERS)
-    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--folder", type=Path, default=Path("outputs/learning"))
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    targets = sorted(options.targets)
+
+    def curve_of(setting: str, seed: int) -> list[dict[str, float]]:
+        file = options.folder / f"{setting}-{seed}" / "curve.json"
+        if options.worker:
+            file.write_text(json.dumps(learning_curve(setting, seed, file.parent)))
+        elif not file.exists():
+            flags = ["--worker", f"--settings={setting}", f"--seeds={seed}", f"--folder={options.folder}"]
+            command = [sys.executable, "-m", "benchmarks.learning", *flags]
+            subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, stdout=sys.stderr, check=True)
+        return json.loads(file.read_text())
+
+    runs = list(product(options.settings, options.seeds))
     if options.worker:
-        name, seed = options.trainers[0], options.seeds[0]
-        print("\n" + json.dumps(train_to_target(name, seed, targets[0 if name in PEERS else -1], options.worker)))
+        curve_of(*runs[0])
         return
-    header = ["trainer", "seed", *(f"seconds to {target:.0%}" for target in targets), "accuracy after each step"]
-    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
-    with tempfile.TemporaryDirectory() as scratch:
-        for seed, name in product(options.seeds, options.trainers):
-            flags = [f"--seeds={seed}", f"--trainers={name}", f"--worker={scratch}", "--targets", *map(str, targets)]
-            env = os.environ | ({"PYTHONPATH": f"{sys.prefix}/peers/{name}"} if name in PEERS else {})
-            output = subprocess.check_output([sys.executable, "-m", "benchmarks.learning", *flags], env=env, text=True)
-            result = json.loads(output.splitlines()[-1])
-            times = " | ".join(time_to(target, **result) for target in targets)
-            curve = ", ".join(f"{100 * accuracy:.1f}" for accuracy in result["accuracies"])
-            print(f"| {name} | {seed} | {times} | {curve} |", flush=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        curves = dict(zip(runs, pool.map(lambda run: curve_of(*run), runs), strict=True))
+    print(f"| setting | steps to {TARGET:.0%} | tokens sampled | tokens learnt from | seconds | accuracy at the end |")
+    print("|---" * 6 + "|")
+    for setting in options.settings:
+        own = [curves[setting, seed] for seed in options.seeds]
+        cells = [with_spread([cost_of_target(curve, cost) for curve in own], ",.0f") for cost in COSTS]
+        print(f"| {setting} | {' | '.join(cells)} | {with_spread([curve[-1]['accuracy'] for curve in own], '.1%')} |")
 
 
 if __name__ == "__main__":

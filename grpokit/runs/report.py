@@ -33,6 +33,7 @@ _CURVES = {
     "accuracy": "Accuracy of samples",
     "format_rate": "Format rate",
     "signal_rate": "Groups with a signal",
+    "tokens/learnt_share": "Sampled tokens that were learnt from",
     "completions/mean_length": "Length in tokens",
     "episodes/turns": "Turns in an episode",
     "episodes/no_answer": "Episodes with no answer",
@@ -44,7 +45,15 @@ _CURVES = {
     "teacher_agreement": "Agreement with the teacher",
     "learning_rate": "Learning rate",
 }
-_SHARES = ("eval_accuracy", "accuracy", "format_rate", "signal_rate", "rewards/accuracies", "teacher_agreement")
+_SHARES: tuple[str, ...] = (
+    "eval_accuracy",
+    "accuracy",
+    "format_rate",
+    "signal_rate",
+    "rewards/accuracies",
+    "teacher_agreement",
+)
+_SHARES += ("tokens/learnt_share",)
 
 
 def _shown(value: Any) -> str:

@@ -33,7 +33,7 @@ from grpokit.scoring.rewards import Reward, as_completion
 from grpokit.scoring.scorer import Scorer
 from grpokit.training.backward import backward_passes
 from grpokit.training.base import RecipeTrainer
-from grpokit.training.metrics import answer_metrics, episode_metrics, logged_samples, rollout_metrics
+from grpokit.training.metrics import answer_metrics, episode_metrics, logged_samples, rollout_metrics, token_metrics
 from grpokit.training.rows import Batch
 from grpokit.training.selection import PromptSelector
 from grpokit.training.trl_algorithm import depends_on_batches, trl_advantages
@@ -123,6 +123,7 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         places = sorted(range(len(groups)), key=lambda n: len(groups) > size and not is_kept[n])[:size]
         chosen, by_row = [groups[n] for n in places], [value for n in places for value in advantages[n]]
         self._log_batch(chosen, by_row)
+        self.record(token_metrics(groups, chosen, by_row, self.args.mask_truncated_completions))
 
         batch = Batch.of(rollouts_of(chosen), by_row, self.args.mask_truncated_completions, self.args.device)
         batch = batch.select(rank_slice(list(range(len(batch)))))

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from statistics import fmean, stdev
 from typing import Any
 
@@ -51,6 +52,16 @@ def episode_metrics(groups: list[Group], tools: list[str], config: SharedConfig)
         metrics[f"tools/{name}/calls"] = (calls[name, False] + calls[name, True]) / len(rollouts)
         metrics[f"tools/{name}/errors"] = calls[name, True] / len(rollouts)
     return metrics | ({"tools/bad_calls": calls[None, True] / len(rollouts)} if tools else {})
+
+
+def token_metrics(
+    groups: list[Group], chosen: list[Group], advantages: list[float | None], mask_cut_off: bool
+) -> dict[str, float]:
+    """The tokens that were sampled in all `groups`, and those of the `chosen` ones that have an advantage."""
+    sampled = sum(rollout.length for rollout in rollouts_of(groups))
+    with_advantage = compress(rollouts_of(chosen), advantages)
+    learnt = sum(rollout.length for rollout in with_advantage if not (mask_cut_off and rollout.cut_off))
+    return {"tokens/sampled": sampled, "tokens/learnt": learnt, "tokens/learnt_share": learnt / max(1, sampled)}
 
 
 def rollout_metrics(rollouts: list[Rollout], reward_names: list[str]) -> dict[str, float]:
