@@ -4,9 +4,10 @@
     torchrun --nproc_per_node 2 train_grpo.py --config F
 
 Each step samples a group of completions for each prompt, and scores them with the functions in rewards/.
-Three methods below then decide what is learnt, and they run as written on every backend:
+Four methods below then decide what is learnt, and they run as written on every backend:
 
     keep        whether a group is learnt from
+    priority    how much problems like a group's are worth sampling again
     advantages  how much better each completion is than the rest of its group
     loss        how to make the better ones likelier
 
@@ -52,6 +53,10 @@ class ModelTrainer(grpokit.Recipe):
         """Whether to learn from a scored group. Dynamic sampling replaces those that are dropped."""
         return group.has_signal or not self.config.dynamic_sampling
 
+    def priority(self, group: Group) -> float:
+        """How much a group had to teach. `prioritize_prompts` samples its problem and its source in proportion."""
+        return group.spread  # for right and wrong answers, this is highest where half are right
+
     def advantages(self, rewards: Tensor, totals: Tensor) -> Tensor:
         """Each completion's advantage, shaped (groups, completions).
 
@@ -72,7 +77,7 @@ class ModelTrainer(grpokit.Recipe):
         if grpokit.needs_trl_loss(args):  # sapo, luspo, vespo, and some of trl_options, such as entropy_coef
             return rows.trl_loss(logprobs)
 
-        # How much likelier each token has become since it was sampled. At a rollout's first update, this is 1.
+        # How much likelier each token has become since it was sampled. With fresh rollouts, the ratio is 1.
         log_ratio = logprobs - rows.old_logprobs
         if args.importance_sampling_level == "sequence":  # GSPO has one ratio for the whole completion
             log_ratio = ((log_ratio * rows.mask).sum(1) / rows.lengths)[:, None]
@@ -140,6 +145,7 @@ class ModelTrainer(grpokit.Recipe):
             train_dataset=train_set,
             reward_funcs=self.load_rewards(),
             keep=self.keep,
+            priority=self.priority,
             advantages=self.advantages,
             loss=self.loss,
         )

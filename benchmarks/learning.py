@@ -39,6 +39,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {},
     "dynamic_sampling": {"dynamic_sampling": True},
     "skip_prompts": {"skip_prompts": True},
+    "prioritize_prompts": {"prioritize_prompts": True},
+    "screening": {},
+    "pods": {},
 }
 COSTS = ("steps", "sampled", "learnt", "seconds")
 
@@ -47,6 +50,7 @@ def learning_curve(setting: str, seed: int, folder: Path) -> list[dict[str, Any]
     from datasets import Dataset
     from transformers import TrainerCallback
 
+    from benchmarks.candidates import install
     from conf_train import load_config
     from grpokit.evaluation.scores import evaluate
     from train_grpo import ModelTrainer
@@ -57,6 +61,8 @@ def learning_curve(setting: str, seed: int, folder: Path) -> list[dict[str, Any]
     model, tokenizer = recipe.load_model()
     model.generation_config.eos_token_id = tokenizer.encode("\n")
     trainer = recipe.make_trainer(model, tokenizer, Dataset.from_list(rows))
+    if setting in ("screening", "pods"):
+        install(trainer, setting)
     spent, curve = dict.fromkeys(COSTS, 0.0), []
 
     def score() -> None:

@@ -44,12 +44,13 @@ def stop_if_asked() -> None:
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Around a wait that may be abandoned: a signal raises `Stopped` at once. Its caller goes on to `stop_together`."""
-    _waiting.set()
+    waiting = _waiting if threading.current_thread() is threading.main_thread() else threading.Event()
+    waiting.set()  # a signal reaches only the main thread, whatever another one waits for
     try:
         stop_if_asked()
         yield
     finally:
-        _waiting.clear()
+        waiting.clear()
 
 
 def stop_together() -> None:

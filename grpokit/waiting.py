@@ -46,6 +46,20 @@ def started(work: Awaitable[Any], seconds: float | None) -> Future[Any]:
     return asyncio.run_coroutine_threadsafe(limited(), _loop())
 
 
+def in_background(work: Callable[[], Any]) -> Future[Any]:
+    """In a thread of its own, which the process does not wait for at its exit."""
+    outcome: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
+
+
 class Worker:
     """Runs plain functions in one thread of its own, and async ones on the loop.
 

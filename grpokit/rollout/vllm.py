@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from copy import copy
 from functools import cache
-from typing import Any
+from typing import Any, Self
 
 from accelerate import Accelerator
 from accelerate.utils import gather_object
@@ -48,6 +49,7 @@ class VllmEngine:
         self._generation = generation
         self._sent_version: list[int] | None = None
         self._llm: Any = getattr(generation, "llm", None)  # None with a server
+        self.is_server, self._follows_weights = self._llm is None, True
         self._is_unsloths = getattr(generation, "unsloth_fast_inference_lora", False)
         if self._is_unsloths:
             settings = generation.llm.llm_engine.vllm_config.model_config
@@ -69,8 +71,16 @@ class VllmEngine:
             generation.sync_weights()
             self._sent_version = version
 
-    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+    def as_of_now(self) -> Self:
+        """An engine that has the present weights and never looks at the model again, so that a thread may use it."""
         self._send_weights()
+        engine = copy(self)
+        engine._follows_weights = False
+        return engine
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+        if self._follows_weights:
+            self._send_weights()
         # vLLM reports log-probabilities after its filters, and the trainer's know of none.
         unfilters = sampling.filters and sampling.temperature > 0 and can_report_unfiltered(self._llm)
         if (is_unknown := sampling.filters and not unfilters) and sampling.temperature:

@@ -135,6 +135,7 @@ class Run:
         return checkpoint, self._record["start_id"]
 
     def _score(self) -> Scores:
+        self._trainer.settle()
         with captured_output(self._config.verbose):
             return score_rows(self._trainer.sampler, self._held_out, self._config, self._trainer.scorer)
 

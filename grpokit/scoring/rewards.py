@@ -38,7 +38,7 @@ class Reward:
         seconds: float | None = None,
     ) -> None:
         self.__name__ = name
-        self._function, self._options, self._seconds = function, options or {}, seconds
+        self._function, self._options, self.seconds = function, options or {}, seconds
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         parameters = inspect.signature(function).parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -63,17 +63,17 @@ class Reward:
         async def call() -> Any:
             return await self._call(arguments)
 
-        return started(call(), self._seconds)
+        return started(call(), self.seconds)
 
     def result(self, arguments: dict[str, Any], pending: Future[Any] | None = None) -> list[float | None]:
         began = time.perf_counter()
         try:
-            with interruptible(), time_limit(None if pending else self._seconds):
+            with interruptible(), time_limit(None if pending else self.seconds):
                 values = pending.result() if pending else self._call(arguments)
                 values = started(values, None).result() if inspect.isawaitable(values) else values
         except (Exception, SystemExit, TimeLimitReached) as error:
             if isinstance(error, TimeLimitReached) or (pending and type(error) is TimeoutError):
-                fault, fix = f"took more than {self._seconds} s", "Make it quicker, or raise reward_timeout"
+                fault, fix = f"took more than {self.seconds} s", "Make it quicker, or raise reward_timeout"
                 raise self._error(arguments, None, fault, fix, FailedCallError) from None
             is_quick = not pending and time.perf_counter() - began < QUICK_SECONDS
             fault, row = (

@@ -72,6 +72,15 @@ class _Call:
 
 
 @dataclass
+class Job:
+    """This rank's calls of the rewards for a batch."""
+
+    groups: list[Group]
+    calls: list[_Call]
+    arguments: dict[str, Any]
+
+
+@dataclass
 class Scorer:
     """A plain reward gets each rank's part of a batch. An async one gets a group at a time, and all at once."""
 
@@ -87,14 +96,21 @@ class Scorer:
         self, groups: list[Group], state: TrainerState | None = None, log_metric: Callable[..., None] = lambda *_: None
     ) -> list[Group]:
         """Every rank calls this. `state` is the trainer's, and `log_metric` gets each name and value to log."""
+        job = self.job(groups, state)
+        with suppress(Stopped):
+            self.work(job)
+        return self.finish(job, log_metric)
+
+    def job(self, groups: list[Group], state: TrainerState | None) -> Job:
         rows, rollouts = [_row(*each) for each in _attempts(groups)], rollouts_of(groups)
         sampled = [list(compress(each.token_ids, each.loss_mask)) for each in rollouts]
         arguments = reward_arguments(rows, [each.completion for each in rollouts], sampled, state)
-        calls = self._own_calls(groups)
-        with suppress(Stopped):
-            self._make(calls, arguments)
+        return Job(groups, self._own_calls(groups), arguments)
+
+    def finish(self, job: Job, log_metric: Callable[..., None]) -> list[Group]:
+        """Every rank calls this, after `work`."""
         stop_together()
-        calls = gather_object(calls)
+        groups, rollouts, calls = job.groups, rollouts_of(job.groups), gather_object(job.calls)
         metrics = [*self._failures(calls), *(metric for call in calls for metric in call.metrics)]
         for name in dict(metrics):
             values = [value for each, value in metrics if each == name]
@@ -128,9 +144,9 @@ class Scorer:
         parts = ((n, by_group if reward.is_async else [part]) for n, reward in enumerate(self.rewards))
         return [_Call(number, rows) for number, each in parts for rows in each if rows]
 
-    def _make(self, calls: list[_Call], of_the_batch: dict[str, Any]) -> None:
-        """The async calls start first, so that they wait while the plain ones work."""
-        jobs = [(call, self.rewards[call.reward], call.arguments(of_the_batch)) for call in calls]
+    def work(self, job: Job) -> Job:
+        """It needs no other rank, so a thread may do it. The async calls start first, and wait while the plain work."""
+        jobs = [(call, self.rewards[call.reward], call.arguments(job.arguments)) for call in job.calls]
         pending = [reward.start(arguments) if reward.is_async else None for _, reward, arguments in jobs]
         try:
             for (call, reward, arguments), future in sorted(
@@ -141,10 +157,11 @@ class Scorer:
                 except RewardError as error:
                     call.fault = error
                     if not future:
-                        return
+                        break
         finally:
             for future in filter(None, pending):
                 future.cancel()
+        return job
 
     def _failures(self, calls: list[_Call]) -> Iterator[tuple[str, float]]:
         """A fault is raised on every rank, so that all save and stop together. A failed async call costs its rows."""

@@ -109,6 +109,9 @@ class RecipeTrainer(TrainerOverrides):
         """Leave the step's gradient on the model, and return its loss."""
         raise NotImplementedError
 
+    def settle(self) -> None:
+        """Wait for any reward that is at work in the background."""
+
     def loop_state(self) -> dict[str, Any]:
         """Whatever else this rank needs to go on, as tensors and plain values."""
         return {"pruner": self._pruner.state()} if self._pruner else {}
@@ -130,10 +133,14 @@ class RecipeTrainer(TrainerOverrides):
         most_rows = None if self.token_budget else self.args.per_device_train_batch_size
         return plan_examples(examples, self.plan.token_budget, most_rows)
 
-    def roll_out(self, problems: list[Problem], size: int) -> list[Group]:
-        """A scored group for each problem. Every rank calls this, and gets them all."""
+    def sample(self, problems: list[Problem], size: int) -> list[Group]:
+        """A group for each problem. Every rank calls this, and gets them all."""
         with self.timed("rollout"), captured_output(self.run_config.verbose):
-            groups = collect(self.sampler, problems, size)
+            return collect(self.sampler, problems, size)
+
+    def roll_out(self, problems: list[Problem], size: int) -> list[Group]:
+        """The same, and scored."""
+        groups = self.sample(problems, size)
         with self.timed("reward"):
             groups = graded(groups, self.run_config.answer_format)
             return self.scorer.score(groups, self.state, lambda name, value: self.record({name: value}))

@@ -31,6 +31,7 @@ from grpokit.scoring.loading import environment_reward, metric_name
 from grpokit.scoring.reward_model import RewardModel
 from grpokit.scoring.rewards import Reward, as_completion
 from grpokit.scoring.scorer import Scorer
+from grpokit.training.ahead import Ahead
 from grpokit.training.backward import backward_passes
 from grpokit.training.base import RecipeTrainer
 from grpokit.training.metrics import answer_metrics, episode_metrics, logged_samples, rollout_metrics, token_metrics
@@ -45,10 +46,15 @@ GRPOTrainer: Any = stock_trainer("grpo_trainer", "GRPOTrainer")
 _ENTROPY_STATE = ("entropy_coef", "_last_world_entropy")  # of TRL's adaptive entropy bonus
 
 
-class GroupTrainer(RecipeTrainer, GRPOTrainer):
-    """Takes GRPO's config and a plan, the recipe's three methods, and the arguments of TRL's `GRPOTrainer`.
+def _as_first_rank(values: list[Any]) -> list[Any]:
+    """A recipe's method may draw random numbers, and the ranks must agree."""
+    return gather_object([values])[0]
 
-    Each of the three that is left out is TRL's own.
+
+class GroupTrainer(RecipeTrainer, GRPOTrainer):
+    """Takes GRPO's config and a plan, the recipe's methods, and the arguments of TRL's `GRPOTrainer`.
+
+    Where `advantages` or `loss` is left out, it is TRL's own.
     """
 
     _step: int  # TRL's count of batches
@@ -64,6 +70,7 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         args: TrlConfig,
         train_dataset: Dataset,
         keep: Callable[[Group], bool] | None = None,
+        priority: Callable[[Group], float] | None = None,
         advantages: Callable[[Tensor, Tensor], Tensor] | None = None,
         loss: Loss | None = None,
         **trl: Any,
@@ -72,6 +79,7 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         train_dataset = train_dataset.select(fitting_rows(lengths, prompt_limit(config, model.config), "training"))
         sources = list(train_dataset[SOURCE]) if SOURCE in train_dataset.column_names else [None] * len(train_dataset)
         train_dataset = train_dataset.select(weighted_places(sources, config))
+        self._dataset = train_dataset
         self._selector = PromptSelector(train_dataset, config, args)
         if args.vllm_max_model_length == config.max_seq_length:  # vLLM refuses more than the model has
             args.vllm_max_model_length = sequence_limit(config, model.config)
@@ -82,12 +90,15 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         trl |= {"model": model, "processing_class": processing_class, "args": args, "train_dataset": train_dataset}
         super().__init__(config, plan, **trl)
         self._keep = keep or (lambda group: group.has_signal or not config.recipe_keys.dynamic_sampling)
+        self._priority = priority or (lambda group: group.spread)
         self._advantages = advantages or partial(trl_advantages, args=args)
         self._loss = loss or (lambda logprobs, rows: rows.trl_loss(logprobs))
         rewards = zip(self.reward_func_names, self.reward_funcs, self.reward_processing_classes, strict=True)
         self.scorer = Scorer([self._as_reward(*reward) for reward in rewards], args.reward_weights)
         self._batches_per_rollout = args.steps_per_generation * args.num_iterations
         self.batches_per_epoch = self._selector.rollouts_per_epoch * self._batches_per_rollout
+        is_stale = config.recipe_keys.max_staleness
+        self.ahead = Ahead(self, train_dataset, self._selector.planned) if is_stale else None
         self.regroups = not (depends_on_batches(args) or self.aux_loss_enabled)
         self.token_budget = self.packed_budget(None if self.regroups else "the loss has an entropy or router term")
         self.has_dropout = any(isinstance(layer, torch.nn.Dropout) and layer.p for layer in self.model.modules())
@@ -112,10 +123,19 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
             batches = self._buffered_inputs[first : first + (end - self._step if self.regroups else 1)]
             passes += update.passes(batch := Batch.joined(batches))
             self._step += len(batches)
-        return backward_passes(self, model, passes, update.filler(batch, is_alone=not passes))
+        loss = backward_passes(self, model, passes, update.filler(batch, is_alone=not passes))
+        if self.ahead:
+            self.ahead.arrive()
+        return loss
+
+    def settle(self) -> None:
+        if self.ahead:
+            self.ahead.settle()
 
     def _next_rollout(self, update: Update) -> list[Batch]:
-        groups, is_kept = self._sample_groups()
+        groups, is_kept = self._sample_groups(self._step // self._batches_per_rollout)
+        if self.ahead:
+            self.ahead.go_on()
         advantages = self._weigh(groups, is_kept)
         self._log_samples(groups, advantages)
         # Groups that were dropped make up the number where too few were kept. They count only in normalisers.
@@ -128,7 +148,9 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         batch = Batch.of(rollouts_of(chosen), by_row, self.args.mask_truncated_completions, self.args.device)
         batch = batch.select(rank_slice(list(range(len(batch)))))
         with self.timed("update"):
-            if self.args.gradient_accumulation_steps % self._batches_per_rollout:  # some update will see other weights
+            if self.ahead and batch.sampler_logprobs is not None:  # the weights that sampled are gone
+                batch = replace(batch, old_logprobs=batch.sampler_logprobs.nan_to_num(), sampler_logprobs=None)
+            elif self.args.gradient_accumulation_steps % self._batches_per_rollout:  # some update sees other weights
                 batch = replace(batch, old_logprobs=update.logprobs_under(self.model, batch))
             if self.args.beta:
                 with nullcontext() if self.ref_model else use_adapter(self.model, "ref"):
@@ -137,20 +159,24 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         shuffled = torch.randperm(len(batch)).split(self.args.per_device_train_batch_size)
         return [batch.select(rows.tolist()) for rows in shuffled]
 
-    def _sample_groups(self) -> tuple[list[Group], list[bool]]:
+    def _groups_of(self, rows: list[int]) -> list[Group]:
+        return self.roll_out([self._dataset[row] for row in rows], self.num_generations)
+
+    def _sample_groups(self, number: int) -> tuple[list[Group], list[bool]]:
         """A group for each problem, and whether it is kept. Dynamic sampling adds more, until as many are."""
         keys, ranks, size = self.run_config.recipe_keys, self.args.world_size, self._selector.per_rollout
         unit = ranks // math.gcd(ranks, self.num_generations)  # of groups, for equal parts
-        problems = self._selector.screen(self._selector.planned(self._step // self._batches_per_rollout), self._step)
-        groups: list[Group] = []
-        verdicts: list[bool] = []
-        for _ in range(1 + keys.dynamic_sampling * keys.dynamic_sampling_rounds):
+        groups = self.ahead.take(number) if self.ahead else self._groups_of(self._selector.planned(number))
+        verdicts = _as_first_rank([bool(self._keep(group)) for group in groups])
+        for _ in range(keys.dynamic_sampling * keys.dynamic_sampling_rounds):
             if (missing := size - sum(verdicts)) > 0:
-                drawn = self._selector.draw(math.ceil(missing / unit) * unit) if groups else problems
-                groups += (more := self.roll_out(drawn, self.num_generations))
-                verdicts += gather_object([[bool(self._keep(group)) for group in more]])[0]  # the first rank's
-        for group in groups:
-            self._selector.record(group.problem, group.has_signal)
+                groups += (more := self._groups_of(self._selector.draw(math.ceil(missing / unit) * unit)))
+                verdicts += _as_first_rank([bool(self._keep(group)) for group in more])
+        priorities = _as_first_rank([float(keys.prioritize_prompts and self._priority(group)) for group in groups])
+        if not all(0 <= priority < math.inf for priority in priorities):
+            raise InputError(f"The recipe's priority must be finite and not negative. It gave {priorities}. Mend it.")
+        for group, priority in zip(groups, priorities, strict=True):
+            self._selector.record(group, priority)
         return groups, [kept and sum(verdicts[:n]) < size for n, kept in enumerate(verdicts)]
 
     def _weigh(self, groups: list[Group], is_kept: list[bool]) -> list[list[float | None]]:
@@ -209,13 +235,17 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         return super().loop_state() | {
             "_step": self._step,
             "_buffered_inputs": [batch.to_trl() for batch in waiting] if waiting else None,
-            "streaks": dict(self._selector.streaks),
+            "ahead": self.ahead.state() if self.ahead else None,
+            **self._selector.state(),
             **{name: getattr(self, name) for name in _ENTROPY_STATE},
         }
 
     def set_loop_state(self, state: dict[str, Any]) -> None:
         super().set_loop_state(state)
-        self._step, self._selector.streaks = state["_step"], state["streaks"]
+        self._step = state["_step"]
+        self._selector.set_state(state)
+        if self.ahead:
+            self.ahead.set_state(state["ahead"])
         self._buffered_inputs = list(map(Batch.from_trl, state["_buffered_inputs"] or ()))
         for name in state.keys() & _ENTROPY_STATE:
             setattr(self, name, state[name])

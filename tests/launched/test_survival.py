@@ -1,5 +1,6 @@
 """A run that is killed, signalled or starved, in real processes."""
 
+import re
 import itertools
 import json
 import math
@@ -86,16 +87,17 @@ def test_a_signal_saves_the_run_as_its_step_began(keys, train, tmp_path, number)
     assert_same_weights(train(**config), train(**config, output_dir=tmp_path / "unbroken"))
 
 
-@pytest.mark.parametrize(("reward", "ranks"), [("stalls", 1), ("stalls_async", 2)])
-def test_sigterm_does_not_wait_for_a_reward(keys, tmp_path, reward, ranks):
+@pytest.mark.parametrize(("reward", "ranks", "stale"), [("stalls", 1, 0), ("stalls_async", 2, 0), ("stalls", 1, 1)])
+def test_sigterm_does_not_wait_for_a_reward(keys, tmp_path, reward, ranks, stale):
     config = keys(reward_funcs=[f"{TOYS}:{reward}"], reward_options={reward: {"flag": str(tmp_path / "flag")}})
+    config |= {"max_staleness": stale, "max_steps": 4}
     with processes.started(processes.train, config, log=tmp_path / "log", ranks=ranks) as running:
         while running[0].is_alive() and not (tmp_path / "flag").exists():
             time.sleep(0.02)
         for process in running:
             process.terminate()
         assert [process.join(120) or process.exitcode for process in running] == [1] * ranks
-    assert "The run is saved at step 1" in (tmp_path / "log").read_text()
+    assert re.search(f"The run is saved at step [1-{1 + stale}]", (tmp_path / "log").read_text())
 
 
 def test_a_second_process_is_refused_and_a_dead_one_is_no_obstacle(keys, train, refusal, tmp_path):

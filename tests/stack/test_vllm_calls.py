@@ -2,6 +2,7 @@
 
 import ast
 import os
+import threading
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -72,16 +73,34 @@ def test_a_failed_start_names_the_way_to_run_without_it(llm, train, refusal):
     assert "--use_vllm false" in message
 
 
-def test_a_separate_server_gets_fresh_weights_and_our_settings(llm, train, monkeypatch):
+@pytest.fixture
+def client(monkeypatch):
     client = mock.create_autospec(vllm_generation.VLLMClient)
     monkeypatch.setattr(vllm_generation, "VLLMClient", client)
-    server, synced = client.return_value, []
-    server.update_named_params.side_effect = lambda metadata, weights: synced.append(dict(weights))
-    server.generate.side_effect = lambda prompts, **options: {
+    client.return_value.generate.side_effect = lambda prompts, **options: {
         "prompt_ids": prompts,
         "completion_ids": [[200 + row, 2] for row in range(len(prompts))],
         "logprobs": [[[-6.0], [-6.0]]] * len(prompts),
     }
+    return client
+
+
+def test_with_staleness_a_server_samples_during_the_update_and_gets_weights_outside_it(llm, train, client):
+    server, calls = client.return_value, []
+    generate = server.generate.side_effect
+
+    def log(name):
+        calls.append((name, threading.current_thread() is threading.main_thread()))
+
+    server.update_named_params.side_effect = lambda *_: log("weights")
+    server.generate.side_effect = lambda prompts, **options: log("sample") or generate(prompts)
+    train(vllm_server_base_url="http://127.0.0.1:9", max_staleness=1, beta=0.1)
+    assert calls == [("weights", True), ("sample", True), ("sample", False), ("weights", True), ("sample", False)]
+
+
+def test_a_separate_server_gets_fresh_weights_and_our_settings(llm, train, client):
+    server, synced = client.return_value, []
+    server.update_named_params.side_effect = lambda metadata, weights: synced.append(dict(weights))
     run = train(vllm_server_base_url="http://127.0.0.1:9", temperature=0.6)
     assert read_lines(run / "metrics.jsonl")[0]["sampling/importance_sampling_ratio/max"] <= 3
     assert (client.call_args.kwargs["base_url"], llm.called) == ("http://127.0.0.1:9", False)

@@ -1,0 +1,42 @@
+"""Two ways to choose rollouts, on trial in learning.py. Each stands in for a trainer's `_sample_groups`."""
+
+from typing import Any
+
+from grpokit import Group
+
+SCREEN, LARGER = 3, 16  # rollouts of a prompt: to screen it, and in the larger group
+
+
+def screening(trainer: Any, number: int) -> list[Group]:
+    """SPEED-RL: finish a group only where its first few rollouts disagree."""
+    size, passed, rows = trainer._selector.per_rollout, [], trainer._selector.planned(number)
+    while rows:
+        passed += [g for g in trainer.roll_out([trainer._dataset[row] for row in rows], SCREEN) if g.has_signal]
+        rows = trainer._selector.draw(size - len(passed))  # so that none is screened in vain
+    rests = trainer.roll_out([group.problem for group in passed], trainer.num_generations - SCREEN)
+    return [Group(first.problem, first.rollouts + rest.rollouts) for first, rest in zip(passed, rests, strict=True)]
+
+
+def pods(trainer: Any, number: int) -> list[Group]:
+    """Learn from the most and the least rewarded rollouts of a larger group."""
+    half = trainer.num_generations // 2
+    groups = trainer.roll_out([trainer._dataset[row] for row in trainer._selector.planned(number)], LARGER)
+    ranked = [sorted(group.rollouts, key=lambda rollout: rollout.reward) for group in groups]
+    return [Group(group.problem, each[:half] + each[-half:]) for group, each in zip(groups, ranked, strict=True)]
+
+
+def install(trainer: Any, name: str) -> None:
+    sample, record, sampled = trainer.sample, trainer.record, []
+
+    def counted(*arguments: Any) -> list[Group]:
+        groups = sample(*arguments)
+        sampled.extend(rollout.length for group in groups for rollout in group.rollouts)
+        return groups
+
+    def choose(number: int) -> tuple[list[Group], list[bool]]:
+        sampled.clear()
+        groups = globals()[name](trainer, number)
+        return groups, [True] * len(groups)
+
+    trainer.sample, trainer._sample_groups = counted, choose
+    trainer.record = lambda found: record(found | {name: sum(sampled) for name in found.keys() & {"tokens/sampled"}})
