@@ -14,8 +14,8 @@ demo: .venv/installed
 
 demo-tools: .venv/installed
 	.venv/bin/python data/make_tool_problems.py
-	.venv/bin/python train_sft.py --config configs/tools_demo_warm_start.yaml --overwrite
-	.venv/bin/python train_grpo.py --config configs/tools_demo.yaml $(ARGS)
+	.venv/bin/python train_sft.py --config configs/sft_tools_demo.yaml --overwrite
+	.venv/bin/python train_grpo.py --config configs/grpo_tools_demo.yaml $(ARGS)
 
 test: .venv/installed .venv/gym-installed $(STOCK_TRL)
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack --ignore tests/launched --ignore tests/service $(ARGS)

@@ -1,4 +1,4 @@
-"""A small game. configs/guessing_game.yaml trains on it."""
+"""A small game. configs/grpo_guessing_cpu.yaml trains on it."""
 
 import re
 from typing import Any
