@@ -26,7 +26,8 @@ def pods(trainer: Any, number: int) -> list[Group]:
 
 
 def install(trainer: Any, name: str) -> None:
-    sample, record, sampled = trainer.sample, trainer.record, []
+    sample, record = trainer.sample, trainer.record
+    sampled: list[int] = []
 
     def counted(*arguments: Any) -> list[Group]:
         groups = sample(*arguments)

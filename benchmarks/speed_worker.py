@@ -63,7 +63,12 @@ def grpokit_trainer(options: argparse.Namespace) -> Any:
     keys |= getattr(options, "keys", {})
     recipe = ModelTrainer(load_config(**keys | shared_settings(options), trl_options={"shuffle_dataset": False}))
     model, tokenizer = recipe.load_model()
-    with mock.patch.object(recipe, "load_rewards", return_value=[spread]):
+
+    def slow_spread(completions: list[Any], **kwargs: Any) -> list[float]:
+        time.sleep(getattr(options, "wait", 0))
+        return spread(completions)
+
+    with mock.patch.object(recipe, "load_rewards", return_value=[slow_spread]):
         return recipe.make_trainer(model, tokenizer, make_dataset(options, tokenizer))
 
 

@@ -3,8 +3,14 @@
 Each is imported on first use, so that importing this package loads no torch, and Unsloth can load before TRL.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+# An idle OpenMP thread spins for milliseconds, on a core that another process has taken from the thread it waits for.
+# A short spin still bridges the gaps between operations. OpenMP reads this once, when torch is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
 
 if TYPE_CHECKING:
     from grpokit.answers.format import AnswerFormat, completion_text

@@ -26,6 +26,7 @@ class Plan:
     gradient_checkpointing: bool
     token_budget: int  # of a packed pass
     sharding: str = "ddp"
+    bfloat16_backward: bool = False  # the backward products of a float32 model's frozen layers, on a CPU
     notes: list[str] = field(default_factory=list)  # each replaced setting, in a line
 
     @property
@@ -159,10 +160,13 @@ def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
         notes.append(
             f"This uses one GPU. To use all, start it with torchrun --nproc_per_node {torch.cuda.device_count()}."
         )
+    dtype = _choose_dtype(config, device, notes)
+    is_left_to_us = (config.dtype, dtype, device) == ("auto", "float32", "cpu") and not config.full_finetuning
     return Plan(
         device=device,
         backend=backend,
-        dtype=_choose_dtype(config, device, notes),
+        dtype=dtype,
+        bfloat16_backward=is_left_to_us and torch.cpu._is_avx512_bf16_supported(),
         rollout_engine=_choose_engine(config, device, backend, samples or config.samples_in_training, notes),
         optim=_choose_optimiser(config, device, notes),
         gradient_checkpointing=device == "cuda"

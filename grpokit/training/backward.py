@@ -55,7 +55,7 @@ def backward_passes(trainer: "RecipeTrainer", model: Model, passes: list[Pass], 
             with (
                 _accumulating(trainer, model) if number < len(evened_passes) else nullcontext(),
                 layout_attention(trainer.model) if budget else nullcontext(),
-                fused_layers(trainer.model),
+                fused_layers(trainer.model, trainer.plan.bfloat16_backward),
             ):
                 with trainer.compute_loss_context_manager():
                     loss = each.loss() * (number <= len(passes))

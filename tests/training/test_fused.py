@@ -1,3 +1,4 @@
+import json
 from contextlib import nullcontext
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from grpokit.training.fused import fused_layers
-from tests.tiny import make_model
+from tests.tiny import make_model, read_lines
 
 
 def adapted(architecture, **options):
@@ -61,3 +62,24 @@ def test_autocast_gets_the_models_own_layers():
     with torch.autocast("cpu", cache_enabled=False):
         plain, fused = (gradient_and_kept_bytes(model, context)[0] for context in (nullcontext(), fused_layers(model)))
     assert torch.equal(plain, fused)
+
+
+def test_backward_products_in_bfloat16_round_the_gradient_and_leave_the_forward_pass_exact():
+    model, ids = adapted("qwen2"), torch.arange(40)[None]
+    exact, rounded = (gradient_and_kept_bytes(model, fused_layers(model, rounds))[0] for rounds in (False, True))
+    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.02
+    with fused_layers(model):
+        logits = model(ids).logits
+    with fused_layers(model, bfloat16_backward=True):
+        assert model(ids).logits.equal(logits)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "has_it", "expected"), [("auto", True, True), ("auto", False, False), ("float32", True, False)]
+)
+def test_auto_takes_them_where_the_cpu_has_them(train, monkeypatch, dtype, has_it, expected):
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
+    run = train(dtype=dtype)
+    assert json.loads((run / "run.json").read_text())["chosen"]["bfloat16_backward"] == expected
+    assert max(row["sampling/sampling_logp_difference/max"] for row in read_lines(run / "metrics.jsonl")) < 1e-4
