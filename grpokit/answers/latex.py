@@ -1,40 +1,38 @@
 """Compare LaTeX with math-verify, in a process that is bounded in time and memory.
 
-math-verify's own timeout works only on the main thread and cannot stop a long multiplication,
-so this file also runs as a script, and answers one line of JSON at a time.
+math-verify's own timeout works only on the main thread and cannot stop a long multiplication, so latex_worker.py runs
+as a script, and answers one line of JSON at a time.
 """
 
 import atexit
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import threading
+import unicodedata
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any
 
+from grpokit.answers.numbers import with_carets
+
 MAX_CHARS = 500
-MAX_SECONDS = 1.0  # of processor time, so that a busy machine gives the same verdict
-MAX_MEMORY = 2 << 30
+WORKER = Path(__file__).with_name("latex_worker.py")
 
 _ALLOWED = re.compile(r"[A-Za-z0-9\s\\{}()\[\]^_+\-*/=<>.,;:|!&%$]*")
 # Towers of powers, and other numbers too large to work out.
 _HOPELESS = re.compile(r"\^[{(]?\d+\^[{(]?\d+\^|\^[{(]?\d{7}|\d{6}!|__")
-_SYMBOLS = str.maketrans(
-    {
-        "π": r"\pi ",
-        "√": r"\sqrt",
-        "∞": r"\infty ",
-        "×": r"\times ",
-        "−": "-",
-        "≤": r"\le ",
-        "≥": r"\ge ",
-        "²": "^2",
-        "³": "^3",
-    }
-)
+_COMMANDS = {"√": "sqrt", "∞": "infty", "×": "times", "·": "cdot", "≤": "le", "≥": "ge", "∪": "cup", "Δ": "Delta"}
+_COMMANDS |= {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεθμνπρστφω"} | {"λ": "lambda"}
+_SYMBOLS = str.maketrans({"−": "-", "~": " "} | {sign: f"\\{name} " for sign, name in _COMMANDS.items()})
+_RESPELLINGS = [  # of what math-verify's parser would misread
+    (r"\\sqrt (\d+)", r"\\sqrt{\1}"),
+    (r"\\(?:mathrm|text) ?\{ ?([ei]) ?\}", r" \1 "),
+    (r"(?<![\w.])(?!\d+e[-+]\d\b)([\d.]+)[eE]\+?(-?\d+)", r"(\1 \\times 10^{\2})"),  # 2e-1 may hold Euler's e
+    (r"(?<!\\)E", r"\\Upsilon "),  # it reads E only as part of a number, so a rare symbol stands in
+]
 _lock = threading.Lock()
 
 
@@ -42,7 +40,7 @@ _lock = threading.Lock()
 def _worker(owner_pid: int) -> Any:
     """One worker for each process: a forked child must not share its parent's pipes."""
     # -P keeps this folder, with its numbers.py, off the worker's import path.
-    command = [sys.executable, "-P", __file__]
+    command = [sys.executable, "-P", str(WORKER)]
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True)
     atexit.register(worker.communicate)
     return worker
@@ -63,59 +61,16 @@ def _ask(answer: str, gold: str) -> bool:
     return reply.strip() == "True"
 
 
+def _respelt(text: str) -> str:
+    text = with_carets(text).translate(_SYMBOLS)
+    for pattern, replacement in _RESPELLINGS:
+        text = re.sub(pattern, replacement, text)
+    return text
+
+
 def same_expression(answer: str, gold: str) -> bool:
     """Whether two expressions are equal. One that is too large to judge is wrong."""
-    texts = [text.translate(_SYMBOLS) for text in (answer, gold)]
+    texts = [_respelt(text[: 2 * MAX_CHARS]) for text in (answer, gold)]
     if any(len(text) > MAX_CHARS or not _ALLOWED.fullmatch(text) or _HOPELESS.search(text) for text in texts):
         return False
     return _ask(*texts)
-
-
-def _verify(answer: str, gold: str) -> bool:
-    from math_verify import LatexExtractionConfig, parse, verify
-
-    def read(text: str) -> object:
-        text = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is)?:?|\\[()\[\]]|\$", "", text).strip().rstrip(".")
-        # LaTeX only: the other extractor hands its text to Python's eval.
-        return parse(
-            rf"\boxed{{{text}}}", [LatexExtractionConfig()], "no_fallback", "first_match", parsing_timeout=None
-        )
-
-    return bool(verify(read(gold), read(answer), float_rounding=12, timeout_seconds=None))
-
-
-def _warm_up() -> None:
-    """The parser builds its tables, and sympy imports its parts, on first use. No answer's time may go on that."""
-    _verify(r"\frac{\sqrt{2}}{2} + x^2", r"(1, 2\pi]")
-    _verify(r"(y + 2)^2 + \sin^2 y + \cos^2 y", "y^2 + 4y + 5")
-    _verify(r"(1, 2) \cup [3, \infty)", "y > 1")
-    _verify(r"\int_0^1 y dy", "3")
-
-
-def _serve() -> None:
-    """Answer from a forked child. When the timer kills it, say no and fork again, with the imports still warm."""
-    import logging
-    import resource
-
-    logging.disable()
-    _warm_up()
-    while True:
-        if os.fork() == 0:
-            if sys.platform == "linux":
-                resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
-            for line in sys.stdin:
-                signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
-                try:
-                    verdict = _verify(*json.loads(line))
-                except Exception:  # text that the parser cannot take is a wrong answer
-                    verdict = False
-                signal.setitimer(signal.ITIMER_PROF, 0)
-                print(verdict, flush=True)
-            os._exit(0)
-        if not os.WIFSIGNALED(os.wait()[1]):
-            return
-        print(False, flush=True)
-
-
-if __name__ == "__main__":
-    _serve()

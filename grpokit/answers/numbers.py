@@ -18,11 +18,13 @@ NUMBER = re.compile(
 _SCALES = {None: 0, "hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_POWER_OF_TEN = r"10 ?\^ ?(?:[{(] ?([-+]?\d{1,9}) ?[})]|([-+]?\d{1,9})(?![\d.]\d*\d))"
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
         (r"[−–]", "-"),
         (r"⁄", "/"),
+        (r"(?<=10) ?\*\* ?(?=[-(]?-?\d)", "^"),
         (r"\\(?:boxed|text|textbf|mathrm|mathbf|mbox) ?\{([^{}]*)\}", r" \1 "),
         (r"(-?)\\[dt]?frac ?\{ ?(-?[\d.,]+) ?\} ?\{ ?(-?[\d.,]+) ?\}", r" \1\2/\3"),
         (r"--(?=\d)", ""),
@@ -35,21 +37,26 @@ _REWRITES = [
         (r"\s+", " "),
         (r"^ ?\\boxed ?\{([^{}]*)\}", r"\1"),
         (r"\b(mm|cm|m|km|in|ft|yd|mi|units?) ?\^\{?[23]\}?", r"\1"),
+        (rf"(?<![\d.,/^])({_DECIMAL}) ?(?:\\times|\\cdot|[×·⋅x*]) ?{_POWER_OF_TEN}", r"\1e\2\3"),
+        (rf"^ ?(-?){_POWER_OF_TEN}", r"\g<1>1e\2\3"),
     ]
 ]
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])(?<!\d )\d{1,3}(?:[ '’]\d{3})+(?![\d/])")
 
 
+def with_carets(text: str) -> str:
+    """3² as 3^{2}."""
+    return re.sub(r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power.group().translate(_SUPERSCRIPTS)}}}", text)
+
+
 def normalise(text: str) -> str:
-    """Lower case, plain digits and single spaces, without markup or currency signs."""
-    if not text.isascii():
-        # Before NFKC, which would turn 3² into 32 and 1½ into 11/2.
-        text = re.sub(r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power.group().translate(_SUPERSCRIPTS)}}}", text)
-        text = unicodedata.normalize("NFKC", re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", text))
+    """Plain digits, single spaces and powers of ten as in 1.7e4, without markup or currency signs."""
+    if not text.isascii():  # NFKC alone would turn 3² into 32 and 1½ into 11/2
+        text = unicodedata.normalize("NFKC", re.sub(r"(?<=\d)(?=[¼-¾⅐-⅞])", " ", with_carets(text)))
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     text = _SPACED_THOUSANDS.sub(lambda number: re.sub(r"\D", "", number.group()), text)
-    return text.casefold().strip(" *_\"'“”").rstrip(".。 ")
+    return text.strip(" *_\"'“”").rstrip(".。 ")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,116 @@
+"""math-verify, as a script that latex.py runs. Where its options do not serve, a rule here replaces one of its own.
+
+The rules are for math-verify 0.9, and tests/answers/test_science.py fails if one stops applying.
+"""
+
+import json
+import logging
+import os
+import re
+import resource
+import signal
+import sys
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig
+from math_verify import LatexExtractionConfig, grader, parse, parser, verify
+
+MAX_SECONDS = 1.0  # of processor time, so that a busy machine gives the same verdict
+MAX_MEMORY = 2 << 30
+_numeric_eq, _compare_relational = grader.sympy_numeric_eq, grader.sympy_compare_relational
+_solve_and_compare, _compare_symbols = grader.sympy_solve_and_compare, grader.sympy_compare_symbols
+# It would take the t of 3t for a unit. units.py has removed the real ones.
+_EXTRACTION = LatexExtractionConfig(
+    normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+)
+
+
+def _same_relative_size(a: Any, b: Any, *options: int) -> bool:
+    """It rounds to decimal places, so that all very small values are equal."""
+    if any(each.is_Matrix or each.has(sympy.UnevaluatedExpr) for each in (a, b)):  # the second is a percentage
+        return _numeric_eq(a, b, *options)
+    is_rounded = a.has(sympy.Float) or b.has(sympy.Float)
+    a, b = (each.xreplace({n: sympy.Rational(str(n)) for n in each.atoms(sympy.Float)}).doit() for each in (a, b))
+    if not (a.is_number and b.is_number and a.is_finite and b.is_finite) or (
+        a.is_Rational and b.is_Rational and not is_rounded
+    ):
+        return a == b or (is_rounded and grader.sympy_symbolic_eq(a, b))
+    a, b = a.evalf(60), b.evalf(60)
+    return bool(abs(a - b) <= (1e-12 if is_rounded else 1e-50) * abs(a))
+
+
+def _same_relation(gold: Any, given: Any, *options: int) -> bool:
+    """An equation of matrices, or of constants, is compared side by side. It would solve both, and find nothing."""
+    is_pair = isinstance(gold, sympy.Eq) and isinstance(given, sympy.Eq)
+    if is_pair and any(each.has(sympy.MatrixBase, sympy.MatrixExpr) or not each.free_symbols for each in (gold, given)):
+        orders = (given.args, given.args[::-1])
+        return any(
+            all(grader.sympy_expr_eq(*pair, *options) for pair in zip(gold.args, o, strict=True)) for o in orders
+        )
+    return _compare_relational(gold, given, *options)
+
+
+def _same_solutions(gold: Any, given: Any, *options: int) -> bool:
+    return bool(sympy.solve(gold, gold.free_symbols)) and _solve_and_compare(gold, given, *options)
+
+
+def _same_symbol(gold: Any, given: Any) -> bool:
+    """It ignores case, and does not simplify."""
+    same_case = sorted(filter(str.isupper, str(gold))) == sorted(filter(str.isupper, str(given)))
+    return (same_case and _compare_symbols(gold, given)) or grader.sympy_symbolic_eq(gold, given)
+
+
+parser.latex2sympy = partial(parser.latex2sympy, conversion_config=ConversionConfig(lowercase_symbols=False))
+grader.sympy_numeric_eq, grader.sympy_compare_relational = _same_relative_size, _same_relation
+grader.sympy_solve_and_compare, grader.sympy_compare_symbols = _same_solutions, _same_symbol
+
+
+def _read(text: str) -> list[Any]:
+    text = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is)?:?|(?<!\\)\\[()\[\]]|\$", "", text).strip().rstrip(".")
+    # LaTeX only: the other extractor hands its text to Python's eval.
+    return parse(rf"\boxed{{{text}}}", [_EXTRACTION], "no_fallback", "first_match", parsing_timeout=None)
+
+
+def _verify(answer: str, gold: str) -> bool:
+    due, given = _read(gold), _read(answer)
+    parts = given[0].args if given and isinstance(given[0], sympy.FiniteSet) and re.search(r"\bor\b", answer) else ()
+    if parts and isinstance(due[0], sympy.Union) and all(map(grader.is_relation, parts)):  # x < 1 or x > 2
+        given = [sympy.Or(*parts).as_set()]
+    return bool(verify(due, given, float_rounding=12, allow_set_relation_comp=True, timeout_seconds=None))
+
+
+def _warm_up() -> None:
+    """The parser builds its tables, and sympy imports its parts, on first use. No answer's time may go on that."""
+    _verify(r"\frac{\sqrt{2}}{2} + x^2", r"(1, 2\pi]")
+    _verify(r"(y + 2)^2 + \sin^2 y + \cos^2 y", "y^2 + 4y + 5")
+    _verify(r"(1, 2) \cup [3, \infty)", "y > 1")
+    _verify(r"\int_0^1 y dy", "3")
+
+
+def _serve() -> None:
+    """Answer from a forked child. When the timer kills it, say no and fork again, with the imports still warm."""
+    logging.disable()
+    _warm_up()
+    while True:
+        if os.fork() == 0:
+            if sys.platform == "linux":
+                resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY, MAX_MEMORY))
+            for line in sys.stdin:
+                signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
+                try:
+                    verdict = _verify(*json.loads(line))
+                except Exception:  # text that the parser cannot take is a wrong answer
+                    verdict = False
+                signal.setitimer(signal.ITIMER_PROF, 0)
+                print(verdict, flush=True)
+            os._exit(0)
+        if not os.WIFSIGNALED(os.wait()[1]):
+            return
+        print(False, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()
