@@ -15,31 +15,43 @@ def extract_xml_answer(text: str, answer_tag: str = "answer") -> str:
 
 
 def correctness_reward_func(
-    prompts: list[Any], completions: list[Any], answer: list[Any], answer_tag: str = "answer", **kwargs: Any
+    prompts: list[Any],
+    completions: list[Any],
+    answer: list[Any],
+    answer_tag: str = "answer",
+    reasoning_tag: str = "reasoning",
+    **kwargs: Any,
 ) -> list[float | None]:
     """2.0 where the answer has the gold answer's value, and None where there is none. Answers that disagree earn 0."""
     return [
-        None if gold is None else 2.0 if is_correct(completion_text(completion), gold, answer_tag) else 0.0
+        None if gold is None else 2.0 * is_correct(completion_text(completion), gold, answer_tag, reasoning_tag)
         for completion, gold in zip(completions, answer, strict=True)
     ]
 
 
-def int_reward_func(completions: list[Any], answer_tag: str = "answer", **kwargs: Any) -> list[float | None]:
+def int_reward_func(
+    completions: list[Any], answer_tag: str = "answer", reasoning_tag: str = "reasoning", **kwargs: Any
+) -> list[float | None]:
     """0.5 where the answer is one integer, negative or with thousands separators too."""
 
     def is_integer(text: str) -> bool:
-        answers = set(AnswerFormat(answer_tag=answer_tag).answers(text)) or {text.strip()}
+        layout = AnswerFormat(reasoning_tag, answer_tag)
+        answers = set(layout.answers(text)) or {layout.after_thinking(text).strip()}
         return len(answers) == 1 and INTEGER.fullmatch(answers.pop()) is not None
 
     return [0.5 if is_integer(completion_text(completion)) else 0.0 for completion in completions]
 
 
 def choice_reward_func(
-    completions: list[Any], answer: list[Any], answer_tag: str = "answer", **kwargs: Any
+    completions: list[Any],
+    answer: list[Any],
+    answer_tag: str = "answer",
+    reasoning_tag: str = "reasoning",
+    **kwargs: Any,
 ) -> list[float | None]:
     """2.0 for the right letter, as B, (B) or "B. Paris". None where the gold answer is not a letter from A to J."""
     return [
-        2.0 * is_correct(completion_text(completion), gold, answer_tag)
+        2.0 * is_correct(completion_text(completion), gold, answer_tag, reasoning_tag)
         if re.fullmatch(r"\(?[A-Ja-j]\)?", str(gold).strip())
         else None
         for completion, gold in zip(completions, answer, strict=True)

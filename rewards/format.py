@@ -56,7 +56,9 @@ def think_format_reward_func(completions: list[Any], tag: str = "think", **kwarg
     return [0.5 if thinks_first(text) else 0.0 for text in _texts(completions)]
 
 
-def boxed_format_reward_func(completions: list[Any], **kwargs: Any) -> list[float | None]:
-    """0.5 for exactly one \\boxed{...} that holds something."""
-    boxes = [AnswerFormat(answer_tag="boxed").answers(text) for text in _texts(completions)]
+def boxed_format_reward_func(
+    completions: list[Any], reasoning_tag: str = "reasoning", **kwargs: Any
+) -> list[float | None]:
+    """0.5 for exactly one \\boxed{...} that holds something, after any thinking."""
+    boxes = [AnswerFormat(reasoning_tag, "boxed").answers(text) for text in _texts(completions)]
     return [0.5 if len(contents) == 1 and contents[0] else 0.0 for contents in boxes]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 BOXED = "boxed"
+_BRACELESS_BOX = re.compile(r"\\boxed(?: +|(?=\d))(-?\d+(?:[.,/]\d+)*|\\?[a-zA-Z]+(?:\{[^{}]*\}){0,2})")
 
 
 def completion_text(completion: Any) -> str:
@@ -22,12 +23,12 @@ def completion_text(completion: Any) -> str:
 
 
 def boxed_contents(text: str) -> list[str]:
-    """What each outermost, closed \\boxed{...} holds."""
-    contents = []
+    """What each outermost, closed \\boxed{...} or \\fbox{...} holds. A box of one term needs no braces."""
+    text, contents = _BRACELESS_BOX.sub(r"\\boxed{\1}", text), []
     start, depth = 0, 0
-    for match in re.finditer(r"\\boxed ?\{|\\[{}]|[{}]", text):
+    for match in re.finditer(r"\\(?:boxed|fbox) ?\{|\\[{}]|[{}]", text):
         mark = match.group()
-        if depth == 0 and mark.startswith("\\boxed"):
+        if depth == 0 and "box" in mark:
             start, depth = match.end(), 1
         elif depth and mark not in ("\\{", "\\}"):
             depth += -1 if mark == "}" else 1
@@ -59,8 +60,15 @@ class AnswerFormat:
         ending = f"\\boxed{{{answer}}}" if tag == BOXED else f"<{tag}>\n{answer}\n</{tag}>"
         return f"<{self.reasoning_tag}>\n{reasoning}\n</{self.reasoning_tag}>\n{ending}"
 
+    def after_thinking(self, text: str) -> str:
+        """Without the thinking, closed or not. Reasoning in another tag counts as that only where answers are boxed."""
+        for tag in ("think", self.reasoning_tag) if self.answer_tag == BOXED else ("think",):
+            text = text.rpartition(f"</{tag}>")[2].partition(f"<{tag}>")[0]
+        return text
+
     def answers(self, text: str) -> list[str]:
-        """Every answer that the text marks as one. An answer tag need not be closed."""
+        """Every answer that is marked as one after the thinking. An answer tag need not be closed."""
+        text = self.after_thinking(text)
         if self.answer_tag == BOXED:
             return boxed_contents(text)
         *earlier, last = (part.partition(f"</{self.answer_tag}>") for part in text.split(f"<{self.answer_tag}>"))

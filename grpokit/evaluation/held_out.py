@@ -35,7 +35,11 @@ def _measure(rows: list[Problem], config: SharedConfig) -> Literal["accuracy", "
     if config.data_kind in ("pairs", "text"):
         return "likelihood"
     if config.eval_metric or config.data_kind == "problems":
-        return "accuracy" if not config.eval_metric and all(map(has_gold, rows)) else "score"
+        # To a reward of the user's own, a list may be one answer in parts, and not several accepted ones.
+        has_parts = not config.names_reward("correctness_reward_func") and any(
+            isinstance(row.get("answer"), list) for row in rows
+        )
+        return "accuracy" if not (config.eval_metric or has_parts) and all(map(has_gold, rows)) else "score"
     can_answer = config.recipe_keys.eval_measure != "perplexity" and not config.recipe_keys.vision
     if can_answer and all(row.get("answer") for row in rows):
         return "accuracy"

@@ -43,7 +43,7 @@ def majority_is_correct(texts: list[str], gold: Any, layout: AnswerFormat) -> bo
         if answers := layout.answers(text) or [text.strip()] * is_bare:
             known = next((answer for answer in votes if same_value(answers[-1], answer)), answers[-1])
             votes.setdefault(known, []).append(text)
-    return bool(votes) and is_correct(max(votes.values(), key=len)[0], gold, layout.answer_tag)
+    return bool(votes) and is_correct(max(votes.values(), key=len)[0], gold, layout.answer_tag, layout.reasoning_tag)
 
 
 def _result(greedy: Group, drawn: list[Rollout], layout: AnswerFormat) -> dict[str, Any]:

@@ -76,7 +76,8 @@ def compare_texts(reference: Reference, texts: list[str], config: SharedConfig) 
         return f"{sentence}.", same >= len(texts) / 4
     trained, exported = (
         fmean(
-            is_correct(text, p["answer"], config.answer_tag) for text, p in zip(side, reference.problems, strict=True)
+            is_correct(text, p["answer"], config.answer_tag, config.reasoning_tag)
+            for text, p in zip(side, reference.problems, strict=True)
         )
         for side in (reference.texts, texts)
     )

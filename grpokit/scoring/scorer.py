@@ -38,7 +38,7 @@ def graded(groups: list[Group], layout: AnswerFormat) -> list[Group]:
     """By the library's own judge, which no reward can change."""
 
     def grade(problem: Problem, rollout: Rollout) -> dict[str, Any]:
-        correct = is_correct(rollout.text, problem.get("answer"), layout.answer_tag)
+        correct = is_correct(rollout.text, problem.get("answer"), layout.answer_tag, layout.reasoning_tag)
         lenient = correct or is_leniently_correct(rollout.text, problem.get("answer"), layout.answer_tag)
         return {"correct": correct, "lenient_correct": lenient, "formatted": layout.matches(rollout.text)}
 

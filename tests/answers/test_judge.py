@@ -20,9 +20,10 @@ def tagged(answer):
     return AnswerFormat().write("Some reasoning.", str(answer))
 
 
-def test_shared_cases(shared):
-    for case in map(json.loads, (shared / "cases/answers.jsonl").read_text().splitlines()):
-        assert is_correct(case["completion"], case["answer"]) == case["correct"], case
+@pytest.mark.parametrize("file", ["answers.jsonl", "science_answers.jsonl"])
+def test_shared_cases(shared, file):
+    cases = map(json.loads, (shared / "cases" / file).read_text().splitlines())
+    assert [case for case in cases if is_correct(case["completion"], case["answer"]) != case["correct"]] == []
 
 
 # fmt: off
@@ -142,5 +143,5 @@ verdicts = [latex["_verify"](*pair) for pair in json.loads(sys.argv[2])]
 print(verdicts, sorted(set(sys.modules) - before))
 """
     pairs = [("(x+1)^2", "x^2+2x+1"), (r"\sin 2x", r"2\sin x\cos x"), ("x<3", "3>x"), (r"\int_0^2 x dx", "2")]
-    command = [sys.executable, "-P", "-c", program, latex.__file__, json.dumps(pairs)]
+    command = [sys.executable, "-P", "-c", program, latex.WORKER, json.dumps(pairs)]
     assert subprocess.check_output(command, text=True).strip() == "[True, True, True, True] []"
