@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -41,6 +42,8 @@ class PromptCodec:
         self.start_tokens = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self._closers = tuple(str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
         template = str((self.processor or tokenizer).chat_template)
+        self._unspoken = {tokenizer.eos_token_id, tokenizer.pad_token_id}
+        self._continues = config.samples_in_training  # elsewhere a conversation may hold two replies in a row
         self.toolbox = load_toolbox(config)
         self.tools = self.toolbox.schemas if self.toolbox else []  # every prompt offers them
         self.parser = response_parser(tokenizer) if self.tools and knows_tools(template) else None
@@ -55,10 +58,13 @@ class PromptCodec:
             earlier = "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in turns[: len(turns) - whole])
             return f"{earlier}Assistant:\n{turns[-1]['content'] if whole else ''}"
         options = {"tokenize": False, "add_generation_prompt": not whole, "tools": tools, **self._template_options}
+        has_system = len(turns) > 1 and turns[0]["role"] == "system"
         try:
+            if has_system and self._skips_system:
+                raise TemplateError("it has no system role")
             text = owner.apply_chat_template(list(map(in_parts, turns)) if self.processor else turns, **options)
         except TemplateError as error:
-            if len(turns) > 1 and turns[0]["role"] == "system":  # some templates, such as Gemma's, have no such role
+            if has_system:  # some templates, such as Gemma's, have no such role
                 system, first, *rest = turns
                 joined = first | {"content": f"{system['content']}\n\n{first['content']}", "tools": tools}
                 return self._apply_template([joined, *rest], whole)
@@ -67,9 +73,32 @@ class PromptCodec:
             ) from None
         thought, closed, _ = turns[-1]["content"].partition("</think>") if whole else ("", "", "")
         if closed and thought.replace("<think>", "").strip() not in text:  # DeepSeek-R1's drops it from any reply
-            asked, reply = self._apply_template(prompt[:-1], whole=False), turns[-1]["content"]
-            return asked + (reply.removeprefix("<think>").lstrip() if _OPEN_THINK.search(asked) else reply)
+            return self._continued(prompt[:-1], turns[-1]["content"])
         return text
+
+    def _continued(self, prompt: Messages, reply: str) -> str:
+        asked = self._apply_template(prompt, whole=False)
+        return asked + (reply.removeprefix("<think>").lstrip() if _OPEN_THINK.search(asked) else reply)
+
+    @cached_property
+    def _skips_system(self) -> bool:
+        """Some templates leave a system turn out, and do not complain."""
+        turns = [{"role": "system", "content": "a1b2c3"}, {"role": "user", "content": "-"}]
+        given = list(map(in_parts, turns)) if self.processor else turns
+        options = {"tokenize": False, **self._template_options}
+        return "a1b2c3" not in (self.processor or self.tokenizer).apply_chat_template(given, **options)
+
+    def _is_begun(self, prompt: str | Messages) -> bool:
+        """Whether the prompt ends in the first words of the reply."""
+        return self._continues and not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
+
+    def begun_text(self, prompt: str | Messages) -> str:
+        """What the prompt holds of the reply, and `decode` does not add."""
+        if isinstance(prompt, str) or not self._is_begun(prompt):
+            return ""
+        opened = _OPEN_THINK.search(self.render(prompt[:-1]))
+        begun = prompt[-1]["content"]
+        return _OPEN_THINK.sub("", opened.group() + begun.removeprefix("<think>").lstrip() if opened else begun)
 
     def reply_closer(self) -> int | None:
         """The token that ends a reply in the template. A base model may not know it as an end."""
@@ -82,7 +111,12 @@ class PromptCodec:
         """The text exactly as the model sees it."""
         if self.tools and not isinstance(prompt, str):
             prompt = [prompt[0] | {"tools": self.tools}, *prompt[1:]]
-        text = prompt if isinstance(prompt, str) else self._apply_template(prompt, whole)
+        if isinstance(prompt, str):
+            text = prompt
+        elif self._is_begun(prompt) and not whole:
+            text = self._continued(prompt[:-1], prompt[-1]["content"])
+        else:
+            text = self._apply_template(prompt, whole)
         if self.processor and self.start_tokens:  # a processor's template may leave that to the tokenizer
             text = self.tokenizer.bos_token + text.removeprefix(self.tokenizer.bos_token)
         if not whole:
@@ -115,9 +149,10 @@ class PromptCodec:
         return [len(ids) for start in starts for ids in self.encode(prompts[start : start + _BATCH], whole)]
 
     def decode(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
-        """A completion's text. Where the chat template opened <think>, the text starts with that tag too."""
+        """A completion's text, with special tokens such as <think>. A tag that the prompt opened comes first."""
         opened = _OPEN_THINK.search(self.tokenizer.decode(prompt_ids[-12:]))
-        text = self.tokenizer.decode(completion_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        spoken = [token for token in completion_ids if token not in self._unspoken]
+        text = self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
         return opened.group() + text if opened else text
 
     def opens_think(self, prompt: str | Messages) -> bool:

@@ -65,8 +65,9 @@ class _Episode:
     def take(self, done: Completion) -> None:
         """Add a sampled turn."""
         rollout, context = self.rollout, self.context
+        begun = "" if rollout.turns else self._sampler.codec.begun_text(self.prompt)
         rollout.turns.append(Turn(done.token_ids, done.logprobs))
-        rollout.text = self._sampler.text(context, done.token_ids)
+        rollout.text = begun + self._sampler.text(context, done.token_ids)
         rollout.cut_off = self._sampler.is_cut_off(done.token_ids)
         self.is_over = rollout.messages is None
         if rollout.messages is not None:
