@@ -1,0 +1,42 @@
+import gzip
+
+import pytest
+
+from grpokit import InputError
+from grpokit.text import open_text
+
+PADDING = "question,answer\n" + "What is 2 + 5?,7\n" * 20_000
+TEXTS = {
+    "cp1252": ["Zoë has €5.", "It’s 20° today", "½ of 8", "Combien de crêpes a-t-il mangées ?", "£3", "3 × 4"],
+    "cp1251": ["У Маши было пять яблок. Сколько яблок осталось?"],
+    "cp1253": ["Η Μαρία έχει πέντε μήλα. Πόσα μήλα έμειναν;"],
+    "gb18030": ["小明有五个苹果，吃了两个，还剩几个？"],
+    "cp932": ["りんごが五個あります。残りは何個ですか。"],
+    "cp949": ["사과가 다섯 개 있습니다. 몇 개가 남았습니까?"],
+    **{name: ["7", "π ≤ 4 😀", "小明有五个苹果"] for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
+}
+
+
+def read(path, data, limit=1 << 30):
+    path.write_bytes(data)
+    with open_text(path, limit) as file:
+        return file.read()
+
+
+@pytest.mark.parametrize(("encoding", "line"), [(name, line) for name, lines in TEXTS.items() for line in lines])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, capsys, encoding, line):
+    is_western = encoding == "cp1252" or encoding.startswith("utf")  # the others need text of their own to be told by
+    for before in ["question,answer\n", PADDING][: 1 + is_western]:
+        assert read(tmp_path / "f", f"{before}{line},3\r\n".encode(encoding))[len(before) :] == f"{line},3\n"
+    assert ("is not UTF-8" in capsys.readouterr().err) != encoding.startswith("utf")
+
+
+def test_control_characters_stay_text(tmp_path):
+    assert read(tmp_path / "f", b"\x1b[0m,1\n\x1a") == "\x1b[0m,1\n\x1a"
+
+
+@pytest.mark.parametrize("saved", [bytes, gzip.compress])
+def test_the_limit_is_on_the_size_after_gzip(tmp_path, saved):
+    assert read(tmp_path / "f", saved(b"a" * 2048), 2048) == "a" * 2048
+    with pytest.raises(InputError, match="larger than the limit of 2 KiB"):
+        read(tmp_path / "f", saved(b"a" * 2049), 2048)
