@@ -54,3 +54,7 @@ def exit_on_error() -> Iterator[None]:
     except KeyboardInterrupt as stop:
         note(str(stop) or "Interrupted.")
         sys.exit(1)
+
+
+class MissingColumnError(InputError):
+    """A row lacks a column. Among rows that have it, that is a fault of the row alone."""

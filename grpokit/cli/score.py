@@ -13,6 +13,7 @@ from grpokit.answers.judge import gold_answer
 from grpokit.cli.project import file_and_config
 from grpokit.config.keys import SharedConfig
 from grpokit.console import print_json
+from grpokit.data.derived import VERL_ANSWER, dotted_paths, with_derived
 from grpokit.data.json_rows import read_json
 from grpokit.data.problems import relies_on_gold
 from grpokit.data.prompts import as_messages, preamble
@@ -27,7 +28,9 @@ def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[
     before = preamble(config)
     with open_text(path, MAX_FILE_BYTES) as file:
         for place, cells, fault in read_json(file, path):
-            completion, gold = cells.pop("completion", None), gold_answer(cells.get(config.answer_column or "answer"))
+            cells = with_derived(cells, dotted_paths(config), None, place)
+            given = cells.get(config.answer_column or "answer", cells.get(VERL_ANSWER))
+            completion, gold = cells.pop("completion", None), gold_answer(given)
             try:
                 if fault or not isinstance(completion, str | list):
                     raise ValueError(fault or "the row has no completion. Give it one")
@@ -37,7 +40,7 @@ def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[
             except ValueError as error:
                 raise InputError(f"{place}: {error}.") from None
             prompt = [*before, {"role": "user", "content": cells.get("question", "")}]
-            read = {"answer": gold} if gold and not isinstance(cells.get("answer"), list) else {}
+            read = {"answer": given if isinstance(given, list) else gold} if gold else {}
             yield {"prompt": prompt} | cells | read, text
 
 

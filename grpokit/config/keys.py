@@ -194,8 +194,12 @@ class SharedConfig(Keys):
     """Hold out this share of the training data instead."""
     question_column: List[Name] | None = None
     """The question's column, or several to join. Unset: recognised by name."""
+    question_template: Name | None = None
+    """Build the question from a row's columns instead, as in: Make {target} from {nums}."""
     answer_column: Name | None = None
     """The gold answer's column, if there is one. Unset: recognised by name."""
+    choice_answer: Literal["auto", "index", "index_from_1", "text"] = "auto"
+    """What a whole number means as the answer to a row with choices. auto: decided for the whole file."""
     decimal_mark: Literal[".", ","] | None = None
     """How gold answers in a table write decimals. Needed only where a number could be read both ways."""
     skip_bad_rows: bool = False
@@ -288,6 +292,15 @@ class SharedConfig(Keys):
             ),
             "optim: lion cannot work with fsdp2 or offload. Use ZeRO without offload, or adamw_torch_fused": (
                 "lion" in self.optim and (self.sharding == "fsdp2" or self.offload)
+            ),
+            "question_template and question_column both give the question. Remove one": (
+                self.question_template and self.question_column
+            ),
+            "question_template builds questions, and plain text has none. Set text_column": (
+                self.question_template and self.data_kind == "text"
+            ),
+            "choice_answer is for problems with a gold answer, which this recipe does not read. Remove it": (
+                self.choice_answer != "auto" and self.data_kind not in ("problems", "prompts")
             ),
             "offload needs something to offload. Set sharding, such as zero2": self.offload and self.sharding == "ddp",
             "vllm_server_base_url needs rollout_engine: auto or vllm, and no use_vllm: false. Mend those": (

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
-from grpokit.errors import InputError, suggest
+from grpokit.data.derived import TEMPLATED, VERL_ANSWER, template_fields
+from grpokit.errors import InputError, MissingColumnError, suggest
 
 QUESTIONS = ("question", "problem", "prompt", "query", "instruction", "input", "text")
 ANSWERS = ("answer", "solution", "target", "output", "response", "label", "gold", "final_answer", "ground_truth")
+RARER_ANSWERS = ("answerkey", VERL_ANSWER)  # only where there is none of those
 CONVERSATIONS = ("messages", "conversations", "conversation")
 CONTEXTS = ("body", "context", "passage", "story")  # a question beside one of these is not whole without it
 CHOICES = ("choices", "options")
@@ -21,6 +23,7 @@ def plain_name(name: str) -> str:
 def header_names(config: SharedConfig) -> set[str]:
     """The names that mark a row of a table as its header."""
     configured = [*(config.question_column or []), config.answer_column or "", *config.recipe_keys.text_column]
+    configured += template_fields(config)
     return {*QUESTIONS, *ANSWERS, "chosen", *(plain_name(name) for name in configured if name and not name.isdigit())}
 
 
@@ -29,10 +32,6 @@ class Columns:
     question: tuple[str, ...]  # joined in this order; empty where there are messages
     messages: str | None
     answer: str | None  # None: the conversation's last reply, if there is one
-
-
-class MissingColumnError(InputError):
-    """The row lacks a column. Among rows that have it, that is a fault of the row alone."""
 
 
 def recognise(
@@ -63,7 +62,9 @@ def recognise(
         return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
     answer = configured(config.answer_column, "answer_column") if config.answer_column else answer
-    if config.question_column:
+    if config.question_template:
+        question = [TEMPLATED]
+    elif config.question_column:
         question = [configured(name, "question_column") for name in config.question_column]
     elif conversations := [name for name in present(("prompt", *CONVERSATIONS)) if holds_messages(name)]:
         question = present(("prompt",)) if "prompt" in map(plain_name, conversations) else conversations[:1]
@@ -79,6 +80,7 @@ def recognise(
     if answer is None:
         # Beside a column that is called "answer", a solution or a label is something else.
         candidates = present(("answer",)) or [name for name in present(ANSWERS) if name not in question]
+        candidates = candidates or present(RARER_ANSWERS)
         needs_answer &= config.data_kind != "prompts" and (messages is None or plain_name(messages) == "prompt")
         if candidates or needs_answer:
             answer = only(candidates, "answer")

@@ -13,13 +13,14 @@ from grpokit.answers.format import boxed_contents
 from grpokit.answers.judge import gold_answer
 from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
-from grpokit.data.columns import Columns, MissingColumnError, plain_name, recognise
+from grpokit.data.columns import Columns, plain_name, recognise
 from grpokit.data.images import attach_images, inline_images
 from grpokit.data.problems import Problem, as_table_means, check_text, joined_question
 from grpokit.data.prompts import Messages, preamble, with_preamble
 from grpokit.data.reading import Source, converted_rows
 from grpokit.data.sources import Table
 from grpokit.data.turns import read_turn, tools_text
+from grpokit.errors import MissingColumnError
 
 OWN_KEYS = ("prompt", "question", "answer", "completion", "chosen", "rejected", "context", "text")
 _READ = {*OWN_KEYS, "system", "history", "tools", "image", "images"}

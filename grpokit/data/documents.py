@@ -8,11 +8,11 @@ from itertools import islice
 from typing import Any
 
 from grpokit.config.keys import SharedConfig
-from grpokit.data.columns import MissingColumnError, plain_name
+from grpokit.data.columns import plain_name
 from grpokit.data.problems import Problem, check_text
 from grpokit.data.reading import Source, converted_rows, source_names
 from grpokit.data.sources import source_files
-from grpokit.errors import InputError
+from grpokit.errors import InputError, MissingColumnError
 
 SHUFFLED_CHARS = 32 << 20  # at a time, which is all that is held in memory
 KNOWN_DOCUMENTS = 1000  # that the checks read

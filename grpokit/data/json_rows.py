@@ -61,10 +61,10 @@ def _unwrap(value: Any, path: Path) -> list[Any] | None:
     if len(columns) > 1 and all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns):
         return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     if all(isinstance(column, dict) for column in columns):
-        by_column = all(key.isdigit() for key in columns[0])
-        return (
-            [{name: column.get(key) for name, column in value.items()} for key in columns[0]] if by_column else columns
-        )
+        if all(key.isdigit() for key in columns[0]):
+            return [{name: column.get(key) for name, column in value.items()} for key in columns[0]]
+        if ".jsonl" not in path.suffixes and set(columns[0]).intersection(*columns):  # rows under their ids
+            return columns
     return None
 
 

@@ -1,12 +1,15 @@
 """Turn rows into problems: a prompt, a question, a gold answer, and the other columns."""
 
 import re
+from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any
 
+from grpokit.answers.format import boxed_contents
 from grpokit.answers.judge import gold_answer
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
+from grpokit.data.choices import decide, possible_meanings, shown
 from grpokit.data.code_tests import with_call
 from grpokit.data.columns import CHOICES, Columns, plain_name, recognise
 from grpokit.data.mixing import ADDED, with_added
@@ -26,13 +29,18 @@ _COMMA_DECIMAL = re.compile(r"-?(\d{1,3}(?:[. ]\d{3})+|\d+)(,\d+)?")
 _ENGLISH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 
 
-def _question_part(name: str, value: Any, answer: Any) -> str:
-    if isinstance(value, list) and plain_name(name) in CHOICES:
-        if isinstance(answer, str) and answer.strip() in map(str, value):
-            return "\n".join(f"- {choice}" for choice in value)  # no letters: the text is what is asked for
-        if str(answer).strip("() ").upper() not in set(ascii_uppercase[: len(value)]):  # a number may count from 0 or 1
-            raise ValueError(f"the answer {answer!s:.40} does not name one of the {name}. Give its letter, from A on")
-        return "\n".join(f"{letter}. {choice}" for letter, choice in zip(ascii_uppercase, value, strict=False))
+def _options(cells: dict[str, Any], columns: Columns) -> Any:
+    """The row's choices, where its question has some."""
+    return next((cells[name] for name in columns.question if _holds_choices(name, cells[name])), None)
+
+
+def _holds_choices(name: str, value: Any) -> bool:
+    return isinstance(value, list | dict) and plain_name(name).rpartition(".")[2] in CHOICES
+
+
+def _question_part(name: str, value: Any, answer: Any, meaning: str) -> str:
+    if _holds_choices(name, value):
+        return shown(value, answer, meaning)[0]
     if name in set(ascii_uppercase) and value not in (None, ""):
         return f"{name}. {value}"
     if isinstance(value, list | dict):
@@ -40,8 +48,8 @@ def _question_part(name: str, value: Any, answer: Any) -> str:
     return "" if value is None else str(value).strip()
 
 
-def joined_question(cells: dict[str, Any], columns: Columns, answer: Any) -> str:
-    return "\n".join(filter(None, (_question_part(name, cells[name], answer) for name in columns.question)))
+def joined_question(cells: dict[str, Any], columns: Columns, answer: Any, meaning: str = "text") -> str:
+    return "\n".join(filter(None, (_question_part(name, cells[name], answer, meaning) for name in columns.question)))
 
 
 def check_text(text: str) -> None:
@@ -69,7 +77,13 @@ def as_table_means(gold: str, mark: str | None, separator: str | None) -> str:
 
 
 def _problem(
-    cells: dict[str, Any], columns: Columns, before: Messages, config: SharedConfig, separator: str | None, strict: bool
+    cells: dict[str, Any],
+    columns: Columns,
+    before: Messages,
+    config: SharedConfig,
+    separator: str | None,
+    strict: bool,
+    meaning: str,
 ) -> Problem:
     """Raises ValueError, with the cause and the fix, for a row that cannot be trained on."""
     conversation = as_messages(cells[columns.messages]) if columns.messages else []
@@ -88,7 +102,9 @@ def _problem(
     if columns.messages:
         question = next((turn["content"] for turn in reversed(conversation) if turn["role"] == "user"), "")
     else:
-        question = joined_question(cells, columns, answer)
+        question = joined_question(cells, columns, answer, meaning)
+        if options := _options(cells, columns):
+            gold = shown(options, answer, meaning)[1] or gold
         question = with_call(question, cells) if config.names_reward("code_tests_reward_func") else question
         conversation = [{"role": "user", "content": question}]
     if not question.strip():
@@ -113,21 +129,49 @@ def has_gold(problem: Problem) -> bool:
     return bool(gold_answer(problem.get("answer")))
 
 
-def _converter(table: Table, config: SharedConfig, strict: bool) -> Convert:
-    before = preamble(config)
-    known: dict[tuple[Any, ...], Columns] = {}
+@dataclass
+class _Reading:
+    """One pass over a source. What it finds in the whole may call for another."""
 
-    def convert(cells: dict[str, Any], place: str) -> Problem:
-        shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in cells.items())
-        if shape not in known:
-            columns = recognise(cells, config, place, needs_answer=strict)
-            if len(columns.question) > 1 and not config.question_column and not known:
-                note(f"{table.name}: the question is joined from {' and '.join(columns.question)}.")
-            known[shape] = columns
-        needs_gold = strict or (bool(known[shape].answer) and relies_on_gold(config))
-        return _problem(cells, known[shape], before, config, table.separator, needs_gold)
+    config: SharedConfig
+    strict: bool = False
+    meanings: dict[str, str] = field(default_factory=dict)  # by file: of a number as the answer to a choice
+    undecided: dict[str, list[tuple[set[str], bool]]] = field(default_factory=dict)
+    many_boxes: dict[str, None] = field(default_factory=dict)  # the places of such solutions
+    joined: set[str] = field(default_factory=set)  # the files whose joined question was announced
 
-    return convert
+    def converter(self, table: Table) -> Convert:
+        config, before = self.config, preamble(self.config)
+        meaning = self.meanings.get(table.name, config.choice_answer)
+        known: dict[tuple[Any, ...], Columns] = {}
+
+        def convert(cells: dict[str, Any], place: str) -> Problem:
+            shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in cells.items())
+            if shape not in known:
+                known[shape] = recognise(cells, config, place, needs_answer=self.strict)
+                if (
+                    (parts := known[shape].question)[1:]
+                    and not config.question_column
+                    and table.name not in self.joined
+                ):
+                    note(f"{table.name}: the question is joined from {' and '.join(parts)}.")
+                    self.joined.add(table.name)
+            columns = known[shape]
+            answer, options = cells.get(columns.answer or ""), _options(cells, columns)
+            if (
+                isinstance(answer, str)
+                and "box" in answer
+                and "####" not in answer
+                and len(set(boxed_contents(answer))) > 1
+            ):
+                self.many_boxes[place] = None
+            if options and meaning == "auto" and (possible := possible_meanings(options, answer)) is not None:
+                self.undecided.setdefault(table.name, []).append((possible, isinstance(answer, str)))
+                return {}  # the next pass reads it
+            needs_gold = self.strict or (bool(columns.answer) and relies_on_gold(config))
+            return _problem(cells, columns, before, config, table.separator, needs_gold, meaning)
+
+        return convert
 
 
 def relies_on_gold(config: SharedConfig) -> bool:
@@ -138,12 +182,36 @@ def relies_on_gold(config: SharedConfig) -> bool:
 
 
 def read_problems(source: Source, config: SharedConfig, held_out: bool = False) -> list[Problem]:
-    problems = list(converted_rows(source, config, held_out, lambda table: _converter(table, config, strict=False)))
+    reading = _Reading(config)
+    problems = list(converted_rows(source, config, held_out, reading.converter))
+    if reading.undecided:
+        for name, rows in reading.undecided.items():
+            reading.meanings[name] = decide((row[0] for row in rows), all(row[1] for row in rows), name)
+        problems = list(converted_rows(source, config, held_out, reading.converter))
     if len({"answer" in problem for problem in problems}) == 2 and relies_on_gold(config):  # to name the row
-        problems = list(converted_rows(source, config, held_out, lambda table: _converter(table, config, strict=True)))
-    if all(map(has_gold, listed := [problem for problem in problems if isinstance(problem.get("answer"), list)])):
+        reading.strict = True
+        problems = list(converted_rows(source, config, held_out, reading.converter))
+    listed = [problem for problem in problems if isinstance(problem.get("answer"), list)]
+    if all(len(problem["answer"]) == 1 and has_gold(problem) for problem in listed):
         for problem in listed:  # each list holds one answer, and stands for it
             problem["answer"] = as_table_means(gold_answer(problem["answer"]), config.decimal_mark, None)
+    _warn_of_doubts(problems, list(reading.many_boxes), config)
+    return problems
+
+
+def _warn_of_doubts(problems: list[Problem], many_boxes: list[str], config: SharedConfig) -> None:
+    if many_boxes:
+        warn(
+            f"{len(many_boxes):,} solutions hold several different boxes, and only the last is the gold answer: "
+            f"{'; '.join(many_boxes[:5])}. Put the whole answer in one box, or remove those rows."
+        )
+    before = preamble(config)
+    is_own = config.examples or (config.system_prompt and config.system_prompt != config.answer_format.instruction)
+    if is_own and (count := sum(_lacks(problem["prompt"], before) for problem in problems)):
+        warn(
+            f"system_prompt and examples are not used for {count:,} rows whose prompt is a list of messages already. "
+            "Put them into those lists, or call that column messages."
+        )
     texts = (
         answer for problem in problems if isinstance(answer := problem.get("answer"), str) and not config.eval_metric
     )
@@ -152,4 +220,7 @@ def read_problems(source: Source, config: SharedConfig, held_out: bool = False) 
             f"{len(wordy):,} gold answers are sentences, which a completion would have to match word for word, such as "
             f"{wordy[0][:80]!r}. End a worked solution with #### and its value, or set answer_column."
         )
-    return problems
+
+
+def _lacks(prompt: Messages, before: Messages) -> bool:
+    return not (prompt[0]["content"].endswith(before[0]["content"]) or before[0] in prompt)

@@ -6,11 +6,11 @@ from typing import Any
 from grpokit.config.given import RowsInMemory, holds_rows, sources_of
 from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
-from grpokit.data.columns import MissingColumnError
+from grpokit.data.derived import dotted_paths, with_derived
 from grpokit.data.mixing import with_source
 from grpokit.data.row import Row
 from grpokit.data.sources import Table, read_tables
-from grpokit.errors import InputError
+from grpokit.errors import InputError, MissingColumnError
 
 Source = Any  # a value of train_data_path: a path, a list of sources, or rows in memory
 # Takes a row's cells and place. Raises ValueError, with the cause and the fix, for one that cannot be trained on.
@@ -39,12 +39,12 @@ def converted_rows(
     source = RowsInMemory(source) if holds_rows(source) else source
     names, good, bad, first_fault = source_names(source) or [str(source)], 0, 0, ""
     for table, name in _tables(source, config, held_out):
-        convert = converter(table)
+        convert, paths = converter(table), dotted_paths(config)
         for place, cells, fault in table.rows:
             try:
                 if fault:
                     raise ValueError(fault)
-                yield with_source(convert(cells, place), name)
+                yield with_source(convert(with_derived(cells, paths, config.question_template, place), place), name)
                 good += 1
             except ValueError as error:
                 if isinstance(error, InputError) and not (

@@ -1,0 +1,68 @@
+"""Multiple choice: the options in any published layout, and what a number means as the answer."""
+
+import re
+from collections.abc import Iterable
+from string import ascii_uppercase
+from typing import Any
+
+from grpokit.console import note
+from grpokit.errors import InputError
+
+_MEANINGS = {"index": "a place among the choices, from 0", "index_from_1": "a place among the choices, from 1"}
+_MEANINGS["text"] = "the right choice itself"
+
+
+def labelled(options: list[Any] | dict[str, Any]) -> tuple[dict[str, str], bool]:
+    """Each option's text under its label, and whether the labels are the data's own."""
+    if isinstance(options, dict):
+        is_columns = isinstance(options.get("text"), list) and isinstance(options.get("label"), list)  # as in ARC
+        pairs = zip(options["label"], options["text"], strict=True) if is_columns else options.items()
+        return {str(label): str(text) for label, text in pairs if text is not None}, True
+    if options and all(isinstance(each, dict) and {"label", "text"} <= each.keys() for each in options):
+        return {str(each["label"]): str(each["text"]) for each in options}, True
+    if len(options) > len(ascii_uppercase):
+        return {str(number): str(text) for number, text in enumerate(options, 1)}, False
+    found = dict(zip(ascii_uppercase, map(str, options), strict=False))
+    own = {letter: re.match(rf"(?i)\s*\(?{letter}\s?[.):]\s*", text) for letter, text in found.items()}
+    return {letter: found[letter][mark.end() :] for letter, mark in own.items() if mark} if all(
+        own.values()
+    ) else found, False
+
+
+def possible_meanings(options: list[Any] | dict[str, Any], answer: Any) -> set[str] | None:
+    """What this row's answer may be. None where it is no whole number, or the options have such a label."""
+    texts, has_labels = labelled(options)
+    given = str(answer).strip().removesuffix(".0")
+    if not re.fullmatch(r"\d{1,9}", given) or (has_labels and given in texts):
+        return None
+    fits = {"index": int(given) < len(texts), "index_from_1": 0 < int(given) <= len(texts)}
+    return set(filter(fits.get, fits)) | ({"text"} if given in texts.values() else set())
+
+
+def decide(rows: Iterable[set[str]], are_strings: bool, name: str) -> str:
+    """The meaning that fits the most rows. Among several, a place counts from 0, and a string is a choice's text."""
+    rows = list(rows)
+    counts = {meaning: sum(meaning in row for row in rows) for meaning in _MEANINGS}
+    best = [meaning for meaning, count in counts.items() if count == max(counts.values())]
+    if "text" in best and best[1:] and counts["text"] and not are_strings:
+        raise InputError(
+            f"{name}: each answer could be {_MEANINGS[best[0]]}, or {_MEANINGS['text']}. "
+            f"Set choice_answer to {' or '.join(best)}."
+        )
+    meaning = "text" if "text" in best else best[0]
+    note(f"{name}: an answer that is a number is read as {_MEANINGS[meaning]}. choice_answer changes that.")
+    return meaning
+
+
+def shown(options: list[Any] | dict[str, Any], answer: Any, meaning: str) -> tuple[str, str | None]:
+    """The options as the question lists them, and the gold answer's label where the row gives its place."""
+    (texts, has_labels), label = labelled(options), None
+    if (possible := possible_meanings(options, answer)) is not None and meaning != "text":
+        if meaning not in possible:
+            raise ValueError(f"the answer {answer} is not {_MEANINGS[meaning]}. Mend it, or set choice_answer")
+        label = list(texts)[int(float(answer)) - (meaning == "index_from_1")]
+    elif (given := str(answer).strip()) in texts.values() and not (has_labels and given in texts):
+        return "\n".join(f"- {text}" for text in texts.values()), None  # no letters: the text is what is asked for
+    elif answer is not None and given.strip("() ").upper() not in map(str.upper, texts):
+        raise ValueError(f"the answer {answer!s:.40} does not name one of the choices. Give its letter, from A on")
+    return "\n".join(f"{name}. {text}" for name, text in texts.items()), label

@@ -1,0 +1,53 @@
+"""Cells that a row gets from its own: values inside nested objects, and the question of `question_template`."""
+
+import json
+import re
+from typing import Any
+
+from grpokit.config.keys import SharedConfig
+from grpokit.errors import MissingColumnError, suggest
+
+TEMPLATED = "question_template"  # the cell that holds such a question
+VERL_ANSWER = "reward_model.ground_truth"
+_FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
+_ABSENT = object()
+
+
+def template_fields(config: SharedConfig) -> list[str]:
+    return list(filter(None, _FIELD.findall(config.question_template or "")))
+
+
+def _at(cells: dict[str, Any], path: str) -> Any:
+    if path in cells:
+        return cells[path]
+    value: Any = cells
+    for step in path.split("."):
+        value = {str(place): item for place, item in enumerate(value)} if isinstance(value, list) else value
+        value = value.get(step, _ABSENT) if isinstance(value, dict) else _ABSENT
+    return value
+
+
+def _filled(template: str, cells: dict[str, Any], place: str) -> str:
+    """Not with str.format, which would take LaTeX's {} and {2} for fields."""
+
+    def text_of(field: re.Match[str]) -> str:
+        if not field[1]:
+            return field[0][0]
+        if (value := _at(cells, field[1])) is _ABSENT or value is None:
+            raise MissingColumnError(
+                f"{place}: question_template names {field[1]}, which is not there.{suggest(field[1], cells)} "
+                f"The columns are: {', '.join(cells)}. For plain braces, write {{{field[0]}}}."
+            )
+        return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+
+    return _FIELD.sub(text_of, template)
+
+
+def dotted_paths(config: SharedConfig) -> list[str]:
+    named = [*(config.question_column or ()), config.answer_column or VERL_ANSWER, *(config.eval_columns or ())]
+    return [path for path in [*named, *config.recipe_keys.text_column] if "." in path]
+
+
+def with_derived(cells: dict[str, Any], paths: list[str], template: str | None, place: str) -> dict[str, Any]:
+    found = {path: value for path in paths if (value := _at(cells, path)) is not _ABSENT}
+    return cells | found | ({TEMPLATED: _filled(template, cells, place)} if template else {})
