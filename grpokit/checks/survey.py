@@ -4,9 +4,11 @@ import math
 from dataclasses import asdict
 from typing import Any
 
+from grpokit.answers.judge import gold_answer
 from grpokit.checks.audit import audit_rewards
 from grpokit.checks.data import check_lengths, check_rewards, check_splits, check_template
 from grpokit.checks.finding import Finding
+from grpokit.checks.grader import check_grader
 from grpokit.checks.resources import check_resources, model_size
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
@@ -66,12 +68,15 @@ def survey(
         + found_in_batch
         + found_in_resources
         + check_template(config, codec, train[0])
+        + check_grader(config, [*train, *held_out])
         + audit.findings
     )
 
     if config.system_prompt == config.answer_format.instruction and has_gold(train[0]):
         shortest = len(
-            codec.tokenizer(config.answer_format.write("", train[0]["answer"]), add_special_tokens=False)["input_ids"]
+            codec.tokenizer(config.answer_format.write("", gold_answer(train[0]["answer"])), add_special_tokens=False)[
+                "input_ids"
+            ]
         )
         if shortest >= config.max_completion_length:
             cause = f"The format alone takes {shortest} tokens, so every completion would be cut off."

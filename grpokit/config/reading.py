@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
+from grpokit.config.foreign import HINTS
 from grpokit.config.given import holds_rows
 from grpokit.config.keys import PATH_KEYS_READ, Keys, SharedConfig
 from grpokit.config.start import follow_run
@@ -97,7 +98,7 @@ def parse_flags(
             if key in ("config", *valued) or (field and bool not in (field.annotation, *get_args(field.annotation))):
                 raise InputError(f"--{name} needs a value. Write --{name} VALUE.")
             value = "true"
-        if value.startswith(("[", "{")) and key != "system_prompt":
+        if value.startswith(("[", "{")) and key not in ("system_prompt", "question_template"):
             flags[key] = parse_yaml(f"{key}: {value}", f"--{name}", _untyped_keys(cls))[key][0]
         else:
             flags[key] = None if value == "null" else value
@@ -142,7 +143,7 @@ def _explain(cls: type[SharedConfig], error: Any, places: dict[str, str], source
         ):
             own = cls.model_fields["recipe"].default
             return f"{place}: {key} is a key of {' and '.join(owners)}, not of {own}. Remove it, or change `recipe`."
-        hint = suggest(key, cls.model_fields) if name == key else ""
+        hint = "" if name != key else f" {HINTS[key]}" if key in HINTS else suggest(key, cls.model_fields)
         return f"{place}: unknown key {name}.{hint or ' See --help for the keys; other TRL options go in trl_options.'}"
     if error["type"] == "missing":
         return f"{place}: {name} is required. Add it to the config."
@@ -161,9 +162,9 @@ def read_config(
     try:
         return cls.model_validate(follow_run(_tidy(cls, (fallback or {}) | values)))
     except ValidationError as failure:
-        # One message: a misspelt key also shows up as a missing one, and the misspelling is the cause.
-        error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        raise InputError(_explain(cls, error, places, str(path or "config"))) from None
+        # A misspelt key also shows up as a missing one, and the misspelling is the cause.
+        errors = [error for error in failure.errors() if error["type"] == "extra_forbidden"] or failure.errors()[:1]
+        raise InputError("\n".join(_explain(cls, error, places, str(path or "config")) for error in errors)) from None
 
 
 def read_command_line(cls: type[C], arguments: Sequence[str] | None = None) -> C:

@@ -2,9 +2,11 @@
 
 import dataclasses
 import os
+from contextlib import suppress
 from typing import Any
 
-from transformers import SchedulerType
+import torch
+from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
@@ -88,6 +90,25 @@ def _sharding_options(config: SharedConfig, plan: Plan) -> dict[str, Any]:
     }
 
 
+def _try_optimiser_and_schedule(args: TrlConfig, config: SharedConfig) -> None:
+    """Neither needs the weights, so their faults can show before those load."""
+    try:
+        with suppress(ValueError):  # some optimisers ask for the model
+            Trainer.get_optimizer_cls_and_kwargs(args)
+    except ImportError as error:
+        raise InputError(f"optim: {config.optim} cannot be built ({first_line(error)}). Choose another.") from None
+    stand_in = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
+    try:
+        schedule = get_scheduler(args.lr_scheduler_type, stand_in, 1, 10**9, dict(args.lr_scheduler_kwargs or {}))
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"lr_scheduler_type: {config.lr_scheduler_type} cannot be built ({first_line(error)}). Mend "
+            "lr_scheduler_kwargs in trl_options, or use cosine or linear, whose floor is min_learning_rate."
+        ) from None
+    if config.min_learning_rate and not isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
+        raise InputError("min_learning_rate does not apply to this lr_scheduler_type. Use cosine or linear.")
+
+
 def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_options: Any) -> TrlConfig:
     """Build `cls`, one of TRL's configs, from the shared keys, the recipe's own options and `trl_options`."""
     _check_choice("optim", plan.optim, [name.value for name in OptimizerNames])
@@ -128,6 +149,7 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
     if "scale_rewards" in options:
         arguments.scale_rewards = options["scale_rewards"]  # Unsloth overrules it for dr_grpo
     use_one_gpu_a_process(arguments)
+    _try_optimiser_and_schedule(arguments, config)
     return arguments
 
 

@@ -94,6 +94,7 @@ class RecipeTrainer(TrainerOverrides):
     def _announce(self) -> None:
         config, plan, engine = self.run_config, self.plan, self.sampler.engine.name
         base = ", a 4-bit base" if config.load_in_4bit else ", an 8-bit base" if config.load_in_8bit else ""
+        base += ", backward products in bfloat16" if plan.bfloat16_backward else ""
         chosen = f"backend {plan.backend}, dtype {plan.dtype}{base} and rollout_engine {engine}"
         note(f"Training on {plan.device} with {chosen}.")
         wants_kernels = config.samples_in_training and (plan.device, engine) == ("cpu", "native")
@@ -228,8 +229,6 @@ class RecipeTrainer(TrainerOverrides):
         if is_new:
             self.peak_rates = getattr(schedule, "base_lrs", None)
         if is_new and floor:
-            if not isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
-                raise InputError("min_learning_rate does not apply to this lr_scheduler_type. Use cosine or linear.")
             warmup = self.args.get_warmup_steps(num_training_steps)
 
             def raised(factor: Callable[[int], float]) -> Callable[[int], float]:

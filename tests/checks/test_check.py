@@ -1,10 +1,13 @@
 import json
+import re
 
 import pytest
 import yaml
+from transformers import SchedulerType
 
 import grpokit
 from conf_train import load_config
+from grpokit.checks.grader import check_grader
 from grpokit.cli.main import main
 from grpokit.errors import InputError
 from tests.tiny import ROOT
@@ -133,3 +136,23 @@ def test_a_sample_shows_a_model_that_never_produces_the_format(check):
     assert "never produced the format. Add a worked example" in report["error"]
     assert (report["sample"]["groups"], report["sample"]["format_rate"]) == (3, 0)
     assert report["sample"]["estimated_minutes"] > 0
+
+
+def test_it_shows_the_gold_answers_that_the_grader_cannot_judge():
+    golds = ["18", "1.7e4", r"\frac{M}{m}", "Paris", "4:30", r"5 \text{ m}^2", "B", r"\oint_{C} \frac{", "0 x + 1"]
+    problems = [{"question": f"Q{n}", "answer": gold} for n, gold in enumerate(golds)]
+    (finding,) = check_grader(load_config(model_name="m", train_data_path="d"), problems)
+    assert "for 2 of 9" in finding.message
+    assert re.search(r"oint.* it refuses .*Q7", finding.message)
+    assert re.search(r"it pays '0 X \+ 1'.*Q8", finding.message)
+
+
+@pytest.mark.parametrize("name", [each.value for each in SchedulerType])
+def test_a_schedule_is_refused_before_any_weights_load_or_else_trains(keys, train, name):
+    try:
+        ModelTrainer(load_config(**keys(lr_scheduler_type=name))).trl_config()
+    except InputError:
+        assert name not in ("cosine", "linear", "constant")
+    else:
+        assert name != "cosine_with_min_lr"
+        train(lr_scheduler_type=name, max_steps=2, max_completion_length=1)

@@ -1,4 +1,5 @@
 import contextlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from conf_train import Config, load_config
 from grpokit import InputError, read_command_line
+from grpokit.config.foreign import HINTS
 from grpokit.config.reading import recipe_classes
 from grpokit.config.yaml_file import parse_yaml
 
@@ -170,3 +172,22 @@ def test_imports_help_and_config_errors_load_no_torch():
         "--lora_rank"
         in subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True, capture_output=True, text=True).stdout
     )
+
+
+def test_every_unknown_key_is_reported_with_our_name_for_it(load):
+    with pytest.raises(InputError) as refusal:
+        load("dataset_name: a\nlora_r: 8\nlearning_rat: 1\nlog_completions: true\n")
+    hints = ["Use train_data_path", "Use lora_rank", "learning_rate", "under trl_options"]
+    for number, (line, hint) in enumerate(zip(str(refusal.value).splitlines(), hints, strict=True), 3):
+        assert f"line {number}" in line
+        assert hint in line
+
+
+def test_hints_name_keys_and_options_that_exist():
+    from trl import GRPOConfig
+
+    keys = {key for cls in recipe_classes(Config).values() for key in cls.model_fields}
+    assert not HINTS.keys() & keys
+    for name, hint in HINTS.items():
+        assert not hint.startswith("Use") or set(re.findall(r"\w+", hint)) - {"Use", "and"} <= keys
+        assert "trl_options" not in hint or name in GRPOConfig.__dataclass_fields__

@@ -1,11 +1,11 @@
 """A run that is killed, signalled or starved, in real processes."""
 
-import re
 import itertools
 import json
 import math
 import os
 import random
+import re
 import resource
 import signal
 import time
