@@ -9,10 +9,12 @@ SCREEN, LARGER = 3, 16  # rollouts of a prompt: to screen it, and in the larger 
 
 def screening(trainer: Any, number: int) -> list[Group]:
     """SPEED-RL: finish a group only where its first few rollouts disagree."""
-    size, passed, rows = trainer._selector.per_rollout, [], trainer._selector.planned(number)
-    while rows:
-        passed += [g for g in trainer.roll_out([trainer._dataset[row] for row in rows], SCREEN) if g.has_signal]
-        rows = trainer._selector.draw(size - len(passed))  # so that none is screened in vain
+    size, waiting = trainer._selector.per_rollout, vars(trainer).setdefault("screened", [])
+    trainer._selector.planned(number)  # it seeds the draws
+    while len(waiting) < size:  # those that are left over serve the next step
+        problems = [trainer._dataset[row] for row in trainer._selector.draw(2 * size)]
+        waiting += [group for group in trainer.roll_out(problems, SCREEN) if group.has_signal]
+    passed, waiting[:] = waiting[:size], waiting[size:]
     rests = trainer.roll_out([group.problem for group in passed], trainer.num_generations - SCREEN)
     return [Group(first.problem, first.rollouts + rest.rollouts) for first, rest in zip(passed, rests, strict=True)]
 
