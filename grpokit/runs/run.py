@@ -111,7 +111,7 @@ class Run:
             step, checkpoint = folder.checkpoints.newest_whole()
             note(f"Continuing the run in {folder.path} from step {step}.")
             for name in changed_rewards(earlier, self._record):
-                warn(f"The code of the reward {name} has changed. The run goes on with the new code.")
+                warn(f"The code of {name} has changed. The run goes on with the new code.")
             for key in ("backend", "dtype"):
                 if earlier["chosen"][key] != self._record["chosen"][key]:
                     warn(f"{key}: auto chose {earlier['chosen'][key]} before, and {self._record['chosen'][key]} now.")

@@ -67,7 +67,7 @@ def test_changed_data_and_changed_reward_code_are_explained(train, refusal, tmp_
     reward.write_text(f"# A comment changes nothing.\n{code}")
     train(**keys)
     reward.write_text(code.replace("[0]", "[-1]"))
-    assert "The code of the reward f has changed" in refusal(train, **keys, max_steps=3)
+    assert "The code of f has changed" in refusal(train, **keys, max_steps=3)
     train(**keys, max_steps=3, accept_changed_rewards=True)
     assert "goes on with the new code" in capsys.readouterr().err
 

@@ -129,7 +129,8 @@ def test_inserted_tokens_are_seen_and_count_in_no_loss_or_length(tmp_path, monke
     monkeypatch.setattr(
         base, "collect", lambda *args: [replace(g, rollouts=list(map(with_a_hole, g.rollouts))) for g in collect(*args)]
     )
-    recorder, trainer = run_ours(tmp_path, ONE_STEP | options, no_gap)
+    as_without_holes = [lambda completions: FIRST.flatten()]  # a reward would see only the sampled tokens
+    recorder, trainer = run_ours(tmp_path, ONE_STEP | options, no_gap, rewards=as_without_holes)
     assert_close(recorder.gradients[0], plain_gradient(standardised(FIRST), is_learnt=lambda n: not 2 <= n < 5))
     sampled = sum(len(ids) - len(ids[2:5]) for ids in COMPLETIONS)
     assert trainer.state.log_history[0]["completions/mean_length"] == sampled / 16
