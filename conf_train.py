@@ -86,8 +86,6 @@ class Config(_RewardKeys):
     """Before the rollout, replace prompts whose recent groups had no signal."""
     skip_prompts_exploration: float = Field(0.5, gt=0, le=1)
     """After n such groups in a row, a prompt is still tried with this probability to the power n."""
-    prioritize_prompts: bool = False
-    """Choose prompts by how much their latest groups, and those of their data_source, had to teach."""
 
     # Waiting
     max_staleness: int = Field(0, ge=0, le=1)

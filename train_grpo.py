@@ -4,10 +4,9 @@
     torchrun --nproc_per_node 2 train_grpo.py --config F
 
 Each step samples a group of completions for each prompt, and scores them with the functions in rewards/.
-Four methods below then decide what is learnt, and they run as written on every backend:
+Three methods below then decide what is learnt, and they run as written on every backend:
 
     keep        whether a group is learnt from
-    priority    how much problems like a group's are worth sampling again
     advantages  how much better each completion is than the rest of its group
     loss        how to make the better ones likelier
 
@@ -52,10 +51,6 @@ class ModelTrainer(grpokit.Recipe):
     def keep(self, group: Group) -> bool:
         """Whether to learn from a scored group. Dynamic sampling replaces those that are dropped."""
         return group.has_signal or not self.config.dynamic_sampling
-
-    def priority(self, group: Group) -> float:
-        """How much a group had to teach. `prioritize_prompts` samples its problem and its source in proportion."""
-        return group.spread  # for right and wrong answers, this is highest where half are right
 
     def advantages(self, rewards: Tensor, totals: Tensor) -> Tensor:
         """Each completion's advantage, shaped (groups, completions).
@@ -145,7 +140,6 @@ class ModelTrainer(grpokit.Recipe):
             train_dataset=train_set,
             reward_funcs=self.load_rewards(),
             keep=self.keep,
-            priority=self.priority,
             advantages=self.advantages,
             loss=self.loss,
         )

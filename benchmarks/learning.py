@@ -19,7 +19,7 @@ from typing import Any
 
 from benchmarks.mixed_problems import make_problems
 
-TARGET, BUDGET, SCORES = 0.6, 24_000, 4
+TARGETS, BUDGET, SCORES = (0.6, 0.64), 24_000, 4
 KEYS: dict[str, Any] = {
     "model_name": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "backend": "transformers",
@@ -39,9 +39,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {},
     "dynamic_sampling": {"dynamic_sampling": True},
     "skip_prompts": {"skip_prompts": True},
-    "prioritize_prompts": {"prioritize_prompts": True},
-    "screening": {},
-    "pods": {},
 }
 COSTS = ("steps", "sampled", "learnt", "seconds")
 
@@ -50,7 +47,6 @@ def learning_curve(setting: str, seed: int, folder: Path) -> list[dict[str, Any]
     from datasets import Dataset
     from transformers import TrainerCallback
 
-    from benchmarks.candidates import install
     from conf_train import load_config
     from grpokit.evaluation.scores import evaluate
     from train_grpo import ModelTrainer
@@ -61,8 +57,6 @@ def learning_curve(setting: str, seed: int, folder: Path) -> list[dict[str, Any]
     model, tokenizer = recipe.load_model()
     model.generation_config.eos_token_id = tokenizer.encode("\n")
     trainer = recipe.make_trainer(model, tokenizer, Dataset.from_list(rows))
-    if setting in ("screening", "pods"):
-        install(trainer, setting)
     spent, curve = dict.fromkeys(COSTS, 0.0), []
 
     def score() -> None:
@@ -88,11 +82,11 @@ def learning_curve(setting: str, seed: int, folder: Path) -> list[dict[str, Any]
     return curve
 
 
-def cost_of_target(curve: list[dict[str, float]], cost: str) -> float:
+def cost_of_target(curve: list[dict[str, float]], cost: str, target: float) -> float:
     """Infinite where the run does not get there."""
     for before, after in pairwise(curve):
-        if after["accuracy"] >= TARGET:
-            share = (TARGET - before["accuracy"]) / (after["accuracy"] - before["accuracy"])
+        if after["accuracy"] >= target:
+            share = (target - before["accuracy"]) / (after["accuracy"] - before["accuracy"])
             return before[cost] + share * (after[cost] - before[cost])
     return float("inf")
 
@@ -126,12 +120,13 @@ def main() -> None:
         return
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         curves = dict(zip(runs, pool.map(lambda run: curve_of(*run), runs), strict=True))
-    print(f"| setting | steps to {TARGET:.0%} | tokens sampled | tokens learnt from | seconds | accuracy at the end |")
-    print("|---" * 6 + "|")
-    for setting in options.settings:
+    print("| setting | target | steps | tokens sampled | tokens learnt from | seconds | accuracy at the end |")
+    print("|---" * 7 + "|")
+    for target, setting in product(TARGETS, options.settings):
         own = [curves[setting, seed] for seed in options.seeds]
-        cells = [with_spread([cost_of_target(curve, cost) for curve in own], ",.0f") for cost in COSTS]
-        print(f"| {setting} | {' | '.join(cells)} | {with_spread([curve[-1]['accuracy'] for curve in own], '.1%')} |")
+        cells = [with_spread([cost_of_target(curve, cost, target) for curve in own], ",.0f") for cost in COSTS]
+        cells.append(with_spread([curve[-1]["accuracy"] for curve in own], ".1%"))
+        print(f"| {setting} | {target:.0%} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

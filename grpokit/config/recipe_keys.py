@@ -25,7 +25,6 @@ class RecipeKeys:
     dynamic_sampling_rounds: int = 0
     skip_prompts: bool = False
     skip_prompts_exploration: float = 1.0
-    prioritize_prompts: bool = False
     max_staleness: int = 0
 
     # Episodes

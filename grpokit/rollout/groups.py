@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from statistics import pstdev
 from typing import Any
 
 from grpokit.data.examples import Example
@@ -91,11 +90,6 @@ class Group:
         """Whether the total rewards differ by more than a rounding error."""
         totals = [rollout.reward for rollout in self.scored] or [0.0]
         return not math.isclose(min(totals), max(totals), abs_tol=1e-12)
-
-    @property
-    def spread(self) -> float:
-        """The standard deviation of the total rewards."""
-        return pstdev(rollout.reward for rollout in self.scored) if self.has_signal else 0.0
 
 
 def rollouts_of(groups: list[Group]) -> list[Rollout]:

@@ -46,15 +46,10 @@ GRPOTrainer: Any = stock_trainer("grpo_trainer", "GRPOTrainer")
 _ENTROPY_STATE = ("entropy_coef", "_last_world_entropy")  # of TRL's adaptive entropy bonus
 
 
-def _as_first_rank(values: list[Any]) -> list[Any]:
-    """A recipe's method may draw random numbers, and the ranks must agree."""
-    return gather_object([values])[0]
-
-
 class GroupTrainer(RecipeTrainer, GRPOTrainer):
-    """Takes GRPO's config and a plan, the recipe's methods, and the arguments of TRL's `GRPOTrainer`.
+    """Takes GRPO's config and a plan, the recipe's three methods, and the arguments of TRL's `GRPOTrainer`.
 
-    Where `advantages` or `loss` is left out, it is TRL's own.
+    Each of the three that is left out is TRL's own.
     """
 
     _step: int  # TRL's count of batches
@@ -70,7 +65,6 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         args: TrlConfig,
         train_dataset: Dataset,
         keep: Callable[[Group], bool] | None = None,
-        priority: Callable[[Group], float] | None = None,
         advantages: Callable[[Tensor, Tensor], Tensor] | None = None,
         loss: Loss | None = None,
         **trl: Any,
@@ -90,7 +84,6 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         trl |= {"model": model, "processing_class": processing_class, "args": args, "train_dataset": train_dataset}
         super().__init__(config, plan, **trl)
         self._keep = keep or (lambda group: group.has_signal or not config.recipe_keys.dynamic_sampling)
-        self._priority = priority or (lambda group: group.spread)
         self._advantages = advantages or partial(trl_advantages, args=args)
         self._loss = loss or (lambda logprobs, rows: rows.trl_loss(logprobs))
         rewards = zip(self.reward_func_names, self.reward_funcs, self.reward_processing_classes, strict=True)
@@ -162,21 +155,21 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
     def _groups_of(self, rows: list[int]) -> list[Group]:
         return self.roll_out([self._dataset[row] for row in rows], self.num_generations)
 
+    def _verdicts(self, groups: list[Group]) -> list[bool]:
+        return gather_object([[bool(self._keep(group)) for group in groups]])[0]  # the first rank's
+
     def _sample_groups(self, number: int) -> tuple[list[Group], list[bool]]:
         """A group for each problem, and whether it is kept. Dynamic sampling adds more, until as many are."""
         keys, ranks, size = self.run_config.recipe_keys, self.args.world_size, self._selector.per_rollout
         unit = ranks // math.gcd(ranks, self.num_generations)  # of groups, for equal parts
         groups = self.ahead.take(number) if self.ahead else self._groups_of(self._selector.planned(number))
-        verdicts = _as_first_rank([bool(self._keep(group)) for group in groups])
+        verdicts = self._verdicts(groups)
         for _ in range(keys.dynamic_sampling * keys.dynamic_sampling_rounds):
             if (missing := size - sum(verdicts)) > 0:
                 groups += (more := self._groups_of(self._selector.draw(math.ceil(missing / unit) * unit)))
-                verdicts += _as_first_rank([bool(self._keep(group)) for group in more])
-        priorities = _as_first_rank([float(keys.prioritize_prompts and self._priority(group)) for group in groups])
-        if not all(0 <= priority < math.inf for priority in priorities):
-            raise InputError(f"The recipe's priority must be finite and not negative. It gave {priorities}. Mend it.")
-        for group, priority in zip(groups, priorities, strict=True):
-            self._selector.record(group, priority)
+                verdicts += self._verdicts(more)
+        for group in groups:
+            self._selector.record(group.problem, group.has_signal)
         return groups, [kept and sum(verdicts[:n]) < size for n, kept in enumerate(verdicts)]
 
     def _weigh(self, groups: list[Group], is_kept: list[bool]) -> list[list[float | None]]:
@@ -236,14 +229,13 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
             "_step": self._step,
             "_buffered_inputs": [batch.to_trl() for batch in waiting] if waiting else None,
             "ahead": self.ahead.state() if self.ahead else None,
-            **self._selector.state(),
+            "streaks": dict(self._selector.streaks),
             **{name: getattr(self, name) for name in _ENTROPY_STATE},
         }
 
     def set_loop_state(self, state: dict[str, Any]) -> None:
         super().set_loop_state(state)
-        self._step = state["_step"]
-        self._selector.set_state(state)
+        self._step, self._selector.streaks = state["_step"], state["streaks"]
         if self.ahead:
             self.ahead.set_state(state["ahead"])
         self._buffered_inputs = list(map(Batch.from_trl, state["_buffered_inputs"] or ()))

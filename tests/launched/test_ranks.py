@@ -119,7 +119,7 @@ def test_episodes_of_unequal_length_keep_the_ranks_in_step_and_resume(keys, tmp_
     assert {(len(each["completion"]), each["rewards"]["replies"]) for each in samples} == {(1, 1), (3, 2), (5, 3)}
 
 
-@pytest.mark.parametrize("buffering", [{"num_iterations": 2}, {"max_staleness": 1, "prioritize_prompts": True}])
+@pytest.mark.parametrize("buffering", [{"num_iterations": 2}, {"max_staleness": 1}])
 def test_each_rank_gets_its_buffered_rollout_back(keys, tmp_path, buffering):
     config = keys(**buffering, lr_scheduler_type="constant")
     for overrides in ({"max_steps": 1}, {}, {"output_dir": tmp_path / "unbroken"}):

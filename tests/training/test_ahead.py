@@ -60,7 +60,7 @@ def test_the_ratio_is_to_the_policy_that_sampled_which_is_one_update_old(keys):
 @pytest.mark.parametrize(
     "more",
     [
-        {"prioritize_prompts": True, "dynamic_sampling": True, "reward_funcs": [f"{TOYS}:checksum_of_sums"]},
+        {"skip_prompts": True, "dynamic_sampling": True, "reward_funcs": [f"{TOYS}:checksum_of_sums"]},
         {"num_iterations": 2, "beta": 0.1, "rollout_engine": "hf", "eval_fraction": 0.02, "eval_steps": 2},
         {"environment": "GuessingGame", "max_turns": 2, "train_data_path": str(ROOT / "data/guessing.jsonl")},
     ],

@@ -9,7 +9,7 @@ import pytest
 from conf_train import load_config
 from grpokit import Group, Rollout
 from grpokit.training.selection import PromptSelector
-from tests.tiny import ROOT, assert_same_weights, read_lines, write_lines
+from tests.tiny import ROOT, read_lines
 
 HALF_HAVE_A_SIGNAL = [f"{ROOT}/tests/toy_rewards.py:checksum_of_sums"]
 
@@ -42,50 +42,22 @@ def test_prompts_with_no_signal_are_sampled_less_and_less(train, tmp_path):
     assert sum(row["prompts_skipped"] for row in read_lines(run / "metrics.jsonl")) > 0
 
 
-def selector_of(rows, **keys):
-    config = load_config(model_name="-", train_data_path="-", **keys)
-    order = {"seed": 0, "shuffle_dataset": True, "steps_per_generation": 1, "num_iterations": 1}
-    return PromptSelector(rows, config, SimpleNamespace(generation_batch_size=8, num_generations=8, **order))
-
-
-def group_of(problem, *rewards):
-    return Group(problem, [Rollout([], [], "", False, rewards=[reward], reward=reward) for reward in rewards])
-
-
-def odds_of_first(selector):
-    drawn = Counter(selector.draw(6000))
-    return drawn[0] / drawn[1]
-
-
 def test_a_skipped_prompt_is_still_explored_and_a_signal_clears_its_record():
-    dull = {"prompt": "dull"}
-    selector = selector_of([dull, {"prompt": "other"}], skip_prompts=True, skip_prompts_exploration=0.5)
-    for rewards, expected in [((0, 0), 0.5), ((1, 1), 0.25), ((0, 1), 1)]:
-        selector.record(group_of(dull, *rewards), 0)
-        assert odds_of_first(selector) == pytest.approx(expected, rel=0.1)
+    config = load_config(model_name="-", train_data_path="-", skip_prompts=True, skip_prompts_exploration=0.5)
+    args, dull = SimpleNamespace(generation_batch_size=8, num_generations=8), {"prompt": "dull"}
+    selector = PromptSelector([dull, {"prompt": "other"}], config, args)
+    for has_signal, odds in [(False, 0.5), (False, 0.25), (True, 1)]:
+        selector.record(dull, has_signal)
+        drawn = Counter(selector.draw(6000))
+        assert drawn[0] / drawn[1] == pytest.approx(odds, rel=0.1)
 
 
-def test_an_unseen_prompt_of_a_source_that_teaches_nothing_is_rare_until_the_source_does():
-    hard, fair = ({"prompt": name, "data_source": name} for name in ("hard", "fair"))
-    selector = selector_of([hard, fair], prioritize_prompts=True)
-    for priority, expected in [(0, 0.1), (250, 0.5), (500, 1)]:  # on any scale
-        for _ in range(20):
-            selector.record(group_of(fair | {"prompt": "another"}), 500)
-            selector.record(group_of(hard | {"prompt": "a third"}), priority)
-        assert odds_of_first(selector) == pytest.approx(expected, rel=0.15)
-
-
-def test_priorities_raise_the_share_of_tokens_that_is_learnt_from_and_resume_exactly(train, tmp_path):
-    rows = [{"question": f"Q{n}", "answer": 1, "operation": ("add", "divide", "subtract")[n % 3]} for n in range(90)]
-    data = write_lines(tmp_path / "rows.jsonl", [row | {"data_source": row["operation"]} for row in rows])
-    keys = {"train_data_path": data, "reward_funcs": HALF_HAVE_A_SIGNAL, "prioritize_prompts": True}
-    keys |= {"max_completion_length": 3, "lr_scheduler_type": "constant", "gradient_accumulation_steps": 8}
-    for overrides in ({"max_steps": 3}, {}, {"output_dir": tmp_path / "unbroken"}):
-        run = train(**keys | {"max_steps": 8} | overrides)
-    assert_same_weights(tmp_path / "run", run)
-    metrics = read_lines(run / "metrics.jsonl")
-    assert sum(row["tokens/learnt"] for row in metrics[4:]) > 0.5 * sum(row["tokens/sampled"] for row in metrics[4:])
-    assert all(row["tokens/sampled"] == 32 * row["completions/mean_length"] for row in metrics)
+def test_the_metrics_count_the_tokens_that_were_sampled_and_those_that_had_an_advantage(train):
+    run = train(reward_funcs=HALF_HAVE_A_SIGNAL, max_completion_length=1, gradient_accumulation_steps=8, max_steps=1)
+    (row,), samples = read_lines(run / "metrics.jsonl"), read_lines(run / "samples.jsonl")
+    learnt = sum(bool(sample["advantage"]) for sample in samples)
+    assert 0 < learnt < 32
+    assert (row["tokens/sampled"], row["tokens/learnt"], row["tokens/learnt_share"]) == (32, learnt, learnt / 32)
     assert "tokens that were learnt from" in (run / "report.html").read_text()
 
 
