@@ -102,9 +102,8 @@ def same_value(answer: str, gold: str, bare: bool = False) -> bool:
     text, gold_text, given, due = normalise(answer), normalise(gold), quantity(answer), quantity(gold)
     if not bare and (lead_in := _LEAD_IN.match(text)) and not same_spelling(text, gold_text):
         text = text[lead_in.end() :].strip("*\"' ")
-    if (
-        given.unit and due.unit and given.unit != due.unit and (due.value != gold or _gold_number(gold))
-    ) or names_another_variable(text, gold_text):
+    gold_number = _gold_number(gold)
+    if given.unit and due.unit and given.unit != due.unit and (gold_number or due.value != gold):
         return False
     if same_spelling(text, gold_text) and given.unit == due.unit:
         return True
@@ -115,7 +114,9 @@ def same_value(answer: str, gold: str, bare: bool = False) -> bool:
         return _is_choice(folded, gold_folded)
     if (verdict := same_time(text, gold_text)) is not None:
         return verdict
-    if gold_number := _gold_number(gold):
+    if gold_number:
+        if names_another_variable(text, gold_text):
+            return False
         verdict = _has_number(folded, gold_number, bare)
         if verdict is None and not bare and given.value != answer:  # its unit looked like arithmetic
             verdict = _has_number(normalise(given.value).casefold(), gold_number, bare)

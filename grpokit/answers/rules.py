@@ -23,13 +23,16 @@ def is_formula(text: str) -> bool:
     return has_symbol and _OPERATOR.search(text) is not None
 
 
+def _tight(formula: str) -> str:
+    """With no space but between two numbers, and no capital that only begins a word."""
+    formula = re.sub(r"(?<![\\A-Za-z])[A-Z][a-z]*[aeiou][a-z]{2,}", lambda word: word[0].lower(), formula)
+    return re.sub(r"(?<!\d) | (?!\d)", "", formula)
+
+
 def same_spelling(text: str, gold: str) -> bool:
     """Case is ignored in words and in the letter of a choice. Spaces are ignored in formulas and among brackets."""
     if is_formula(gold) or not re.search(r"\w", gold):
-        tight = (re.sub(r"(?<!\d) | (?!\d)", "", each) for each in (text, gold))
-        return (
-            len({re.sub(r"(?<![\\A-Za-z])[A-Z][a-z]*[aeiou][a-z]{2,}", lambda w: w[0].lower(), e) for e in tight}) == 1
-        )
+        return _tight(text) == _tight(gold)
     is_symbol = _LETTERS.fullmatch(gold) and not (_is_word(gold) or re.fullmatch(r"[a-jA-J]|[A-Z]{2,}", gold))
     return text == gold if is_symbol else text.casefold() == gold.casefold()
 
@@ -40,31 +43,23 @@ def same_time(text: str, gold: str) -> bool | None:
         return None
     if not (given := _CLOCK.search(text)) or re.search(r"\d", text[: given.start()] + text[given.end() :]):
         return None if due[2] is None and not given else False
-    hours = [int(each[1]) % 12 + 12 * (each[4] in "pP") if each[4] else int(each[1]) for each in (given, due)]
-    says_half = [bool(each[4]) or not 1 <= int(each[1]) <= 12 for each in (given, due)]
-    same_hour = hours[0] == hours[1] or (
-        not all(says_half) and bool(given[4] or due[4]) and given[1] in (due[1], f"0{due[1]}")
-    )
-    return same_hour and all(int(given[part] or 0) == int(due[part] or 0) for part in (2, 3))
+    same_rest = all(int(given[part] or 0) == int(due[part] or 0) for part in (2, 3))
+    return same_rest and bool(_hours(given) & _hours(due))
+
+
+def _hours(clock: re.Match[str]) -> set[int]:
+    """Of the 24 that it may mean."""
+    hour, half = int(clock[1]), clock[4]
+    return {hour % 12 + 12 * (half in "pP")} if half else {hour % 12, hour % 12 + 12} if 0 < hour <= 12 else {hour}
 
 
 def names_another_variable(text: str, gold: str) -> bool:
     """As y = 3 does for x = 3."""
-    given, due = (match and re.sub(r"[{}]", "", match[1]) for match in map(_SUBJECT.search, (text, gold)))
-    return bool(
-        given
-        and due
-        and given != due
-        and text.count("=") == gold.count("=") == 1
-        and gold[0] == due[0]
-        and re.search(r"= ?-?[\d.,/e+-]+$", gold)
-    )
+    given, due = _SUBJECT.search(text), _SUBJECT.match(gold)
+    return bool(given and due and given[1].strip("}").replace("{", "") != due[1].strip("}").replace("{", ""))
 
 
 def may_be_the_range(text: str, gold: str) -> bool:
     """Whether an inequality is given for an interval. It is then no hedge."""
-    return bool(
-        re.fullmatch(r"(?:\w ?\\in ?)?(?:\\left)?[(\[].*[)\]]", gold[:500])
-        and "," in gold
-        and re.search(r"[<>≤≥]|\\[lg]e", text)
-    )
+    is_interval = "," in gold and re.fullmatch(r"(?:\w ?\\in ?)?(?:\\left)?[(\[].*[)\]]", gold)
+    return bool(is_interval and re.search(r"[<>≤≥]|\\[lg]e", text))

@@ -25,6 +25,7 @@ _TERM = r"([A-Za-zμΩ]+)\0?(?: ?\^ ?\{?(-?\d)\}?)?"
 _ENDING = re.compile(
     rf"(?:(?<=[\d}})])|(?<=\\pi)(?![a-z])|(?=\0))[ \0]*{_TERM}(?:(?:[ \0/·*]|\\cdot)+{_TERM}){{0,5}}[ \0]*$"
 )
+_VARIABLE = re.compile(r"(?<![\\a-z])[A-Za-z](?![-+]?\d)")
 MAX_CHARS = 200
 
 
@@ -40,23 +41,32 @@ def _symbol(word: str) -> str | None:
     return _NAMES.get(name) or _NAMES.get(name.removesuffix("s"))
 
 
+def _marked(text: str) -> str:
+    text = _WRAPPED.sub(rf"{_MARK}\1{_MARK}", with_carets(text).strip(" $."))
+    text = re.sub(r"\\[,; ]|~", _MARK, re.sub(r"\\mu[ \0]*|µ", "μ", text))
+    return re.sub(r"\b(square|sq|cubic) ([a-z]+)", lambda found: f"{found[2]}^{2 + (found[1] == 'cubic')}", text)
+
+
+def _reads_as_unit(value: str, written: str, names: list[str]) -> bool:
+    """Whether known symbols are a unit, since 2 m g may be a product of variables."""
+    is_plain = "/" in written or "-" in written or any(len(name) > 1 and name != "mg" for name in names)
+    if _VARIABLE.search(value):
+        return is_plain and written.count(_MARK) > 1
+    is_measured = "10^" in value or (len(names) == 1 and "." in value)
+    return is_plain or is_measured or _MARK in written or written == " m"
+
+
 def quantity(text: str) -> Quantity:
-    """A lone letter may be a variable. It is a unit in \\text, after a thin space, or after a measured value."""
-    marked = _WRAPPED.sub(rf"{_MARK}\1{_MARK}", with_carets(text[:MAX_CHARS]).strip(" $."))
-    marked = re.sub(r"\\[,; ]|~", _MARK, re.sub(r"\\mu[ \0]*|µ", "μ", marked))
-    if len(text) > MAX_CHARS or not (ending := _ENDING.search(marked)) or not (value := marked[: ending.start()]):
+    """Where the ending may be a variable, it stays in the value."""
+    ending = _ENDING.search(marked := _marked(text)) if len(text) <= MAX_CHARS else None
+    if not ending or not (value := marked[: ending.start()].replace(_MARK, " ")):
         return Quantity(text, None)
     written, powers = ending.group().replace(r"\cdot", "·"), Counter[str | None]()
-    terms = list(re.finditer(_TERM, written))
-    for term in terms:
+    for term in re.finditer(_TERM, written):
         powers[_symbol(term[1])] += int(term[2] or 1) * (-1 if "/" in written[: term.start()] else 1)
-    is_known, is_constant = None not in powers, not re.search(r"(?<![\\a-z])[A-Za-z](?![-+]?\d)", value.split("=")[-1])
-    if is_known:
-        is_plain = "/" in written or any(len(term[1]) > 1 and term[1] != "mg" for term in terms)
-        is_unit = (is_constant and (_MARK in written or is_plain or bool(re.search(r"\.\d|10\^", value)))) or (
-            written.count(_MARK) > 1 and is_plain
-        )
-    else:
-        is_unit = written.count(_MARK) > 1 and all(_WORD.fullmatch(term[1]) or _symbol(term[1]) for term in terms)
-    unit = frozenset((str(symbol), power) for symbol, power in powers.items()) if is_known and is_constant else None
-    return Quantity(value.replace(_MARK, " ") if is_unit else text, unit)
+    names, result = [name for name, _ in re.findall(_TERM, written)], value.rpartition("=")[2]
+    if None in powers:  # words in \text, such as apples
+        are_words = written.count(_MARK) > 1 and all(_WORD.fullmatch(name) or _symbol(name) for name in names)
+        return Quantity(value if are_words else text, None)
+    unit = None if _VARIABLE.search(result) else frozenset((str(name), power) for name, power in powers.items())
+    return Quantity(value if _reads_as_unit(result, written, names) else text, unit)

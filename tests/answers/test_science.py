@@ -20,6 +20,7 @@ def matrix(*rows):
 
 # fmt: off
 EQUAL = [
+    (r"10\sqrt{2} m", r"10\sqrt{2}"), (r"36\pi", r"36\pi \text{ square units}"), ("5 square meters", "5 m^2"),
     ("6.02e23", 6.02e23), ("10^{-6}", "0.000001"), ("1.7E+4", "17000"), ("1.7 x 10^4", "1.7e4"), ("1.7*10**4", "1.7e4"),
     (r"\frac{3.4e4}{2}", "1.7e4"), (r"\sqrt{4e-40}", "2e-20"), ("1.5e-20x", r"1.5 \times 10^{-20} x"),
     (r"6.6 \times 10^{-34} \text{ J} \cdot \text{s}", "6.6e-34"), ("3e8", r"3 \times 10^{8} \mathrm{~m/s}"),
@@ -37,6 +38,7 @@ EQUAL = [
     ("city of paris", ["Paris", "City of Paris"]),
 ]
 DIFFERENT = [
+    ("0.5", "0.5 m g"), ("5 cubic meters", "5 square meters"), ("2 N m", "2 N/m"), ("x<1e-20", "x<2e-20"),
     ("0", r"\frac{1}{20!}"), ("2^{100}+1", "2^{100}"), (r"10^{-20}\pi", r"10^{-21}\pi"), ("(1e-20, 1)", "(2e-20, 1)"),
     ("1e-20 x", "2e-20 x"), (r"x = 2^{-70}", r"x = 2^{-71}"), ("5 m^3", "5 m^2"), ("5 m³", "5 m²"), ("5 cm", "5 cm^2"),
     ("9.8 m/s", "9.8 m/s^2"), ("2.5 mJ", "2.5 MJ"), (r"\sqrt{2} \text{ cm}", r"\sqrt{2} \text{ m}"), ("3", "3 t"),
