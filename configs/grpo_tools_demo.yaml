@@ -18,7 +18,7 @@ reward_funcs: [correctness_reward_func]
 num_generations: 8
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 4
-max_steps: 20
+max_steps: 10
 
 lora_alpha: 32
 learning_rate: 2.0e-4
