@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from grpokit.answers.format import AnswerFormat
-from grpokit.config.given import DataPath, Name, RewardSpec, sources_of
+from grpokit.config.conflicts import first_conflict
+from grpokit.config.given import DataPath, Name, RewardSpec
 from grpokit.config.recipe_keys import RecipeKeys
 from grpokit.console import note, world_size
 
@@ -261,68 +262,7 @@ class SharedConfig(Keys):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
-        shards_weights = self.sharding in ("fsdp2", "zero3")
-        bits = 4 if self.load_in_4bit else 8 if self.load_in_8bit else None
-        conflicts = {
-            "load_in_4bit and load_in_8bit are both set. Remove one": self.load_in_4bit and self.load_in_8bit,
-            f"full_finetuning cannot train {bits}-bit weights. Remove it or load_in_{bits}bit": (
-                self.full_finetuning and bits
-            ),
-            "use_adalora is a kind of adapter, and full_finetuning has none. Turn one off": (
-                self.use_adalora and self.full_finetuning
-            ),
-            "use_adalora starts a new adapter. Merge the earlier one with grpokit export, and set model_name": (
-                self.use_adalora and self.init_adapter
-            ),
-            "use_adalora ranks directions by their whole gradients, which sharding splits. Set sharding: ddp": (
-                self.use_adalora and self.sharding != "ddp"
-            ),
-            "min_learning_rate is above learning_rate. Lower it": self.min_learning_rate > self.learning_rate,
-            "full_finetuning has no adapter for init_adapter. Merge it with grpokit export, and set model_name": (
-                self.full_finetuning and self.init_adapter
-            ),
-            f"Unsloth and its vLLM do not take {self.needs_transformers} here. Set backend: transformers": (
-                self.backend == "unsloth" and self.needs_transformers
-            ),
-            f"sharding: {self.sharding} cannot split {bits}-bit weights. Use zero2, or remove load_in_{bits}bit": (
-                shards_weights and bits
-            ),
-            f"optim: {self.optim} cannot work on sharded weights. Use adamw_torch_fused, or sharding: ddp": (
-                self.sharding != "ddp" and ("8bit" in self.optim or "paged" in self.optim)
-            ),
-            "optim: lion cannot work with fsdp2 or offload. Use ZeRO without offload, or adamw_torch_fused": (
-                "lion" in self.optim and (self.sharding == "fsdp2" or self.offload)
-            ),
-            "question_template and question_column both give the question. Remove one": (
-                self.question_template and self.question_column
-            ),
-            "question_template builds questions, and plain text has none. Set text_column": (
-                self.question_template and self.data_kind == "text"
-            ),
-            "choice_answer is for problems with a gold answer, which this recipe does not read. Remove it": (
-                self.choice_answer != "auto" and self.data_kind not in ("problems", "prompts")
-            ),
-            "offload needs something to offload. Set sharding, such as zero2": self.offload and self.sharding == "ddp",
-            "vllm_server_base_url needs rollout_engine: auto or vllm, and no use_vllm: false. Mend those": (
-                self.vllm_server_base_url and (self.use_vllm is False or self.rollout_engine in ("native", "hf"))
-            ),
-            "eval_metric scores replies, and this recipe's rows ask for none. Remove it": (
-                self.eval_metric and self.data_kind in ("pairs", "text")
-            ),
-            "train_data_path has weights, and streamed text cannot take them. Remove them": (
-                self.data_kind == "text" and any(source.weight != 1 for source in sources_of(self.train_data_path))
-            ),
-            "eval_steps needs held-out problems. Set eval_data_path or eval_fraction": (
-                self.eval_steps and not (self.eval_data_path or self.eval_fraction)
-            ),
-            "early_stopping_patience and load_best_model_at_end need scores during training. Set eval_steps": (
-                (self.early_stopping_patience or self.load_best_model_at_end) and not self.eval_steps
-            ),
-            f"load_best_model_at_end cannot load into {self.sharding}'s shards. Remove it: the best is kept anyway": (
-                self.load_best_model_at_end and self.sharding != "ddp"
-            ),
-        }
-        for message in filter(conflicts.get, conflicts):
+        if message := first_conflict(self):
             raise ValueError(message)
         return self
 

@@ -1,0 +1,73 @@
+"""The shared keys that cannot be set together, each with its cause and its fix."""
+
+from typing import TYPE_CHECKING
+
+from grpokit.config.given import sources_of
+
+if TYPE_CHECKING:
+    from grpokit.config.keys import SharedConfig
+
+
+def first_conflict(config: "SharedConfig") -> str | None:
+    shards_weights = config.sharding in ("fsdp2", "zero3")
+    bits = 4 if config.load_in_4bit else 8 if config.load_in_8bit else None
+    conflicts = {
+        "load_in_4bit and load_in_8bit are both set. Remove one": config.load_in_4bit and config.load_in_8bit,
+        f"full_finetuning cannot train {bits}-bit weights. Remove it or load_in_{bits}bit": (
+            config.full_finetuning and bits
+        ),
+        "use_adalora is a kind of adapter, and full_finetuning has none. Turn one off": (
+            config.use_adalora and config.full_finetuning
+        ),
+        "use_adalora starts a new adapter. Merge the earlier one with grpokit export, and set model_name": (
+            config.use_adalora and config.init_adapter
+        ),
+        "use_adalora ranks directions by their whole gradients, which sharding splits. Set sharding: ddp": (
+            config.use_adalora and config.sharding != "ddp"
+        ),
+        "min_learning_rate is above learning_rate. Lower it": config.min_learning_rate > config.learning_rate,
+        "full_finetuning has no adapter for init_adapter. Merge it with grpokit export, and set model_name": (
+            config.full_finetuning and config.init_adapter
+        ),
+        f"Unsloth and its vLLM do not take {config.needs_transformers} here. Set backend: transformers": (
+            config.backend == "unsloth" and config.needs_transformers
+        ),
+        f"sharding: {config.sharding} cannot split {bits}-bit weights. Use zero2, or remove load_in_{bits}bit": (
+            shards_weights and bits
+        ),
+        f"optim: {config.optim} cannot work on sharded weights. Use adamw_torch_fused, or sharding: ddp": (
+            config.sharding != "ddp" and ("8bit" in config.optim or "paged" in config.optim)
+        ),
+        "optim: lion cannot work with fsdp2 or offload. Use ZeRO without offload, or adamw_torch_fused": (
+            "lion" in config.optim and (config.sharding == "fsdp2" or config.offload)
+        ),
+        "question_template and question_column both give the question. Remove one": (
+            config.question_template and config.question_column
+        ),
+        "question_template builds questions, and plain text has none. Set text_column": (
+            config.question_template and config.data_kind == "text"
+        ),
+        "choice_answer is for problems with a gold answer, which this recipe does not read. Remove it": (
+            config.choice_answer != "auto" and config.data_kind not in ("problems", "prompts")
+        ),
+        "offload needs something to offload. Set sharding, such as zero2": config.offload and config.sharding == "ddp",
+        "vllm_server_base_url needs rollout_engine: auto or vllm, and no use_vllm: false. Mend those": (
+            config.vllm_server_base_url and (config.use_vllm is False or config.rollout_engine in ("native", "hf"))
+        ),
+        "eval_metric scores replies, and this recipe's rows ask for none. Remove it": (
+            config.eval_metric and config.data_kind in ("pairs", "text")
+        ),
+        "train_data_path has weights, and streamed text cannot take them. Remove them": (
+            config.data_kind == "text" and any(source.weight != 1 for source in sources_of(config.train_data_path))
+        ),
+        "eval_steps needs held-out problems. Set eval_data_path or eval_fraction": (
+            config.eval_steps and not (config.eval_data_path or config.eval_fraction)
+        ),
+        "early_stopping_patience and load_best_model_at_end need scores during training. Set eval_steps": (
+            (config.early_stopping_patience or config.load_best_model_at_end) and not config.eval_steps
+        ),
+        f"load_best_model_at_end cannot load into {config.sharding}'s shards. Remove it: the best is kept anyway": (
+            config.load_best_model_at_end and config.sharding != "ddp"
+        ),
+    }
+    return next(filter(conflicts.get, conflicts), None)
