@@ -25,10 +25,10 @@ from grpokit.text import open_text
 
 
 def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[dict[str, Any], str]]:
-    before = preamble(config)
+    before, paths = preamble(config), dotted_paths(config)
     with open_text(path, MAX_FILE_BYTES) as file:
         for place, cells, fault in read_json(file, path):
-            cells = with_derived(cells, dotted_paths(config), None, place)
+            cells = with_derived(cells, paths, None, place)
             given = cells.get(config.answer_column or "answer", cells.get(VERL_ANSWER))
             completion, gold = cells.pop("completion", None), gold_answer(given)
             try:

@@ -24,9 +24,9 @@ def labelled(options: list[Any] | dict[str, Any]) -> tuple[dict[str, str], bool]
         return {str(number): str(text) for number, text in enumerate(options, 1)}, False
     found = dict(zip(ascii_uppercase, map(str, options), strict=False))
     own = {letter: re.match(rf"(?i)\s*\(?{letter}\s?[.):]\s*", text) for letter, text in found.items()}
-    return {letter: found[letter][mark.end() :] for letter, mark in own.items() if mark} if all(
-        own.values()
-    ) else found, False
+    if all(own.values()):  # each already starts with its letter
+        found = {letter: found[letter][mark.end() :] for letter, mark in own.items() if mark}
+    return found, False
 
 
 def possible_meanings(options: list[Any] | dict[str, Any], answer: Any) -> set[str] | None:

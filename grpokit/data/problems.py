@@ -141,7 +141,7 @@ class _Reading:
     joined: set[str] = field(default_factory=set)  # the files whose joined question was announced
 
     def converter(self, table: Table) -> Convert:
-        config, before = self.config, preamble(self.config)
+        config, before, wants_gold = self.config, preamble(self.config), relies_on_gold(self.config)
         meaning = self.meanings.get(table.name, config.choice_answer)
         known: dict[tuple[Any, ...], Columns] = {}
 
@@ -168,7 +168,7 @@ class _Reading:
             if options and meaning == "auto" and (possible := possible_meanings(options, answer)) is not None:
                 self.undecided.setdefault(table.name, []).append((possible, isinstance(answer, str)))
                 return {}  # the next pass reads it
-            needs_gold = self.strict or (bool(columns.answer) and relies_on_gold(config))
+            needs_gold = self.strict or (bool(columns.answer) and wants_gold)
             return _problem(cells, columns, before, config, table.separator, needs_gold, meaning)
 
         return convert

@@ -45,15 +45,15 @@ _CURVES = {
     "teacher_agreement": "Agreement with the teacher",
     "learning_rate": "Learning rate",
 }
-_SHARES: tuple[str, ...] = (
+_SHARES = (
     "eval_accuracy",
     "accuracy",
     "format_rate",
     "signal_rate",
     "rewards/accuracies",
     "teacher_agreement",
+    "tokens/learnt_share",
 )
-_SHARES += ("tokens/learnt_share",)
 
 
 def _shown(value: Any) -> str:
