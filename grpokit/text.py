@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from grpokit.console import warn
 from grpokit.errors import InputError, first_line
 
 _EXAMINED = 16 << 20  # bytes, of a file with no limit on its size
+_ASCII_LINES = re.compile(rb"\n[^\0\x80-\xff]*\n(?!\0)")
 _ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 cp1253 cp1256 gb18030 big5 cp932
 euc_jp cp949""".split()
 
@@ -30,6 +32,7 @@ def _encoding(path: Path, max_bytes: int | None) -> str:
             raise InputError(f"{path} is larger than the limit of {max_bytes >> 10:,} KiB. Use a smaller file.")
         file.seek(0)
         data = file.read(-1 if max_bytes else _EXAMINED)
+    data = _ASCII_LINES.sub(b"\n", data)  # they say nothing of the encoding, and would drown the lines that do
     name = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
     name = "utf-8" if name in ("ascii", None) else name  # None: it holds control characters
     if not name.startswith("utf"):

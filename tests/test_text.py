@@ -5,7 +5,8 @@ import pytest
 from grpokit import InputError
 from grpokit.text import open_text
 
-PADDING = "question,answer\n" + "What is 2 + 5?,7\n" * 20_000
+HEADER = "question,answer\n"
+PADDING = HEADER + "What is 2 + 5?,7\n" * 20_000
 TEXTS = {
     "cp1252": ["Zoë has €5.", "It’s 20° today", "½ of 8", "Combien de crêpes a-t-il mangées ?", "£3", "3 × 4"],
     "cp1251": ["У Маши было пять яблок. Сколько яблок осталось?"],
@@ -13,7 +14,7 @@ TEXTS = {
     "gb18030": ["小明有五个苹果，吃了两个，还剩几个？"],
     "cp932": ["りんごが五個あります。残りは何個ですか。"],
     "cp949": ["사과가 다섯 개 있습니다. 몇 개가 남았습니까?"],
-    **{name: ["7", "π ≤ 4 😀", "小明有五个苹果"] for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
+    **{name: ["7", "π ≤ 4 😀", "上午，上山"] for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32")},
 }
 
 
@@ -25,9 +26,9 @@ def read(path, data, limit=1 << 30):
 
 @pytest.mark.parametrize(("encoding", "line"), [(name, line) for name, lines in TEXTS.items() for line in lines])
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, capsys, encoding, line):
-    is_western = encoding == "cp1252" or encoding.startswith("utf")  # the others need text of their own to be told by
-    for before in ["question,answer\n", PADDING][: 1 + is_western]:
-        assert read(tmp_path / "f", f"{before}{line},3\r\n".encode(encoding))[len(before) :] == f"{line},3\n"
+    for before, after in [(HEADER, ""), (HEADER, PADDING), (PADDING, PADDING)]:
+        text = read(tmp_path / "f", f"{before}{line},3\r\n{after}".encode(encoding))
+        assert (text[len(before) :].partition("\n")[0], len(text)) == (f"{line},3", len(f"{before}{line},3\n{after}"))
     assert ("is not UTF-8" in capsys.readouterr().err) != encoding.startswith("utf")
 
 
@@ -40,3 +41,14 @@ def test_the_limit_is_on_the_size_after_gzip(tmp_path, saved):
     assert read(tmp_path / "f", saved(b"a" * 2048), 2048) == "a" * 2048
     with pytest.raises(InputError, match="larger than the limit of 2 KiB"):
         read(tmp_path / "f", saved(b"a" * 2049), 2048)
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_letters_that_hold_the_byte_of_a_newline(tmp_path, encoding):
+    text = "question\nપાંચ સફરજન\n上\nપાંચ\n"
+    assert read(tmp_path / "f", f"\ufeff{text}".encode(encoding)) == text
+
+
+def test_a_row_that_names_an_encoding_is_only_text(tmp_path):
+    text = '<meta charset="windows-1251">,1\nZoë,2\n'
+    assert read(tmp_path / "f", text.encode()) == text
