@@ -11,7 +11,14 @@ from typing import Any
 from grpokit.answers.format import AnswerFormat, boxed_contents
 from grpokit.answers.latex import same_expression
 from grpokit.answers.numbers import NUMBER, Number, normalise
-from grpokit.answers.rules import is_formula, may_be_the_range, names_another_variable, same_spelling, same_time
+from grpokit.answers.rules import (
+    is_formula,
+    may_be_the_range,
+    names_another_symbol,
+    names_another_variable,
+    same_spelling,
+    same_time,
+)
 from grpokit.answers.units import quantity
 
 MAX_ANSWERS = 4  # differently written answers in one completion
@@ -104,6 +111,8 @@ def same_value(answer: str, gold: str, bare: bool = False) -> bool:
         text = text[lead_in.end() :].strip("*\"' ")
     gold_number = _gold_number(gold)
     if given.unit and due.unit and given.unit != due.unit and (gold_number or due.value != gold):
+        return False
+    if names_another_symbol(text, gold_text):
         return False
     if same_spelling(text, gold_text) and given.unit == due.unit:
         return True

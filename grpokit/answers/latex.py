@@ -31,6 +31,7 @@ _RESPELLINGS = [  # of what math-verify's parser would misread
     (r"\\sqrt (\d+)", r"\\sqrt{\1}"),
     (r"\\(?:mathrm|text) ?\{ ?([ei]) ?\}", r" \1 "),
     (r"(?<![\w.])(?!\d+e[-+]\d\b)([\d.]+)[eE]\+?(-?\d+)", r"(\1 \\times 10^{\2})"),  # 2e-1 may hold Euler's e
+    (r"\bd([a-z]) ?/ ?d([a-z])\b", r"\\frac{d\1}{d\2}"),
     (r"(?<!\\)E", r"\\Upsilon "),  # it reads E only as part of a number, so a rare symbol stands in
 ]
 _lock = threading.Lock()

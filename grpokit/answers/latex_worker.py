@@ -68,10 +68,17 @@ grader.sympy_numeric_eq, grader.sympy_compare_relational = _same_relative_size, 
 grader.sympy_solve_and_compare, grader.sympy_compare_symbols = _same_solutions, _same_symbol
 
 
+def _derivative(of: Any, *variables: Any) -> Any:
+    """It takes the y of dy/dx for a constant, so that all such derivatives are 0."""
+    whole = sympy.Derivative(of, *variables)
+    return whole if of.is_number or of.has(*whole.variables) else sympy.Function("derivative")(of, *whole.variables)
+
+
 def _read(text: str) -> list[Any]:
     text = re.sub(r"(?i)^(?:the )?(?:final )?answer(?: is)?:?|(?<!\\)\\[()\[\]]|\$", "", text).strip().rstrip(".")
     # LaTeX only: the other extractor hands its text to Python's eval.
-    return parse(rf"\boxed{{{text}}}", [_EXTRACTION], "no_fallback", "first_match", parsing_timeout=None)
+    found = parse(rf"\boxed{{{text}}}", [_EXTRACTION], "no_fallback", "first_match", parsing_timeout=None)
+    return [each.replace(sympy.Derivative, _derivative) if each.has(sympy.Derivative) else each for each in found]
 
 
 def _verify(answer: str, gold: str) -> bool:

@@ -10,6 +10,8 @@ _OPERATOR = re.compile(
     r"|^-\w\b|^[A-Za-z](?: [A-Za-z])+$"
 )
 _LETTERS = re.compile(r"[A-Za-z]+")
+_SHORT_SYMBOL = re.compile(r"[-\d.,/ ]*(?P<symbol>^[A-Z][A-Za-z]|(?<=[\d ])[A-Za-z])")
+_EITHER_CASE = "l am an as at be by do go he if in is it me my no of ok on or so to up us we".split()
 _SUBJECT = re.compile(r"(?:^|\w\w:? )([A-Za-z](?:_\{?\w+\}?)?) ?=")
 
 
@@ -35,6 +37,14 @@ def same_spelling(text: str, gold: str) -> bool:
         return _tight(text) == _tight(gold)
     is_symbol = _LETTERS.fullmatch(gold) and not (_is_word(gold) or re.fullmatch(r"[a-jA-J]|[A-Z]{2,}", gold))
     return text == gold if is_symbol else text.casefold() == gold.casefold()
+
+
+def names_another_symbol(text: str, gold: str) -> bool:
+    """As Co does for CO, and 2M for 2m. A litre is written both ways, and so is a short word such as No."""
+    given, due = _SHORT_SYMBOL.fullmatch(text), _SHORT_SYMBOL.fullmatch(gold)
+    if not given or not due or due["symbol"].lower() in _EITHER_CASE:
+        return False
+    return given["symbol"] != due["symbol"] and given["symbol"].lower() == due["symbol"].lower()
 
 
 def same_time(text: str, gold: str) -> bool | None:

@@ -35,7 +35,8 @@ EQUAL = [
     ("1/10", "1:10"), ("So x = 3", "x=3"), ("x = 6/2 = 3", "x=3"), ("y = 1 + 2x", "y=2x+1"), ("x ≥ 2", r"[2, \infty)"),
     ("x<1 or x>2", r"(-\infty, 1) \cup (2, \infty)"), (r"-1 \le x < 3", "[-1, 3)"),
     ("A = " + matrix("1", r"\frac{4}{2}"), "A=" + matrix("1", "2")), ("]]", "] ]"), (") >", ") >"),
-    ("city of paris", ["Paris", "City of Paris"]),
+    ("city of paris", ["Paris", "City of Paris"]), ("dy/dx", r"\frac{dy}{dx}"), (r"\frac{dy}{dx} = 2x", "dy/dx = 2x"),
+    ("NO", "No"), ("uk", "UK"), ("2 l", "2 L"), ("18 KG", "18 kg"), ("2 m", "2m"), ("2x", r"\frac{d}{dx} x^2"),
 ]
 DIFFERENT = [
     ("0.5", "0.5 m g"), ("5 cubic meters", "5 square meters"), ("2 N m", "2 N/m"), ("x<1e-20", "x<2e-20"),
@@ -49,7 +50,11 @@ DIFFERENT = [
     ("x>5", r"(-\infty, 5)"), ("1 or 2", "(1, 2)"), ("x<5", "5"), ("maybe x<5", r"(-\infty, 5)"),
     ("A=" + matrix("1", "3"), "A=" + matrix("1", "2")), ("B=" + matrix("1", "2"), "A=" + matrix("1", "2")),
     ("1=1", r"\det" + matrix("1 & 2", "3 & 4") + "=-2"), ("] )", "] ]"), ("Rome", ["Paris", "City of Paris"]),
-    ("1", [1, 2]),
+    ("1", [1, 2]), ("Co", "CO"), ("HF", "Hf"), ("2M", "2m"), ("2m", "2M"), ("3 G", "3 g"), ("dx/dy", r"\frac{dy}{dx}"),
+    ("0", r"\frac{dy}{dx}"), (r"\frac{\partial g}{\partial x}", r"\frac{\partial f}{\partial x}"),
+    (r"\frac{dy}{dt} = 2x", r"\frac{dy}{dx} = 2x"), (r"\frac{d^2y}{dt^2}", r"\frac{d^2y}{dx^2}"),
+    (r"\frac{\mathrm{d}v}{\mathrm{d}t}", r"\frac{\mathrm{d}x}{\mathrm{d}t}"),
+    (r"\frac{d\theta}{dt}", r"\frac{d\phi}{dt}"), (r"\frac{d}{dx} y", r"\frac{d}{dt} y"),
 ]
 # fmt: on
 
