@@ -33,13 +33,8 @@ def int_reward_func(
     completions: list[Any], answer_tag: str = "answer", reasoning_tag: str = "reasoning", **kwargs: Any
 ) -> list[float | None]:
     """0.5 where the answer is one integer, negative or with thousands separators too."""
-
-    def is_integer(text: str) -> bool:
-        layout = AnswerFormat(reasoning_tag, answer_tag)
-        answers = set(layout.answers(text)) or {layout.after_thinking(text).strip()}
-        return len(answers) == 1 and INTEGER.fullmatch(answers.pop()) is not None
-
-    return [0.5 if is_integer(completion_text(completion)) else 0.0 for completion in completions]
+    answers = map(AnswerFormat(reasoning_tag, answer_tag).sole_answer, map(completion_text, completions))
+    return [0.5 if INTEGER.fullmatch(answer or "") else 0.0 for answer in answers]
 
 
 def choice_reward_func(

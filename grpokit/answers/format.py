@@ -76,6 +76,11 @@ class AnswerFormat:
         given = [answer for answer, closed, _ in earlier[1:] if closed or not re.search(r"</\w+>", answer)]
         return [answer.strip() for answer in [*given, last[0]]] if earlier else []
 
+    def sole_answer(self, text: str) -> str | None:
+        """The marked answer, or with no mark all that follows the thinking. None where marked answers differ."""
+        first, *others = set(self.answers(text)) or {self.after_thinking(text).strip()}
+        return None if others else first
+
     def matches(self, text: str) -> bool:
         """Whether a reasoning block is followed by an answer, with any white space and any number of lines."""
         after_opening = text.partition(f"<{self.reasoning_tag}>")[2]

@@ -32,6 +32,8 @@ def test_only_a_full_score_is_right(task):
     (row,), _ = drawn(f"gym:{task}?size=1", eval_fraction=0)
     answers = [row["answer"], f"{row['answer']} or not", f"{row['answer']}</answer><answer>no", ""]
     assert gym_reward_func([f"<answer>{answer}</answer>" for answer in answers], [row["gym"]] * 4) == [1, 0, 0, 0]
+    thoughts = [f"<think>Hm.</think> {row['answer']}", f"<think>{row['answer']}"]
+    assert gym_reward_func(thoughts, [row["gym"]] * 2) == [1, 0]
 
 
 @pytest.mark.parametrize(
