@@ -96,9 +96,8 @@ class PromptCodec:
         """What the prompt holds of the reply, and `decode` does not add."""
         if isinstance(prompt, str) or not self._is_begun(prompt):
             return ""
-        opened = _OPEN_THINK.search(self.render(prompt[:-1]))
-        begun = prompt[-1]["content"]
-        return _OPEN_THINK.sub("", opened.group() + begun.removeprefix("<think>").lstrip() if opened else begun)
+        before_reply = _OPEN_THINK.sub("", self.render(prompt[:-1]))
+        return _OPEN_THINK.sub("", self.render(prompt).removeprefix(before_reply))
 
     def reply_closer(self) -> int | None:
         """The token that ends a reply in the template. A base model may not know it as an end."""
