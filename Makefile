@@ -2,6 +2,8 @@ PYTHON ?= python3
 # With an NVIDIA GPU, set-up installs Unsloth and vLLM as well.
 EXTRAS ?= dev,deepspeed,serve,trackers$(shell nvidia-smi -L >/dev/null 2>&1 && echo ,unsloth,vllm)
 INSTALL = -m pip install --quiet --no-compile
+# pip compiles nothing, so Python must keep what it compiles, or each process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 STOCK_TRL = .venv/peers/trl-1.14.2
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 
