@@ -10,6 +10,7 @@ from ctypes import POINTER, c_float, c_int, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,9 +37,10 @@ class Kernels:
 
     def pack(self, weight: Tensor) -> Matrix:
         """Take (outputs, inputs). Most checkpoints hold bfloat16, which halves what is read and loses nothing."""
-        halved = weight.bfloat16().contiguous()
-        paired = weight.shape[1] > 0 and weight.shape[1] % 2 == 0 and torch.equal(halved.float(), weight)
-        words = (halved if paired else weight.float()).view(torch.int32)
+        # Every rollout does this for every weight, and NumPy looks at the low bits several times faster than torch.
+        low_bits = np.bitwise_or.reduce(weight.detach().float().numpy().view(np.uint32), axis=None) & 0xFFFF
+        paired = weight.shape[1] > 0 and weight.shape[1] % 2 == 0 and not low_bits
+        words = (weight.bfloat16().contiguous() if paired else weight.float()).view(torch.int32)
         if missing := -len(words) % self._panel_width:
             words = torch.cat([words, words.new_zeros(missing, words.shape[1])])
         panels = words.unflatten(0, (len(words) // self._panel_width, self._panel_width)).mT.contiguous()
