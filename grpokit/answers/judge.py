@@ -134,7 +134,7 @@ def same_value(answer: str, gold: str, bare: bool = False) -> bool:
         # A power or a root may spell the number. A bare sum or product is work left undone, and is not paid.
         if not re.search(r"[\^√]|\\(?!times|cdot|div)[a-z]", folded):
             return False
-    elif not (re.search(r"[\d\\^+=√π∞]", gold) or is_formula(gold_text)):
+    elif not (re.search(r"[\d\\^+=√π∞|]", gold) or is_formula(gold_text)):
         return False
     return same_expression(given.value, due.value) or (given.value != answer and same_expression(answer, due.value))
 

@@ -24,15 +24,19 @@ WORKER = Path(__file__).with_name("latex_worker.py")
 _ALLOWED = re.compile(r"[A-Za-z0-9\s\\{}()\[\]^_+\-*/=<>.,;:|!&%$]*")
 # Towers of powers, and other numbers too large to work out.
 _HOPELESS = re.compile(r"\^[{(]?\d+\^[{(]?\d+\^|\^[{(]?\d{7}|\d{6}!|__")
-_COMMANDS = {"√": "sqrt", "∞": "infty", "×": "times", "·": "cdot", "≤": "le", "≥": "ge", "∪": "cup", "Δ": "Delta"}
+_COMMANDS = {"√": "sqrt", "∞": "infty", "×": "times", "·": "cdot", "≤": "le", "≥": "ge", "∪": "cup"}
 _COMMANDS |= {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεθμνπρστφω"} | {"λ": "lambda"}
+_COMMANDS |= {letter.upper(): _COMMANDS[letter].capitalize() for letter in "γδθλπσφω"}
 _SYMBOLS = str.maketrans({"−": "-", "~": " "} | {sign: f"\\{name} " for sign, name in _COMMANDS.items()})
 _RESPELLINGS = [  # of what math-verify's parser would misread
+    (r"(?<![\\A-Za-z])(pi|ln|log|exp|sin|cos|tan)(?![A-Za-z])", r"\\\1 "),
+    (r"(?<=[\w)])\*\*(-?[\d.]+|[A-Za-z]\b|\([^()]*\))", r"^{\1}"),
     (r"\\sqrt (\d+)", r"\\sqrt{\1}"),
     (r"\\(?:mathrm|text) ?\{ ?([ei]) ?\}", r" \1 "),
     (r"(?<![\w.])(?!\d+e[-+]\d\b)([\d.]+)[eE]\+?(-?\d+)", r"(\1 \\times 10^{\2})"),  # 2e-1 may hold Euler's e
     (r"\bd([a-z]) ?/ ?d([a-z])\b", r"\\frac{d\1}{d\2}"),
     (r"(?<!\\)E", r"\\Upsilon "),  # it reads E only as part of a number, so a rare symbol stands in
+    (r"\\Gamma(?! *(?:\(|\\left))", r"\\Xi "),  # likewise: it reads both gammas as Euler's constant
 ]
 _lock = threading.Lock()
 

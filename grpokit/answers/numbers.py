@@ -56,6 +56,8 @@ def normalise(text: str) -> str:
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     text = _SPACED_THOUSANDS.sub(lambda number: re.sub(r"\D", "", number.group()), text)
+    if re.fullmatch(r" ?[A-Za-z]'+ ?", text):  # a prime is no quotation mark
+        return text.strip()
     return text.strip(" *_\"'“”").rstrip(".。 ")
 
 

@@ -1,5 +1,6 @@
 """Small rules for what neither a number nor math-verify settles. Each takes normalised text, with its case."""
 
+import math
 import re
 
 _CLOCK = re.compile(
@@ -7,9 +8,10 @@ _CLOCK = re.compile(
 )
 _OPERATOR = re.compile(
     r"[\w)}] ?[+*/^_=<>] ?[-\w({\\]|\\[a-zA-Z]|\d[A-Za-z]|\b[A-Za-z]{1,2} ?- ?[A-Za-z\d]{1,2}\b"
-    r"|^-\w\b|^[A-Za-z](?: [A-Za-z])+$"
+    r"|\b[A-Za-z]!|^-\w\b|^[A-Za-z](?: [A-Za-z])+$"
 )
 _LETTERS = re.compile(r"[A-Za-z]+")
+_SUBSCRIPT = re.compile(r"(?<=[A-Za-z)]) ?_(?:\{(\d+)\}|(\d+))")
 _SHORT_SYMBOL = re.compile(r"[-\d.,/ ]*(?P<symbol>^[A-Z][A-Za-z]|(?<=[\d ])[A-Za-z])")
 _EITHER_CASE = "l am an as at be by do go he if in is it me my no of ok on or so to up us we".split()
 _SUBJECT = re.compile(r"(?:^|\w\w:? )([A-Za-z](?:_\{?\w+\}?)?) ?=")
@@ -33,7 +35,9 @@ def _tight(formula: str) -> str:
 
 def same_spelling(text: str, gold: str) -> bool:
     """Case is ignored in words and in the letter of a choice. Spaces are ignored in formulas and among brackets."""
-    if is_formula(gold) or not re.search(r"\w", gold):
+    is_exact = is_formula(gold) or not re.search(r"\w", gold)
+    text, gold = (_SUBSCRIPT.sub(r"\1\2", each) for each in (text, gold))  # H_2O is H2O
+    if is_exact:
         return _tight(text) == _tight(gold)
     is_symbol = _LETTERS.fullmatch(gold) and not (_is_word(gold) or re.fullmatch(r"[a-jA-J]|[A-Z]{2,}", gold))
     return text == gold if is_symbol else text.casefold() == gold.casefold()
@@ -48,8 +52,10 @@ def names_another_symbol(text: str, gold: str) -> bool:
 
 
 def same_time(text: str, gold: str) -> bool | None:
-    """None unless the gold answer is a time of day. 1:10 may be a ratio too, so a fraction is left to the next rule."""
-    if not (due := _CLOCK.fullmatch(gold)) or "/" in text:
+    """None unless the gold answer is a time of day. 1:10 is a ratio in lowest terms too, so it may equal a fraction."""
+    if not (due := _CLOCK.fullmatch(gold)):
+        return None
+    if "/" in text and not due[4] and math.gcd(int(due[1]), int(due[2])) == 1:
         return None
     if not (given := _CLOCK.search(text)) or re.search(r"\d", text[: given.start()] + text[given.end() :]):
         return None if due[2] is None and not given else False

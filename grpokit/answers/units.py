@@ -43,7 +43,7 @@ def _symbol(word: str) -> str | None:
 
 def _marked(text: str) -> str:
     text = _WRAPPED.sub(rf"{_MARK}\1{_MARK}", with_carets(text).strip(" $."))
-    text = re.sub(r"\\[,; ]|~", _MARK, re.sub(r"\\mu[ \0]*|µ", "μ", text))
+    text = re.sub(r"\\[,; ]|~", _MARK, re.sub(r"\\mu[ \0]*|µ", "μ", text.replace(r"\Omega", "Ω")))
     return re.sub(r"\b(square|sq|cubic) ([a-z]+)", lambda found: f"{found[2]}^{2 + (found[1] == 'cubic')}", text)
 
 

@@ -37,6 +37,10 @@ EQUAL = [
     ("A = " + matrix("1", r"\frac{4}{2}"), "A=" + matrix("1", "2")), ("]]", "] ]"), (") >", ") >"),
     ("city of paris", ["Paris", "City of Paris"]), ("dy/dx", r"\frac{dy}{dx}"), (r"\frac{dy}{dx} = 2x", "dy/dx = 2x"),
     ("NO", "No"), ("uk", "UK"), ("2 l", "2 L"), ("18 KG", "18 kg"), ("2 m", "2m"), ("2x", r"\frac{d}{dx} x^2"),
+    ("ln(2)", r"\ln 2"), ("pi/4", r"\frac{\pi}{4}"), ("x**2 + 1", "1+x^2"), ("2*sin(x)", r"2\sin x"),
+    ("H₂O", "H_2O"), ("CO2", r"\text{CO}_{2}"), ("5 ohms", r"5\,\Omega"), (r"\left|x\right|", "|x|"),
+    (r"\Gamma(5)", "24"), ("y'", "y'"), ("'y'", "y"), (r"\frac{pi}{2}", r"\pi/2"), ("2Γ", r"2\Gamma"),
+    ("exp(-x)", "e^{-x}"),
 ]
 DIFFERENT = [
     ("0.5", "0.5 m g"), ("5 cubic meters", "5 square meters"), ("2 N m", "2 N/m"), ("x<1e-20", "x<2e-20"),
@@ -55,6 +59,8 @@ DIFFERENT = [
     (r"\frac{dy}{dt} = 2x", r"\frac{dy}{dx} = 2x"), (r"\frac{d^2y}{dt^2}", r"\frac{d^2y}{dx^2}"),
     (r"\frac{\mathrm{d}v}{\mathrm{d}t}", r"\frac{\mathrm{d}x}{\mathrm{d}t}"),
     (r"\frac{d\theta}{dt}", r"\frac{d\phi}{dt}"), (r"\frac{d}{dx} y", r"\frac{d}{dt} y"),
+    (r"\gamma", r"\Gamma"), ("N!", "n!"), ("y", "y'"), ("y'", "y''"), ("1/15", "2:30"), ("1/10", "1:10 pm"),
+    ("CO", "CO_2"), ("x**3", "x^2"), (r"2\omega", r"2\,\Omega"), ("Co2", "CO_2"),
 ]
 # fmt: on
 
