@@ -24,6 +24,8 @@ def test_a_config_from_an_unsloth_script_trains_unchanged(shared, tmp_path):
         shared / "cases/typical_config.yaml",
         "--max_steps",
         "2",
+        "--max_completion_length",
+        "24",
     ]
     done = subprocess.run(command, cwd=tmp_path / "work", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
