@@ -49,8 +49,13 @@ def _installed(package: str) -> bool:
 def _fastest_dtype(device: str) -> str:
     if device == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    # Without matrix units for it, a CPU is many times slower in bfloat16 than in float32.
-    return "bfloat16" if torch.cpu._is_amx_tile_supported() else "float32"
+    return "float32"  # also with AMX: the kernels and the fused layers gain more than bfloat16 does
+
+
+def _cpu_has_fast_bfloat16() -> bool:
+    """Intel's AVX-512 has such products too, but without AMX they take twice as long as float32's."""
+    cpu = torch.cpu.get_capabilities()
+    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "AMD" in cpu["cpu_name"]))
 
 
 def _choose_backend(config: SharedConfig) -> str:
@@ -92,7 +97,7 @@ def _choose_dtype(config: SharedConfig, device: str, notes: list[str]) -> str:
         return fastest
     if config.dtype == "bfloat16" and fastest == "float16":
         raise InputError("dtype: this GPU has no bfloat16. Set dtype: auto.")
-    if config.dtype == "bfloat16" and fastest == "float32":
+    if config.dtype == "bfloat16" and device == "cpu" and not _cpu_has_fast_bfloat16():
         notes.append("dtype: bfloat16 may be far slower than float32 on this CPU.")
     return fastest if config.dtype == "auto" else config.dtype
 
@@ -161,12 +166,12 @@ def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
             f"This uses one GPU. To use all, start it with torchrun --nproc_per_node {torch.cuda.device_count()}."
         )
     dtype = _choose_dtype(config, device, notes)
-    is_left_to_us = (config.dtype, dtype, device) == ("auto", "float32", "cpu") and not config.full_finetuning
+    is_left_to_us = (config.dtype, device) == ("auto", "cpu") and not config.full_finetuning
     return Plan(
         device=device,
         backend=backend,
         dtype=dtype,
-        bfloat16_backward=is_left_to_us and torch.cpu._is_avx512_bf16_supported(),
+        bfloat16_backward=is_left_to_us and _cpu_has_fast_bfloat16(),
         rollout_engine=_choose_engine(config, device, backend, samples or config.samples_in_training, notes),
         optim=_choose_optimiser(config, device, notes),
         gradient_checkpointing=device == "cuda"

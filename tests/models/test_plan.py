@@ -19,7 +19,7 @@ def choose(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda: machine)
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a"] if "cuda13" in machine else [])
-        monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: "amx" in machine)
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": "amx" in machine})
         monkeypatch.setattr(plan, "_installed", lambda package: package in machine)
         chosen = plan.make_plan(load_config(model_name="m", train_data_path="d", **keys))
         return f"{chosen.backend} {chosen.dtype} {chosen.rollout_engine}"
@@ -31,7 +31,9 @@ def choose(monkeypatch):
     ("machine", "keys", "expected"),
     [
         ("cpu", {}, "transformers float32 native"),
-        ("cpu amx unsloth vllm", {"dtype": "float16"}, "unsloth bfloat16 native"),
+        ("cpu amx", {}, "transformers float32 native"),
+        ("cpu amx", {"dtype": "bfloat16"}, "transformers bfloat16 native"),
+        ("cpu amx unsloth vllm", {"dtype": "float16"}, "unsloth float32 native"),
         ("gpu unsloth vllm_bnb_plugin", {"load_in_4bit": True}, "unsloth bfloat16 vllm"),
         ("gpu unsloth vllm", {"load_in_4bit": True}, "unsloth bfloat16 native"),
         ("gpu unsloth vllm", {"dtype": "float32"}, "unsloth float32 native"),

@@ -75,11 +75,17 @@ def test_backward_products_in_bfloat16_round_the_gradient_and_leave_the_forward_
 
 
 @pytest.mark.parametrize(
-    ("dtype", "has_it", "expected"), [("auto", True, True), ("auto", False, False), ("float32", True, False)]
+    ("dtype", "cpu", "expected"),
+    [
+        ("auto", {"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, True),
+        ("auto", {"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, False),
+        ("auto", {"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, True),
+        ("auto", {"cpu_name": "Apple M2"}, False),
+        ("float32", {"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, False),
+    ],
 )
-def test_auto_takes_them_where_the_cpu_has_them(train, monkeypatch, dtype, has_it, expected):
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
+def test_auto_takes_them_where_they_are_faster(train, monkeypatch, dtype, cpu, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
     run = train(dtype=dtype)
     assert json.loads((run / "run.json").read_text())["chosen"]["bfloat16_backward"] == expected
     assert max(row["sampling/sampling_logp_difference/max"] for row in read_lines(run / "metrics.jsonl")) < 1e-4
