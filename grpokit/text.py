@@ -14,7 +14,7 @@ import chardet
 from grpokit.console import warn
 from grpokit.errors import InputError, first_line
 
-_EXAMINED = 16 << 20  # bytes, of a file with no limit on its size
+_EXAMINED = 16 << 20  # bytes
 _ASCII_LINES = re.compile(rb"\n[^\0\x80-\xff]*\n(?!\0)")
 _ENCODINGS = """ascii utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 cp1251 cp1253 cp1256 gb18030 big5 cp932
 euc_jp cp949""".split()
@@ -31,8 +31,9 @@ def _encoding(path: Path, max_bytes: int | None) -> str:
         if max_bytes and file.read(1):
             raise InputError(f"{path} is larger than the limit of {max_bytes >> 10:,} KiB. Use a smaller file.")
         file.seek(0)
-        data = file.read(-1 if max_bytes else _EXAMINED)
-    data = _ASCII_LINES.sub(b"\n", data)  # they say nothing of the encoding, and would drown the lines that do
+        data = b""
+        while len(data) < _EXAMINED and file.tell() < (max_bytes or _EXAMINED) and (block := file.read(_EXAMINED)):
+            data += _ASCII_LINES.sub(b"\n", block)  # they say nothing of the encoding, and would drown those that do
     name = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
     name = "utf-8" if name in ("ascii", None) else name  # None: it holds control characters
     if not name.startswith("utf"):

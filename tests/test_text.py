@@ -1,4 +1,5 @@
 import gzip
+import tracemalloc
 
 import pytest
 
@@ -52,3 +53,22 @@ def test_letters_that_hold_the_byte_of_a_newline(tmp_path, encoding):
 def test_a_row_that_names_an_encoding_is_only_text(tmp_path):
     text = '<meta charset="windows-1251">,1\nZoë,2\n'
     assert read(tmp_path / "f", text.encode()) == text
+
+
+@pytest.mark.parametrize("shift", range(3))
+@pytest.mark.parametrize(("encoding", "line"), [("utf-8", TEXTS["cp932"][0]), ("cp1251", TEXTS["cp1251"][0])])
+def test_a_large_file_is_examined_in_blocks_that_may_cut_a_letter(tmp_path, monkeypatch, encoding, line, shift):
+    monkeypatch.setattr("grpokit.text._EXAMINED", 2**16 + shift)
+    for text in (PADDING + f"{line},3\n", f"{line},3\n" * 5000):
+        assert read(tmp_path / "f", text.encode(encoding)).splitlines() == text.splitlines()
+
+
+def test_opening_a_file_does_not_hold_all_of_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("grpokit.text._EXAMINED", 2**16)
+    read(tmp_path / "f", b"x")  # loads what the library loads once
+    (tmp_path / "f").write_bytes(gzip.compress(b"x" * 2**25))
+    tracemalloc.start()
+    with open_text(tmp_path / "f", 2**30):
+        peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**23
