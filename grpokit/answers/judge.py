@@ -44,6 +44,8 @@ _ATTACHED = "m g l s h mm cm km ft mi mg kg lb oz ml hr am pm st nd rd th".split
 
 def gold_answer(answer: Any) -> str:
     """The final value of a number, a worked solution, or the first of several accepted texts. Empty if it has none."""
+    if isinstance(answer, str) and _PLAIN.fullmatch(answer):  # the usual case, and every completion asks
+        return answer
     if isinstance(answer, float):
         # 15 digits drop binary noise such as 0.30000000000000004.
         exact = int(answer) if answer.is_integer() and abs(answer) < 2**53 else f"{answer:.15g}"

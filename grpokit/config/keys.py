@@ -329,8 +329,8 @@ class SharedConfig(Keys):
         return RecipeKeys(**{key: value for key, value in vars(self).items() if key in RecipeKeys.__dataclass_fields__})
 
     def names_reward(self, name: str) -> bool:
-        """To train on, or as the metric."""
-        return name in [*self.recipe_keys.reward_funcs, self.eval_metric]
+        """To train on, or as the metric. It is asked for each row, so it builds no `recipe_keys`."""
+        return name in [*self.option("reward_funcs", ()), self.eval_metric]
 
     def option(self, key: str, default: Any = None) -> Any:
         """The value of any key by its name, where this recipe has it."""

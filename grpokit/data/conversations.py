@@ -132,7 +132,7 @@ def _convert(table: Table, config: SharedConfig, cells: dict[str, Any], place: s
         raise ValueError("the row has images. Use the sft recipe, with vision: true and a model that takes them")
     if images:
         attach_images(turns, images, Path(table.name).parent)
-    elif config.recipe_keys.freeze_language:
+    elif config.option("freeze_language"):
         raise ValueError("the row has no image, so with freeze_language it would teach nothing. Remove it")
 
     reply = (row.get("completion") or row.get("chosen") or [{"content": ""}])[0]["content"]
