@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from grpokit.answers.format import AnswerFormat, boxed_contents
-from grpokit.answers.latex import same_expression
+from grpokit.answers.latex import PLAIN_NAME, same_expression
 from grpokit.answers.numbers import NUMBER, Number, normalise
 from grpokit.answers.rules import (
     is_formula,
@@ -136,7 +136,7 @@ def same_value(answer: str, gold: str, bare: bool = False) -> bool:
         # A power or a root may spell the number. A bare sum or product is work left undone, and is not paid.
         if not re.search(r"[\^√]|\\(?!times|cdot|div)[a-z]", folded):
             return False
-    elif not (re.search(r"[\d\\^+=√π∞|]", gold) or is_formula(gold_text)):
+    elif not (re.search(rf"[\d\\^+=√π∞|]|{PLAIN_NAME}\(", gold) or is_formula(gold_text)):
         return False
     return same_expression(given.value, due.value) or (given.value != answer and same_expression(answer, due.value))
 

@@ -28,8 +28,10 @@ _COMMANDS = {"√": "sqrt", "∞": "infty", "×": "times", "·": "cdot", "≤": 
 _COMMANDS |= {letter: unicodedata.name(letter).split()[-1].lower() for letter in "αβγδεθμνπρστφω"} | {"λ": "lambda"}
 _COMMANDS |= {letter.upper(): _COMMANDS[letter].capitalize() for letter in "γδθλπσφω"}
 _SYMBOLS = str.maketrans({"−": "-", "~": " "} | {sign: f"\\{name} " for sign, name in _COMMANDS.items()})
+PLAIN_NAME = r"(?<![\\A-Za-z])(pi|ln|log|exp|sin|cos|tan)(?![A-Za-z])"
 _RESPELLINGS = [  # of what math-verify's parser would misread
-    (r"(?<![\\A-Za-z])(pi|ln|log|exp|sin|cos|tan)(?![A-Za-z])", r"\\\1 "),
+    (PLAIN_NAME, r"\\\1 "),
+    (r"(?i)(?<![\\a-z])inf(?:inity)?\b", r"\\infty "),
     (r"(?<=[\w)])\*\*(-?[\d.]+|[A-Za-z]\b|\([^()]*\))", r"^{\1}"),
     (r"\\sqrt (\d+)", r"\\sqrt{\1}"),
     (r"\\(?:mathrm|text) ?\{ ?([ei]) ?\}", r" \1 "),
@@ -38,6 +40,7 @@ _RESPELLINGS = [  # of what math-verify's parser would misread
     (r"(?<!\\)E", r"\\Upsilon "),  # it reads E only as part of a number, so a rare symbol stands in
     (r"\\Gamma(?! *(?:\(|\\left))", r"\\Xi "),  # likewise: it reads both gammas as Euler's constant
 ]
+_REPEATING = re.compile(r"(?<!\d)(\d*)\.(\d*) ?\\(?:overline|bar) ?\{(\d+)\}")
 _lock = threading.Lock()
 
 
@@ -66,8 +69,14 @@ def _ask(answer: str, gold: str) -> bool:
     return reply.strip() == "True"
 
 
+def _as_fraction(decimal: re.Match[str]) -> str:
+    whole, fixed, repeated = decimal.groups()
+    top = int(whole + fixed + repeated) - int(f"0{whole}{fixed}")
+    return rf"\frac{{{top}}}{{{'9' * len(repeated)}{'0' * len(fixed)}}}"
+
+
 def _respelt(text: str) -> str:
-    text = with_carets(text).translate(_SYMBOLS)
+    text = _REPEATING.sub(_as_fraction, with_carets(text).translate(_SYMBOLS))
     for pattern, replacement in _RESPELLINGS:
         text = re.sub(pattern, replacement, text)
     return text

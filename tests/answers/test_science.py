@@ -40,7 +40,9 @@ EQUAL = [
     ("ln(2)", r"\ln 2"), ("pi/4", r"\frac{\pi}{4}"), ("x**2 + 1", "1+x^2"), ("2*sin(x)", r"2\sin x"),
     ("H₂O", "H_2O"), ("CO2", r"\text{CO}_{2}"), ("5 ohms", r"5\,\Omega"), (r"\left|x\right|", "|x|"),
     (r"\Gamma(5)", "24"), ("y'", "y'"), ("'y'", "y"), (r"\frac{pi}{2}", r"\pi/2"), ("2Γ", r"2\Gamma"),
-    ("exp(-x)", "e^{-x}"),
+    ("exp(-x)", "e^{-x}"), ("e^{-x}", "exp(-x)"), (r"\sin x", "sin(x)"), ("infinity", r"\infty"),
+    ("(-inf, 2)", r"(-\infty, 2)"), (r"0.\overline{3}", "1/3"), (r"\frac{7}{6}", r"1.1\overline{6}"),
+    (r"-2.\overline{09}", "-23/11"), (r"1.2\mathrm{e}{-5}", "0.000012"),
 ]
 DIFFERENT = [
     ("0.5", "0.5 m g"), ("5 cubic meters", "5 square meters"), ("2 N m", "2 N/m"), ("x<1e-20", "x<2e-20"),
@@ -60,7 +62,8 @@ DIFFERENT = [
     (r"\frac{\mathrm{d}v}{\mathrm{d}t}", r"\frac{\mathrm{d}x}{\mathrm{d}t}"),
     (r"\frac{d\theta}{dt}", r"\frac{d\phi}{dt}"), (r"\frac{d}{dx} y", r"\frac{d}{dt} y"),
     (r"\gamma", r"\Gamma"), ("N!", "n!"), ("y", "y'"), ("y'", "y''"), ("1/15", "2:30"), ("1/10", "1:10 pm"),
-    ("CO", "CO_2"), ("x**3", "x^2"), (r"2\omega", r"2\,\Omega"), ("Co2", "CO_2"),
+    ("CO", "CO_2"), ("x**3", "x^2"), (r"2\omega", r"2\,\Omega"), ("Co2", "CO_2"), (r"\cos x", "sin(x)"),
+    ("-infinity", r"\infty"), (r"0.\overline{3}", "0.3"), ("0.3", r"0.\overline{3}"), ("1.2", r"1.2\mathrm{e}{-5}"),
 ]
 # fmt: on
 
