@@ -38,7 +38,8 @@ KEYS: dict[str, Any] = {
 SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {},
     "dynamic_sampling": {"dynamic_sampling": True},
-    "skip_prompts": {"skip_prompts": True},
+    "two_updates": {"num_iterations": 2},
+    "double_rate": {"learning_rate": 2 * KEYS["learning_rate"]},  # shows whether a gain is only a longer step
 }
 COSTS = ("steps", "sampled", "learnt", "seconds")
 
@@ -69,8 +70,9 @@ def learning_curve(setting: str, seed: int, folder: Path) -> list[dict[str, Any]
             self.started = time.process_time()
 
         def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
-            if "tokens/sampled" in logs:
-                step = (1, logs["tokens/sampled"], logs["tokens/learnt"], time.process_time() - self.started)
+            if "loss" in logs:
+                tokens = logs.get("tokens/sampled", 0), logs.get("tokens/learnt", 0)  # a second update samples none
+                step = (1, *tokens, time.process_time() - self.started)
                 spent.update({name: spent[name] + cost for name, cost in zip(COSTS, step, strict=True)})
                 if spent["sampled"] >= len(curve) * BUDGET / SCORES:
                     score()
