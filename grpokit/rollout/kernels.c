@@ -6,15 +6,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-// A tile is some rows of the input times one panel of the weight. Its sums must fit in the vector registers.
+// A tile is some rows of the input times one panel of the weight. Its sums must fit in the vector registers, beside
+// a row of the panel, one input and the mask that unpacks it. AVX has 16, and one sum too many halves the speed.
 #if defined(__AVX512F__)
-enum { LANES = 16, TILE_ROWS = 8 };
+enum { LANES = 16, TILE_ROWS = 8, VECTORS = 3 };
 #elif defined(__AVX__)
-enum { LANES = 8, TILE_ROWS = 4 };
+enum { LANES = 8, TILE_ROWS = 5, VECTORS = 2 };
 #else
-enum { LANES = 4, TILE_ROWS = 4 };
+enum { LANES = 4, TILE_ROWS = 4, VECTORS = 3 };
 #endif
-enum { VECTORS = 3, PANEL = VECTORS * LANES };
+enum { PANEL = VECTORS * LANES };
 enum { BLOCK_ROWS = 96 };  // of the input, which stay in the cache while the weight streams by
 const int panel_width = PANEL;
 
