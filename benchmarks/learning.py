@@ -39,6 +39,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "plain": {},
     "dynamic_sampling": {"dynamic_sampling": True},
     "two_updates": {"num_iterations": 2},
+    "four_updates": {"num_iterations": 4},
     "double_rate": {"learning_rate": 2 * KEYS["learning_rate"]},  # shows whether a gain is only a longer step
 }
 COSTS = ("steps", "sampled", "learnt", "seconds")
