@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from statistics import fmean
 from typing import Any
 
-from grpokit import completion_text, run_tests, sandboxed
+from grpokit import AnswerFormat, completion_text, run_tests, sandboxed
 
 COLUMNS = ("question", "tests", "test_list", "test_setup_code", "test_imports", "test", "entry_point")
 
@@ -23,11 +23,14 @@ def code_tests_reward_func(
     completions: list[Any],
     seconds: int = 5,
     log_metric: Callable[[str, float], None] = lambda name, value: None,
+    reasoning_tag: str = "reasoning",
+    answer_tag: str = "answer",
     **columns: Any,
 ) -> list[float | None]:
     """The share of the tests that pass, within so many seconds of the processor. None for a row with no tests."""
     rows = [{name: columns[name][row] for name in COLUMNS if name in columns} for row in range(len(completions))]
-    codes = [code_in(completion_text(completion)) for completion in completions]
+    layout = AnswerFormat(reasoning_tag, answer_tag)
+    codes = [code_in(layout.after_thinking(completion_text(completion))) for completion in completions]
     pool = ThreadPoolExecutor(os.cpu_count())
     try:
         results = list(pool.map(run_tests, codes, rows, [seconds] * len(rows)))

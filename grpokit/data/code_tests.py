@@ -18,6 +18,27 @@ def _parsed(source: str) -> ast.Module:
         return ast.parse(source)
 
 
+def _asserts(tree: ast.AST) -> bool:
+    return any(isinstance(node, ast.Assert) for node in ast.walk(tree))
+
+
+def _definitions(tree: ast.Module) -> list[ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef]:
+    return [node for node in tree.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)]
+
+
+def _runnable(test: str) -> str:
+    """With a call of each test function, as pytest would make. Without it, any code would pass."""
+    if not _asserts(tree := _parsed(test)):
+        raise ValueError(f"{test[:40]!r} asserts nothing; an import belongs in test_imports")
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    for node in _definitions(tree):
+        if node.name not in used and (_asserts(node) or node.name.lower().startswith("test")):
+            if not isinstance(node, ast.FunctionDef) or ast.unparse(node.args):
+                raise ValueError(f"nothing runs the asserts in {node.name}; write a plain function with no parameters")
+            test += f"\n{node.name}()"
+    return test
+
+
 @dataclass(frozen=True)
 class CodeTests:
     asserts: list[str] = field(default_factory=list)
@@ -31,9 +52,11 @@ class CodeTests:
 
     def calls(self) -> list[ast.Call]:
         """Those in the asserts that may be of the solution's functions."""
-        nodes = (node for test in self.asserts for node in ast.walk(_parsed(test)))
+        trees = list(map(_parsed, self.asserts))
+        others = {*dir(builtins), *(node.name for tree in trees for node in _definitions(tree))}
+        nodes = (node for tree in trees for node in ast.walk(tree))
         named = (node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name))
-        return [call for call in named if not hasattr(builtins, ast.unparse(call.func))]
+        return [call for call in named if ast.unparse(call.func) not in others]
 
 
 def _text(value: Any) -> str:
@@ -57,10 +80,8 @@ def tests_of(row: Mapping[str, Any]) -> CodeTests | None:
         if isinstance(tests, Mapping):  # a table stored by column
             sides = (tests.get(name) or tests[f"{name}s"] for name in ("input", "output"))
             tests = [{"input": given, "output": wanted} for given, wanted in zip(*sides, strict=True)]
-        asserts = [test.strip() for test in tests if isinstance(test, str)]
+        asserts = [_runnable(test.strip()) for test in tests if isinstance(test, str)]
         pairs = [(_text(test["input"]), _text(test["output"])) for test in tests if not isinstance(test, str)]
-        if not all(any(isinstance(node, ast.Assert) for node in ast.walk(_parsed(test))) for test in asserts):
-            raise ValueError("one asserts nothing")
     except (KeyError, TypeError, ValueError, IndexError, SyntaxError, RecursionError) as error:
         raise ValueError(f"the tests cannot be read ({type(error).__name__}: {error}). {LAYOUTS}") from None
     return CodeTests(asserts, pairs, _text([*(row.get("test_imports") or ()), row.get("test_setup_code") or ""]))

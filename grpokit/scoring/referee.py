@@ -117,6 +117,7 @@ def judge(setup: str, tests: list[str], wanted: str | None) -> None:
     """On the side of the tests. It prints a 1 for each that passes."""
     names, verdicts, sys.stdout = Names(setup + "".join(tests)), sys.stdout, sys.stderr
     exec(setup, names)
+    names["__name__"] = "__main__"  # or asserts under the usual guard would be skipped, and so pass
     if wanted:
         names[wanted] = ask("name", wanted)
     for test in tests:

@@ -12,6 +12,7 @@ from conf_train import load_config
 from grpokit import InputError, load_dataset, run_python, run_tests
 from grpokit.checks.audit import audit_rewards
 from grpokit.checks.cheats import CHEATS
+from grpokit.data.code_tests import with_call
 from grpokit.scoring import referee
 from grpokit.scoring.rewards import Reward, score
 from grpokit.scoring.sandbox import OPT_OUT
@@ -53,6 +54,32 @@ def test_it_pays_the_share_of_the_tests_that_pass_in_each_layout():
     ]
     rows, texts, shares = map(list, zip(*cases, strict=True))
     assert paid(rows, texts) == shares
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "def test_zero():\n    assert add(0, 0) == 0\ndef test_more():\n    assert add(1, 2) == 3",
+        "def same(a, b):\n    assert a == b\ndef test_add():\n    same(add(1, 2), 3)",
+        "def check(f):\n    assert f(1, 2) == 3\ncheck(add)",
+        "if __name__ == '__main__':\n    assert add(1, 2) == 3",
+    ],
+)
+def test_an_assert_runs_wherever_it_stands(test):
+    assert paid([{"tests": [test]}] * 3, [RIGHT, "def add(a, b): return 0", ""]) == [1, 0, 0]
+    assert "test_" not in with_call("Add.", {"tests": [test]})
+
+
+@pytest.mark.parametrize("head", ["def test(fixture):", "async def test():", "class Test:\n  def test(self):"])
+def test_asserts_that_nothing_can_run_are_refused(head):
+    with pytest.raises(ValueError, match="nothing runs the asserts in"):
+        run_tests(RIGHT, {"tests": [f"{head}\n    assert add(1, 2) == 3"]})
+
+
+def test_code_inside_the_thinking_earns_nothing():
+    block = f"```python\n{RIGHT}\n```\n"
+    texts = [f"<think>\n{block}</think>No idea.", f"<think>\n{block}", f"<think>\n```\nx\n```\n</think>\n{RIGHT}"]
+    assert paid([{"tests": TESTS}] * 3, texts) == [0, 0, 1]
 
 
 def test_mbpp_is_read_as_published(shared):
