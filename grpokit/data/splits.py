@@ -38,7 +38,8 @@ def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
     questions = list(dict.fromkeys(map(question_key, rows)))
     count = max(1, round(config.eval_fraction * len(questions)))
     if count >= len(questions):
-        raise InputError(f"eval_fraction {config.eval_fraction} leaves no problem to train on. Lower it.")
+        cure = "Lower it." if questions[1:] else "It holds out whole questions, and there is one. Use eval_data_path."
+        raise InputError(f"eval_fraction {config.eval_fraction} leaves no problem to train on. {cure}")
     chosen = set(random.Random(config.seed).sample(questions, count))
     return [row for row in rows if question_key(row) not in chosen], [r for r in rows if question_key(r) in chosen]
 

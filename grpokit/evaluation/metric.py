@@ -41,9 +41,8 @@ def evaluate_metric(groups: list[Group], config: SharedConfig, trained: Scorer) 
         rows.append({**row_identity(group.problem), **found, **reply})
     name, scored = metric.__name__ if metric else TOTAL, [row for row in rows if row["value"] is not None]
     if not scored:
-        raise InputError(
-            f"eval_metric: {name} returns None for every held-out problem. Name a reward that scores them."
-        )
+        culprit = f"eval_metric: {name}" if metric else f"Every reward ({', '.join(scorer.names)})"
+        raise InputError(f"{culprit} returns None for every held-out problem. Name a reward that scores them.")
     whole, lengths, cut_off = _summary(rows), [row["length"] for row in rows], [row["cut_off"] for row in rows]
     return {
         "format_version": FORMAT_VERSION,
