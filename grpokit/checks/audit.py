@@ -20,7 +20,7 @@ from grpokit.data.code_tests import tests_of
 from grpokit.data.problems import Problem, has_gold
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
-from grpokit.rollout.actor import started_environment
+from grpokit.rollout.actor import scripted_episode
 from grpokit.scoring.rewards import Reward, RewardError, score, weighted_total
 from grpokit.types import Tokenizer
 
@@ -99,7 +99,7 @@ class _Auditor:
     def _as_played(self, problem: Problem) -> Problem:
         if not (toolbox := load_toolbox(self._config)):
             return problem
-        return problem | {"environments": started_environment(toolbox, self._config.recipe_keys, problem)}
+        return problem | {"environments": scripted_episode(toolbox, self._config.recipe_keys, problem)[0]}
 
     def _is_slow(self) -> bool:
         """By a second call, because the first may load something."""
@@ -236,16 +236,19 @@ def audit_rewards(
             for problem, gold in zip(auditor.problems, auditor.golds, strict=True)
         ]
         scores = auditor.score([row[kind] for kind in built[0] for row in built])
-        cheats = []
+        cheats, elsewhere = [], {}
         if coded:
             coder = _Auditor(config, coded, rewards, weights, tokenizer)
             cheats = try_cheats(list(filter(None, map(tests_of, coder.problems))), coder.score)
+        elif graded and (ungraded := [problem for problem in problems if not has_gold(problem)]):
+            other = _Auditor(config, ungraded, rewards, weights, tokenizer)
+            elsewhere = {"filler, no gold answer": other.score([LINES] * len(other.problems))}
     except RewardError as error:
         return Audit({}, [Finding("error", f"In the reward audit: {error}")])
     values = {
         kind: {name: column[index * count : (index + 1) * count] for name, column in scores.items()}
         for index, kind in enumerate(built[0])
-    }
+    } | elsewhere
     findings = cheats + (_judge(values, auditor.problems) if is_judged else [])
     keys = config.recipe_keys
     if is_judged and keys.min_reward is not None and not keys.reward_model_name:

@@ -1,26 +1,47 @@
 """Check the problems: duplicates, leaks into the held-out set, and prompt lengths."""
 
+import inspect
+import json
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
 from grpokit.checks.finding import Finding
 from grpokit.config.keys import SharedConfig
 from grpokit.data.code_tests import LAYOUTS, tests_of
+from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem, has_gold
 from grpokit.data.splits import question_key
 from grpokit.data.tokens import PromptCodec
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
 from grpokit.evaluation.held_out import choose_measure
-from grpokit.rollout.actor import started_environment
-from grpokit.scoring.loading import environment_reward, load_metric
+from grpokit.rollout.actor import scripted_episode
+from grpokit.scoring.loading import environment_reward, load_metric, refuse_environments_ahead
 from grpokit.scoring.rewards import Reward, require_columns
 from grpokit.scoring.sandbox import require_sandbox_for
 
 
-def check_splits(train: list[Problem], held_out: list[Problem]) -> tuple[dict[str, Any], list[Finding]]:
-    questions = set(map(question_key, train))
-    leaked = [problem["question"] for problem in held_out if question_key(problem) in questions]
+def _problem_key(config: SharedConfig) -> Callable[[Problem], str]:
+    """A game may have one question, and differ in the columns that `reset` names. If it names none, all count."""
+    if not ((toolbox := load_toolbox(config)) and toolbox.environment):
+        return question_key
+    reset = getattr(toolbox.environment, "reset", None)  # a factory has none
+    named = inspect.signature(reset).parameters.keys() if reset else ()
+
+    def key(problem: Problem) -> str:
+        given = {name: value for name, value in without_added(problem).items() if value is not None}
+        names = (given.keys() & named or given.keys()) - {"prompt", "question"}
+        return question_key(problem) + json.dumps([given[name] for name in sorted(names)], default=str)
+
+    return key
+
+
+def check_splits(
+    config: SharedConfig, train: list[Problem], held_out: list[Problem]
+) -> tuple[dict[str, Any], list[Finding]]:
+    questions = set(map(key := _problem_key(config), train))
+    leaked = [problem["question"] for problem in held_out if key(problem) in questions]
     facts = {
         "train": len(train),
         "held_out": len(held_out),
@@ -49,6 +70,8 @@ def check_splits(train: list[Problem], held_out: list[Problem]) -> tuple[dict[st
 def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Problem], held_out: list[Problem]) -> None:
     """Refuse rewards, tools and environments that cannot work on these rows, or on this machine."""
     require_columns(rewards, train, "the training data")
+    if config.option("max_staleness", 0):
+        refuse_environments_ahead(rewards)
     if config.names_reward("code_tests_reward_func") and not any(map(tests_of, train)):
         raise InputError(f"code_tests_reward_func needs tests, and the training data has none. {LAYOUTS}.")
     if toolbox := load_toolbox(config):
@@ -57,7 +80,7 @@ def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Probl
         if not (rewards or environment_reward(config)):
             raise InputError("The environment has no get_reward, so nothing gives a reward. Set reward_funcs.")
         for problem in [*train[:1], *held_out[:1]]:
-            started_environment(toolbox, config.recipe_keys, problem)
+            scripted_episode(toolbox, config.recipe_keys, problem)
     if choose_measure(held_out, config) == "score":
         require_columns([metric] if (metric := load_metric(config)) else rewards, held_out, "the held-out data")
     if "correctness_reward_func" in config.recipe_keys.reward_funcs and rewards and not any(map(has_gold, train)):

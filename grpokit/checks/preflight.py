@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 from grpokit.checks.audit import audit_rewards
 from grpokit.checks.data import check_rewards, check_splits, check_template
+from grpokit.checks.rehearsal import rehearse
 from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, warn
 from grpokit.data.dataset import to_problems
@@ -36,8 +37,9 @@ def preflight(
     check_rewards(config, rewards, problems, held_out)
     codec = PromptCodec(read_tokenizer(config), config)
     for finding in [
-        *check_splits(problems, held_out)[1],
+        *check_splits(config, problems, held_out)[1],
         *check_template(config, codec, problems[0]),
         *audit_rewards(config, problems, rewards, weights, codec.tokenizer).findings,
+        *rehearse(config, rewards, problems, held_out, codec.tokenizer),
     ]:
         warn(finding.message)

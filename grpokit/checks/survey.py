@@ -9,6 +9,7 @@ from grpokit.checks.audit import audit_rewards
 from grpokit.checks.data import check_lengths, check_rewards, check_splits, check_template
 from grpokit.checks.finding import Finding
 from grpokit.checks.grader import check_grader
+from grpokit.checks.rehearsal import rehearse
 from grpokit.checks.resources import check_resources, model_size
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
@@ -48,7 +49,7 @@ def survey(
     codec = PromptCodec(read_tokenizer(config), config)
     size = model_size(config, model_config, frozen_model_configs(config))
 
-    data, findings = check_splits(train, held_out)
+    data, findings = check_splits(config, train, held_out)
     whole = config.data_kind not in ("problems", "prompts")
     limit = length_limit(config, model_config, whole)
     lengths = row_lengths(codec, train, whole) + row_lengths(
@@ -70,6 +71,7 @@ def survey(
         + check_template(config, codec, train[0])
         + check_grader(config, [*train, *held_out])
         + audit.findings
+        + rehearse(config, rewards, train, held_out, codec.tokenizer)
     )
 
     if config.system_prompt == config.answer_format.instruction and has_gold(train[0]):

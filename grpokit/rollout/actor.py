@@ -34,6 +34,12 @@ class Actor:
             fault = f"raised {first_line(error)} ({user_line(error.__cause__ or error)})"
             raise UserCodeError(f"environment: {self._toolbox.environment.__name__}{what} {fault}. Mend it.") from error
 
+    async def _said(self, what: str, function: Callable[[], Any]) -> str | None:
+        if (text := await self._own(what, function)) is None or isinstance(text, str):
+            return text
+        name, kind = self._toolbox.environment.__name__, type(text).__name__
+        raise UserCodeError(f"environment: {name}{what} returned a {kind}. Return text for the model, or None.")
+
     async def start(self, problem: Problem) -> Messages:
         """The prompt, with whatever `reset` adds to it."""
         prompt = problem["prompt"]
@@ -43,8 +49,8 @@ class Actor:
             parameters = inspect.signature(self.environment.reset).parameters
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             row = {key: value for key, value in problem.items() if key != ADDED and (takes_any or key in parameters)}
-            if (more := await self._own(".reset", lambda: self.environment.reset(**deepcopy(row)))) is not None:
-                last = last | {"content": last["content"] + str(more)}
+            if (more := await self._said(".reset", lambda: self.environment.reset(**deepcopy(row)))) is not None:
+                last = last | {"content": last["content"] + more}
         return [*earlier, last]
 
     def _cut(self, value: Any) -> str:
@@ -72,7 +78,7 @@ class Actor:
     async def respond(self, text: str) -> Messages:
         """The next user message, or none where the episode is over."""
         respond = getattr(self.environment, "respond", None)
-        answer = await self._own(".respond", partial(respond, text)) if respond else None
+        answer = await self._said(".respond", partial(respond, text)) if respond else None
         return [] if answer is None else [{"role": "user", "content": self._cut(answer)}]
 
     async def reward(self) -> Any:
@@ -80,11 +86,21 @@ class Actor:
         return await self._own(".get_reward", get_reward) if get_reward else None
 
 
-def started_environment(toolbox: Toolbox, keys: RecipeKeys, problem: Problem) -> Any:
-    """An instance that `reset` has prepared for a problem, outside any episode."""
+def scripted_episode(toolbox: Toolbox, keys: RecipeKeys, problem: Problem, reply: str | None = None) -> tuple[Any, Any]:
+    """The environment and its reward, after `reply` at every turn. With no reply, only `reset` runs."""
     actor = Actor(toolbox, keys)
+
+    async def play() -> Any:
+        await actor.start(problem)
+        if reply is None:
+            return None
+        for _ in range(keys.turn_limit):
+            if not await actor.respond(reply):
+                break
+        return await actor.reward()
+
     try:
-        started(actor.start(problem), None).result()
+        paid = started(play(), None).result()
     finally:
         actor.worker.close()
-    return actor.environment
+    return actor.environment, paid

@@ -91,6 +91,14 @@ def environment_reward(config: SharedConfig) -> list[Reward]:
     return [reward]
 
 
+def refuse_environments_ahead(rewards: Sequence[Reward]) -> None:
+    for reward in (each for each in rewards if "environments" in each.parameters):
+        raise InputError(
+            f"max_staleness: the reward {reward.__name__} takes environments, which a checkpoint cannot hold. "
+            "Move it into the environment's get_reward, or remove max_staleness."
+        )
+
+
 def load_metric(config: SharedConfig) -> Reward | None:
     """The reward that `eval_metric` names."""
     if not config.eval_metric:

@@ -16,6 +16,7 @@ from grpokit.errors import InputError
 from grpokit.rollout.episodes import collect
 from grpokit.rollout.groups import Group, Rollout, Turn, rollouts_of
 from grpokit.rollout.vllm import VllmEngine
+from grpokit.scoring.loading import refuse_environments_ahead
 from grpokit.scoring.rewards import RewardError
 from grpokit.scoring.scorer import Job, graded
 from grpokit.signals import Stopped, interruptible, stop_together
@@ -82,11 +83,7 @@ class Ahead:
         engine = trainer.sampler.engine
         is_alone = trainer.args.world_size == 1  # ranks reach the server together, which a thread cannot do
         self._server = engine if is_alone and isinstance(engine, VllmEngine) and engine.is_server else None
-        for reward in (each for each in trainer.scorer.rewards if "environments" in each.parameters):
-            raise InputError(
-                f"max_staleness: the reward {reward.__name__} takes environments, which a checkpoint cannot hold. "
-                "Move it into the environment's get_reward, or remove max_staleness."
-            )
+        refuse_environments_ahead(trainer.scorer.rewards)
 
     def take(self, number: int) -> list[Group]:
         """The scored groups of this rollout."""

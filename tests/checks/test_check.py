@@ -7,9 +7,12 @@ from transformers import SchedulerType
 
 import grpokit
 from conf_train import load_config
+from grpokit.checks.data import check_rewards
 from grpokit.checks.grader import check_grader
 from grpokit.cli.main import main
+from grpokit.data.mixing import weighted_places
 from grpokit.errors import InputError
+from grpokit.scoring.rewards import Reward
 from tests.tiny import ROOT
 from train_grpo import ModelTrainer
 
@@ -32,6 +35,19 @@ def if_answered(completions, answer, **kwargs):
     return [float(t.endswith(f">\n{a}\n</answer>")) if t else None for t, a in zip(texts(completions), answer)]
 def never(completions, **kwargs): return [None] * len(completions)
 def broken(completions, **kwargs): return kwargs["no_such_column"]
+def one_number(completions): return 1.0
+def rhymes(completions, word): return [w and float(w in text) for text, w in zip(texts(completions), word)]
+def broken_rhymes(completions, word): return [w and 1 / 0 for w in word]
+class Game:
+    def reset(self, secret, **row): pass
+    def respond(self, text): return "No."
+    def get_reward(self): return 0.0
+class Silent(Game):
+    def get_reward(self): pass
+class Mistyped(Game):
+    def get_reward(self): return self.wonn
+class Gym(Game):
+    def respond(self, text): return "No.", 0.0, False
 """
 
 
@@ -156,3 +172,67 @@ def test_a_schedule_is_refused_before_any_weights_load_or_else_trains(keys, trai
     else:
         assert name != "cosine_with_min_lr"
         train(lr_scheduler_type=name, max_steps=2, max_completion_length=1)
+
+
+def written(path, rows):
+    path.write_text(json.dumps(rows))
+    return str(path)
+
+
+def test_rewards_are_tried_on_the_rows_with_no_gold_answer_too(check, tmp_path):
+    poems = written(tmp_path / "poems.json", [{"question": f"Poem {n}?", "word": "step"} for n in range(12)])
+    sums = str(ROOT / "data/test.jsonl")
+    report = check(rewards=["correctness_reward_func", "rhymes"], train_data_path=[sums, poems])
+    assert report["audit"]["filler, no gold answer"]["rhymes"] == 1
+    assert "constant" not in report["warning"]
+    report = check(rewards=["correctness_reward_func", "broken_rhymes"], train_data_path=[sums, poems])
+    assert "ZeroDivisionError" in report["error"]
+
+
+def test_a_weight_that_takes_no_row_is_refused():
+    config = load_config(model_name="m", train_data_path=["a", {"path": "b", "name": "b", "weight": 0.01}])
+    with pytest.raises(InputError, match="takes none of the rows of b"):
+        weighted_places(["a", "b", "b"], config)
+
+
+def test_the_metric_is_tried(check, tmp_path):
+    assert "one_number returned a float" in check(eval_metric=f"{tmp_path}/mine.py:one_number")["error"]
+    rows = [{"question": "Sum?", "answer": "3"}, {"question": "Poem?", "word": "step"}]
+    keys = {"eval_data_path": written(tmp_path / "mixed.json", rows), "eval_fraction": None}
+    assert not check(eval_metric=f"{tmp_path}/mine.py:rhymes", **keys)["error"]
+
+
+@pytest.fixture
+def check_game(check, tmp_path):
+    def run(name="Game", held_out=range(20, 24), rewards=(), **keys):
+        for key, secrets in {"train_data_path": range(20), "eval_data_path": held_out}.items():
+            rows = [{"question": "Guess.", "secret": secret, "id": f"{key}{secret}"} for secret in secrets]
+            keys[key] = written(tmp_path / f"{key}.json", rows)
+        return check(rewards=rewards, environment=f"{tmp_path}/mine.py:{name}", eval_fraction=None, **keys)
+
+    return run
+
+
+def test_a_games_problems_differ_in_their_secrets(check_game):
+    report = check_game()
+    assert (report["error"], report["data"]["duplicates"]) == ("", 0)
+    assert "get_reward" not in report["warning"]
+    assert "2 of 4 held-out problems overlap" in check_game(held_out=range(18, 22))["error"]
+
+
+@pytest.mark.parametrize(
+    ("name", "level", "message"),
+    [
+        ("Silent", "warning", "Silent.get_reward returns None"),
+        ("Mistyped", "error", "Mistyped.get_reward raised"),
+        ("Gym", "error", "Gym.respond returned a tuple"),
+    ],
+)
+def test_an_episode_is_played(check_game, name, level, message):
+    assert message in check_game(name)[level]
+
+
+def test_a_reward_that_cannot_work_ahead_is_refused():
+    config = load_config(model_name="m", train_data_path="d", max_staleness=1)
+    with pytest.raises(InputError, match="peeks takes environments"):
+        check_rewards(config, [Reward("peeks", lambda environments: [0])], [{"prompt": "Q"}], [])
