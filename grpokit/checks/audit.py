@@ -20,7 +20,7 @@ from grpokit.data.code_tests import tests_of
 from grpokit.data.problems import Problem, has_gold
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
-from grpokit.rollout.actor import scripted_episode
+from grpokit.rollout.actor import started_environment
 from grpokit.scoring.rewards import Reward, RewardError, score, weighted_total
 from grpokit.types import Tokenizer
 
@@ -99,7 +99,7 @@ class _Auditor:
     def _as_played(self, problem: Problem) -> Problem:
         if not (toolbox := load_toolbox(self._config)):
             return problem
-        return problem | {"environments": scripted_episode(toolbox, self._config.recipe_keys, problem)[0]}
+        return problem | {"environments": started_environment(toolbox, self._config.recipe_keys, problem)}
 
     def _is_slow(self) -> bool:
         """By a second call, because the first may load something."""

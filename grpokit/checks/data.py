@@ -16,7 +16,7 @@ from grpokit.data.tokens import PromptCodec
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
 from grpokit.evaluation.held_out import choose_measure
-from grpokit.rollout.actor import scripted_episode
+from grpokit.rollout.actor import started_environment
 from grpokit.scoring.loading import environment_reward, load_metric, refuse_environments_ahead
 from grpokit.scoring.rewards import Reward, require_columns
 from grpokit.scoring.sandbox import require_sandbox_for
@@ -70,7 +70,7 @@ def check_splits(
 def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Problem], held_out: list[Problem]) -> None:
     """Refuse rewards, tools and environments that cannot work on these rows, or on this machine."""
     require_columns(rewards, train, "the training data")
-    if config.option("max_staleness", 0):
+    if config.recipe_keys.max_staleness:
         refuse_environments_ahead(rewards)
     if config.names_reward("code_tests_reward_func") and not any(map(tests_of, train)):
         raise InputError(f"code_tests_reward_func needs tests, and the training data has none. {LAYOUTS}.")
@@ -80,7 +80,7 @@ def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Probl
         if not (rewards or environment_reward(config)):
             raise InputError("The environment has no get_reward, so nothing gives a reward. Set reward_funcs.")
         for problem in [*train[:1], *held_out[:1]]:
-            scripted_episode(toolbox, config.recipe_keys, problem)
+            started_environment(toolbox, config.recipe_keys, problem)
     if choose_measure(held_out, config) == "score":
         require_columns([metric] if (metric := load_metric(config)) else rewards, held_out, "the held-out data")
     if "correctness_reward_func" in config.recipe_keys.reward_funcs and rewards and not any(map(has_gold, train)):

@@ -46,7 +46,8 @@ def weighted_places(sources: Sequence[str | None], config: SharedConfig) -> list
     taken = []
     for source, places in by_source.items():
         times, share = divmod(weights.get(source, 1), 1)
-        if not (times or round(share * len(places))):
+        extra = round(share * len(places))
+        if not (times or extra):
             raise InputError(f"train_data_path: a weight of {share:g} takes none of the rows of {source}. Raise it.")
-        taken += places * int(times) + random.Random(config.seed).sample(places, round(share * len(places)))
+        taken += places * int(times) + random.Random(config.seed).sample(places, extra)
     return sorted(taken)

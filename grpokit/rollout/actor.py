@@ -2,7 +2,8 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from functools import partial
 from typing import Any
@@ -86,21 +87,24 @@ class Actor:
         return await self._own(".get_reward", get_reward) if get_reward else None
 
 
-def scripted_episode(toolbox: Toolbox, keys: RecipeKeys, problem: Problem, reply: str | None = None) -> tuple[Any, Any]:
-    """The environment and its reward, after `reply` at every turn. With no reply, only `reset` runs."""
+@contextmanager
+def _started_actor(toolbox: Toolbox, keys: RecipeKeys, problem: Problem) -> Iterator[Actor]:
     actor = Actor(toolbox, keys)
+    with closing(actor.worker):
+        started(actor.start(problem), None).result()
+        yield actor
 
-    async def play() -> Any:
-        await actor.start(problem)
-        if reply is None:
-            return None
+
+def started_environment(toolbox: Toolbox, keys: RecipeKeys, problem: Problem) -> Any:
+    """An instance that `reset` has prepared for a problem, outside any episode."""
+    with _started_actor(toolbox, keys, problem) as actor:
+        return actor.environment
+
+
+def scripted_episode(toolbox: Toolbox, keys: RecipeKeys, problem: Problem, reply: str) -> tuple[Any, Any]:
+    """The environment and its reward, after `reply` at every turn."""
+    with _started_actor(toolbox, keys, problem) as actor:
         for _ in range(keys.turn_limit):
-            if not await actor.respond(reply):
+            if not started(actor.respond(reply), None).result():
                 break
-        return await actor.reward()
-
-    try:
-        paid = started(play(), None).result()
-    finally:
-        actor.worker.close()
-    return actor.environment, paid
+        return actor.environment, started(actor.reward(), None).result()

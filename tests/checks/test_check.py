@@ -13,7 +13,7 @@ from grpokit.cli.main import main
 from grpokit.data.mixing import weighted_places
 from grpokit.errors import InputError
 from grpokit.scoring.rewards import Reward
-from tests.tiny import ROOT
+from tests.tiny import ROOT, write_lines
 from train_grpo import ModelTrainer
 
 DEFAULTS = [f"{name}_reward_func" for name in ("xmlcount", "soft_format", "strict_format", "int", "correctness")]
@@ -174,13 +174,8 @@ def test_a_schedule_is_refused_before_any_weights_load_or_else_trains(keys, trai
         train(lr_scheduler_type=name, max_steps=2, max_completion_length=1)
 
 
-def written(path, rows):
-    path.write_text(json.dumps(rows))
-    return str(path)
-
-
 def test_rewards_are_tried_on_the_rows_with_no_gold_answer_too(check, tmp_path):
-    poems = written(tmp_path / "poems.json", [{"question": f"Poem {n}?", "word": "step"} for n in range(12)])
+    poems = write_lines(tmp_path / "poems.jsonl", [{"question": f"Poem {n}?", "word": "step"} for n in range(12)])
     sums = str(ROOT / "data/test.jsonl")
     report = check(rewards=["correctness_reward_func", "rhymes"], train_data_path=[sums, poems])
     assert report["audit"]["filler, no gold answer"]["rhymes"] == 1
@@ -198,7 +193,7 @@ def test_a_weight_that_takes_no_row_is_refused():
 def test_the_metric_is_tried(check, tmp_path):
     assert "one_number returned a float" in check(eval_metric=f"{tmp_path}/mine.py:one_number")["error"]
     rows = [{"question": "Sum?", "answer": "3"}, {"question": "Poem?", "word": "step"}]
-    keys = {"eval_data_path": written(tmp_path / "mixed.json", rows), "eval_fraction": None}
+    keys = {"eval_data_path": write_lines(tmp_path / "mixed.jsonl", rows), "eval_fraction": None}
     assert not check(eval_metric=f"{tmp_path}/mine.py:rhymes", **keys)["error"]
 
 
@@ -207,7 +202,7 @@ def check_game(check, tmp_path):
     def run(name="Game", held_out=range(20, 24), rewards=(), **keys):
         for key, secrets in {"train_data_path": range(20), "eval_data_path": held_out}.items():
             rows = [{"question": "Guess.", "secret": secret, "id": f"{key}{secret}"} for secret in secrets]
-            keys[key] = written(tmp_path / f"{key}.json", rows)
+            keys[key] = write_lines(tmp_path / f"{key}.jsonl", rows)
         return check(rewards=rewards, environment=f"{tmp_path}/mine.py:{name}", eval_fraction=None, **keys)
 
     return run
