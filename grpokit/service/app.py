@@ -17,10 +17,10 @@ from pydantic import ValidationError
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.errors import InputError, RunError, first_line
+from grpokit.rollout.server.guard import Guard, refusal
 from grpokit.runs.continuation import locked
 from grpokit.runs.trained import outside_training
 from grpokit.service import losses, openai_api, page, tinker_calls, tinker_records  # noqa: F401 (losses registers them)
-from grpokit.service.guard import Guard, refusal
 from grpokit.service.jobs import BusyError
 from grpokit.service.options import ServiceOptions
 from grpokit.service.requests import explain

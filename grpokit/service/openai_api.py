@@ -19,10 +19,10 @@ from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import read_turn
 from grpokit.errors import InputError, RunError
 from grpokit.rollout.engine import Completion
+from grpokit.rollout.server.sampling import Sampled, SamplingParams, draw
 from grpokit.service.jobs import Failure, Job
 from grpokit.service.requests import Served
 from grpokit.service.samplers import FinishedRun
-from grpokit.service.sampling import Sampled, SamplingParams, draw
 from grpokit.service.service import Service
 from grpokit.service.store import NotFoundError
 

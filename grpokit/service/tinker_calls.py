@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from grpokit.errors import InputError
+from grpokit.rollout.server.sampling import Sampled, SamplingParams
 from grpokit.service import wire
 from grpokit.service.jobs import Failure, Job
 from grpokit.service.registry import find_loss
@@ -29,7 +30,6 @@ from grpokit.service.requests import (
     Served,
     explain,
 )
-from grpokit.service.sampling import Sampled, SamplingParams
 from grpokit.service.service import Service
 from grpokit.service.state import AdamParams, Moments
 from grpokit.service.store import checked_name
