@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property, partial
+from typing import Any, Self
 
 from jinja2 import TemplateError
 
@@ -13,7 +13,7 @@ from grpokit.config.groups import BaseKeys
 from grpokit.data.images import open_image
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.toolbox import load_toolbox
-from grpokit.data.turns import THOUGHT_FIELDS, as_functions, for_template, images_of, in_parts, knows_tools
+from grpokit.data.turns import OPEN, THOUGHT_FIELDS, as_functions, for_template, images_of, in_parts, knows_tools
 from grpokit.errors import InputError, first_line
 from grpokit.types import Tokenizer
 
@@ -50,8 +50,9 @@ class PromptCodec:
         self.tokenizer = tokenizer = tokenizer.tokenizer if self.processor else tokenizer
         self._template_options = config.trl_options.get("chat_template_kwargs") or {}
         self.start_tokens = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
-        self._closers = tuple(str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
-        template = str((self.processor or tokenizer).chat_template)
+        self.added_tokens = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
+        self.special_tokens = tuple(str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._template = template = str((self.processor or tokenizer).chat_template)
         # The field of a message from which the template takes a reply's thinking, if it has one.
         fields = (
             name for name in THOUGHT_FIELDS if re.search(rf"(?:message|msg|m)(?:\.|\[.|\.get\(.){name}\b", template)
@@ -62,10 +63,27 @@ class PromptCodec:
         self.toolbox = load_toolbox(config)
         self.tools = self.toolbox.schemas if self.toolbox else []  # every prompt offers them
         self.thinks = bool(re.search(r"<think>|<\|channel", template)) or config.option("reasoning_tag") == "think"
-        self.parser = response_template(tokenizer) if self.tools and knows_tools(template) else None
-        # A template's way of calling is of no use in an episode unless something can read it.
-        is_readable = not self.tools or self.parser is not None or "<tool_call>" in template
-        self.has_tool_template = knows_tools(template) and is_readable
+        self._parser = cache(partial(response_template, tokenizer))
+
+    def offering(self, tools: list[Message]) -> Self:
+        """Return a codec whose prompts offer these tools."""
+        other = copy(self)
+        other.tools = tools
+        return other
+
+    @property
+    def parser(self) -> dict[str, Any] | None:
+        return self._parser() if self.tools and knows_tools(self._template) else None
+
+    @property
+    def has_tool_template(self) -> bool:
+        """Whether the template writes calls. Its way is of no use in an episode unless something can read it."""
+        return knows_tools(self._template) and bool(not self.tools or self.parser or OPEN in self._template)
+
+    @property
+    def calls_in_json(self) -> bool:
+        """Whether the model writes a call as JSON between <tool_call> tags."""
+        return not self.has_tool_template or (OPEN in self._template and "tag_pattern" not in str(self.parser))
 
     def _apply_template(self, prompt: Messages, whole: bool) -> str:
         owner = self.processor or self.tokenizer
@@ -143,7 +161,9 @@ class PromptCodec:
         if not whole:
             return text
         return (
-            text.rstrip() if text.rstrip().endswith(self._closers) else text.rstrip() + (self.tokenizer.eos_token or "")
+            text.rstrip()
+            if text.rstrip().endswith(self.special_tokens)
+            else text.rstrip() + (self.tokenizer.eos_token or "")
         )
 
     def encode(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[list[int]]:

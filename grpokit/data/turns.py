@@ -16,6 +16,7 @@ ROLES |= dict.fromkeys(("observation", "function", "tool_response"), "tool")
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _LABELS = ("role", "from", "name", "id", "tool_call_id", "type", "weight")  # they tell of a message, and say nothing
 _IGNORE = "Put it in the content, or name it in ignore_fields"
+OPEN, CLOSE = "<tool_call>", "</tool_call>"
 HOW_TO_CALL = 'Call a tool with <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
 
 

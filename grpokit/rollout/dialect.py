@@ -10,11 +10,10 @@ from functools import partial
 from grpokit.answers.format import AnswerFormat
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.tokens import PromptCodec
-from grpokit.data.turns import HOW_TO_CALL
+from grpokit.data.turns import CLOSE, HOW_TO_CALL, OPEN
 from grpokit.errors import InputError
 from grpokit.rollout.engine import Completion
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
 UNREADABLE = f"Error: the call cannot be read. {HOW_TO_CALL}"
 _MARK = "a1b2c3d4e5"  # stands for the sampled turn while a template renders what follows it
 
@@ -28,13 +27,20 @@ def _plain_calls(said: str) -> list[Message]:
         return []
 
 
-def _after_calls(text: str) -> tuple[int, str] | None:
+def defused(text: str, codec: PromptCodec) -> str:
+    """Break up the special tokens in what a tool says, so that it cannot end a turn or begin one."""
+    for token in filter(text.__contains__, codec.special_tokens):
+        text = text.replace(token, f"{token[0]} {token[1:]}")
+    return text
+
+
+def _after_calls(text: str, only_first: bool = False) -> tuple[int, str] | None:
     """Find where the first run of calls after the thinking ends. Return that place, and the text that follows it."""
     if CLOSE not in text or CLOSE not in (said := AnswerFormat().after_thinking(text)):
         return None
     start = text.rfind(said) if said in text else 0
     end = text.index(CLOSE, start) + len(CLOSE)
-    while text[end:].lstrip().startswith(OPEN) and CLOSE in text[end:]:
+    while not only_first and text[end:].lstrip().startswith(OPEN) and CLOSE in text[end:]:
         end = text.index(CLOSE, end) + len(CLOSE)
     return end, text[end:].strip()
 
@@ -42,9 +48,8 @@ def _after_calls(text: str) -> tuple[int, str] | None:
 class Dialect:
     def __init__(self, codec: PromptCodec, end_tokens: tuple[int, ...]) -> None:
         self._codec, self._end_tokens = codec, end_tokens
-        added = codec.tokenizer.added_tokens_decoder
-        self._closers = re.compile("|".join(re.escape(str(added[n])) for n in end_tokens if n in added) or "(?!)")
-        self._special = [str(token) for token in added.values() if token.special]
+        added = codec.added_tokens
+        self._closers = re.compile("|".join(re.escape(added[n]) for n in end_tokens if n in added) or "(?!)")
 
     def _spelt(self, token_ids: list[int]) -> str:
         return self._codec.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
@@ -59,10 +64,11 @@ class Dialect:
         """When an engine may stop sampling. It sees only the latest tokens, so it cannot tell if a model thinks."""
         return self.runs_on if self._codec.tools and not self._codec.thinks else None
 
-    def trimmed(self, context: list[int], done: Completion) -> Completion:
+    def trimmed(self, context: list[int], done: Completion, only_first: bool = False) -> Completion:
         """End a turn with its calls, so that the model cannot make up their results."""
         ids, text = done.token_ids, partial(self._codec.decode, context)
-        found = self._codec.tools and _after_calls(text(ids[:-1] if ids[-1:] and ids[-1] in self._end_tokens else ids))
+        spoken = ids[:-1] if ids[-1:] and ids[-1] in self._end_tokens else ids
+        found = self._codec.tools and _after_calls(text(spoken), only_first)
         if not (found and found[1]):
             return done
         count = bisect_left(range(len(ids)), found[0], key=lambda size: len(text(ids[:size])))
@@ -94,21 +100,15 @@ class Dialect:
             OPEN in said and token_ids[-1] in self._end_tokens
         )
 
-    def _defused(self, text: str) -> str:
-        """Break up the special tokens in what a tool says, so that it cannot end a turn or begin one."""
-        for token in filter(text.__contains__, self._special):
-            text = text.replace(token, f"{token[0]} {token[1:]}")
-        return text
-
     def after(self, sampled: list[int], messages: Messages) -> list[int]:
         """Return the tokens that close a sampled turn, hold the answers to it, and open the next one.
 
         They are cut from a made-up conversation, because a template may rewrite the earlier turns of the real one.
         """
         reply: Message = {"role": "assistant", "content": _MARK}
-        answers = [each | {"content": self._defused(each["content"])} for each in messages]
+        answers = [each | {"content": defused(each["content"], self._codec)} for each in messages]
         if answers[0]["role"] == "tool" and self._codec.has_tool_template:
-            function = {"name": self._defused(answers[0]["name"]), "arguments": {"x": _MARK}}
+            function = {"name": defused(answers[0].get("name", ""), self._codec), "arguments": {"x": _MARK}}
             reply |= {"content": "", "tool_calls": [{"type": "function", "function": function}]}
         _, found, text = self._codec.render([{"role": "user", "content": "-"}, reply, *answers]).partition(_MARK)
         if not found:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from grpokit.rollout.grammar import Grammar, Guide
 from grpokit.rollout.memory import Memory
 
 STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
@@ -26,6 +27,7 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     suppress_tokens: tuple[int, ...] = ()
+    grammar: Grammar | None = None  # only the tokens that it allows are drawn
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
     watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
     holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
@@ -38,7 +40,12 @@ class Sampling:
     @property
     def filters(self) -> bool:
         """Whether tokens are drawn from another distribution than the model's at this temperature."""
-        return bool(self.top_k > 0 or self.top_p < 1 or self.min_p or self.suppress_tokens or self.extra)
+        return bool(
+            self.top_k > 0 or self.top_p < 1 or self.min_p or self.suppress_tokens or self.grammar or self.extra
+        )
+
+    def guide(self) -> Guide | None:
+        return Guide(self.grammar, self.end_tokens) if self.grammar else None
 
     def trim(self, token_ids: list[int]) -> list[int]:
         """Cut after the first end token, or after the token that completes a stop string."""
@@ -55,12 +62,16 @@ class Completion:
     logprobs: list[float] | None = None  # the model's at the sampling temperature, before any filter or penalty
 
 
-def draw(logits: Tensor, rows: Tensor, sampling: Sampling, suppressed: Tensor) -> tuple[Tensor, Tensor]:
+def draw(
+    logits: Tensor, rows: Tensor, sampling: Sampling, suppressed: Tensor, forbidden: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Pick one token from each of `logits[rows]`. Its log-probability is the model's, before any is filtered out."""
     scores: Any = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
     unfiltered, probs = scores, scores.softmax(-1)
     if len(suppressed):
         scores = scores.index_fill(1, suppressed, -torch.inf)
+    if forbidden is not None:
+        scores = scores.masked_fill(forbidden, -torch.inf)
     if sampling.temperature == 0:
         tokens = scores.max(-1, keepdim=True).indices[rows]
     else:

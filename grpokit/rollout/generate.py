@@ -71,11 +71,17 @@ class GenerateEngine:
             stops, recent = sampling.holds_stop, ids[:, width:][:, -STOP_WINDOW:]
             return ids.new_tensor(list(map(stops, recent.tolist())) if stops else [0] * len(ids)).bool()
 
+        guide = sampling.guide()
+
+        def guided(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            return scores.masked_fill(guide.forbidden(ids[:, width:].tolist(), scores), -torch.inf) if guide else scores
+
         with base_of(self.model).register_forward_hook(keep_logits):
             output = self.model.generate(
                 input_ids=input_ids,
                 attention_mask=mask,
                 generation_config=settings,
+                logits_processor=[guided],
                 stopping_criteria=[after_each_token],
                 synced_gpus=False,  # `sharded_inference` keeps the ranks in step
             )

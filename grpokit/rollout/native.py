@@ -34,7 +34,7 @@ class _Wave:
         self.cache = Cache(packed, len(prompts), sampling.max_tokens)
         self.logits = decode(*packed.inputs, self.cache, packed.last)
 
-        self._prompts, self._sampling, self._step = prompts, sampling, 0
+        self._prompts, self._sampling, self._guide, self._step = prompts, sampling, sampling.guide(), 0
         self._token_ids = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=device)
         self._logprobs = torch.zeros(len(prompts), sampling.max_tokens, device=device)
         self._end_tokens = torch.tensor(sampling.end_tokens, dtype=torch.long, device=device)
@@ -42,9 +42,16 @@ class _Wave:
         self._samples = torch.arange(len(prompts), device=device)  # those still running
         self._rows = torch.tensor(rows, device=device)  # each one's row in the cache
 
+    def _forbidden(self) -> Tensor | None:
+        if not self._guide:
+            return None
+        written = self._token_ids.new_zeros(len(self.logits), self._step)
+        written[self._rows] = self._token_ids[self._samples, : self._step]
+        return self._guide.forbidden(written.tolist(), self.logits)
+
     def sample(self) -> bool:
         """Draw the next tokens from `logits` into `input_ids`, and return whether any row goes on."""
-        tokens, logprobs = draw(self.logits, self._rows, self._sampling, self._suppressed)
+        tokens, logprobs = draw(self.logits, self._rows, self._sampling, self._suppressed, self._forbidden())
         self._token_ids[self._samples, self._step], self._logprobs[self._samples, self._step] = tokens, logprobs
         live = (tokens[:, None] != self._end_tokens).all(-1)
         if stops := self._sampling.holds_stop:

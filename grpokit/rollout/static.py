@@ -108,6 +108,7 @@ class StaticBatch:
         self._waiting, self._running = deque(range(len(prompts))), dict[int, int]()  # a row, and its prompt's number
         self._found: list[tuple[list[int], list[float]]] = [([], []) for _ in prompts]
         self._steps: dict[int, Callable[[], None]] = {}  # by width
+        self._guide = sampling.guide()
         self._replays = sampling.max_tokens > LOOK_EVERY and not is_sharded(model)
 
     def run(self) -> list[Completion]:
@@ -151,8 +152,12 @@ class StaticBatch:
             lengths[row] = len(self._prompts[number]) + drawn_so_far[row]
         width = min(self._capacity, max(MIN_WIDTH, 1 << (max(lengths) + count - 1).bit_length()))
         starts, drawn = self._rows.new_tensor(lengths)[:, None], []
+        forbidden = None
+        if self._guide:
+            written = [self._found[self._running[n]][0] if n in self._running else [] for n in range(len(lengths))]
+            count, forbidden = 1, self._guide.forbidden(written, self._logits)  # it needs each token on the host
         for offset in range(count):
-            drawn.append(draw(self._logits, self._rows, self._sampling, self._suppressed))
+            drawn.append(draw(self._logits, self._rows, self._sampling, self._suppressed, forbidden))
             self._input_ids.copy_(drawn[-1][0][:, None])
             self._cache.positions.copy_((starts + offset).clamp(max=self._last_position))
             if width not in self._steps:

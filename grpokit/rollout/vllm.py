@@ -94,6 +94,7 @@ class VllmEngine:
             "min_p": sampling.min_p,
             "repetition_penalty": 1.0,
             "logit_bias": dict.fromkeys(sampling.suppress_tokens, -100.0) or None,  # the lowest that vLLM takes
+            **({"structured_outputs": {"grammar": sampling.grammar.text}} if sampling.grammar else {}),
             **sampling.extra,
         }
         with reporting_unfiltered(self._llm, sampling.temperature) if unfilters else nullcontext():
