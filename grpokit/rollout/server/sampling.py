@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Annotated, Any
+from typing import Annotated, Self
 
 import torch
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt
 
+from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
-from grpokit.rollout.engine import Completion
+from grpokit.rollout.engine import Completion, Sampling
 from grpokit.rollout.sampler import Sampler
 
 MAX_SAMPLES, MAX_STOPS, MAX_STOP_BYTES = 1024, 32, 64
@@ -37,7 +38,7 @@ class SamplingParams(BaseModel):
     def tokens(self, prompt: list[int], count: int) -> int:
         return count * (len(prompt) + (self.max_tokens or 0))
 
-    def fitted(self, prompt: list[int], count: int, max_length: int, max_call_tokens: int) -> "SamplingParams":
+    def fitted(self, prompt: list[int], count: int, max_length: int, max_call_tokens: int) -> Self:
         """Return the settings with `max_tokens` set, and refuse a call that is past a limit."""
         tokens = self.max_tokens or max(1, max_length - len(prompt))
         if len(prompt) + tokens > max_length + (tokens == 1):  # one token more needs no further position
@@ -56,6 +57,21 @@ class SamplingParams(BaseModel):
             )
         return self.model_copy(update={"max_tokens": tokens})
 
+    def applied_to(self, sampling: Sampling, codec: PromptCodec) -> Sampling:
+        """Return the engine's settings, changed to end a completion where these say."""
+        texts, tokens = self.stop_texts, [stop for stop in self.stop or () if isinstance(stop, int)]
+
+        def holds_stop(token_ids: list[int]) -> bool:
+            text = codec.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+            return any(stop in text for stop in texts)
+
+        return replace(
+            sampling,
+            max_tokens=self.max_tokens or sampling.max_tokens,
+            end_tokens=() if self.stop == () else (*sampling.end_tokens, *tokens),
+            holds_stop=holds_stop if texts else None,
+        )
+
 
 @dataclass
 class Sampled:
@@ -71,28 +87,17 @@ def draw(
     watch: Callable[[list[int]], None] | None = None,
 ) -> list[Sampled]:
     """Sample for `calls`, each a prompt and a number of samples. A call with a seed comes alone, so that it repeats."""
-    texts, tokens = params.stop_texts, [stop for stop in params.stop or () if isinstance(stop, int)]
-
-    def holds_stop(token_ids: list[int]) -> bool:
-        text = sampler.codec.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
-        return any(stop in text for stop in texts)
-
-    changes: dict[str, Any] = params.model_dump(include={"max_tokens", "top_k", "top_p"})
-    sampling = replace(
-        sampler.sampling.greedy(),
-        **changes,
-        temperature=params.temperature,
-        end_tokens=() if params.stop == () else (*sampler.sampling.end_tokens, *tokens),
-        holds_stop=holds_stop if texts else None,
-        watch=watch,
-    )
+    drawn = replace(sampler.sampling.greedy(), temperature=params.temperature, top_k=params.top_k, top_p=params.top_p)
+    sampling = params.applied_to(drawn, sampler.codec)
+    if watch:
+        sampling = replace(sampling, watch=lambda ids: watch([each for each in ids if each not in drawn.end_tokens]))
     torch.manual_seed(params.seed) if params.seed is not None else torch.seed()
     completions = sampler.engine.generate([prompt for prompt, count in calls for _ in range(count)], sampling)
     if any(math.isnan(value) for done in completions for value in done.logprobs or ()):
         raise InputError(
             "These weights give NaN, so they cannot be sampled. Go back to a checkpoint, with a lower rate."
         )
-    stream = iter(completions)
+    stream, holds_stop = iter(completions), sampling.holds_stop or (lambda _: False)
     groups = [list(islice(stream, count)) for _, count in calls]
     return [
         Sampled(group, [done.token_ids[-1] in sampling.end_tokens or holds_stop(done.token_ids) for done in group])

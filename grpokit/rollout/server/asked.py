@@ -1,0 +1,141 @@
+"""A call as tokens and settings, and what was sampled for it as a reply. Training and `grpokit serve` share this."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grpokit.answers.format import AnswerFormat
+from grpokit.data.problems import check_text
+from grpokit.data.prompts import Message, Messages
+from grpokit.data.tokens import PromptCodec
+from grpokit.data.turns import as_functions, read_turn
+from grpokit.errors import InputError
+from grpokit.rollout.dialect import Dialect, defused
+from grpokit.rollout.engine import Completion, Sampling
+from grpokit.rollout.grammar import Grammar, write_grammar
+from grpokit.rollout.server.calls import Call, ChatCall
+from grpokit.rollout.server.sampling import SamplingParams
+
+MAX_CHARS_PER_TOKEN = 32  # a longer text is refused without being tokenised
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InputError(f"The request cannot be used: {str(error).rstrip('.')}.") from None
+
+
+def codec_for(call: Call, codec: PromptCodec) -> PromptCodec:
+    return codec.offering(call.offered_tools if isinstance(call, ChatCall) else [])
+
+
+def read_messages(messages: Messages, codec: PromptCodec) -> Messages:
+    """Return a call's messages as the turns of an episode. A tool's result gets the name of the tool."""
+    with _explained():
+        turns, names = list(map(read_turn, messages)), {}
+        for turn in turns:
+            if "tool_calls" in turn:
+                turn["tool_calls"] = as_functions(turn["tool_calls"], "a tool call")
+                names |= {str(call.get("id")): str(call["function"]["name"]) for call in turn["tool_calls"]}
+            if turn["role"] == "developer":
+                turn["role"] = "system"
+            if turn["role"] == "tool":
+                turn.update(name=names.get(turn.get("tool_call_id", ""), turn.get("name", "")))
+                turn.update(content=defused(turn["content"], codec))
+            check_text(turn["content"])
+    return turns
+
+
+def encode(prompt: str | list[Any], codec: PromptCodec, limit: int) -> list[int]:
+    """Return the tokens of a text or of some turns. Tokens stay as they are."""
+    if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], dict)):
+        return prompt
+    with _explained():
+        if len(text := codec.render(prompt)) > limit * MAX_CHARS_PER_TOKEN:
+            raise ValueError(f"it is past the limit of {limit:,} tokens. Shorten it")
+        check_text(text)
+    return codec.encode([prompt])[0]
+
+
+class CallParams(SamplingParams):
+    """With what only OpenAI's calls can ask for."""
+
+    grammar: str | None = None
+    ends_with_calls: bool = False
+
+    def applied_to(self, sampling: Sampling, codec: PromptCodec) -> Sampling:
+        sampling = super().applied_to(sampling, codec)
+        runs_on = Dialect(codec, sampling.end_tokens).runs_on if self.ends_with_calls else None
+        stops = [stop for stop in (sampling.holds_stop, runs_on) if stop]
+        return replace(
+            sampling,
+            grammar=Grammar(self.grammar, codec.tokenizer) if self.grammar else None,
+            holds_stop=(lambda ids: any(stop(ids) for stop in stops)) if stops else None,
+        )
+
+
+def params_of(call: Call, codec: PromptCodec, prompt: list[int]) -> CallParams:
+    if call.stream and call.count != 1:
+        raise InputError("A stream has one choice here. Leave n out.")
+    given = call.model_dump(include={"temperature", "top_p", "seed", "max_tokens"}, exclude_none=True)
+    if isinstance(call, ChatCall):
+        given["max_tokens"] = call.max_completion_tokens or call.max_tokens
+        given["ends_with_calls"] = bool(Dialect(codec, ()).early_stop)
+        with _explained():
+            if form := call.form(codec.calls_in_json):
+                given["grammar"] = write_grammar(form, codec, is_thinking=bool(codec.decode(prompt, [])))
+    return CallParams(**given, stop=call.stop or None)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Reply:
+    completion: Completion  # without what followed its calls
+    message: Message  # as an episode's transcript holds it
+    finish_reason: str
+
+
+@dataclass
+class Asked:
+    call: Call
+    codec: PromptCodec  # which offers the call's tools
+    prompt: list[int]
+    params: CallParams
+
+    def _text(self, token_ids: list[int]) -> tuple[str, bool]:
+        """Return the text up to the first stop string, and whether there was one."""
+        is_chat = isinstance(self.call, ChatCall)
+        lead = [] if is_chat else self.prompt[-4:]  # alone, a first word may lose the space before it
+        before, text = (self.codec.decode([], ids) for ids in (lead, lead + token_ids))
+        text = text[len(before) :] if text.startswith(before) else self.codec.decode([], token_ids)
+        places = [text.index(stop) for stop in self.params.stop_texts if stop in text]
+        opened = self.codec.decode(self.prompt, []) if is_chat else ""  # <think>, where the template opened it
+        return opened + text[: min(places, default=len(text))], bool(places)
+
+    @property
+    def _sets_thinking_apart(self) -> bool:
+        return self.codec.thinks and isinstance(self.call, ChatCall) and self.call.json_schema is not None
+
+    def settled_text(self, token_ids: list[int]) -> str:
+        """Return the text without an end that may turn out to be half a character, a stop string or a call."""
+        if self.codec.tools or self._sets_thinking_apart:
+            return ""
+        text, stopped = self._text(token_ids)
+        text = text.rstrip("\ufffd")
+        sizes = [size for stop in self.params.stop_texts for size in range(len(stop)) if text.endswith(stop[:size])]
+        return text if stopped else text[: len(text) - max(sizes, default=0)]
+
+    def reply(self, done: Completion, end_tokens: tuple[int, ...]) -> Reply:
+        dialect, only_first = Dialect(self.codec, end_tokens), getattr(self.call, "parallel_tool_calls", None) is False
+        ids = (done := dialect.trimmed(self.prompt, done, only_first)).token_ids
+        text, stopped = self._text(ids[:-1] if ids[-1] in end_tokens else ids)
+        message, _ = dialect.read(self.prompt, ids, text)
+        if calls := message.get("tool_calls"):
+            return Reply(done, message | {"tool_calls": calls[:1] if only_first else calls}, "tool_calls")
+        if self._sets_thinking_apart and (said := AnswerFormat().after_thinking(text).strip()) != text:
+            thought = text.partition("</think>")[0].removeprefix("<think>").strip()
+            message |= {"content": said, "reasoning_content": thought}
+        is_whole = stopped or ids[-1] in end_tokens or len(ids) < (self.params.max_tokens or 0)
+        return Reply(done, message, "stop" if is_whole else "length")
