@@ -17,12 +17,6 @@ Served = Annotated[Service, Depends(_service)]
 _Metadata = Annotated[dict[str, str], Field(max_length=64)] | None
 
 
-def explain(errors: Any) -> str:
-    """Describe the first of pydantic's errors, without the input, which may be large."""
-    place = ".".join(str(part) for part in errors[0]["loc"] if part != "body" and "[" not in str(part))
-    return f"{place[:200] or 'The body'}: {errors[0]['msg']}."
-
-
 class Body(BaseModel):
     model_config = ConfigDict(protected_namespaces=())
 

@@ -118,7 +118,8 @@ class FinishedRun:
 
     @cached_property
     def preamble(self) -> list[dict[str, Any]]:
-        return trained_preamble(self.folder, self.config) or []
+        """The turns that came before each question in training. An agent brings its own."""
+        return [] if self.folder.keys().get("agent") else trained_preamble(self.folder, self.config) or []
 
 
 class FinishedRuns:

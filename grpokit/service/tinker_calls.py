@@ -14,6 +14,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from grpokit.errors import InputError
+from grpokit.rollout.server.app import explain
 from grpokit.rollout.server.sampling import Sampled, SamplingParams
 from grpokit.service import wire
 from grpokit.service.jobs import Failure, Job
@@ -28,7 +29,6 @@ from grpokit.service.requests import (
     Sample,
     Save,
     Served,
-    explain,
 )
 from grpokit.service.service import Service
 from grpokit.service.state import AdamParams, Moments

@@ -2,6 +2,8 @@
 
 import base64
 import secrets
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from fastapi import HTTPException
 from fastapi.datastructures import Headers
@@ -26,14 +28,28 @@ def _given_key(headers: Headers, method: str) -> bytes:
     return headers.get("x-api-key", value if scheme.lower() == "bearer" else "").encode("latin-1")
 
 
+@dataclass(frozen=True)
+class Entrance:
+    """Who answers a request, and the keys that let it in."""
+
+    keys: Sequence[str]
+    host: object
+    root: str = ""  # the start of the path, before the routes
+
+
 class Guard:
-    def __init__(self, app: ASGIApp, key: str, max_bytes: int) -> None:
-        self._app, self._keys, self._max_bytes = app, [key.encode(), f"tml-{key}".encode()], max_bytes
-        self._too_large = f"The request is past the limit of {max_bytes:,} bytes. Split it, or raise --max_body_mb."
+    def __init__(
+        self, app: ASGIApp, find: Callable[[str], Entrance | None], key_hint: str, max_bytes: int, size_hint: str
+    ) -> None:
+        """`find` takes a request's path. The hints are the fixes that a refusal names."""
+        self._app, self._find, self._max_bytes = app, find, max_bytes
+        self._wrong_key = f"The key is missing or wrong. {key_hint}."
+        self._too_large = f"The request is past the limit of {max_bytes:,} bytes. {size_hint}."
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, size, app = Headers(scope=scope), 0, self._app
-        given = _given_key(headers, scope["method"])
+        given, entrance = _given_key(headers, scope["method"]), self._find(scope["path"]) or Entrance((), None)
+        scope = {**scope, "host": entrance.host, "root_path": entrance.root}
 
         async def receive_within_limit() -> Message:
             """Count the bytes of a body that does not state its length."""
@@ -45,8 +61,8 @@ class Guard:
 
         if scope["path"] == "/health" and scope["method"] == "GET":
             pass
-        elif not any(secrets.compare_digest(given, key) for key in self._keys):
-            app = refusal(401, "The key is missing or wrong. Give the server's GRPOKIT_API_KEY, or the one it printed.")
+        elif not any(secrets.compare_digest(given, key.encode()) for key in entrance.keys):
+            app = refusal(401, self._wrong_key)
         elif int(headers.get("content-length", 0)) > self._max_bytes:
             app = refusal(413, self._too_large)
         await app(scope, receive_within_limit, send)

@@ -1,0 +1,156 @@
+"""OpenAI's models, completions and chat completions. A `Host` does the sampling: the service, or an agent's rollout."""
+
+import asyncio
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Annotated, Any, Protocol
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from grpokit.errors import InputError, RunError
+from grpokit.rollout.server.asked import Asked, Reply
+from grpokit.rollout.server.calls import Call, ChatCall, CompletionCall
+
+router = APIRouter(prefix="/v1", tags=["OpenAI"])
+Json = dict[str, Any]
+Watch = Callable[[list[int]], None]
+
+
+class Host(Protocol):
+    def models(self) -> list[str]: ...
+
+    def read(self, call: Call) -> Asked:
+        """Check a call, and turn it into tokens."""
+
+    def submit(self, asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
+        """Queue the call at once. `watch` may be given the tokens of its reply as they grow."""
+
+
+async def _host(request: Request) -> Host:
+    return request.scope["host"]  # `Guard` puts it there
+
+
+Hosted = Annotated[Host, Depends(_host)]
+
+
+def _message(asked: Asked, reply: Reply) -> Json:
+    """Return a reply as OpenAI writes it. A call's id follows from its tokens, so that a run can be repeated."""
+    calls = []
+    for index, call in enumerate(reply.message.get("tool_calls", ())):
+        mark = hashlib.sha256(repr((asked.prompt, reply.completion.token_ids, index)).encode()).hexdigest()[:9]
+        function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
+        calls.append(
+            {"id": mark, "type": "function", "function": function} | ({"index": index} if asked.call.stream else {})
+        )
+    return reply.message | ({"content": reply.message["content"] or None, "tool_calls": calls} if calls else {})
+
+
+def _logprobs(asked: Asked, reply: Reply) -> Json | None:
+    done, is_chat = reply.completion, isinstance(asked.call, ChatCall)
+    if done.logprobs is None or (not asked.call.logprobs if is_chat else asked.call.logprobs is None):
+        return None
+    tokens = asked.codec.tokenizer.batch_decode([[token] for token in done.token_ids])
+    if not is_chat:
+        return {"tokens": tokens, "token_logprobs": done.logprobs}
+    return {
+        "content": [
+            {"token": text, "logprob": value, "bytes": None if "\ufffd" in text else list(text.encode())}
+            | {"top_logprobs": []}
+            for text, value in zip(tokens, done.logprobs, strict=True)
+        ]
+    }
+
+
+def _said(asked: Asked, message: Json) -> Json:
+    if isinstance(asked.call, CompletionCall):
+        return {"text": message["content"]}
+    return {"delta" if asked.call.stream else "message": message}
+
+
+def _choice(asked: Asked, index: int, reply: Reply, sent: int = 0) -> Json:
+    """Return a finished choice, without the characters that a stream has `sent`."""
+    message = _message(asked, reply)
+    message |= {"content": message["content"][sent:]} if sent else {}
+    ending = {"index": index, "finish_reason": reply.finish_reason, "logprobs": _logprobs(asked, reply)}
+    return ending | _said(asked, message)
+
+
+def _usage(asked: Asked, replies: list[Reply]) -> Json:
+    given, written = len(asked.prompt), sum(len(reply.completion.token_ids) for reply in replies)
+    return {"prompt_tokens": given, "completion_tokens": written, "total_tokens": given + written}
+
+
+def _stream(host: Host, asked: Asked, head: Json) -> AsyncIterator[str]:
+    """Stream a reply. The call is queued at once, so that a full queue is an error, and not an empty stream."""
+    latest: list[int] | None = []  # None once the client has gone
+
+    def watch(token_ids: list[int]) -> None:
+        nonlocal latest
+        if latest is None:
+            raise RunError("The client has gone.")
+        latest = token_ids
+
+    def event(**body: object) -> str:
+        return f"data: {json.dumps(head | body)}\n\n"
+
+    async def events(result: "asyncio.Future[list[Reply]]") -> AsyncIterator[str]:
+        nonlocal latest
+        sent = 0
+        try:
+            while not (await asyncio.wait([result], timeout=0.02))[0]:
+                if latest and len(text := asked.settled_text(latest)) > sent:
+                    piece = _said(asked, {"role": "assistant", "content": text[sent:]})
+                    yield event(choices=[{"index": 0, "finish_reason": None} | piece])
+                    sent = len(text)
+            (reply,) = result.result()
+        except (InputError, RunError) as error:
+            yield event(error={"message": str(error)})
+            return
+        finally:
+            latest = None
+            result.cancel()
+        yield event(choices=[_choice(asked, 0, reply, sent)])
+        if (asked.call.stream_options or {}).get("include_usage"):
+            yield event(choices=[], usage=_usage(asked, [reply]))
+        yield "data: [DONE]\n\n"
+
+    return events(asyncio.ensure_future(host.submit(asked, watch)))
+
+
+async def _answer(host: Host, call: Call, kind: str) -> Response:
+    asked = await run_in_threadpool(host.read, call)
+    head = {"id": uuid.uuid4().hex, "object": kind, "created": int(time.time()), "model": call.model}
+    if call.stream:
+        return StreamingResponse(_stream(host, asked, head), media_type="text/event-stream")
+    replies = await host.submit(asked, None)
+    choices = [_choice(asked, index, reply) for index, reply in enumerate(replies)]
+    return JSONResponse(head | {"choices": choices, "usage": _usage(asked, replies)})
+
+
+@router.get("/models")
+def list_models(host: Hosted) -> Json:
+    models = [{"id": name, "object": "model", "created": 0, "owned_by": "owner"} for name in host.models()]
+    return {"object": "list", "data": models}
+
+
+@router.post("/completions")
+async def complete(host: Hosted, call: CompletionCall) -> Response:
+    return await _answer(host, call, "text_completion")
+
+
+@router.post("/chat/completions")
+async def chat(host: Hosted, call: ChatCall) -> Response:
+    return await _answer(host, call, "chat.completion.chunk" if call.stream else "chat.completion")
+
+
+@router.post("/responses", include_in_schema=False)
+async def refuse_responses() -> None:
+    raise InputError(
+        "This server has no Responses API. Have the client use chat completions, as the Agents SDK does with "
+        "OpenAIChatCompletionsModel."
+    )
