@@ -12,6 +12,8 @@ from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+MAX_FAILED_BATCHES = 3  # in a row, in which every call of an async reward or of an agent failed
+
 
 class TimeLimitReached(BaseException):
     """Not an `Exception`, so that a reward which catches those cannot swallow it."""

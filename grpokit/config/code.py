@@ -1,5 +1,6 @@
 """Find the rewards, tools and environments that a config names, and learn what they need."""
 
+import inspect
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,12 +40,16 @@ def needs_of(function: Function) -> frozenset[Need] | None:
     return declared if isinstance(declared, frozenset) else None
 
 
+def is_async(function: Function) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
 def find_code(config: BaseKeys, key: str, spec: str | Function) -> Function:
     """Return the function or class that one entry of a key stands for."""
     if callable(spec):
         return spec
     if ":" not in spec:
-        return function_in_folder(spec, "tools" if key in ("tools", "environment") else "rewards", key)
+        return function_in_folder(spec, "tools" if key in ("tools", "environment", "agent") else "rewards", key)
     if key in config.untrusted_keys:
         raise InputError(f"{key}: a run's folder asks to run {spec}. Read that file, and pass --trust_remote_code.")
     return function_in_file(spec, key)
@@ -83,4 +88,4 @@ def is_needed(config: DataKeys, need: Need) -> bool:
 def relies_on_gold(config: DataKeys) -> bool:
     """Say whether a row that lacks a gold answer is a mistake, because no reward could tell what is right in it."""
     is_about_answers = all(each is not None and each <= {"gold", "format"} for each in declared_needs(config))
-    return is_about_answers and not (config.eval_metric or config.recipe_keys.environment)
+    return is_about_answers and not (config.eval_metric or config.recipe_keys.own_judge)

@@ -12,6 +12,10 @@ Message = dict[str, Any]
 Messages = list[Message]
 
 
+def as_turns(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
 def preamble(config: PromptKeys) -> Messages:
     """Return the system prompt and the worked examples, which come before every question."""
     messages = [{"role": "system", "content": config.system_text}] if config.system_text else []

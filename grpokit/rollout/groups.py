@@ -63,13 +63,16 @@ class Rollout:
     reward: float = 0.0  # the weighted total of those
     failed: bool = False  # whether the call of a reward failed, through no fault of the rollout's
     extras: dict[str, Any] = field(default_factory=dict)  # what the rewards passed to `log_extra`
-    # Only with tools or an environment:
+    # Only with tools, an environment or an agent:
     prompt: Messages | None = None  # with what the environment added
     messages: Messages | None = None  # all that followed the prompt
     calls: list[tuple[str | None, bool]] = field(default_factory=list)  # each call's tool, and whether it failed
     out_of_turns: bool = False
     environment: Any = None  # on the rank that sampled
-    environment_reward: Any = None
+    environment_reward: Any = None  # or what an agent returned, summed
+    reward_parts: dict[str, float] = field(default_factory=dict)  # the named numbers that an agent returned
+    fault: str | None = None  # how an agent failed, as a key of FAULTS. No reward scores such a rollout.
+    trace: str = ""  # what to show of that fault
 
     @property
     def completion(self) -> str | Messages:

@@ -1,0 +1,159 @@
+"""One run of the agent's function, with the address and the key through which it reaches the policy."""
+
+import asyncio
+import math
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Awaitable
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+from grpokit.config.recipe_keys import EpisodeKeys
+from grpokit.data.problems import Problem
+from grpokit.data.prompts import Messages, as_turns
+from grpokit.data.tokens import PromptCodec
+from grpokit.errors import InputError
+from grpokit.rollout.agent.function import Agent, read_reward, traceback_of
+from grpokit.rollout.agent.transcript import Exchange, Transcript
+from grpokit.rollout.engine import Completion, Sampling
+from grpokit.rollout.groups import Rollout
+from grpokit.rollout.server.app import openai_app, run_in_thread
+from grpokit.rollout.server.asked import Asked, Reply, codec_for, encode, params_of, read_messages
+from grpokit.rollout.server.calls import Call, ChatCall
+from grpokit.rollout.server.guard import Entrance, Guard
+from grpokit.rollout.server.routes import Watch
+from grpokit.waiting import Worker, started
+
+HOST, MAX_BODY_BYTES, MAX_CHOICES = "127.0.0.1", 64 * 2**20, 64
+_entrances: dict[str, Entrance] = {}  # of the attempts that are under way, by the first part of their path
+
+
+@cache
+def _address() -> str:
+    """Start the process's one server, on a free port."""
+    listener = socket.create_server((HOST, 0), backlog=1024)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
+    spared = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    os.environ["no_proxy"] = ",".join(filter(None, [spared, HOST]))
+    key_hint = "Use the api_key that came with this base_url, and only until the function returns"
+    guard = Guard(
+        openai_app({}), lambda path: _entrances.get(path[1:].partition("/")[0]), key_hint, MAX_BODY_BYTES, "Shorten it"
+    )
+    run_in_thread(guard, listener)
+    return f"http://{HOST}:{listener.getsockname()[1]}"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the attempts of a batch share."""
+
+    agent: Agent
+    codec: PromptCodec
+    keys: EpisodeKeys
+    sampling: Sampling
+    longest_context: int
+
+
+@dataclass
+class Request(Asked):
+    turns: Messages
+    earlier: Exchange | None
+    replies: Future[list[Reply]] = field(default_factory=Future)
+
+
+class Attempt:
+    """The host of one rollout's calls. `changed` guards its state, and is notified when it calls or ends."""
+
+    def __init__(self, setting: Setting, problem: Problem, changed: threading.Condition) -> None:
+        self._setting, self._agent, self._problem, self._changed = setting, setting.agent, problem, changed
+        self._calls, self._transcript = 0, Transcript(setting.sampling.end_tokens)
+        self._ending: dict[str, Any] | None = None  # the fields of the rollout that its end decides
+        self.waiting: list[Request] = []
+
+        self._name, key, self._worker = secrets.token_hex(8), secrets.token_urlsafe(24), Worker(math.inf)
+        _entrances[self._name] = Entrance([key], self, f"/{self._name}")
+        self._running = started(self._run(f"{_address()}/{self._name}/v1", key), None)
+
+    async def _run(self, base_url: str, key: str) -> None:
+        try:
+            total, parts = read_reward(await self._worker.call(partial(self._agent.call, self._problem, base_url, key)))
+            self.end(environment_reward=total, reward_parts=parts)
+        except BaseException as error:  # even a cancellation that the function let out
+            self.fail("error", traceback_of(error))
+
+    @property
+    def is_over(self) -> bool:
+        return self._ending is not None
+
+    def end(self, **ending: object) -> None:
+        """End the rollout, unless it has ended. Its key stops working, and its waiting calls are refused."""
+        with self._changed:
+            if not self.is_over:
+                self._ending, unanswered, self.waiting = ending, self.waiting, []
+                del _entrances[self._name]
+                for request in unanswered:
+                    request.replies.set_exception(InputError("This rollout has ended."))
+                self._changed.notify()
+
+    def fail(self, fault: str, trace: str) -> None:
+        self.end(fault=fault, trace=trace, text="", out_of_turns=fault == "too_many_calls")
+
+    def close(self) -> Rollout:
+        """Return the rollout. An async function that still runs is cancelled, and a plain one is left behind."""
+        self.end()
+        self._running.cancel()
+        self._worker.close()
+        return replace(self._transcript.rollout(as_turns(self._problem["prompt"])), **self._ending or {})
+
+    def answer(self, request: Request, completions: list[Completion]) -> None:
+        with self._changed:
+            if not self.is_over:
+                self.waiting = [each for each in self.waiting if each is not request]
+                replies = [request.reply(done, self._setting.sampling.end_tokens) for done in completions]
+                for reply in replies:
+                    self._transcript.add(request.turns, request.codec.tools, request.earlier, request.prompt, reply)
+                request.replies.set_result(replies)
+
+    # What the server calls
+
+    def models(self) -> list[str]:
+        return [self._agent.model]
+
+    def read(self, call: Call) -> Asked:
+        setting, codec = self._setting, codec_for(call, self._setting.codec)
+        with self._changed:
+            self._calls += 1
+            if self._calls > (limit := setting.keys.turn_limit):
+                self.fail("too_many_calls", message := f"The agent made more calls than max_turns, which is {limit}.")
+                raise InputError(message)
+        if isinstance(call, ChatCall):
+            turns = read_messages(call.messages, codec)
+            earlier, prompt = self._transcript.continued(turns, codec) or (None, [])
+            prompt = prompt or encode(turns, codec, setting.longest_context)
+        elif isinstance(call.prompt, str) and call.prompt:
+            turns, earlier, prompt = as_turns(call.prompt), None, encode(call.prompt, codec, setting.longest_context)
+        else:
+            raise InputError("In training, a completion's prompt is a text that is not empty. Send one.")
+        if len(prompt) > setting.longest_context:
+            raise InputError(
+                f"The conversation has {len(prompt):,} tokens, which is past the maximum context length of "
+                f"{setting.longest_context:,} before a reply. Shorten it, or raise max_seq_length."
+            )
+        if not 1 <= call.count <= MAX_CHOICES:
+            raise InputError(f"In training, n is 1 to {MAX_CHOICES}. Change it.")
+        params = params_of(call.model_copy(update=dict.fromkeys(("temperature", "top_p", "seed"))), codec, prompt)
+        tokens = min(filter(None, [params.max_tokens, setting.sampling.max_tokens]))
+        return Request(call, codec, prompt, params.model_copy(update={"max_tokens": tokens}), turns, earlier)
+
+    def submit(self, asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
+        assert isinstance(asked, Request)
+        with self._changed:
+            if self.is_over:
+                raise InputError("This rollout has ended.")
+            self.waiting.append(asked)
+            self._changed.notify()
+        return asyncio.shield(asyncio.wrap_future(asked.replies))

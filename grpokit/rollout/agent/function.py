@@ -1,0 +1,115 @@
+"""The user's agent: how it is called, what it may return, and when its faults stop the run."""
+
+import inspect
+import math
+import traceback
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from grpokit.config.code import Function, find_code, is_async
+from grpokit.config.given import name_of
+from grpokit.config.groups import BaseKeys
+from grpokit.console import warn
+from grpokit.data.mixing import ADDED
+from grpokit.data.problems import Problem
+from grpokit.errors import InputError, UserCodeError, suggest
+from grpokit.rollout.groups import Rollout
+from grpokit.secrets import scrubbed
+from grpokit.waiting import MAX_FAILED_BATCHES
+
+ARGUMENTS = ("row", "base_url", "api_key", "model", "client")
+# The ways in which an attempt can fail, and the cure for each.
+FAULTS = {
+    "error": "Mend the function. If a poor reply causes this, catch it and return a low reward",
+    "hang": "Mend the function, or raise tool_timeout",
+    "too_many_calls": "Raise max_turns, or have the function give up and return a low reward",
+}
+
+
+def traceback_of(error: BaseException) -> str:
+    """Return the traceback from the agent's own frame on."""
+    report = traceback.TracebackException.from_exception(error)
+    ours = str(Path(__file__).parents[2])
+    report.stack[:] = [
+        each for each in report.stack if not each.filename.startswith(ours) and "asyncio" not in each.filename
+    ]
+    return scrubbed("".join(report.format())).strip()
+
+
+def read_reward(value: Any) -> tuple[float | None, dict[str, float]]:
+    """Return the total of what an agent returned, and its named parts."""
+    numbers = [] if value is None else list(value.values()) if isinstance(value, Mapping) else [value]
+    if not all(hasattr(each, "__float__") and math.isfinite(each) for each in numbers):
+        raise TypeError(f"it returned {value!r:.200}. Return a finite number, a dict of named numbers, or None")
+    parts = {str(name): float(each) for name, each in value.items()} if isinstance(value, Mapping) else {}
+    return sum(map(float, numbers)) if numbers else None, parts
+
+
+@dataclass
+class Agent:
+    function: Function
+    model: str  # the name under which `grpokit serve` lists the finished run
+    _failed_batches: int = MAX_FAILED_BATCHES  # one that has never worked has no benefit of the doubt
+    _told: frozenset[str] = frozenset()  # the kinds of fault that a warning has shown
+
+    def call(self, problem: Problem, base_url: str, api_key: str) -> object:
+        """Make one attempt. For an async function, return what is to be awaited."""
+        row = deepcopy({name: value for name, value in problem.items() if name != ADDED})
+        named = inspect.signature(self.function).parameters
+        given = {"row": row, "base_url": base_url, "api_key": api_key, "model": self.model}
+        given = {name: value for name, value in given.items() if name in named}
+        if "client" not in named:
+            return self.function(**given)
+
+        import openai
+
+        # A call waits for its whole batch. The address is plain HTTP, so no certificates need loading.
+        options: Any = {"base_url": base_url, "api_key": api_key, "timeout": None, "max_retries": 0}
+        http: Any = {"verify": False, "trust_env": False}
+
+        async def with_async_client(function: Any) -> object:
+            async with openai.AsyncOpenAI(**options, http_client=openai.DefaultAsyncHttpxClient(**http)) as client:
+                return await function(**given, client=client)
+
+        if is_async(self.function):
+            return with_async_client(self.function)
+        with openai.OpenAI(**options, http_client=openai.DefaultHttpxClient(**http)) as client:
+            return self.function(**given, client=client)
+
+    def describe(self, rollout: Rollout) -> str:
+        return f"{FAULTS[str(rollout.fault)]}. It ended with: “\n{rollout.trace}\n”"
+
+    def review(self, rollouts: list[Rollout]) -> None:
+        """Warn of each new kind of fault in a batch, and stop the run if the agent always fails."""
+        failed, name = [each for each in rollouts if each.fault], name_of(self.function)
+        self._failed_batches = self._failed_batches + 1 if len(failed) == len(rollouts) else 0
+        if self._failed_batches >= MAX_FAILED_BATCHES:
+            raise UserCodeError(f"agent: all {len(failed)} attempts of {name} failed. {self.describe(failed[0])}")
+        for rollout in failed:
+            if rollout.fault not in self._told:
+                self._told |= {str(rollout.fault)}
+                warn(f"agent: an attempt of {name} failed, and counts as its group's worst. {self.describe(rollout)}")
+            rollout.trace = ""  # it may hold a secret, and a checkpoint may hold the rollout
+
+
+def load_agent(config: BaseKeys) -> Agent | None:
+    if not (spec := config.recipe_keys.agent):
+        return None
+    for missing in (name for name in ("fastapi", "uvicorn", "llguidance", "openai") if not find_spec(name)):
+        raise InputError(f"agent needs the package {missing}. Run pip install '.[agent]'.")
+    function = find_code(config, "agent", spec)
+    for name, each in inspect.signature(function).parameters.items():
+        if (
+            name not in ARGUMENTS
+            and each.default is each.empty
+            and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        ):
+            raise InputError(
+                f"agent: {name_of(function)} needs the argument {name}.{suggest(name, ARGUMENTS)} "
+                f"It can get {', '.join(ARGUMENTS)}, and the problem's columns are in row."
+            )
+    return Agent(function, Path(config.option("output_dir")).resolve().name)
