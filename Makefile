@@ -19,7 +19,7 @@ demo-tools: .venv/installed
 	.venv/bin/python train_sft.py --config configs/sft_tools_demo.yaml --overwrite
 	.venv/bin/python train_grpo.py --config configs/grpo_tools_demo.yaml $(ARGS)
 
-test: .venv/installed .venv/gym-installed $(STOCK_TRL)
+test: .venv/test-extras $(STOCK_TRL)
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack --ignore tests/launched --ignore tests/service $(ARGS)
 
 # Several ranks, sharding, signals, kills, installs, and the real model.
@@ -27,7 +27,7 @@ test-processes: .venv/installed
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile tests/launched $(ARGS)
 
 # A real server, with the Tinker SDK and OpenAI's client.
-test-service: .venv/installed
+test-service: .venv/test-extras
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile tests/service $(ARGS)
 
 test-kills: .venv/installed
@@ -66,9 +66,9 @@ bench: .venv/installed $(STOCK_TRL) .venv/peers/trl-newest $(if $(findstring uns
 	.venv/bin/python -c 'import grpokit.training.grpo, grpokit.models.backends, numpy.testing, pytest'  # proves the install, and compiles what is used
 	touch $@
 
-# Apart, because one of its dependencies needs a compiler, and `make demo` should not.
-.venv/gym-installed: .venv/installed
-	.venv/bin/python $(INSTALL) -c constraints.txt -e '.[gym]'
+# Apart, because only tests need them, and one of the gym's dependencies needs a compiler.
+.venv/test-extras: .venv/installed
+	.venv/bin/python $(INSTALL) -c constraints.txt -e '.[gym,agent-examples]'
 	touch $@
 
 # Stock TRL, as the reference for the gradient tests and the benchmark. It runs on .venv's other packages.

@@ -48,7 +48,7 @@ class _RewardKeys(RolloutKeys, SharedConfig):
         defaults: dict[str, Any] = {}
         if not values.keys() & {"eval_data_path", "eval_fraction"}:
             defaults["eval_data_path"] = f"{source}{'&' if '?' in source else '?'}size=200"
-        if not values.keys() & {"reward_funcs", "environment"}:
+        if not values.keys() & {"reward_funcs", "environment", "agent"}:
             defaults |= {"reward_funcs": ["gym_reward_func", "xmlcount_reward_func"], "eval_metric": "gym_reward_func"}
         return defaults | values
 
@@ -91,7 +91,7 @@ class Config(AutoKeys, SelectionKeys, _RewardKeys):
 
     @model_validator(mode="after")
     def _check_episodes(self) -> Self:
-        if not (self.reward_funcs or self.environment):
+        if not (self.reward_funcs or self.own_judge):
             raise ValueError("reward_funcs is empty, so nothing gives a reward. Name at least one")
         return self
 
@@ -117,8 +117,8 @@ class _RoundKeys(RoundKeys, _RewardKeys):
 
     @model_validator(mode="after")
     def _check_rewards(self) -> Self:
-        if self.samples_in_training and not (self.reward_funcs or self.reward_model_name or self.environment):
-            raise ValueError("nothing gives a reward. Set reward_funcs, reward_model_name or environment")
+        if self.samples_in_training and not (self.reward_funcs or self.reward_model_name or self.own_judge):
+            raise ValueError("nothing gives a reward. Set reward_funcs, reward_model_name, environment or agent")
         return self
 
     @property
@@ -195,6 +195,8 @@ class DpoConfig(_RoundKeys):
     def _check_dpo(self) -> Self:
         if self.label_smoothing and self.loss_type == "ipo":
             raise ValueError("label_smoothing is for loss_type: sigmoid, and would do nothing for ipo. Remove it")
+        if self.agent:
+            raise ValueError("DPO compares two replies to one prompt, and an agent may write several. Use GRPO")
         if (self.reward_model_name or self.has_episodes) and self.pair_source == "file":
             raise ValueError("reward_model_name, tools and environment are for rollouts. Set pair_source: rollouts")
         return self

@@ -163,7 +163,7 @@ def _audit(tool: _Auditor, problems: Sequence[Problem]) -> Audit:
     count, found = len(auditor.problems), auditor.layout() if graded else None
     other_layout, write = found or (None, config.answer_format.write)
     # Without a gold answer that the rewards pay for, nothing says what a right completion is.
-    is_graded = bool(found or (graded and not (config.eval_metric or keys.environment or coded)))
+    is_graded = bool(found or (graded and not (config.eval_metric or keys.own_judge or coded)))
     built = [
         _completions(write, gold, _wrong_answer(gold, auditor.golds), config.max_completion_length)
         if is_graded

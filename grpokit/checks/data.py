@@ -16,6 +16,7 @@ from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
 from grpokit.evaluation.held_out import choose_measure
 from grpokit.rollout.actor import close_environments, started_environment
+from grpokit.rollout.agent.function import load_agent
 from grpokit.scoring.loading import environment_reward, load_metric, refuse_environments_ahead
 from grpokit.scoring.rewards import Reward, require_columns
 from grpokit.scoring.sandbox import require_sandbox_for
@@ -73,6 +74,8 @@ def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Probl
                 f"{reward.__name__} compares values and lists of numbers, and no gold answer here is one. "
                 "Name a reward of your own in reward_funcs."
             )
+    if agent := load_agent(config):
+        require_sandbox_for(agent.function)
     if toolbox := load_toolbox(config):
         for function in toolbox.callables:
             require_sandbox_for(function)
@@ -88,6 +91,8 @@ def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Probl
 def check_format(config: DataKeys, codec: PromptCodec, rewards: list[Reward], train: list[Problem]) -> list[Finding]:
     """Find what keeps a model from writing the format that it is asked for, or that it is paid for."""
     layout, prompt = config.answer_format, train[0]["prompt"]
+    if config.recipe_keys.agent:  # it writes its own prompts
+        return []
     if not tells_format(prompt, layout):
         names = [reward.__name__ for reward in rewards if reward.needs == {"format"}]
         message = f"The prompt does not describe the format that {', '.join(names)} pay for. Add it to system_prompt."

@@ -74,7 +74,7 @@ def survey(
     )
     audit = audit_rewards(config, train, rewards, weights, codec.tokenizer)
     findings += found_in_lengths + found_in_batch + found_in_resources + check_format(config, codec, rewards, train)
-    findings += audit.findings + rehearse(config, rewards, train, held_out, codec.tokenizer)
+    findings += audit.findings + rehearse(config, rewards, train, held_out, codec)
     findings += check_references(rewards, [*train, *held_out], config.seed) if is_main_rank() else []
     reply = whole and (train[0].get("completion") or train[0].get("chosen"))
     facts = {

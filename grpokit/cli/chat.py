@@ -56,6 +56,10 @@ def _play(sampler: Any, problem: Cells, sampling: Any) -> None:
     with suppress(KeyboardInterrupt):
         try:
             (rollout,) = play(sampler, [problem], sampling, show)
+            if sampler.agent:  # its turns are known only at the end
+                show(rollout)
+            if rollout.fault:
+                raise UserCodeError(f"The agent failed: {rollout.trace}")
             print("[cut off]\n" if rollout.cut_off else "", flush=True)
         except UserCodeError as error:
             warn(f"{error} A line may also be a whole row, as a JSON object with a question.")
@@ -89,12 +93,12 @@ def main(arguments: list[str]) -> None:
     note("Ask one question a line. Ctrl-D ends.")
     sampling = sampler.sampling if options.sample else sampler.sampling.greedy()
     for line in _questions():
-        row = _row(line) if sampler.codec.toolbox else {"question": line}
+        row = _row(line) if sampler.keys.has_episodes else {"question": line}
         prompt = row["question"] if turns is None else [*turns, {"role": "user", "content": row["question"]}]
         (prompt_ids,) = sampler.codec.encode([prompt])
         if len(prompt_ids) > limit:
             warn(f"That prompt has {len(prompt_ids):,} tokens, and the limit is {limit:,}. Ask something shorter.")
-        elif sampler.codec.toolbox:
+        elif sampler.keys.has_episodes:
             _play(sampler, row | {"prompt": prompt}, sampling)
         else:
             _stream(sampler, prompt_ids, sampling)

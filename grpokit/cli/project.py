@@ -58,8 +58,8 @@ def without_tools(config: SharedConfig) -> SharedConfig:
     """Return the config without its tools, for a command that runs none."""
     if not config.recipe_keys.has_episodes:
         return config
-    note("This command leaves out the config's tools and environment.")
-    return config.model_copy(update={"tools": [], "environment": None, "max_turns": None})
+    note("This command leaves out the config's tools, environment and agent.")
+    return config.model_copy(update={"tools": [], "environment": None, "agent": None, "max_turns": None})
 
 
 def open_run(path: Path, trusted: bool, runs_tools: bool = False) -> tuple[RunFolder, SharedConfig]:

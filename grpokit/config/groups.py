@@ -12,6 +12,7 @@ from grpokit.config.types import CheckName, Count, DataKind, Fraction, Keys, Lis
 from grpokit.storage.migrations import CONFIG_VERSION
 
 DEFAULT_TARGET_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+AGENT_PROMPT_ROOM = 4096  # tokens, for the instructions and tools that an agent adds to a row
 
 
 _RECIPE_KEYS = RecipeKeys.model_fields.keys()
@@ -82,7 +83,8 @@ class LengthKeys(BaseKeys):
     def max_episode_length(self) -> int:
         """The tokens after the prompt, reckoning two characters a token in what answers each turn."""
         keys = self.recipe_keys
-        return keys.turn_limit * self.max_completion_length + (keys.turn_limit - 1) * keys.max_tool_result_length // 2
+        answers = (keys.turn_limit - 1) * keys.max_tool_result_length // 2 + AGENT_PROMPT_ROOM * bool(keys.agent)
+        return keys.turn_limit * self.max_completion_length + answers
 
     def make_room(self, prompt: int, sequence: int = 0, is_final: bool = False) -> None:
         """Raise the limits on length to so many tokens, unless the user set one or an earlier call was final."""

@@ -15,16 +15,25 @@ class EpisodeKeys(Keys):
     """Functions that the model may call: names in tools/, or path/to/file.py:function."""
     environment: RewardSpec | None = None
     """A class, named in the same way. Each rollout has an instance. With one, the default reward_funcs are none."""
+    agent: RewardSpec | None = None
+    """A function that makes one attempt at a problem through OpenAI's API, named in the same way."""
+    max_agents: int = Field(32, ge=1, le=1024)
+    """How many attempts of the agent each rank runs at once. Their calls are sampled together."""
     max_turns: int | None = Field(None, ge=1)
-    """How many times the model may speak in one rollout. Unset: 8 with tools or an environment."""
+    """How many times the model may speak in one rollout. Unset: 8 with tools, an environment or an agent."""
     tool_timeout: float = Field(60.0, gt=0)
-    """The seconds that one call of a tool, or of an environment's method, may take."""
+    """The seconds that one call of a tool, or of an environment's method, may take; or an agent between calls."""
     max_tool_result_length: int = Field(2000, ge=1)
     """The characters of a tool's result, or of an environment's message, that the model sees."""
 
     @property
     def has_episodes(self) -> bool:
-        return bool(self.tools or self.environment)
+        return bool(self.tools or self.environment or self.agent)
+
+    @property
+    def own_judge(self) -> object:
+        """The environment or the agent, either of which may give a reward of its own."""
+        return self.environment or self.agent
 
     @property
     def turn_limit(self) -> int:
@@ -48,8 +57,8 @@ class RolloutKeys(EpisodeKeys):
     @model_validator(mode="before")
     @classmethod
     def _environment_alone(cls, values: dict[str, object]) -> dict[str, object]:
-        """Drop the default rewards and system prompt, which are about a format that an environment does not ask for."""
-        is_alone = values.get("environment") and "reward_funcs" not in values
+        """Drop the default rewards and system prompt, whose format no environment or agent asks for."""
+        is_alone = values.get("agent") or (values.get("environment") and "reward_funcs" not in values)
         return {"reward_funcs": [], "system_prompt": ""} | values if is_alone else values
 
     @model_validator(mode="after")
@@ -60,7 +69,14 @@ class RolloutKeys(EpisodeKeys):
                 "Give one for each name in reward_funcs"
             )
         if (self.max_turns or 1) > 1 and not self.has_episodes:
-            raise ValueError("max_turns needs something that answers the model. Set tools or environment")
+            raise ValueError("max_turns needs something that answers the model. Set tools, environment or agent")
+        defaults = EpisodeKeys()
+        if self.agent and (
+            self.tools or self.environment or self.max_tool_result_length != defaults.max_tool_result_length
+        ):
+            raise ValueError("an agent runs its own tools. Remove tools, environment and max_tool_result_length")
+        if not self.agent and self.max_agents != defaults.max_agents:
+            raise ValueError("max_agents is for an agent. Set agent, or remove it")
         return self
 
 
@@ -134,7 +150,9 @@ class AutoKeys(Keys):
     def _resolve_auto(self: Any) -> Any:
         given, is_whole = self.model_fields_set, self.sharding == "ddp"
         if self.warm_start is True and (self.has_episodes or not is_whole):
-            raise ValueError("warm_start does not work with tools, an environment or sharding. Train with SFT first")
+            raise ValueError(
+                "warm_start does not work with tools, an environment, an agent or sharding. Train with SFT first"
+            )
         if self.collapse_returns and (self.use_adalora or not is_whole):
             raise ValueError("collapse_returns cannot put back sharded or pruned weights. Remove it")
         unset = {

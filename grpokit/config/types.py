@@ -29,7 +29,7 @@ CheckName = Literal[
     "overlap", "long_prompts", "short_completions", "small_data", "think_tag", "memory", "disk", "reward_fault",
     "wrong_answers", "line_breaks", "unscored", "min_reward", "cheats", "no_held_out", "duplicates", "untold_format",
     "hedging", "padding", "constant_reward", "other_layout", "grader", "versions", "output_dir", "no_format",
-    "no_signal", "cut_off", "reference_fails", "empty_passes",
+    "no_signal", "cut_off", "reference_fails", "empty_passes", "agent_fault",
 ]  # fmt: skip
 
 

@@ -47,9 +47,9 @@ def _schema(function: Function, key: str) -> dict[str, Any]:
 
 
 def load_toolbox(config: BaseKeys) -> Toolbox | None:
-    """Load the tools and the environment, or return None where a rollout is one reply."""
+    """Load the tools and the environment, or return None where there are none."""
     keys = config.recipe_keys
-    if not keys.has_episodes:
+    if not (keys.tools or keys.environment):
         return None
     functions = [find_code(config, "tools", spec) for spec in keys.tools]
     schemas = [_schema(function, "tools") for function in functions]

@@ -49,7 +49,8 @@ def _measure(rows: list[Problem], config: DataKeys) -> Literal["accuracy", "scor
     if config.eval_metric or config.data_kind == "problems":
         # To a reward of the user's own, a list may be one answer in parts, and not several accepted ones.
         has_parts = not is_needed(config, "gold") and any(isinstance(row.get("answer"), list) for row in rows)
-        return "accuracy" if not (config.eval_metric or has_parts) and all(map(has_gold, rows)) else "score"
+        is_scored = config.eval_metric or config.recipe_keys.agent or has_parts
+        return "accuracy" if not is_scored and all(map(has_gold, rows)) else "score"
     can_answer = config.option("eval_measure") != "perplexity" and not config.recipe_keys.vision
     if can_answer and all(row.get("answer") for row in rows):
         return "accuracy"
@@ -91,7 +92,7 @@ def _reply_scores(
     trained = trained or (_named_scorer(config) if measure == "score" else Scorer([]))
     set_seed(config.seed + PartialState().process_index)
     rollouts = rollouts_of(greedy := greedy_groups(sampler, rows, bool(config.option("auto_length"))))
-    results = described(rows, config, [rollout.prompt for rollout in rollouts])
+    results = described(rows, config, [] if sampler.agent else [rollout.prompt for rollout in rollouts])
     _add(results, ({"completion": r.completion, "length": r.length, "cut_off": r.cut_off} for r in rollouts))
     cut_off, lengths = (per_problem(results, itemgetter(key)) for key in ("cut_off", "length"))
     intervals = {"cut_off_rate": share_interval(cut_off), "mean_length": mean_interval(lengths)}

@@ -53,6 +53,7 @@ def metric_results(groups: list[Group], metric: Reward | None, trained: Scorer) 
     own = place_among(called, metric)
     groups, places = Scorer(called).score(groups), range(len(rewards)) if own is None else [own]
     blamed = {row for place in places for row in _blamed(called[place], place, groups)}
+    blamed |= {row for row, rollout in enumerate(rollouts_of(groups)) if rollout.fault}
     results: list[Result] = []
     for row, rollout in enumerate(rollouts_of(groups)):
         total = None if rollout.failed else weighted_total(rollout.rewards[: len(rewards)], trained.weights)

@@ -14,7 +14,7 @@ from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.console import warn
 from grpokit.data.mixing import ADDED
 from grpokit.data.problems import Problem
-from grpokit.data.prompts import Message, Messages
+from grpokit.data.prompts import Message, Messages, as_turns
 from grpokit.data.toolbox import Toolbox, can_close
 from grpokit.errors import UserCodeError, quoted
 from grpokit.secrets import map_texts, scrubbed, without_known
@@ -56,8 +56,7 @@ class Actor:
 
     async def start(self, problem: Problem) -> Messages:
         """Return the prompt, with whatever `reset` adds to it."""
-        prompt = problem["prompt"]
-        *earlier, last = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        *earlier, last = as_turns(problem["prompt"])
         if self._toolbox.environment:
             self.environment = await self._own("()", self._toolbox.environment)
             parameters = inspect.signature(self.environment.reset).parameters

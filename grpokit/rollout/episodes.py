@@ -113,6 +113,10 @@ def play(
     sampler: Sampler, problems: list[Problem], sampling: Sampling, show: Callable[[Rollout], None] = lambda _: None
 ) -> list[Rollout]:
     """Return a rollout for each problem, and `show` it after each turn. Every rank calls this, with as many."""
+    if sampler.agent:
+        from grpokit.rollout.agent.team import play_agents  # its server needs an extra
+
+        return play_agents(sampler, problems, sampling)
     dialect, turns = Dialect(sampler.codec, sampling.end_tokens), sampler.keys.turn_limit
     live = episodes = [_Episode(sampler, dialect, problem) for problem in problems]
     try:
@@ -122,11 +126,9 @@ def play(
         for episode, ids in zip(episodes, sampler.codec.encode([each.prompt for each in episodes]), strict=True):
             episode.rollout.sequences.append(Sequence(Prompt(ids, tuple(images_of(episode.prompt)))))
         for turn in range(1, turns + 1):
-            if not (most := max(gather_object([len(live)]))):
+            if not any(gather_object([bool(live)])):
                 break
-            fillers = [episodes[0].rollout.prompt_ids] * (most - len(live))  # a vLLM server needs as many of each rank
-            completions = sampler.generate([episode.context for episode in live] + fillers, sampling)
-            for episode, done in zip(live, completions, strict=False):
+            for episode, done in zip(live, sampler.generate([each.context for each in live], sampling), strict=True):
                 episode.take(done)
             if is_answered:
                 _wait(_together(live, turn == turns))
@@ -142,10 +144,12 @@ def play(
 def collect(sampler: Sampler, problems: list[Problem], size: int, sampling: Sampling | None = None) -> list[Group]:
     """Sample a group of `size` rollouts for each problem. Every rank calls this, does its part, and gets the whole."""
     rows, own = rank_slice([problem for problem in problems for _ in range(size)]), []
-    step = MAX_EPISODES if sampler.codec.toolbox else max(1, len(rows))
+    step = sampler.keys.max_agents if sampler.agent else MAX_EPISODES if sampler.codec.toolbox else max(1, len(rows))
     for start in range(0, len(rows), step):
         own += play(sampler, rows[start : start + step], sampling or sampler.sampling)
     rollouts = gather_object([replace(each, environment=None) for each in own])  # an environment stays on its rank
     first = PartialState().process_index * len(own)
     rollouts[first : first + len(own)] = own
+    if sampler.agent and rollouts:
+        sampler.agent.review(rollouts)
     return [Group(problem, rollouts[index * size : (index + 1) * size]) for index, problem in enumerate(problems)]

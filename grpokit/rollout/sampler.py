@@ -3,6 +3,8 @@
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
+from accelerate.utils import gather_object
+
 from grpokit.config.groups import SamplingKeys
 from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.console import note
@@ -11,6 +13,7 @@ from grpokit.errors import InputError
 from grpokit.models.plan import Plan
 from grpokit.models.shards import base_of, sharded_inference
 from grpokit.models.source import sequence_limit
+from grpokit.rollout.agent.function import Agent, load_agent
 from grpokit.rollout.agreement import probe_tokens, why_not_packable
 from grpokit.rollout.decoder import runs_layer_by_layer
 from grpokit.rollout.engine import Completion, Engine, Sampling
@@ -56,13 +59,16 @@ class Sampler:
     why_not_packed: str | None  # why our attention cannot serve the model; None where it can
     keys: EpisodeKeys
     longest_context: int  # that leaves room for one more turn
+    agent: Agent | None = None
 
     def generate(self, prompts: list[list[int]], sampling: Sampling | None = None) -> list[Completion]:
-        """Sample a completion for each prompt. Every rank calls this at the same time, with as many prompts."""
+        """Sample a completion for each prompt. Every rank calls this at the same time, with as many as it has."""
+        own, most = len(prompts), max(gather_object([len(prompts)]))
+        prompts = prompts + (prompts[:1] or [[0]]) * (most - own)  # a vLLM server needs as many of each rank
         with nullcontext() if self.engine.name == "vllm" else sharded_inference(self.model), suppress(Stopped):
             completions = self.engine.generate(prompts, sampling or self.sampling)
         stop_together()
-        return completions
+        return completions[:own]
 
     def text(self, prompt_ids: list[int], completion_ids: list[int]) -> str:
         return self.codec.decode(prompt_ids, completion_ids if self.is_cut_off(completion_ids) else completion_ids[:-1])
@@ -99,4 +105,4 @@ def make_sampler(
             f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}."
         )
     room = sequence_limit(config, model.config) - config.max_completion_length
-    return Sampler(model, engine, sampling, codec, reason, config.recipe_keys, room)
+    return Sampler(model, engine, sampling, codec, reason, config.recipe_keys, room, load_agent(config))

@@ -22,6 +22,7 @@ from grpokit.data.reading import source_names
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError, NewerFormatError
 from grpokit.files import check_writable, digest
+from grpokit.rollout.agent.function import load_agent
 from grpokit.scoring.loading import load_metric
 from grpokit.scoring.rewards import Reward
 from grpokit.secrets import without_variable_names
@@ -34,7 +35,7 @@ from grpokit.user_code import code_fingerprint
 _FREE_KEYS = """overwrite accept_changed_rewards verbose report_to logging_steps save_steps save_total_limit output_dir
 save_path max_tokens_per_pass gradient_checkpointing gpu_memory_utilization rollout_engine use_vllm vllm_server_base_url
 eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm reward_timeout
-tool_timeout encoding ignore_checks collapse_returns""".split()
+tool_timeout max_agents encoding ignore_checks collapse_returns""".split()
 _REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
 
 
@@ -71,6 +72,8 @@ def run_facts(
     if toolbox := load_toolbox(config):
         functions = filter(None, [*toolbox.functions.values(), toolbox.environment])
         codes |= {name_of(function): code_fingerprint(function) for function in functions}
+    if agent := load_agent(config):
+        codes[name_of(agent.function)] = code_fingerprint(agent.function)
     start = {"base_mark": start_mark(config.model_name)}
     with suppress(InputError):  # loading the model names that fault
         start["adapter_mark"] = saved_weights(find_adapter(config.init_adapter)) if config.init_adapter else None

@@ -38,6 +38,9 @@ _CURVES = {
     "completions/mean_length": "Length in tokens",
     "episodes/turns": "Turns in an episode",
     "episodes/no_answer": "Episodes with no answer",
+    "agent/error": "Attempts that raised an error",
+    "agent/hang": "Attempts that hung",
+    "agent/too_many_calls": "Attempts with too many calls",
     "kl": "KL",
     "entropy": "Entropy",
     "loss": "Loss",
@@ -153,6 +156,7 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
     logged = dict.fromkeys(key for run in runs for row in run["metrics"][:10] for key in row)
     rewards = {key: key.split("/")[1] for key in logged if key.startswith("rewards/") and key.endswith("/mean")}
     rewards |= {key: f"{' '.join(key.split('/')[1:])}, in an episode" for key in logged if key.startswith("tools/")}
+    rewards |= {key: key.removeprefix("agent/rewards/") for key in logged if key.startswith("agent/rewards/")}
     charts = [
         chart(title, key, curves, ".0%" if key in _SHARES else ".5g") for key, title in (_CURVES | rewards).items()
     ]

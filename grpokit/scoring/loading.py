@@ -11,6 +11,7 @@ from grpokit.config.groups import BaseKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError, suggest
+from grpokit.rollout.agent.function import load_agent
 from grpokit.scoring.rewards import Reward
 from grpokit.scoring.sandbox import require_sandbox_for
 from grpokit.user_code import code_fingerprint, function_in_folder
@@ -51,12 +52,13 @@ def _paid_by_environment(environment_reward: list[float | None]) -> list[float |
 
 
 def environment_reward(config: BaseKeys) -> list[Reward]:
-    """Return the environment's `get_reward`, if it has one, as a reward with the name of its class."""
-    environment: Any = (toolbox := load_toolbox(config)) and toolbox.environment
-    if not hasattr(environment, "get_reward"):
+    """Return the environment's `get_reward`, or what the agent returns, as a reward with the name of either."""
+    environment, agent = (toolbox := load_toolbox(config)) and toolbox.environment, load_agent(config)
+    judge: Any = agent.function if agent else environment
+    if not (agent or hasattr(environment, "get_reward")):
         return []
-    reward = Reward(name_of(environment), _paid_by_environment)
-    reward.fingerprint = code_fingerprint(environment)
+    reward = Reward(name_of(judge), _paid_by_environment)
+    reward.fingerprint = code_fingerprint(judge)
     return [reward]
 
 
@@ -72,7 +74,7 @@ def load_metric(config: SharedConfig) -> Reward | None:
     """Load the reward that `eval_metric` names."""
     if not config.eval_metric:
         return None
-    if config.eval_metric == config.recipe_keys.environment and (own := environment_reward(config)):
+    if config.eval_metric == config.recipe_keys.own_judge and (own := environment_reward(config)):
         return own[0]
     return _load(config.eval_metric, config.recipe_keys.reward_options, config, "eval_metric")
 

@@ -10,7 +10,7 @@ from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any, cast
 
-from grpokit.config.code import needs_of
+from grpokit.config.code import is_async, needs_of
 from grpokit.data.columns import likely_columns
 from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError, UserCodeError, quoted, suggest
@@ -42,7 +42,7 @@ class Reward:
         self.__name__ = name
         self._function, self._options, self.seconds = function, options or {}, seconds
         self.needs = needs_of(function)
-        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        self.is_async = is_async(function)
         parameters = inspect.signature(function).parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         named = {key: p for key, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}

@@ -22,8 +22,8 @@ from grpokit.rollout.groups import Group, Rollout, rollouts_of
 from grpokit.scoring.abstentions import with_totals
 from grpokit.scoring.rewards import FailedCallError, Reward, RewardError, for_rows, reward_arguments
 from grpokit.signals import Stopped, stop_together
+from grpokit.waiting import MAX_FAILED_BATCHES
 
-MAX_FAILED_BATCHES = 3  # in a row, in which every call of an async reward failed
 SUMMED = "total/"  # a metric whose name starts so is added up over a batch, where others are averaged
 
 
@@ -132,7 +132,7 @@ class Scorer:
             for place, rollout in enumerate(scored[row] for row in call.rows):
                 if call.fault or place in call.failed:
                     rollout.failed = True
-                elif (value := call.values[place]) is not None:
+                elif (value := call.values[place]) is not None and not rollout.fault:
                     rollout.rewards[call.reward] = value
                 rollout.extras |= {name: values[place] for name, values in call.extras.items() if place < len(values)}
         return with_totals(_regrouped(groups, scored), self.weights)

@@ -257,7 +257,7 @@ class RecipeTrainer(TrainerOverrides):
         offered = [[each for each in group.scored if sides or not each.is_blamed] for group in groups]
         picks = [self._choose(rollouts) if rollouts else [] for rollouts in offered]
         for group, taken in zip(groups, picks, strict=True):
-            self.latest_kept += kept_rows(group, taken, sides, self.sampler.codec.tools, self.state.global_step + 1)
+            self.latest_kept += kept_rows(group, taken, sides, self.sampler.codec, self.state.global_step + 1)
         self.record(
             {"signal_rate": fmean(map(bool, picks)), "groups_sampled": len(groups), "kept": sum(map(len, picks))}
         )

@@ -17,7 +17,7 @@ from grpokit.rollout.groups import Group, rollouts_of
 from grpokit.scoring.loading import load_metric, place_among
 from grpokit.scoring.scorer import Job, graded
 from grpokit.training.ahead import Ahead
-from grpokit.training.metrics import answer_metrics, episode_metrics, logged_samples, rollout_metrics
+from grpokit.training.metrics import agent_metrics, answer_metrics, episode_metrics, logged_samples, rollout_metrics
 from grpokit.training.selection import Selector
 from grpokit.types import State
 
@@ -82,8 +82,11 @@ class GroupFeed:
         metrics = rollout_metrics(rollouts_of(used), names) | answer_metrics(groups, self._config)
         if self._metric is not None:  # for the alarms
             metrics["metric"] = rollout_metrics(rollouts_of(groups), names)[f"rewards/{names[self._metric]}/mean"]
-        if toolbox := trainer.sampler.codec.toolbox:
-            metrics |= episode_metrics(groups, toolbox.names, self._config)
+        if self._config.recipe_keys.has_episodes:
+            toolbox = trainer.sampler.codec.toolbox
+            metrics |= episode_metrics(groups, toolbox.names if toolbox else [], self._config)
+        if trainer.sampler.agent:
+            metrics |= agent_metrics(rollouts_of(groups))
         trainer.record({name: value for name, value in metrics.items() if not math.isnan(value)})
         first, step = len(trainer.latest_samples) // self.group_size, trainer.state.global_step + 1
         trainer.latest_samples += logged_samples(groups, names, step, first, advantages)

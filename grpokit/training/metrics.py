@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
 from statistics import fmean, stdev
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,8 @@ from grpokit.config.groups import DataKeys
 from grpokit.data.mixing import SOURCE
 from grpokit.data.problems import has_gold
 from grpokit.data.prompts import Messages
+from grpokit.data.tokens import PromptCodec
+from grpokit.rollout.agent.function import FAULTS
 from grpokit.rollout.groups import Group, Rollout, rollouts_of
 from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.training.batch import Rows
@@ -21,8 +22,9 @@ from grpokit.types import State, TrlConfig
 
 
 def answer_metrics(groups: list[Group], config: DataKeys) -> dict[str, float]:
-    """Return the metrics of answers, over the problems that have a gold one. A run with `eval_metric` has none."""
-    groups = [group for group in groups if has_gold(group.problem) and not config.eval_metric]
+    """Return the metrics of answers, over the problems that have a gold one. A run that is about a score has none."""
+    is_scored = config.eval_metric or config.recipe_keys.agent
+    groups = [group for group in groups if has_gold(group.problem) and not is_scored]
     if not (rollouts := rollouts_of(groups)):
         return {}
     return {
@@ -38,9 +40,10 @@ def episode_metrics(groups: list[Group], tools: list[str], config: DataKeys) -> 
 
     def is_void(group: Group, rollout: Rollout) -> bool:
         """Say whether a rollout's last turn holds neither a call nor an answer."""
-        needs_mark = has_gold(group.problem) and not (config.eval_metric or config.recipe_keys.environment)
+        needs_mark = has_gold(group.problem) and not (config.eval_metric or config.recipe_keys.own_judge)
         has_answer = config.answer_format.answers(rollout.text) if needs_mark else rollout.text.strip()
-        return not (has_answer or (rollout.messages or [])[-1]["role"] == "tool")
+        last = (rollout.messages or [{}])[-1]
+        return not (has_answer or last.get("role") == "tool" or last.get("tool_calls"))
 
     rollouts = rollouts_of(groups)
     calls = Counter(call for rollout in rollouts for call in rollout.calls)
@@ -53,6 +56,14 @@ def episode_metrics(groups: list[Group], tools: list[str], config: DataKeys) -> 
         metrics[f"tools/{name}/calls"] = (calls[name, False] + calls[name, True]) / len(rollouts)
         metrics[f"tools/{name}/errors"] = calls[name, True] / len(rollouts)
     return metrics | ({"tools/bad_calls": calls[None, True] / len(rollouts)} if tools else {})
+
+
+def agent_metrics(rollouts: list[Rollout]) -> dict[str, float]:
+    """Return the share of each fault, and the means of the sequences and of the numbers that the agent named."""
+    metrics = {f"agent/{fault}": fmean(each.fault == fault for each in rollouts) for fault in FAULTS}
+    for name in dict.fromkeys(name for each in rollouts for name in each.reward_parts):
+        metrics[f"agent/rewards/{name}"] = fmean(each.reward_parts.get(name, 0) for each in rollouts if not each.fault)
+    return metrics | {"agent/sequences": fmean(len(each.sequences) for each in rollouts)}
 
 
 def token_metrics(
@@ -138,6 +149,8 @@ def logged_samples(
                 for name, value in zip(reward_names, rollout.rewards, strict=True)
             },
             "reward": rollout.reward,
+            **({"reward_parts": rollout.reward_parts} if rollout.reward_parts else {}),
+            **({"fault": rollout.fault} if rollout.fault else {}),
             "advantage": advantages[index][place] if advantages else None,
         }
         for index, group in enumerate(groups)
@@ -145,15 +158,20 @@ def logged_samples(
     ]
 
 
-def kept_rows(group: Group, taken: list[Rollout], sides: Sequence[str], tools: list[Any], step: int) -> list[State]:
+def kept_rows(group: Group, taken: list[Rollout], sides: Sequence[str], codec: PromptCodec, step: int) -> list[State]:
     """Return the rows of kept.jsonl for a group, in a layout that SFT or DPO reads."""
     row = {"step": step, "prompt": group.problem["prompt"], "answer": group.problem.get("answer")}
     replies = [each.messages or [{"role": "assistant", "content": each.text}] for each in taken]
     if sides:
         return [row | dict(zip(sides, replies, strict=True))] if taken else []
-    episode = {"step": step, "answer": row["answer"], "tools": tools}
+
+    def episode(prompt: Messages, said: Messages) -> State:
+        first = {name: value for name, value in prompt[0].items() if name != "tools"}
+        messages = [first, *prompt[1:], *_up_to_last_reply(said)]
+        return {"step": step, "answer": row["answer"], "tools": codec.offered_tools(prompt), "messages": messages}
+
     return [
-        episode | {"messages": [*each.prompt, *_up_to_last_reply(said)]} if each.prompt else row | {"completion": said}
+        episode(each.prompt, said) if each.prompt else row | {"completion": said}
         for each, said in zip(taken, replies, strict=True)
     ]
 

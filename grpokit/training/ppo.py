@@ -87,7 +87,7 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
 
     def from_groups(self, groups: list[Group]) -> list[Example]:
         rollouts = [(each, example) for group in groups for each in group.scored for example in each.examples()]
-        if not rollouts:
+        if not (rollouts := [(each, example) for each, example in rollouts if learnt_tokens(example)]):
             return []
         self.model.eval()
         own = self.own_part([example | {"row": row} for row, (_, example) in enumerate(rollouts)])

@@ -29,7 +29,7 @@ ROUNDS_KEPT = 100  # for the rule that ends a run
 
 
 def _turn_lengths(groups: list[Group]) -> list[int]:
-    return [max(len(turn.token_ids) for turn in each.turns if turn.sampled) for each in rollouts_of(groups)]
+    return [max(len(turn.token_ids) * turn.sampled for turn in each.turns) for each in rollouts_of(groups)]
 
 
 class Pilot(TrainerCallback):

@@ -1,0 +1,41 @@
+"""Run the agent on one problem before any weights load, with a stock reply to each of its calls."""
+
+from grpokit.checks.audit import LINES
+from grpokit.checks.finding import Finding
+from grpokit.config.given import name_of
+from grpokit.config.keys import SharedConfig
+from grpokit.data.problems import Problem
+from grpokit.data.tokens import PromptCodec
+from grpokit.models.source import read_model_config, sequence_limit
+from grpokit.rollout.agent.function import load_agent
+from grpokit.rollout.engine import Completion, Sampling
+
+
+def rehearse_agent(config: SharedConfig, codec: PromptCodec, row: Problem) -> list[Finding]:
+    agent, keys, end = load_agent(config), config.recipe_keys, codec.tokenizer.eos_token_id
+    assert agent
+    from grpokit.rollout.agent.attempt import Setting  # after load_agent has found the server's packages
+    from grpokit.rollout.agent.team import Team
+
+    room = sequence_limit(config, read_model_config(config)) - config.max_completion_length
+    team = Team(Setting(agent, codec, keys, Sampling(config.max_completion_length, (end,)), room), [row])
+    stock, is_fair = Completion([*codec.tokenizer.encode(LINES, add_special_tokens=False), end]), True
+    try:
+        while requests := team.requests():
+            for attempt, request in requests:
+                is_fair &= not request.params.grammar  # the model could never give this call the stock reply
+                attempt.answer(request, [stock] * request.call.count)
+    finally:
+        (rollout,) = team.close()
+
+    name = name_of(agent.function)
+    if rollout.fault and not rollout.length:
+        return [Finding("agent_fault", f"{name} fails before it has any reply. {agent.describe(rollout)}", True)]
+    if rollout.fault:
+        return [Finding("agent_fault", f"{name} fails on a stock reply. {agent.describe(rollout)}")] if is_fair else []
+    if not rollout.length:
+        return [Finding("agent_fault", f"{name} made no call to the model. Have it use client, or base_url.", True)]
+    if rollout.environment_reward is None and not (keys.reward_funcs or keys.reward_model_name):
+        cure = "Return a number, such as 0 for a bad attempt, or set reward_funcs."
+        return [Finding("agent_fault", f"{name} returns None, so nothing gives a reward. {cure}", True)]
+    return []
