@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 STOCK_TRL = .venv/peers/trl-1.14.2
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 
-.PHONY: setup demo demo-tools test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu resolve-gpu lint bench
+.PHONY: setup demo demo-tools demo-agent test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu resolve-gpu lint bench
 
 setup: .venv/installed
 
@@ -19,11 +19,14 @@ demo-tools: .venv/installed
 	.venv/bin/python train_sft.py --config configs/sft_tools_demo.yaml --overwrite
 	.venv/bin/python train_grpo.py --config configs/grpo_tools_demo.yaml $(ARGS)
 
+demo-agent: .venv/installed
+	.venv/bin/python train_grpo.py --config configs/grpo_agent_demo.yaml $(ARGS)
+
 test: .venv/test-extras $(STOCK_TRL)
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack --ignore tests/launched --ignore tests/service $(ARGS)
 
 # Several ranks, sharding, signals, kills, installs, and the real model.
-test-processes: .venv/installed
+test-processes: .venv/test-extras
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile tests/launched $(ARGS)
 
 # A real server, with the Tinker SDK and OpenAI's client.
