@@ -249,3 +249,13 @@ def test_two_ranks_set_their_own_rate_warm_start_and_resume_alike(keys, tmp_path
     assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
     assert (tmp_path / "run/warm_start").is_dir() == (sharding == "ddp")
     assert len({row["update_move"] for row in read_lines(tmp_path / "run/metrics.jsonl")[:3]}) == 3
+
+
+def test_two_ranks_train_an_agent_whose_attempts_make_unequal_calls(keys, tmp_path):
+    config = keys(
+        agent=f"{ROOT}/tests/agents/functions.py:chatty", reward_funcs=[], eval_fraction=0.03, sharding="fsdp2"
+    )
+    processes.finished(processes.train, config, log=tmp_path / "log", ranks=2)
+    for row in read_lines(tmp_path / "run/metrics.jsonl"):
+        assert 1 < row["agent/sequences"] < 2
+        assert row["sampling/sampling_logp_difference/max"] < 1e-4 < row["grad_norm"]

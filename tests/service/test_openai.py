@@ -31,9 +31,8 @@ def greedy(model, prompt):
         else tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
     )
     ids = torch.tensor([tokenizer(text)["input_ids"]])
-    return tokenizer.decode(
-        model.generate(input_ids=ids, do_sample=False, max_new_tokens=12)[0, ids.shape[1] :], skip_special_tokens=True
-    )
+    written = model.generate(input_ids=ids, do_sample=False, max_new_tokens=12)[0, ids.shape[1] :].tolist()
+    return tokenizer.decode([each for each in written if each not in range(100, 130)], skip_special_tokens=True)
 
 
 def test_the_base_model_a_saved_sampler_and_a_finished_run_answer_as_they_do_directly(server, api, run, tmp_path):
@@ -100,7 +99,14 @@ def test_a_stream_comes_in_pieces(tmp_path):
         ({"model": "../run"}, openai.NotFoundError, "no model"),
         ({"max_tokens": 300}, openai.BadRequestError, "pass the limit of 300"),
         ({"temperature": -1}, openai.BadRequestError, "temperature"),
-        ({"tools": [{"type": "function"}]}, openai.BadRequestError, "tools: .*does not support"),
+        ({"tools": [{"type": "function"}]}, openai.BadRequestError, "tools: .*has no name"),
+        ({"tool_choice": "required"}, openai.BadRequestError, "a tool that is not in tools"),
+        ({"logprobs": True, "top_logprobs": 3}, openai.BadRequestError, "top_logprobs: .*does not support"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            openai.BadRequestError,
+            "cannot be enforced",
+        ),
         ({"messages": [{"role": "user"}]}, openai.BadRequestError, "lacks its text"),
         ({"messages": [{"role": "user", "content": "a" * 99_999}]}, openai.BadRequestError, "past the limit of 300"),
     ],
