@@ -17,6 +17,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.shards import set_weight
+from grpokit.models.sight import image_parts
 from grpokit.storage.checkpoints import Checkpoints
 from grpokit.storage.weights import WEIGHTS, find_adapter
 from grpokit.types import Model
@@ -100,7 +101,8 @@ def frozen_parts(model: Model, config: BaseKeys) -> list[Model]:
     if model in (encoder, decoder):
         raise InputError("vision: this model does not say which part reads images and which text. Name another.")
     language = [decoder, model.get_output_embeddings()] if config.recipe_keys.freeze_language else []
-    return [encoder, *language] if config.recipe_keys.freeze_vision else language
+    images = image_parts(model) if config.samples_in_training else [encoder]  # vLLM takes no adapter on any of them
+    return [*images, *language] if config.recipe_keys.freeze_vision else language
 
 
 def _vision_targets(model: Model, config: ModelKeys) -> list[str]:

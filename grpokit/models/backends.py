@@ -78,12 +78,13 @@ def _for_vllm(config: SharedConfig) -> dict[str, Any]:
 
 
 def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
-    from unsloth import FastLanguageModel
+    from unsloth import FastLanguageModel, FastVisionModel
 
+    loader = FastVisionModel if config.recipe_keys.vision else FastLanguageModel
     use_vllm = plan.rollout_engine == "vllm"
     checkpointing = "unsloth" if plan.gradient_checkpointing else False
     with loading_weights(config), explained_vllm_start():
-        model, tokenizer = FastLanguageModel.from_pretrained(
+        model, tokenizer = loader.from_pretrained(
             **(_for_vllm(config) if use_vllm else {"model_name": config.model_name, "revision": config.revision}),
             use_exact_model_name=True,
             max_seq_length=sequence_limit(config, read_model_config(config)),  # past that, it would rescale RoPE
@@ -108,12 +109,11 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a model that could take images comes with a processor
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    tokenizer = read_tokenizer(config) if config.recipe_keys.vision else tokenizer  # with processor_options
     options = lora_options(model, config)
     if isinstance(targets := options["target_modules"], list) and any("." in name for name in targets):
         options["target_modules"] = "|".join(map(re.escape, targets))  # it would take paths for bare names
-    model = FastLanguageModel.get_peft_model(
-        model, use_gradient_checkpointing=checkpointing, random_state=config.seed, **options
-    )
+    model = loader.get_peft_model(model, use_gradient_checkpointing=checkpointing, random_state=config.seed, **options)
     return model, tokenizer
 
 

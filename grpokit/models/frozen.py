@@ -20,7 +20,8 @@ def config_for(config: SharedConfig, name: str, key: str) -> SharedConfig:
 
 
 def check_vocabulary(config: SharedConfig, teacher: str, key: str) -> None:
-    own, theirs = read_tokenizer(config).get_vocab(), read_tokenizer(config_for(config, teacher, key), key).get_vocab()
+    loaded = read_tokenizer(config), read_tokenizer(config_for(config, teacher, key), key)
+    own, theirs = (getattr(each, "tokenizer", each).get_vocab() for each in loaded)
     if differing := own.items() ^ theirs.items():
         raise InputError(
             f"{key}: the teacher's vocabulary ({len(theirs):,} tokens) is not the student's ({len(own):,}), as for "

@@ -7,7 +7,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from grpokit.models.shards import is_sharded
+from grpokit.models.shards import base_of, is_sharded
 from grpokit.types import Model
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")  # they have the same MLP and the same norm
@@ -32,7 +32,8 @@ def _plain_layers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, object]]:
 
 
 def swappable_layers(model: Model) -> list[tuple[nn.Module, str, Any]]:
-    """Return each plain layer with its parent and its name, if the model is whole, in float32 and on a CPU."""
+    """Return the plain layers, with their parents and names, of a whole model in float32 on a CPU. No tower has any."""
     embedding = model.get_input_embeddings().weight
     is_served = embedding.is_cpu and embedding.dtype == torch.float32 and not is_sharded(model)
-    return list(_plain_layers(model)) if is_served else []
+    encoder = set(tower.modules()) if (tower := base_of(model).get_encoder("image")) is not base_of(model) else ()
+    return [found for found in _plain_layers(model) if found[0] not in encoder] if is_served else []

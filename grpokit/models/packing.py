@@ -6,7 +6,7 @@ The model's own `forward` does the work; only its attention function is ours.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import takewhile
 from typing import Any, Protocol
 
@@ -15,6 +15,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.utils import ModelOutput
 
+from grpokit.models.image_tokens import is_image
+from grpokit.models.sight import Sight
 from grpokit.types import Model
 
 ATTENTION_NAME = "grpokit"
@@ -85,7 +87,11 @@ class PackedRow:
     """Sequences as one row of tokens. With `labels`, a token is shared only where its label is too."""
 
     def __init__(
-        self, sequences: Sequence[Sequence[int]], device: torch.device, labels: Sequence[Sequence[int]] | None = None
+        self,
+        sequences: Sequence[Sequence[int]],
+        device: torch.device,
+        labels: Sequence[Sequence[int]] | None = None,
+        sight: Sight | None = None,
     ) -> None:
         items = [tuple(zip(ids, labels[row] if labels else ids, strict=True)) for row, ids in enumerate(sequences)]
         nodes: list[tuple[int, int]] = []
@@ -105,7 +111,7 @@ class PackedRow:
             for item in previous[shared:]:
                 # A run of tokens can see only itself and its first token's ancestors. Runs grow with their
                 # depth, which keeps both masked work and copies of keys in proportion to the tokens.
-                if room == 0:
+                if room <= 0 and not (path and is_image(item[0]) and is_image(nodes[-1][0])):  # an image stays whole
                     room = max(MIN_BLOCK, len(path) // 3)
                     self._block_sizes.append(0)
                     block_keys.append(path.copy())
@@ -129,11 +135,29 @@ class PackedRow:
         self._key_slots = torch.tensor([slot for keys in copied for slot in keys], dtype=torch.long, device=device)
         self._masks: dict[int | None, list[Tensor]] = {}
 
+        self._sight, self.rotary_positions = sight, self.position_ids
+        if sight and sight.has_axes:
+            self.rotary_positions = self.position_ids.repeat(3, 1, 1)
+            for ids, path in zip(sequences, self.slots, strict=True):
+                self.rotary_positions[:, 0, path] = sight.axes(ids)
+
+    def seeing(self, input_ids: Tensor) -> AbstractContextManager[Tensor]:
+        """Provide some of this row's ids as the model takes them, with their images."""
+        return self._sight.seeing(input_ids) if self._sight else nullcontext(input_ids)
+
+    def _image_runs(self) -> Tensor | None:
+        """Return a number for each token, which is the same within a run of an image that attends both ways."""
+        images = is_image(self.input_ids[0])
+        if not (self._sight and images.any() and self._sight.attends_both_ways(int(self.input_ids[0][images][0]))):
+            return None
+        return (~(images & images.roll(1))).cumsum(0)
+
     def run(self, model: Model, call: Callable[..., ModelOutput] | None = None, **options: Any) -> ModelOutput:
         """Run the model's forward pass on this row. `call` replaces the model's own call."""
-        inputs = {"input_ids": self.input_ids, "position_ids": self.position_ids, "grpokit_layout": self}
-        with layout_attention(model):
-            return (call or model)(**inputs, **options)
+        with layout_attention(model), self.seeing(self.input_ids) as input_ids:
+            return (call or model)(
+                input_ids=input_ids, position_ids=self.rotary_positions, grpokit_layout=self, **options
+            )
 
     def _by_block(self, keys: Tensor, dim: int) -> list[Tensor]:
         """Cut a tensor into blocks with one gather and one split, so that the backward pass is linear in the tokens."""
@@ -146,12 +170,14 @@ class PackedRow:
 
     def _block_masks(self, window: int | None, dtype: torch.dtype) -> list[Tensor]:
         if window not in self._masks:
-            positions = self.position_ids[0]
+            positions, runs = self.position_ids[0], self._image_runs()
             self._masks[window] = []
             slots = torch.arange(len(positions), device=positions.device)
             for own, keys in zip(self._block_queries(), self._by_block(slots, 0), strict=True):
                 queries = own[:, None]
                 visible = (keys <= queries) & (queries < self._subtree_ends[keys])
+                if runs is not None:
+                    visible |= runs[queries] == runs[keys]
                 if window is not None:
                     visible &= positions[queries] - positions[keys] < window
                 self._masks[window].append(additive_mask(visible, dtype))

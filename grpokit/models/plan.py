@@ -107,6 +107,8 @@ def _why_no_fast_inference(config: ModelKeys) -> str | None:
     """Return why Unsloth would refuse vLLM whatever the model. `set_up` asks it about the model."""
     if config.trust_remote_code:
         return "Unsloth runs no vLLM with trust_remote_code"
+    if config.recipe_keys.vision and not config.recipe_keys.freeze_vision:
+        return "Unsloth's vLLM takes no adapter on a vision tower"
     if config.dtype == "float32":
         return "Unsloth runs vLLM only in 16 bits"
     if config.load_in_4bit and not _installed("vllm_bnb_plugin"):

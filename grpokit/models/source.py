@@ -11,6 +11,7 @@ from huggingface_hub import is_offline_mode, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 from safetensors import SafetensorError
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -19,10 +20,11 @@ from transformers import (
     GenerationConfig,
 )
 
-from grpokit.config.groups import BaseKeys, LengthKeys, ModelKeys
+from grpokit.config.groups import LengthKeys, ModelKeys
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.plan import WITHOUT_VLLM
 from grpokit.types import Model, ModelConfig, Tokenizer
+from grpokit.upstream.processors import processors_without_torchvision
 from grpokit.upstream.workarounds import made_up_weights, unsharded_loading
 
 
@@ -102,7 +104,9 @@ def read_model_config(config: ModelKeys, key: str = "model_name") -> ModelConfig
     with explained_loading(config, (ValueError,), key):
         model_config = AutoConfig.from_pretrained(config.model_name, **_origin(config))
     if config.recipe_keys.vision and not hasattr(model_config, "vision_config"):
-        raise InputError(f"vision: {config.model_name} takes no images. Name a model that does, or remove vision.")
+        raise InputError(
+            f"{config.model_name} takes no images. Name a model that does, or set vision: false to leave them out."
+        )
     return (
         _reshaped(model_config, config.recipe_keys.model_options) if config.recipe_keys.model_options else model_config
     )
@@ -125,8 +129,19 @@ def _reshaped(model_config: ModelConfig, changes: Mapping[str, object]) -> Model
     return reshaped
 
 
-def model_class(config: BaseKeys) -> Any:
-    return AutoModelForImageTextToText if config.recipe_keys.vision else AutoModelForCausalLM
+def model_class(config: ModelKeys) -> Any:
+    if config.recipe_keys.vision:
+        return AutoModelForImageTextToText
+    shape = read_model_config(config)
+    if (
+        hasattr(shape, "vision_config")
+        and type(shape) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        and not config.trust_remote_code
+    ):
+        raise InputError(
+            f"{config.model_name} loads only with its vision tower, and no row has an image. Set vision: true."
+        )
+    return AutoModelForCausalLM
 
 
 def load_pretrained(config: ModelKeys, cls: Any = None, key: str = "model_name", **options: Any) -> Model:
@@ -151,11 +166,29 @@ def base_revision(config: ModelKeys) -> str | None:
     return None if Path(config.model_name).is_dir() else getattr(read_model_config(config), "_commit_hash", None)
 
 
+def _read_processor(config: ModelKeys) -> Tokenizer:
+    read_model_config(config)  # it refuses a model that takes no images
+    with processors_without_torchvision():
+        processor = AutoProcessor.from_pretrained(
+            config.model_name, **_origin(config), **(options := config.recipe_keys.processor_options)
+        )
+    known = {*vars(processor), *processor.image_processor.valid_kwargs.__annotations__}
+    for name in options.keys() - known:
+        raise InputError(
+            f"processor_options: this model's processor has no {name}.{suggest(name, known) or ' Remove it.'}"
+        )
+    return processor
+
+
 def read_tokenizer(config: ModelKeys, key: str = "model_name") -> Tokenizer:
     """Load the tokenizer, or the processor of a model that takes images."""
     with explained_loading(config, (ValueError,), key):
-        cls = AutoProcessor if config.recipe_keys.vision else AutoTokenizer
-        loaded = cls.from_pretrained(config.model_name, **_origin(config))
+        is_processor = config.recipe_keys.vision
+        loaded = (
+            _read_processor(config)
+            if is_processor
+            else AutoTokenizer.from_pretrained(config.model_name, **_origin(config))
+        )
     tokenizer = getattr(loaded, "tokenizer", loaded)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token

@@ -4,7 +4,7 @@ Each hands over to a method of ours with a plain name, so that no other file dep
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -125,3 +125,18 @@ def shard_on_cpus() -> None:
     """accelerate 1.16 starts FSDP and DeepSpeed on accelerators only. Have it take gloo ranks for GPUs."""
     os.environ.update(ACCELERATE_TORCH_DEVICE="cpu", DS_ACCELERATOR="cpu")
     PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_GPU)
+
+
+@contextmanager
+def passing_processor_options(llm: Any, options: Mapping[str, object]) -> Iterator[None]:
+    """TRL 1.15.0 has no way to tell vLLM how to process an image. A server is told when it starts."""
+    if llm is None or not options:
+        yield
+        return
+    generate = llm.generate
+
+    def with_options(prompts: list[dict[str, object]], **kwargs: object) -> object:
+        return generate([prompt | {"mm_processor_kwargs": dict(options)} for prompt in prompts], **kwargs)
+
+    with mock.patch.object(llm, "generate", with_options):
+        yield
