@@ -26,7 +26,7 @@ from grpokit import (
 )
 
 
-class _RewardKeys(RolloutKeys, SharedConfig):
+class _RewardKeys(RolloutKeys, VisionKeys, SharedConfig):
     reward_funcs: List[RewardSpec] = Field(
         [
             "xmlcount_reward_func",
@@ -151,10 +151,6 @@ class SftConfig(VisionKeys, _ExampleKeys):
     def _check_sft(self) -> Self:
         if "" in self.token_weights or any(weight < 0 for weight in self.token_weights.values()):
             raise ValueError("token_weights has an empty text or a negative weight. Remove it")
-        if not self.vision and (self.freeze_language or not self.freeze_vision):
-            raise ValueError("freeze_vision and freeze_language are for a model that takes images. Set vision: true")
-        if self.vision and self.sharding != "ddp":
-            raise ValueError("vision cannot be sharded, because not every pass runs the encoder. Set sharding: ddp")
         return self
 
     @property
@@ -247,7 +243,7 @@ class PpoConfig(_RoundKeys):
         return self
 
 
-class DistillConfig(_ExampleKeys):
+class DistillConfig(VisionKeys, _ExampleKeys):
     recipe: Literal["distill"] = "distill"
     """The recipe that this config is for."""
     teacher_model_name: str = Field(min_length=1)

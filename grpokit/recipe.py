@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from grpokit.config.keys import SharedConfig
 from grpokit.data.dataset import load_dataset, split_dataset
+from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError
 from grpokit.scoring.loading import load_rewards
 from grpokit.types import Dataset, Model, Progress, Tokenizer, TrlConfig
@@ -50,8 +51,13 @@ class Recipe:
         plan = self.plan  # first: Unsloth must be imported before transformers
         from grpokit.data.lengths import make_room_for
         from grpokit.models.backends import load_model
+        from grpokit.models.source import read_model_config
 
-        if plan.backend == "unsloth" and self.config.is_sized_by_data and not self._checked:  # it fixes the lengths now
+        # The data decides whether a vision tower is loaded, and the lengths that Unsloth fixes now.
+        may_see = self.config.option("vision", False) is None and hasattr(
+            read_model_config(self.config), "vision_config"
+        )
+        if (may_see or (plan.backend == "unsloth" and self.config.is_sized_by_data)) and not self._checked:
             with suppress(InputError):  # a program may bring its data later
                 train_set, held_out = split_dataset(self.load_data(self.config.train_data_path), self.config)
                 make_room_for([*train_set, *held_out], self.config)
@@ -82,7 +88,12 @@ class Recipe:
     def check(self, dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         """Set the held-out rows aside, and find what would spoil the run. It needs no weights."""
         if self._checked is None or self._checked[0] is not dataset:
-            is_raw = isinstance(dataset, list) or "prompt" not in getattr(dataset, "column_names", ["prompt"])
+            names = set(getattr(dataset, "column_names", ["prompt"]))
+            is_raw = (
+                isinstance(dataset, list)
+                or "prompt" not in names
+                or (names & {"image", "images"} and ADDED not in names)
+            )
             train_set, held_out = split_dataset(self.load_data(dataset) if is_raw else dataset, self.config)
             rewards = self.load_rewards()
             arguments = self.trl_config()  # TRL checks its options here

@@ -59,6 +59,12 @@ def first_conflict(config: "SharedConfig") -> str | None:
         "choice_answer is for problems with a gold answer, which this recipe does not read. Remove it": (
             config.choice_answer != "auto" and config.data_kind not in ("problems", "prompts")
         ),
+        "A run with images cannot be sharded, because not every pass runs the encoder. Set sharding: ddp": (
+            config.option("vision") and config.sharding != "ddp"
+        ),
+        "A reward model would not see the images. Remove reward_model_name, and write a reward": (
+            config.option("vision") and config.option("reward_model_name")
+        ),
         "offload needs something to offload. Set sharding, such as zero2": config.offload and config.sharding == "ddp",
         "vllm_server_base_url needs rollout_engine: auto or vllm, and no use_vllm: false. Mend those": (
             config.vllm_server_base_url and (config.use_vllm is False or config.rollout_engine in ("native", "hf"))

@@ -26,7 +26,7 @@ class RowsInMemory:
     """A `datasets.Dataset`, or a list of dicts."""
 
     def __init__(self, rows: Iterable[Mapping[str, object]]) -> None:
-        self.rows = list(rows)
+        self.rows: Any = rows if hasattr(rows, "column_names") else list(rows)  # a data set decodes images as it goes
 
     def __str__(self) -> str:
         return f"<{len(self.rows)} rows in memory>"

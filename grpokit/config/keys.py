@@ -9,6 +9,7 @@ from grpokit.answers.format import AnswerFormat
 from grpokit.config.conflicts import first_conflict
 from grpokit.config.groups import ModelKeys, RunKeys, SamplingKeys, ScoringKeys, UpdateKeys
 from grpokit.console import note, world_size
+from grpokit.errors import InputError
 from grpokit.secrets import Place
 
 PATH_KEYS_READ = "init_adapter model_name teacher_model_name reward_model_name train_data_path eval_data_path".split()
@@ -85,9 +86,7 @@ class SharedConfig(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
     @property
     def needs_transformers(self) -> str | None:
         """A key that is set, and that we do not run on Unsloth."""
-        keys = (
-            "full_finetuning load_in_8bit use_adalora vllm_server_base_url vision teacher_model_name reward_model_name"
-        )
+        keys = "full_finetuning load_in_8bit use_adalora vllm_server_base_url teacher_model_name reward_model_name"
         return "sharding" if self.sharding != "ddp" else next(filter(self.option, keys.split()), None)
 
     @property
@@ -95,6 +94,14 @@ class SharedConfig(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
         """The number of rows of the data that a step takes, over all ranks."""
         completions = self.per_device_train_batch_size * self.gradient_accumulation_steps * world_size()
         return max(1, completions // self.group_size)
+
+    def take_images(self) -> bool:
+        """Turn `vision` on for rows that have images, unless it is off or the recipe lacks it. Say whether it is on."""
+        if self.option("vision", False) is None:
+            vars(self)["vision"] = True
+            if message := first_conflict(self):
+                raise InputError(f"{message}.")
+        return bool(self.option("vision"))
 
     def with_whole_groups(self, group_size: int) -> Self:
         """Return a copy whose accumulation is raised, if need be, so that every step holds whole groups."""

@@ -70,7 +70,7 @@ class RolloutKeys(EpisodeKeys):
             )
         if (self.max_turns or 1) > 1 and not self.has_episodes:
             raise ValueError("max_turns needs something that answers the model. Set tools, environment or agent")
-        defaults = EpisodeKeys()
+        defaults = EpisodeKeys.model_construct()
         if self.agent and (
             self.tools or self.environment or self.max_tool_result_length != defaults.max_tool_result_length
         ):
@@ -107,12 +107,24 @@ class SelectionKeys(Keys):
 class VisionKeys(Keys):
     """The keys of a recipe that takes images."""
 
-    vision: bool = False
-    """The model takes images, and rows may name some under `images`."""
+    vision: bool | None = None
+    """The model is loaded with its vision tower. Unset: where a row has an `image` or `images`."""
+    processor_options: dict[str, Any] = {}
+    """Options of the model's processor, such as {do_image_splitting: false} or {max_pixels: 200704}."""
     freeze_vision: bool = True
-    """With vision: leave the image encoder as it is."""
+    """Leave the image encoder as it is. In a recipe that samples, that includes what joins it to the language model."""
     freeze_language: bool = False
-    """With vision: leave the language model as it is. What joins the two is always trained."""
+    """Leave the language model as it is."""
+
+    @model_validator(mode="after")
+    def _imply_vision(self) -> Self:
+        if self.processor_options or self.freeze_language or not self.freeze_vision:
+            if self.vision is False:
+                raise ValueError(
+                    "processor_options, freeze_vision and freeze_language are for images. Set vision: true"
+                )
+            vars(self)["vision"] = True
+        return self
 
 
 class TextKeys(Keys):

@@ -103,6 +103,10 @@ def read_data_as(run: RunFolder | None, config: SharedConfig, is_same_run: bool)
                 *["keep_prompts"] * is_same_run,
             } - config.model_fields_set:
                 setattr(config, key, stored.get(key, getattr(config, key)))
+            if is_same_run and config.option("vision", False) is None:  # a run's image column was once only a column
+                vars(config).update(
+                    vision=stored.get("vision", False), processor_options=stored.get("processor_options", {})
+                )
             if is_same_run:
                 as_begun = defaults_as_begun(run.record()) if isinstance(config, AutoKeys) else {}
                 if config.option("auto_length") and stored.get("auto_length"):

@@ -14,6 +14,7 @@ from pathlib import Path
 from grpokit.answers.format import boxed_contents
 from grpokit.answers.grader import gold_answer
 from grpokit.config.groups import DataKeys
+from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
 from grpokit.data.columns import Columns, plain_name, recognise
 from grpokit.data.entry import Cells
@@ -163,7 +164,7 @@ def _exchange(
     return turns, row | {"completion": [reply]} | ({"answer": gold} if gold else {}), columns
 
 
-def _convert(table: Table, config: DataKeys, cells: Cells, place: str) -> Problem:
+def _convert(table: Table, config: SharedConfig, cells: Cells, place: str) -> Problem:
     cells = {name: value for name, value in cells.items() if value is not None}
     cells = _as_pair(cells) if config.data_kind == "pairs" else cells
     named = {plain_name(name): value for name, value in cells.items()}
@@ -176,8 +177,8 @@ def _convert(table: Table, config: DataKeys, cells: Cells, place: str) -> Proble
     images = named.get("images") or named.get("image") or inline_images(cells.get(columns.messages or ""))
     if not any(turn["role"] == "user" and (turn["content"].strip() or images) for turn in turns):
         raise ValueError("the question is empty. Give the row one")
-    if images and not config.recipe_keys.vision:
-        raise ValueError("the row has images. Use the sft recipe, with vision: true and a model that takes them")
+    if images and not config.take_images():
+        raise ValueError("the row has images, which its reply may speak of. Remove them, or vision: false")
     if images:
         attach_images(turns, images, Path(table.name).parent)
     elif config.option("freeze_language"):
@@ -198,7 +199,7 @@ def _convert(table: Table, config: DataKeys, cells: Cells, place: str) -> Proble
     return {"prompt": prompt, "question": question, **row, **others}
 
 
-def read_conversations(source: Source, config: DataKeys, held_out: bool = False) -> list[Problem]:
+def read_conversations(source: Source, config: SharedConfig, held_out: bool = False) -> list[Problem]:
     rows = list(converted_rows(source, config, held_out, lambda table: partial(_convert, table, config)))
     if config.data_kind == "conversations" and not held_out:
         replies = ((row["completion"][0]["content"], row.get("answer", "")) for row in rows)

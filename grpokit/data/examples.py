@@ -1,6 +1,6 @@
 """Turn rows into examples: token ids, with labels that mark what is learnt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Required, TypedDict
 
@@ -12,6 +12,7 @@ from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError
 from grpokit.models.forward import IGNORED
+from grpokit.models.image_tokens import is_image
 from grpokit.models.packing import common_length
 from grpokit.types import Tokenizer
 
@@ -26,7 +27,7 @@ class Example(TypedDict, total=False):
     prompt_length: Required[int]
     columns: dict[str, list[float]]  # each has a value for every token that is learnt
     numbers: dict[str, float]  # values for the sequence as a whole, such as its advantage
-    turns: Messages  # the conversation, where it holds images
+    images: list[str]  # those that its tokens stand for
     row: int  # its place in the list that it came from
     pair: list["Example"]  # for DPO: the chosen side, and the rejected one
 
@@ -41,6 +42,10 @@ def with_columns(example: Example, columns: dict[str, list[float]]) -> Example:
     return example | {"columns": example.get("columns", {}) | columns}
 
 
+def with_images(example: Example, images: Sequence[str]) -> Example:
+    return example | {"images": list(images)} if images else example
+
+
 def learnt_tokens(example: Example) -> int:
     return sum(label != IGNORED for label in example["labels"][1:])
 
@@ -49,8 +54,7 @@ def reply_example(codec: PromptCodec, prompt: Messages, reply: dict[str, object]
     """Return the example of one reply. It starts where the conversation's tokens part from the prompt's."""
     (prompt_ids,), (ids,) = codec.encode([prompt]), codec.encode([[*prompt, reply]], whole=True)
     start = common_length([prompt_ids, ids])
-    example = example_of(ids[:start], ids[start:])
-    return example | {"turns": [*prompt, reply]} if images_of(prompt) else example
+    return with_images(example_of(ids[:start], ids[start:]), images_of(prompt))
 
 
 def conversation_examples(codec: PromptCodec, row: Problem, replies_only: bool = True) -> list[Example]:
@@ -65,8 +69,7 @@ def conversation_examples(codec: PromptCodec, row: Problem, replies_only: bool =
             examples.append(example)
     if replies_only:
         return examples
-    picture = getattr(codec.processor, "image_token_id", None)
-    return [examples[-1] | {"labels": [IGNORED if token == picture else token for token in examples[-1]["input_ids"]]}]
+    return [examples[-1] | {"labels": [IGNORED if is_image(token) else token for token in examples[-1]["input_ids"]]}]
 
 
 def side_example(codec: PromptCodec, prompt: Messages, side: Messages) -> Example:
@@ -80,7 +83,7 @@ def side_example(codec: PromptCodec, prompt: Messages, side: Messages) -> Exampl
             end = ids.index(example["input_ids"][-1], start) + 1
             whole["labels"][start:end] = ids[start:end]
     first = next(place for place, label in enumerate(whole["labels"]) if label != IGNORED)
-    return example_of(ids[:first], ids[first:], whole["labels"][first:])
+    return with_images(example_of(ids[:first], ids[first:], whole["labels"][first:]), whole.get("images", ()))
 
 
 def text_examples(codec: PromptCodec, text: str, limit: int) -> list[Example]:

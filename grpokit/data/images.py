@@ -1,61 +1,197 @@
-"""The images that a row names."""
+"""The images that a row names, or that a tool brings. Each is held as a reference: a path, or a data URL."""
 
 import base64
+import hashlib
 import io
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageOps
 
 from grpokit.data.prompts import Messages
-from grpokit.data.turns import IMAGE
-from grpokit.errors import InputError, first_line
+from grpokit.data.turns import IMAGE, images_of
+from grpokit.errors import first_line
+from grpokit.files import cache_folder, explained_writing
 
-_EMBEDDED = "data:"
+EMBEDDED = "data:"
+MAX_PIXELS = 80_000_000
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not EPS, which is a program
+THUMBNAIL = 160  # pixels on the longer side
+
+
+class ImageError(ValueError):
+    """An image cannot be used. Whoever knows its row adds that."""
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    """Return an image as a person sees it: upright, in 8 bits, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # a plain conversion would clip, and leave a 16-bit image white
+        image = image.convert("F")
+        brightest: Any = image.getextrema()[1]
+        scale = 255 / (1 if brightest <= 1 else 255 if brightest <= 255 else max(65535, brightest))
+        image = image.point(lambda value: value * scale + 0.5).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def open_image(reference: str) -> Image.Image:
+    is_embedded = reference.startswith(EMBEDDED)
+    name = "an embedded image" if is_embedded else f"the image {reference[:200]}"
+    try:
+        source = io.BytesIO(base64.b64decode(reference.partition(",")[2])) if is_embedded else reference
+        with warnings.catch_warnings(action="ignore"), Image.open(source, formats=FORMATS) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return _as_rgb(file)
+    except Image.DecompressionBombError:
+        raise ImageError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels. Shrink it") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise ImageError(f"{name} cannot be read ({first_line(error)}). Replace it with a whole PNG or JPEG") from None
+
+
+class Facts(NamedTuple):
+    mark: int  # 40 bits of a hash of its pixels, so copies have the same under any name
+    size: tuple[int, int]
+
+
+def _measure(reference: str, *version: int) -> Facts:
+    image = open_image(reference)
+    return Facts(int(hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:10], 16), image.size)
+
+
+_facts_of_file, _facts_of_embedded = cache(_measure), lru_cache(256)(_measure)
+
+
+def facts_of(reference: str) -> Facts:
+    if reference.startswith(EMBEDDED) or not os.path.isfile(reference):
+        return _facts_of_embedded(reference)
+    return _facts_of_file(reference, (status := os.stat(reference)).st_mtime_ns, status.st_size)
+
+
+def marks_of(turns: str | Messages) -> list[str]:
+    return [str(facts_of(image).mark) for image in images_of(turns)]
+
+
+def _data_url(content: bytes, kind: str = "") -> str:
+    return f"{EMBEDDED}{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _saved(image: Image.Image, kind: str) -> bytes:
+    image.save(buffer := io.BytesIO(), kind)
+    return buffer.getvalue()
+
+
+def embedded(image: Image.Image) -> str:
+    return _data_url(_saved(_as_rgb(image), "PNG"))
+
+
+def thumbnail(reference: str) -> str:
+    """Return a small copy as a data URL, for a run's folder to hold."""
+    (image := open_image(reference)).thumbnail((THUMBNAIL, THUMBNAIL))
+    return _data_url(_saved(image, "JPEG"), "image/jpeg")
+
+
+def with_thumbnails(turns: Any, small: Callable[[str], str] = thumbnail) -> Any:
+    """Return a prompt or a transcript as a run's folder holds it."""
+    if not images_of(turns):
+        return turns
+    return [turn | {"images": list(map(small, turn["images"]))} if turn.get("images") else turn for turn in turns]
+
+
+def _kept_on_disk(content: bytes) -> str:
+    """Write an image that a row holds to the cache, so that the rows in memory stay small."""
+    path = cache_folder() / "images" / hashlib.sha256(content).hexdigest()[:32]
+    if not path.is_file():
+        with explained_writing(path.parent):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(content)
+            partial.replace(path)
+    return str(path)
+
+
+def as_in_its_row(reference: str) -> str:
+    """Return a reference that does not depend on where the cache lies."""
+    is_cached = reference.startswith(str(cache_folder() / "images"))
+    return _data_url(Path(reference).read_bytes()) if is_cached else reference
 
 
 def _reference(image: Any, folder: Path) -> str:
-    """Return a path, or a data URL for an image that the row itself holds."""
-    if hasattr(image, "save"):  # as a hub data set gives it
-        image.convert("RGB").save(buffer := io.BytesIO(), "PNG")
-        image = {"bytes": buffer.getvalue()}
-    if isinstance(image, dict) and isinstance(image.get("bytes"), bytes):
-        return f"{_EMBEDDED};base64,{base64.b64encode(image['bytes']).decode()}"
-    name = str(image.get("path") if isinstance(image, dict) else image)
-    if name.startswith(_EMBEDDED):
-        return name
-    for path in (folder / name, Path(name)):
-        if path.is_file():
+    if isinstance(image, Image.Image):
+        return _kept_on_disk(_saved(_as_rgb(image), "PNG"))
+    if isinstance(image, dict):  # as Parquet holds it
+        image = image.get("bytes") or image.get("path")
+    if isinstance(image, bytes):
+        return _kept_on_disk(image)
+    if (name := str(image)).startswith(EMBEDDED):
+        return _kept_on_disk(base64.b64decode(name.partition(",")[2]))
+    for path in (folder / name, folder / name.replace("\\", "/"), Path(os.path.expanduser(name))):
+        if os.path.isfile(path):
             return str(path)
-    raise ValueError(f"the image {name[:200]} is not a file. Give a path from the data's folder; URLs are not fetched")
+    raise ImageError(
+        f"the image {name[:200]} is not a file. Give a path from the data's folder; URLs are not fetched. "
+        "To train on the text alone, set vision: false"
+    )
 
 
-def inline_images(messages: object) -> list[object]:
+def _image_parts(turn: object) -> list[dict[str, Any]]:
+    parts = content if isinstance(turn, dict) and isinstance(content := turn.get("content"), list) else []
+    return [part for part in parts if isinstance(part, dict) and "image" in str(part.get("type"))]
+
+
+def has_image_part(turn: object) -> bool:
+    return bool(_image_parts(turn))
+
+
+def inline_images(messages: object) -> list[Any]:
     """Return the images that the parts of OpenAI's messages name."""
-    contents = [turn.get("content") for turn in messages] if isinstance(messages, list) else []
-    parts = [part for content in contents if isinstance(content, list) for part in content if isinstance(part, dict)]
+    parts = [part for turn in (messages if isinstance(messages, list) else []) for part in _image_parts(turn)]
     found = [part[key] for part in parts for key in ("image_url", "image", "url", "path") if part.get(key)]
     return [each.get("url", each) if isinstance(each, dict) else each for each in found]
 
 
-def attach_images(turns: Messages, images: Any, folder: Path) -> None:
-    """Give each <image> in the turns its image. With no such mark, they all go before the first question."""
-    waiting = [_reference(image, folder) for image in (images if isinstance(images, list) else [images])]
-    asked = [turn for turn in turns if turn["role"] == "user"]
+def attach_images(turns: Messages, images: Any, folder: Path) -> list[str]:
+    """Give each <image> in the turns its image, and return them. With no mark, they precede the first question."""
+    found = [_reference(image, folder) for image in (images if isinstance(images, list) else [images])]
+    for reference in found:
+        facts_of(reference)  # so that a bad one is named with its row
+    asked, waiting = [turn for turn in turns if turn["role"] in ("user", "tool")], iter(found)
     if not (marks := sum(turn["content"].count(IMAGE) for turn in asked)):
-        asked[0]["content"] = IMAGE * len(waiting) + asked[0]["content"]
-    elif marks != len(waiting):
-        raise ValueError(f"the questions have {marks} {IMAGE} marks for {len(waiting)} images. Give one for each")
-    for turn in asked:
-        turn["images"] = [waiting.pop(0) for _ in range(turn["content"].count(IMAGE))]
+        asked[0]["content"] = IMAGE * len(found) + asked[0]["content"]
+    elif marks != len(found):
+        raise ImageError(f"the questions have {marks} {IMAGE} marks for {len(found)} images. Give one for each")
+    for turn in (turn for turn in asked if turn["role"] == "user" or IMAGE in turn["content"]):
+        turn["images"] = [next(waiting) for _ in range(turn["content"].count(IMAGE))]
+    return found
 
 
-def open_image(reference: str) -> object:
-    from PIL import Image, ImageOps
+def shown_parts(value: object) -> tuple[str, list[str]] | None:
+    """Return the text and the images of what a tool or an environment returned, if it holds an image."""
+    items: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
+    items = [each.get("image", each.get("text", each)) if isinstance(each, dict) else each for each in items]
+    if not (images := [embedded(each) for each in items if isinstance(each, Image.Image)]):
+        return None
+    return "".join(IMAGE if isinstance(each, Image.Image) else str(each).replace(IMAGE, "") for each in items), images
 
-    try:
-        is_embedded = reference.startswith(_EMBEDDED)
-        with Image.open(
-            io.BytesIO(base64.b64decode(reference.partition(",")[2])) if is_embedded else reference
-        ) as file:
-            return ImageOps.exif_transpose(file).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"The image {reference[:200]} cannot be read ({first_line(error)}). Replace it.") from None
+
+@dataclass
+class OpenedLater(Sequence[Any]):
+    """A reward's images for each completion, or its first. They are read only if the reward looks at them."""
+
+    references: list[list[str]]
+    only_first: bool
+
+    def __len__(self) -> int:
+        return len(self.references)
+
+    def __getitem__(self, row: Any) -> Any:
+        if isinstance(row, slice):
+            return OpenedLater(self.references[row], self.only_first)
+        images: Iterator[Image.Image] = map(open_image, self.references[row])
+        return next(images, None) if self.only_first else list(images)

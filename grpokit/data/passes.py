@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from grpokit.data.examples import Example
 from grpokit.data.tokens import PromptCodec
@@ -52,22 +51,19 @@ def plan_examples(examples: list[Example], budget: int, most_rows: int | None) -
             [examples[row] for row in rows] for rows in plan_passes(prompts, rests, list(range(len(examples))), budget)
         ]
     passes: list[list[Example]] = []
-    for example in sorted(examples, key=lambda example: ("turns" in example, len(example["input_ids"]))):
+    for example in sorted(examples, key=lambda example: len(example["input_ids"])):
         room = min(most_rows, budget // len(example["input_ids"]))
-        if not passes or len(passes[-1]) >= room or ("turns" in example) != ("turns" in passes[-1][0]):
+        if not passes or len(passes[-1]) >= room:
             passes.append([])
         passes[-1].append(example)
     return passes
 
 
 def padded(examples: list[Example], codec: PromptCodec, device: torch.device, multiple: int = 1) -> dict[str, Any]:
-    """Return a batch as TRL's collators make it. For text, its width is a multiple of `multiple`."""
-    batch = {"labels": pad([example["labels"] for example in examples], IGNORED, device, multiple)}
-    if "turns" in examples[0]:
-        inputs = codec.with_pixels([example["turns"] for example in examples], whole=True)
-        return batch | {
-            name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()
-        }
+    """Return a batch as TRL's collators make it, as wide as a multiple of `multiple`, and any images as an `album`."""
+    batch: dict[str, Any] = {"labels": pad([example["labels"] for example in examples], IGNORED, device, multiple)}
+    if album := codec.album(image for example in examples for image in example.get("images", ())):
+        batch["album"] = album
     rows = [example["input_ids"] for example in examples]
     return batch | {
         "input_ids": pad(rows, codec.tokenizer.pad_token_id, device, multiple),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
@@ -20,11 +21,12 @@ from grpokit.data.choices import decide, possible_meanings, shown
 from grpokit.data.code_tests import with_call
 from grpokit.data.columns import Columns, plain_name, recognise
 from grpokit.data.entry import Cells
+from grpokit.data.images import attach_images, has_image_part, inline_images
 from grpokit.data.mixing import ADDED, with_added
 from grpokit.data.prompts import Messages, preamble, ready_prompt_builder, with_preamble
 from grpokit.data.reading import Convert, Source, converted_rows
 from grpokit.data.sources import Table
-from grpokit.data.turns import as_messages, tools_text
+from grpokit.data.turns import IMAGE, as_messages, tools_text
 
 Problem = Cells
 
@@ -116,8 +118,8 @@ def _problem(
     cells: Cells,
     columns: Columns,
     asking: _Asking,
-    config: DataKeys,
-    separator: str | None,
+    config: SharedConfig,
+    table: Table,
     strict: bool,
     meaning: str,
 ) -> Problem:
@@ -133,7 +135,7 @@ def _problem(
         strict or (answer not in (None, "") and not isinstance(answer, dict | list | str))
     ):
         raise ValueError("the gold answer is empty or unreadable. Give the row one")
-    gold = as_table_means(gold, config.decimal_mark, separator)
+    gold = as_table_means(gold, config.decimal_mark, table.separator)
 
     if columns.messages:
         question = next((turn["content"] for turn in reversed(conversation) if turn["role"] == "user"), "")
@@ -143,6 +145,20 @@ def _problem(
             gold = shown(options, answer, meaning)[1] or gold
         question = with_call(question, cells) if asking.shows_call else question
         conversation = [{"role": "user", "content": question}]
+    pictured = [
+        name
+        for name in cells
+        if plain_name(name) in ("images", "image") and config.option("vision", False) is not False
+    ]
+    images = next(filter(None, map(cells.get, pictured)), None) or inline_images(cells.get(columns.messages or ""))
+    if images and not config.take_images():
+        raise ValueError("the prompt has images. Remove them, or vision: false")
+    if images:
+        conversation = list(map(dict, conversation))
+        images = attach_images(conversation, images, Path(table.name).parent)
+        question = question.replace(IMAGE, "").strip() or IMAGE
+    elif columns.messages and any(has_image_part(turn) for turn in cells[columns.messages]):
+        raise ValueError("the prompt has a part for an image, and the row has no image. Give it one")
     if not question.strip():
         raise ValueError("the question is empty. Give the row one")
     check_text(question + gold)
@@ -150,7 +166,7 @@ def _problem(
     problem: Problem = {
         "prompt": (asking.ready if is_ready else asking.plain)(conversation),
         "question": question,
-    }
+    } | ({"images": images} if images else {})
     with suppress(ValueError):  # a column of that name may hold something else
         if tools := tools_text(cells.get("tools"), cells.get("functions")):
             problem["prompt"] = [problem["prompt"][0] | {"tools": tools}, *problem["prompt"][1:]]
@@ -160,9 +176,11 @@ def _problem(
         problem["answer"] = as_list_means(answer, config.answer_lists, options_of(problem) if strict else None)
     read = (columns.answer, columns.question[0] if len(columns.question) == 1 else columns.messages)
     for name, value in cells.items():
-        if name not in read and not (name == "question" and value == question):
+        if name not in (*read, *pictured) and not (name == "question" and value == question):
             problem[f"data_{name}" if name in _TAKEN else name] = value
-    as_written = {name: cells[name] for name in read if name and name not in _TAKEN}
+    as_written = {
+        name: cells[name] for name in read if name and name not in _TAKEN and not (images and name == columns.messages)
+    }
     return with_added(problem, as_written | ({"data_answer": answer} if columns.answer else {}))
 
 
@@ -213,7 +231,7 @@ class _Reading:
                 self.undecided.setdefault(table.name, []).append((possible, isinstance(answer, str)))
                 return {}  # the next pass reads it
             needs_gold = self.strict or (bool(columns.answer) and wants_gold)
-            return _problem(cells, columns, asking, config, table.separator, needs_gold, meaning)
+            return _problem(cells, columns, asking, config, table, needs_gold, meaning)
 
         return convert
 

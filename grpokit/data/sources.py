@@ -56,6 +56,9 @@ def _hub_rows(name: str, subset: str | None, split: str, streamed: bool) -> Iter
 
     try:
         dataset = datasets.load_dataset(name, subset, split=split, streaming=streamed)
+        for column, kind in (dataset.features or {}).items():  # as bytes, so that a bad image is named with its row
+            if isinstance(kind, datasets.Image):
+                dataset = dataset.cast_column(column, datasets.Image(decode=False))
     except Exception as error:  # the hub's client has no common base for its errors
         raise InputError(
             f"{name} is not a local file, and loading it from the hub failed ({first_line(error)}). "
@@ -69,7 +72,7 @@ def _parquet_rows(path: Path, limit: int | None) -> Iterator[Entry]:
     import pyarrow.parquet as pq
 
     try:
-        file = pq.ParquetFile(path)
+        file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)  # or it holds a whole row group
         size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
         number, decoded = 0, 0
         for batch in file.iter_batches(batch_size=64):

@@ -14,13 +14,14 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.data.conversations import read_conversations
 from grpokit.data.documents import Documents
+from grpokit.data.images import marks_of
 from grpokit.data.labels import labels_of, untold_labels
 from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem, read_problems
 from grpokit.data.prompts import preamble
 from grpokit.data.reading import Source
 from grpokit.data.toolbox import load_toolbox
-from grpokit.data.turns import images_of
+from grpokit.data.turns import IMAGE
 from grpokit.errors import InputError
 
 
@@ -66,12 +67,16 @@ def context_finder(config: PromptKeys) -> Callable[[Problem], list[str]]:
 
     def context(problem: Problem) -> list[str]:
         turns = [] if isinstance(problem["prompt"], str) else problem["prompt"]
-        own = (str(turn["content"]) for turn in turns if str(turn["content"]) not in {*ours, problem["question"]})
-        found = [*(folded(text.removesuffix(config.system_text)) for text in own), *images_of(turns)]
+        texts = (
+            str(turn["content"]).replace(IMAGE, "").strip() if turn.get("images") else str(turn["content"])
+            for turn in turns
+        )
+        own = (text for text in texts if text not in {*ours, problem["question"]})
+        found = [*(folded(text.removesuffix(config.system_text)) for text in own), *marks_of(turns)]
         if named is None:
             return found
         given = {name: value for name, value in without_added(problem).items() if value is not None}
-        names = (given.keys() & named or given.keys()) - {"prompt", "question"}
+        names = (given.keys() & named or given.keys()) - {"prompt", "question", "images"}
         return found + [json.dumps(given[name], default=str, sort_keys=True) for name in sorted(names)]
 
     return context
@@ -86,7 +91,7 @@ def problem_keys(rows: list[Problem], config: PromptKeys) -> list[str]:
 def _held_out_flags(rows: list[Problem], config: DataKeys) -> list[bool]:
     """Say for each row whether `eval_fraction` holds it out. Copies of a problem stay on one side."""
     if config.eval_split == "shuffle":
-        keys = [" ".join([folded(row["question"]), *images_of(row["prompt"])]).strip() for row in rows]
+        keys = [" ".join([folded(row["question"]), *marks_of(row["prompt"])]).strip() for row in rows]
         distinct = list(dict.fromkeys(keys))
         chosen = set(random.Random(config.seed).sample(distinct, max(1, round(config.eval_fraction * len(distinct)))))
     else:

@@ -1,7 +1,7 @@
 """Prompts to tokens and tokens to text, the same way for training and evaluation."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from functools import cache, cached_property, partial
@@ -10,11 +10,12 @@ from typing import Any, Self
 from jinja2 import TemplateError
 
 from grpokit.config.groups import BaseKeys
-from grpokit.data.images import open_image
+from grpokit.data.album import Album, Imager
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.toolbox import load_toolbox
 from grpokit.data.turns import OPEN, THOUGHT_FIELDS, as_functions, for_template, images_of, in_parts, knows_tools
 from grpokit.errors import InputError, first_line
+from grpokit.models.image_tokens import is_image
 from grpokit.types import Tokenizer
 
 _OPEN_THINK = re.compile(r"<think>\s*$")
@@ -47,6 +48,7 @@ class PromptCodec:
     def __init__(self, tokenizer: Tokenizer, config: BaseKeys) -> None:
         """`tokenizer` may be the processor of a model that takes images."""
         self.processor: Any = tokenizer if hasattr(tokenizer, "image_processor") else None
+        self.imager = Imager(self.processor) if self.processor else None
         self.tokenizer = tokenizer = tokenizer.tokenizer if self.processor else tokenizer
         self._template_options = config.trl_options.get("chat_template_kwargs") or {}
         self.start_tokens = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
@@ -96,7 +98,8 @@ class PromptCodec:
         try:
             if has_system and self._skips_system:
                 raise TemplateError("it has no system role")
-            text = owner.apply_chat_template(list(map(in_parts, turns)) if self.processor else turns, **options)
+            given = [in_parts(turn, self.imager.defused) for turn in turns] if self.imager else turns
+            text = owner.apply_chat_template(given, **options)
         except TemplateError as error:
             if has_system:  # some templates, such as Gemma's, have no such role
                 system, first, *rest = turns
@@ -147,11 +150,13 @@ class PromptCodec:
         return None
 
     def render(self, prompt: str | Messages, whole: bool = False) -> str:
-        """Return the text exactly as the model sees it."""
+        """Return the text exactly as the model sees it, with a placeholder for each image."""
+        if not self.imager and images_of(prompt):
+            raise InputError("A message holds an image, and the model was loaded for text. Set vision: true.")
         if self.tools and not isinstance(prompt, str):
             prompt = [prompt[0] | {"tools": self.offered_tools(prompt)}, *prompt[1:]]
         if isinstance(prompt, str):
-            text = prompt
+            text = self.imager.defused(prompt) if self.imager else prompt
         elif self.is_begun(prompt) and not whole:
             text = self._continued(prompt[:-1], prompt[-1]["content"])
         else:
@@ -167,8 +172,8 @@ class PromptCodec:
         )
 
     def encode(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[list[int]]:
-        if self.processor:
-            return [self.with_pixels([prompt], whole)["input_ids"][0].tolist() for prompt in prompts]
+        if self.imager:
+            return [self.imager.encode(self.render(prompt, whole), images_of(prompt)) for prompt in prompts]
         texts = [self.render(prompt, whole) for prompt in prompts]
         encoded = self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
         # A chat template writes the beginning-of-sequence token itself. Plain text gets it here, once.
@@ -178,12 +183,14 @@ class PromptCodec:
             for prompt, ids in zip(prompts, encoded, strict=True)
         ]
 
-    def with_pixels(self, prompts: Sequence[str | Messages], whole: bool) -> dict[str, Any]:
-        """Return a vision model's inputs, padded on the right. Either all prompts have images, or none."""
-        images = [list(map(open_image, images_of(prompt))) for prompt in prompts]
-        texts = [self.render(prompt, whole) for prompt in prompts]
-        options = {"add_special_tokens": False, "padding": True, "padding_side": "right", "return_tensors": "pt"}
-        return dict(self.processor(text=texts, images=images if any(images) else None, **options))
+    def album(self, references: Iterable[str]) -> Album | None:
+        """Return the images as a model takes them, or None if there are none."""
+        references = list(references)
+        return Album(self.imager, references) if self.imager and references else None
+
+    def known(self, token_ids: Sequence[int]) -> list[int]:
+        """Return tokens as the tokenizer knows them, with the model's own id for every image's."""
+        return [self.imager.token_id if self.imager and is_image(token) else token for token in token_ids]
 
     def lengths(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[int]:
         starts = range(0, len(prompts), _BATCH)
@@ -191,7 +198,7 @@ class PromptCodec:
 
     def decode(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
         """Return a completion's text, with special tokens such as <think>. A tag that the prompt opened comes first."""
-        opened = _OPEN_THINK.search(self.tokenizer.decode(prompt_ids[-12:]))
+        opened = _OPEN_THINK.search(self.tokenizer.decode(self.known(prompt_ids[-12:])))
         spoken = [token for token in completion_ids if token not in self._unspoken]
         text = self.tokenizer.decode(spoken, clean_up_tokenization_spaces=False)
         return opened.group() + text if opened else text

@@ -111,9 +111,7 @@ def as_messages(turns: list[object]) -> Messages:
         is_plain = isinstance(turn, dict) and isinstance(turn.get("content"), str) and not turn.get("function_call")
         if is_plain and isinstance(turn.get("role"), str) and turn["role"] not in ROLES:
             return turn
-        if IMAGE in (found := read_turn(turn))["content"] and isinstance(turn.get("content"), list):
-            raise ValueError("the prompt has images. Use the sft recipe, with vision: true and a model that takes them")
-        return found
+        return read_turn(turn)
 
     return list(map(read, turns))
 
@@ -137,6 +135,8 @@ def _spelt_out(turns: Messages, tools: list[Any] | None) -> Messages:
         if all(each["content"].startswith("<tool_response>") for each in turns[place - 1 : place + 1]):
             later = turns.pop(place)
             turns[place - 1]["content"] += f"\n{later['content']}"
+            if images := images_of([turns[place - 1], later]):
+                turns[place - 1]["images"] = images
     if not tools:
         return turns
     offer = "You can call these tools:\n" + tagged("tools", [tool["function"] for tool in tools]) + f"\n{HOW_TO_CALL}"
@@ -172,11 +172,12 @@ def _thinking(thought: str, content: str) -> str:
     )
 
 
-def in_parts(turn: Message) -> Message:
+def in_parts(turn: Message, defused: Callable[[str], str] = str) -> Message:
     """Split a turn into parts, as the template of a model that takes images wants it."""
     texts = turn["content"].split(IMAGE) if turn.get("images") else [turn["content"]]
-    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
-    return turn | {"content": [part for part in parts if part.get("text") != ""] or parts}
+    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": defused(text)})][1:]
+    rest = {name: value for name, value in turn.items() if name != "images"}
+    return rest | {"content": [part for part in parts if part.get("text") != ""] or parts}
 
 
 def readable(messages: object) -> str:
