@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 
 from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.console import warn
+from grpokit.data.images import shown_parts
 from grpokit.data.mixing import ADDED
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import Message, Messages, as_turns
 from grpokit.data.toolbox import Toolbox, can_close
+from grpokit.data.turns import IMAGE, images_of
 from grpokit.errors import UserCodeError, quoted
 from grpokit.secrets import map_texts, scrubbed, without_known
 from grpokit.user_code import user_line
@@ -29,6 +31,10 @@ class ToolResult(NamedTuple):
 
     shown: Message
     for_rewards: Message
+
+
+def _with_images(turn: Message, images: list[str]) -> Message:
+    return turn | {"images": images} if images else turn
 
 
 class Actor:
@@ -48,11 +54,14 @@ class Actor:
             fault = f"raised {quoted(error)} ({user_line(error.__cause__ or error)})"
             raise UserCodeError(f"environment: {self._toolbox.environment.__name__}{what} {fault}. Mend it.") from error
 
-    async def _said(self, what: str, function: Callable[[], object]) -> str | None:
-        if (text := await self._own(what, function)) is None or isinstance(text, str):
-            return text
+    async def _said(self, what: str, function: Callable[[], object]) -> tuple[str, list[str]] | None:
+        """Return the text and the images that the environment has for the model."""
+        if (text := await self._own(what, function)) is None:
+            return None
+        if found := (text, []) if isinstance(text, str) else shown_parts(text):
+            return found
         name, kind = self._toolbox.environment.__name__, type(text).__name__
-        raise UserCodeError(f"environment: {name}{what} returned a {kind}. Return text for the model, or None.")
+        raise UserCodeError(f"environment: {name}{what} returned a {kind}. Return text, an image or None.")
 
     async def start(self, problem: Problem) -> Messages:
         """Return the prompt, with whatever `reset` adds to it."""
@@ -62,8 +71,8 @@ class Actor:
             parameters = inspect.signature(self.environment.reset).parameters
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             row = {key: value for key, value in problem.items() if key != ADDED and (takes_any or key in parameters)}
-            if (more := await self._said(".reset", lambda: self.environment.reset(**deepcopy(row)))) is not None:
-                last = last | {"content": last["content"] + more}
+            if more := await self._said(".reset", lambda: self.environment.reset(**deepcopy(row))):
+                last = _with_images(last | {"content": last["content"] + more[0]}, [*images_of([last]), *more[1]])
         return [*earlier, last]
 
     def _cut(self, value: object) -> str:
@@ -71,18 +80,24 @@ class Actor:
         text, limit = without_known(text.encode(errors="replace").decode()), self._keys.max_tool_result_length
         return text if len(text) <= limit else f"{text[:limit]} [{len(text) - limit:,} more characters are cut]"
 
+    def _cut_around_images(self, text: str, images: list[str]) -> str:
+        return IMAGE.join(map(self._cut, text.split(IMAGE) if images else [text]))
+
     async def call(self, call: Message) -> ToolResult:
         """Run a call, and return its result. Whatever goes wrong is told to the model."""
         name, arguments = call["name"], call["arguments"]
-        known, items = name if name in self._toolbox.names else None, None
+        known, items, images = name if name in self._toolbox.names else None, None, list[str]()
         try:
             if not known:
                 raise LookupError(f"there is no such tool. The tools are {', '.join(self._toolbox.names)}")
             function = self._toolbox.functions.get(name) or getattr(self.environment, name)
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             value = await self.worker.call(partial(function, **deepcopy(arguments)))
-            text, failed = self._cut(value), False
-            if isinstance(value, list):
+            if pictured := shown_parts(value):
+                text, images, failed = self._cut_around_images(*pictured), pictured[1], False
+            else:
+                text, failed = self._cut(value), False
+            if isinstance(value, list) and not images:
                 plain = json.loads(json.dumps(value[:MAX_ITEMS], default=str))
                 items = map_texts(plain, lambda _, each: without_known(each.encode(errors="replace").decode()))
         except UserCodeError:  # there is no sandbox
@@ -95,14 +110,16 @@ class Actor:
                 ) from error
             text, failed = self._cut(scrubbed(f"Error: {type(error).__name__}: {error}")), True
         self.calls.append((known, failed))
-        shown = {"role": "tool", "name": self._cut(name), "content": text}
+        shown = _with_images({"role": "tool", "name": self._cut(name), "content": text}, images)
         return ToolResult(shown, shown if items is None else shown | {"content": items})
 
     async def respond(self, text: str) -> Messages:
         """Return the next user message, or none where the episode is over."""
         respond = getattr(self.environment, "respond", None)
         answer = await self._said(".respond", partial(respond, text)) if respond else None
-        return [] if answer is None else [{"role": "user", "content": self._cut(answer)}]
+        return (
+            [_with_images({"role": "user", "content": self._cut_around_images(*answer)}, answer[1])] if answer else []
+        )
 
     async def reward(self) -> Any:
         get_reward = getattr(self.environment, "get_reward", None)

@@ -1,11 +1,16 @@
 """The check at start-up that our attention reproduces the model as it is loaded."""
 
 import torch
+from PIL import Image
 from torch import Tensor
 
+from grpokit.data.album import Album
+from grpokit.data.images import embedded
+from grpokit.data.tokens import PromptCodec
 from grpokit.errors import first_line
 from grpokit.models.packing import PackedRow, UnsupportedModelError
-from grpokit.models.shards import sharded_inference
+from grpokit.models.shards import base_of, sharded_inference
+from grpokit.models.sight import Sight, padded_inputs, sight_of
 from grpokit.rollout.engine import Sampling, inference
 from grpokit.rollout.native import NativeEngine
 from grpokit.types import Model, Tokenizer
@@ -33,23 +38,28 @@ def _mask_difference(model: Model, windows: set[int | None]) -> str | None:
     return "its attention does not name its sliding window" if slides and windows == {None} else None
 
 
-def _disagreement(engine: NativeEngine, prompts: list[list[int]], with_packed: bool) -> str | None:
+def _disagreement(
+    engine: NativeEngine, prompts: list[list[int]], with_packed: bool, album: Album | None = None
+) -> str | None:
     """Hold the engine, and a packed pass, against the model's plain forward pass."""
     model = engine.model
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         return f"it has layers of type {', '.join(sorted(others))}"
-    completions = engine.generate(prompts, Sampling(3, (), 0.0))
+    completions = engine.generate(prompts, Sampling(3, (), 0.0, album=album))
     sequences = [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
 
     def last_three(logits: Tensor, sequence: list[int]) -> Tensor:
         return logits[-4:-1].float().log_softmax(-1)[range(3), sequence[-3:]].cpu()
 
-    rows = (torch.tensor([sequence], device=model.device) for sequence in sequences)
-    plain = torch.cat([last_three(model(input_ids=ids, use_cache=False).logits[0], ids[0].tolist()) for ids in rows])
+    def plain_logits(sequence: list[int]) -> Tensor:
+        with padded_inputs(model, album, torch.tensor([sequence], device=model.device)) as inputs:
+            return model(**inputs, use_cache=False).logits[0]
+
+    plain = torch.cat([last_three(plain_logits(sequence), sequence) for sequence in sequences])
     gaps = (plain - torch.tensor([completion.logprobs for completion in completions]).flatten()).abs()
     if with_packed:
-        probe = _WindowProbe(sequences, model.device)
+        probe = _WindowProbe(sequences, model.device, sight=sight_of(model, album))
         probe.windows = set()
         logits = probe.run(model, use_cache=False).logits[0]
         if difference := _mask_difference(model, probe.windows):
@@ -64,12 +74,31 @@ def probe_tokens(tokenizer: Tokenizer) -> list[int]:
     return tokenizer("Twelve apples and five pears make seventeen")["input_ids"][:12]
 
 
-def why_not_packable(model: Model, probe_ids: list[int], engine_only: bool = False) -> str | None:
-    """Say why our engine and packed passes cannot serve this model, or None if they agree with it."""
-    prompts = [probe_ids, probe_ids, probe_ids[:2] + probe_ids[:-5:-1]]
+def _probe_image(model: Model, codec: PromptCodec) -> tuple[list[int], Album | None]:
+    """Return the tokens of a picture, if the model takes any, and have `Sight` learn how the model does."""
+    if not codec.imager:
+        return [], None
+    picture = embedded(Image.linear_gradient("L").resize((96, 64)))
+    ids, album = codec.imager.encode(codec.imager.placeholder, [picture]), codec.album([picture])
+    assert album
+    Sight(base_of(model), album).learn(ids + probe_tokens(codec.tokenizer))
+    return ids, album
+
+
+def why_not_packable(
+    model: Model, probe_ids: list[int], engine_only: bool = False, codec: PromptCodec | None = None
+) -> str | None:
+    """Say why our engine and packed passes cannot serve this model, or None if they agree with it.
+
+    With the `codec` of a model that takes images, they are tried on one.
+    """
     with sharded_inference(model), inference(model):
+        picture, album = _probe_image(model, codec) if codec else ([], None)
+        if album and not Sight(model, album).is_injectable:
+            return "its images act in more ways than as embeddings"
+        prompts = [picture + probe_ids, picture + probe_ids, probe_ids[:2] + probe_ids[:-5:-1]]
         try:
-            return _disagreement(NativeEngine(model), prompts, not engine_only)
+            return _disagreement(NativeEngine(model), prompts, not engine_only, album)
         except torch.OutOfMemoryError:
             raise
         except UnsupportedModelError as error:

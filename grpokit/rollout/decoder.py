@@ -77,17 +77,17 @@ class _Block:
 
 
 def _can_fuse(model: Model) -> bool:
-    config = model.config
+    config = model.config.get_text_config()
     if config.model_type not in LLAMA_LIKE or config.hidden_act != "silu" or getattr(config, "mlp_bias", False):
         return False
-    layers = [model.lm_head, *(layer for block in model.model.layers for layer in _projections(block))]
+    layers = [model.lm_head, *(layer for block in model.get_decoder().layers for layer in _projections(block))]
     return can_copy(model) and all(map(is_plain, layers))
 
 
 def _fused_decoder(model: Model) -> Decoder | None:
     if not _can_fuse(model):
         return None
-    backbone = model.model
+    backbone = model.get_decoder()
     blocks, norm = list(map(_Block, backbone.layers)), _rms_norm(backbone.norm)
     head = RolloutLinear(factors(model.lm_head))
 

@@ -10,7 +10,7 @@ from functools import partial
 from grpokit.answers.format import AnswerFormat
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.tokens import PromptCodec
-from grpokit.data.turns import CLOSE, HOW_TO_CALL, OPEN
+from grpokit.data.turns import CLOSE, HOW_TO_CALL, IMAGE, OPEN, images_of
 from grpokit.errors import InputError
 from grpokit.rollout.engine import Completion
 
@@ -32,6 +32,12 @@ def defused(text: str, codec: PromptCodec) -> str:
     for token in filter(text.__contains__, codec.special_tokens):
         text = text.replace(token, f"{token[0]} {token[1:]}")
     return text
+
+
+def defused_turn(turn: Message, codec: PromptCodec) -> Message:
+    """Return a turn whose text is defused, around the marks of any images."""
+    texts = turn["content"].split(IMAGE) if turn.get("images") else [turn["content"]]
+    return turn | {"content": IMAGE.join(defused(text, codec) for text in texts)}
 
 
 def _after_calls(text: str, only_first: bool = False) -> tuple[int, str] | None:
@@ -80,7 +86,7 @@ class Dialect:
             # JSON has its types already, and transformers 5.17 would convert the texts inside a list.
             tools = codec.tools if "tag_pattern" in str(codec.parser) else None
             with suppress(ValueError, TypeError, KeyError, RecursionError):
-                return codec.tokenizer.parse_response(token_ids, codec.parser, prefix=context, tools=tools)
+                return codec.tokenizer.parse_response(token_ids, codec.parser, prefix=codec.known(context), tools=tools)
         return {}
 
     def read(self, context: list[int], token_ids: list[int], text: str) -> tuple[Message, bool]:
@@ -106,7 +112,7 @@ class Dialect:
         They are cut from a made-up conversation, because a template may rewrite the earlier turns of the real one.
         """
         reply: Message = {"role": "assistant", "content": _MARK}
-        answers = [each | {"content": defused(each["content"], self._codec)} for each in messages]
+        answers = [defused_turn(each, self._codec) for each in messages]
         if answers[0]["role"] == "tool" and self._codec.has_tool_template:
             function = {"name": defused(answers[0].get("name", ""), self._codec), "arguments": {"x": _MARK}}
             reply |= {"content": "", "tool_calls": [{"type": "function", "function": function}]}
@@ -114,5 +120,10 @@ class Dialect:
         if not found:
             raise InputError("The model's chat template drops earlier replies, so it cannot take several turns.")
         closer = self._closers.search(text)
-        token_ids = self._codec.tokenizer.encode(text[closer.start() if closer else 0 :], add_special_tokens=False)
+        text, imager = text[closer.start() if closer else 0 :], self._codec.imager
+        token_ids = (
+            imager.encode(text, images_of(answers))
+            if imager
+            else self._codec.tokenizer.encode(text, add_special_tokens=False)
+        )
         return token_ids[1:] if closer and sampled[-1] in self._end_tokens else token_ids

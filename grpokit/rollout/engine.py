@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from grpokit.data.album import Album
 from grpokit.rollout.grammar import Grammar, Guide
 from grpokit.rollout.memory import Memory
 
@@ -31,6 +32,7 @@ class Sampling:
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
     watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
     holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
+    album: Album | None = None  # the images among the prompts' tokens
     memory: Memory | None = None  # where our engine keeps its cache from one call to the next
 
     def greedy(self) -> "Sampling":

@@ -91,7 +91,7 @@ class _Episode:
         inserted = self._dialect.after(rollout.turns[-1].token_ids, answers) if answers and not is_last else []
         has_room = not inserted or len(self.context) + len(inserted) <= self._sampler.longest_context
         if inserted and has_room:
-            rollout.sequences[-1].turns.append(Turn(inserted, sampled=False))
+            rollout.sequences[-1].turns.append(Turn(inserted, sampled=False, images=tuple(images_of(answers))))
             return
         self.is_over = True
         rollout.cut_off, rollout.out_of_turns = rollout.cut_off or not has_room, bool(answers) and is_last
@@ -128,7 +128,9 @@ def play(
         for turn in range(1, turns + 1):
             if not any(gather_object([bool(live)])):
                 break
-            for episode, done in zip(live, sampler.generate([each.context for each in live], sampling), strict=True):
+            album = sampler.codec.album(image for each in live for image in each.rollout.sequences[-1].images)
+            completions = sampler.generate([each.context for each in live], replace(sampling, album=album))
+            for episode, done in zip(live, completions, strict=True):
                 episode.take(done)
             if is_answered:
                 _wait(_together(live, turn == turns))

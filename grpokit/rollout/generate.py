@@ -8,6 +8,7 @@ from transformers import GenerationConfig
 
 from grpokit.errors import InputError
 from grpokit.models.shards import base_of
+from grpokit.models.sight import padded_inputs
 from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, inference
 from grpokit.signals import stop_if_asked
 from grpokit.types import Model
@@ -76,9 +77,12 @@ class GenerateEngine:
         def guided(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             return scores.masked_fill(guide.forbidden(ids[:, width:].tolist(), scores), -torch.inf) if guide else scores
 
-        with base_of(self.model).register_forward_hook(keep_logits):
+        with (
+            base_of(self.model).register_forward_hook(keep_logits),
+            padded_inputs(self.model, sampling.album, input_ids) as inputs,
+        ):
             output = self.model.generate(
-                input_ids=input_ids,
+                **inputs,
                 attention_mask=mask,
                 generation_config=settings,
                 logits_processor=[guided],

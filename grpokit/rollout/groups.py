@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from grpokit.data.examples import SAMPLER, Example, example_of, with_columns
+from grpokit.data.examples import SAMPLER, Example, example_of, with_columns, with_images
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import Messages
 from grpokit.models.forward import IGNORED
@@ -16,7 +16,7 @@ class Prompt:
     """The tokens that a sequence starts from, and the images that some of them stand for."""
 
     token_ids: list[int]
-    images: tuple[str, ...] = ()  # paths or data URLs, in the order of their tokens
+    images: tuple[str, ...] = ()  # paths or data URLs
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Turn:
     token_ids: list[int]
     logprobs: list[float] | None = None  # the sampler's, where it reports them
     sampled: bool = True
+    images: tuple[str, ...] = ()
 
 
 @dataclass
@@ -40,11 +41,15 @@ class Sequence:
         """The tokens after the prompt."""
         return [token for turn in self.turns for token in turn.token_ids]
 
+    @property
+    def images(self) -> list[str]:
+        return [*self.prompt.images, *(image for turn in self.turns for image in turn.images)]
+
     def example(self) -> Example:
         """Return it as an example that learns the sampled tokens, with the sampler's log-probabilities of them."""
         labels = [token if turn.sampled else IGNORED for turn in self.turns for token in turn.token_ids]
         sampled = [turn.logprobs or [math.nan] * len(turn.token_ids) for turn in self.turns if turn.sampled]
-        example = example_of(self.prompt.token_ids, self.token_ids, labels)
+        example = with_images(example_of(self.prompt.token_ids, self.token_ids, labels), self.images)
         return with_columns(example, {SAMPLER: list(chain.from_iterable(sampled))})
 
 

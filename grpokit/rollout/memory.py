@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from grpokit.models.hardware import free_memory
-from grpokit.models.packing import PackedRow, common_length
+from grpokit.models.packing import Layout, PackedRow, common_length
+from grpokit.models.sight import Sight
 
 MEMORY_SHARE = 0.2  # of what is free at the first turn. Past that, tokens are read again.
 Layers = Iterable[tuple[object, Tensor, Tensor]]  # each layer's keys and values, shaped (heads, tokens, dim)
@@ -72,8 +73,10 @@ class Memory:
 class Prefill(PackedRow):
     """Packed prompts, of which the model runs only the `fresh` tokens: those that `memory` does not know."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], device: torch.device, memory: Memory | None) -> None:
-        super().__init__(prompts, device)
+    def __init__(
+        self, prompts: Sequence[Sequence[int]], device: torch.device, memory: Memory | None, sight: Sight | None = None
+    ) -> None:
+        super().__init__(prompts, device, sight=sight)
         found = zip(self.slots, memory.known(prompts), strict=True) if memory else ()
         old = {slot: place for path, places in found for slot, place in zip(path, places, strict=False)}
         for path in self.slots:
@@ -89,9 +92,16 @@ class Prefill(PackedRow):
             for prompt, path in zip(prompts, self.slots, strict=True):
                 memory.remember(prompt, [place_of[slot] for slot in path])
 
+    def logits(self, decode: Callable[..., Tensor], layout: Layout) -> Tensor:
+        """Run the fresh tokens, and return the logits after each prompt."""
+        with self.seeing(self.input_ids[:, self.fresh]) as input_ids:
+            return decode(input_ids, self.rotary_positions[..., self.fresh], layout, self.last)
+
     @property
-    def inputs(self) -> tuple[Tensor, Tensor]:
-        return self.input_ids[:, self.fresh], self.position_ids[:, self.fresh]
+    def shifts(self) -> Tensor:
+        """How far each prompt's rotary positions have come from its places, as they do after an image of Qwen-VL's."""
+        ends = [path[-1] for path in self.slots]
+        return self.rotary_positions.flatten(0, -2)[0, ends] - self.position_ids[0, ends]
 
     def whole(self, layer: object, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return a layer's keys and values of all the tokens, given those of the fresh ones."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from grpokit.models.shards import base_of
+from grpokit.models.sight import sight_of
 from grpokit.rollout.cache import Cache, JoinedCaches
 from grpokit.rollout.decoder import Decoder, decoder
 from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, draw, inference
@@ -25,14 +26,13 @@ MAX_CACHED_TOKENS = 49_152  # of one wave: for long sequences, fewer rows
 class _Wave:
     """Prompts that start together, and so share a cache."""
 
-    def __init__(
-        self, prompts: Sequence[Sequence[int]], sampling: Sampling, decode: Decoder, device: torch.device
-    ) -> None:
+    def __init__(self, prompts: Sequence[Sequence[int]], sampling: Sampling, decode: Decoder, model: Model) -> None:
+        device = model.device
         row_of_prompt: dict[tuple[int, ...], int] = {}
         rows = [row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts]
-        packed = Prefill(list(row_of_prompt), device, sampling.memory)
+        packed = Prefill(list(row_of_prompt), device, sampling.memory, sight_of(model, sampling.album))
         self.cache = Cache(packed, len(prompts), sampling.max_tokens)
-        self.logits = decode(*packed.inputs, self.cache, packed.last)
+        self.logits = packed.logits(decode, self.cache)
 
         self._prompts, self._sampling, self._guide, self._step = prompts, sampling, sampling.guide(), 0
         self._token_ids = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=device)
@@ -41,6 +41,7 @@ class _Wave:
         self._suppressed = torch.tensor(sampling.suppress_tokens, dtype=torch.long, device=device)
         self._samples = torch.arange(len(prompts), device=device)  # those still running
         self._rows = torch.tensor(rows, device=device)  # each one's row in the cache
+        self._shifts = packed.shifts[self._rows]
 
     def _forbidden(self) -> Tensor | None:
         if not self._guide:
@@ -77,6 +78,11 @@ class _Wave:
         self._rows = rows.new_tensor([places[history] for history in histories])
         return tokens
 
+    def positions(self) -> Tensor:
+        """Make room for each row's next token, and return its rotary position, shaped (rows, 1)."""
+        shifts = self._shifts.new_empty(self.cache.rows).index_put_((self._rows,), self._shifts[self._samples])
+        return self.cache.advance() + shifts[:, None]
+
     def completions(self) -> list[Completion]:
         trimmed = map(self._sampling.trim, self._token_ids.tolist())
         return [Completion(ids, row[: len(ids)]) for ids, row in zip(trimmed, self._logprobs.tolist(), strict=True)]
@@ -111,7 +117,7 @@ class NativeEngine:
             # The next wave joins once half the rows are free. Two caches at most bound the memory.
             if waiting and len(running) < 2 and sum(wave.cache.rows for wave in running.values()) <= size / 2:
                 start = waiting.popleft()
-                running[start] = _Wave(prompts[start : start + size], sampling, decode, self.model.device)
+                running[start] = _Wave(prompts[start : start + size], sampling, decode, self.model)
             for start in [start for start, wave in running.items() if not wave.sample()]:
                 finished[start] = running.pop(start).completions()
             if running:
@@ -121,7 +127,7 @@ class NativeEngine:
 
 def _advance(waves: list[_Wave], decode: Decoder) -> None:
     caches = [wave.cache for wave in waves]
-    input_ids, positions = torch.cat([wave.input_ids for wave in waves]), torch.cat([c.advance() for c in caches])
+    input_ids, positions = torch.cat([wave.input_ids for wave in waves]), torch.cat([w.positions() for w in waves])
     logits = decode(input_ids, positions, JoinedCaches(caches) if len(caches) > 1 else caches[0], None)
     for wave, own in zip(waves, logits.split([cache.rows for cache in caches]), strict=True):
         wave.logits = own

@@ -38,14 +38,16 @@ def make_sampling(config: SamplingKeys, model: Model, tokenizer: Tokenizer) -> S
     extra = dict(config.trl_options.get("generation_kwargs") or {})
     if config.trl_options.get("repetition_penalty", 1) != 1:
         extra["repetition_penalty"] = config.trl_options["repetition_penalty"]
+    codec = PromptCodec(tokenizer, config)
+    placeholders = (codec.imager.token_id,) if codec.imager else ()  # a sampled one would stand for no image
     return Sampling(
         max_tokens=config.max_completion_length,
-        end_tokens=_end_tokens(model, PromptCodec(tokenizer, config)),
+        end_tokens=_end_tokens(model, codec),
         temperature=config.temperature,
         top_k=config.top_k,
         top_p=config.top_p,
         min_p=config.min_p,
-        suppress_tokens=tuple(config.suppress_tokens),
+        suppress_tokens=(*config.suppress_tokens, *(token for token in placeholders if token < vocabulary)),
         extra=extra,
     )
 
@@ -82,20 +84,19 @@ def make_sampler(
 ) -> Sampler:
     """Settle the engine, now that the model can be tried."""
     codec = PromptCodec(tokenizer, config)
-    tokenizer = codec.tokenizer
-    sampling = make_sampling(config, model, tokenizer)
+    sampling, tokenizer = make_sampling(config, model, tokenizer), codec.tokenizer
     reason: str | None
     why_not_native: str | None
-    if codec.processor or hasattr(model, "vllm_engine"):
-        reason = why_not_native = "it takes images" if codec.processor else "Unsloth and vLLM run it"
+    if hasattr(model, "vllm_engine") and not codec.imager:
+        reason = why_not_native = "Unsloth and vLLM run it"
     elif runs_layer_by_layer(base_of(model)):
         reason, why_not_native = "Unsloth's kernels run it", why_not_packable(model, probe_tokens(tokenizer), True)
     else:
-        reason = why_not_native = why_not_packable(model, probe_tokens(tokenizer))
+        reason = why_not_native = why_not_packable(model, probe_tokens(tokenizer), codec=codec)
     refusal = why_not_native or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
     engine: Engine = GenerateEngine(model, tokenizer.pad_token_id)
     if vllm_generation is not None:
-        engine = VllmEngine(vllm_generation, sequence_limit(config, model.config))
+        engine = VllmEngine(vllm_generation, sequence_limit(config, model.config), config.recipe_keys.processor_options)
     elif plan.rollout_engine != "hf" and not refusal:
         engine = NativeEngine(model)
     elif config.rollout_engine == "native":

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from grpokit.models.hardware import free_memory
 from grpokit.models.shards import is_sharded
+from grpokit.models.sight import sight_of
 from grpokit.rollout.decoder import Decoder
 from grpokit.rollout.engine import STOP_WINDOW, Completion, Sampling, draw
 from grpokit.rollout.graphs import captured
@@ -102,6 +103,7 @@ class StaticBatch:
         size = min(len(prompts), rows_that_fit(model, self._capacity))
         self._cache = StaticCache(size, self._capacity, self._device)
         self._input_ids = torch.zeros_like(self._cache.positions)
+        self._shifts, self._sight = torch.zeros_like(self._cache.positions), sight_of(model, sampling.album)
         self._logits = torch.empty(0)
         self._rows = torch.arange(size, device=self._device)
         self._suppressed = self._rows.new_tensor(sampling.suppress_tokens)
@@ -132,16 +134,20 @@ class StaticBatch:
             if distinct and prompt not in distinct and sum(map(len, distinct)) + len(prompt) > PREFILL_TOKENS:
                 break
             admitted[row], self._running[row] = distinct.setdefault(prompt, len(distinct)), self._waiting.popleft()
-        packed, tensor = Prefill(list(distinct), self._device, self._sampling.memory), self._rows.new_tensor
+        packed, tensor = (
+            Prefill(list(distinct), self._device, self._sampling.memory, self._sight),
+            self._rows.new_tensor,
+        )
         copies = [(row, *token) for row, place in admitted.items() for token in enumerate(packed.slots[place])]
-        logits = self._decode(*packed.inputs, _Copying(packed, self._cache, *tensor(copies).T), packed.last)
+        logits = packed.logits(self._decode, _Copying(packed, self._cache, *tensor(copies).T))
+        self._shifts[list(admitted), 0] = packed.shifts[list(admitted.values())]
         if not len(self._logits):
             self._logits = logits.new_zeros(len(self._rows), logits.shape[1])
         self._logits[list(admitted)] = logits[list(admitted.values())]
 
     def _step(self, width: int) -> None:
         self._cache.width = width
-        self._logits.copy_(self._decode(self._input_ids, self._cache.positions, self._cache, None))
+        self._logits.copy_(self._decode(self._input_ids, self._cache.positions + self._shifts, self._cache, None))
 
     def _advance(self) -> tuple[list[list[int]], list[list[float]]]:
         """Draw each row's next few tokens, with no wait in between."""

@@ -1,7 +1,7 @@
 """vLLM, as TRL runs it: colocated, or inside Unsloth's `fast_inference`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from copy import copy
 from functools import cache
@@ -12,14 +12,22 @@ from accelerate.utils import gather_object
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
+from grpokit.data.album import Album
 from grpokit.errors import InputError
+from grpokit.models.image_tokens import is_image, marks_in
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import WITHOUT_VLLM
 from grpokit.models.source import explained_vllm_start, sequence_limit
 from grpokit.models.weights import checkpoint_weights, weights_version
 from grpokit.rollout.engine import Completion, Sampling
 from grpokit.types import Model, Tokenizer
-from grpokit.upstream.overrides import can_report_unfiltered, reporting_unfiltered, send_lora_request, send_weights_from
+from grpokit.upstream.overrides import (
+    can_report_unfiltered,
+    passing_processor_options,
+    reporting_unfiltered,
+    send_lora_request,
+    send_weights_from,
+)
 from grpokit.upstream.workarounds import lora_request
 
 
@@ -44,9 +52,9 @@ def start_vllm(config: SharedConfig, accelerator: Accelerator, model: Model, tok
 class VllmEngine:
     name = "vllm"
 
-    def __init__(self, generation: Any, context: int) -> None:
+    def __init__(self, generation: Any, context: int, processor_options: Mapping[str, object] | None = None) -> None:
         """`generation` is TRL's `VLLMGeneration`, and `context` the longest sequence that the run may hold."""
-        self._generation = generation
+        self._generation, self._processor_options = generation, processor_options or {}
         self._sent_version: list[int] | None = None
         self._llm: object = getattr(generation, "llm", None)  # None with a server
         self.is_server, self._follows_weights = self._llm is None, True
@@ -78,6 +86,19 @@ class VllmEngine:
         engine._follows_weights = False
         return engine
 
+    def _generate(self, prompts: Sequence[Sequence[int]], album: Album | None) -> tuple[list[Any], list[Any]]:
+        if not album:
+            return self._generation.generate(list(map(list, prompts)), None, num_generations=1)[1:3]
+        opened = cache(album.images)
+        images = [opened(tuple(marks_in(ids))) or None for ids in prompts]
+        known = [[album.token_id if is_image(token) else token for token in ids] for ids in prompts]
+        given = known if self.is_server else list(map(album.collapsed, prompts))  # vLLM would expand them again
+        with passing_processor_options(self._llm, self._processor_options):
+            read, token_ids, logprobs, _ = self._generation.generate(given, images, num_generations=1)
+        if list(map(list, read)) != known:
+            raise InputError(f"vLLM makes other tokens of an image than the model's processor does. {WITHOUT_VLLM}")
+        return token_ids, logprobs
+
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
         if self._follows_weights:
             self._send_weights()
@@ -98,7 +119,7 @@ class VllmEngine:
             **sampling.extra,
         }
         with reporting_unfiltered(self._llm, sampling.temperature) if unfilters else nullcontext():
-            _, token_ids, logprobs, _ = self._generation.generate(list(map(list, prompts)), None, num_generations=1)
+            token_ids, logprobs = self._generate(prompts, sampling.album)
         values = ([math.nan if best is None else best for best, *_ in row] for row in logprobs)
         trimmed = (sampling.trim(list(ids)) for ids in token_ids)  # vLLM knows nothing of `holds_stop`
         return [

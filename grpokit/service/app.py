@@ -56,7 +56,7 @@ def serve(
         raise InputError(f"--finished_runs: {name} is not a folder. Relative paths start at {Path.cwd()}.")
     if config.init_adapter:
         warn(f"The adapter in {config.init_adapter} is not used: clients train on {config.model_name} alone.")
-    frozen = {"full_finetuning": False, "vision": False, "model_options": {}}
+    frozen = {"full_finetuning": False, "vision": False, "processor_options": {}, "model_options": {}}
     config = outside_training(config).model_copy(update=frozen)
     folder = Path(options.service_dir or Path(config.output_dir, "service")).expanduser()
     with locked(RunFolder(folder), "service_dir"), suppress(KeyboardInterrupt):

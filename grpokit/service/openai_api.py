@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
 
+from grpokit.data.turns import images_of
 from grpokit.errors import InputError, RunError
 from grpokit.rollout.server.asked import Asked, Reply, codec_for, encode, params_of, read_messages
 from grpokit.rollout.server.calls import Call, ChatCall
@@ -43,16 +44,17 @@ class ServiceHost:
             raise NotFoundError(f"There is no model {call.model!r:.80} here. /v1/models lists those that there are.")
         model = run or service.model
         codec, limit = codec_for(call, run.codec if run else service.model.sampler.codec), model.max_length
+        turns = []
         if isinstance(call, ChatCall):
             turns = read_messages(call.messages, codec)
             before = run.preamble if run and turns[0]["role"] != "system" else []  # as it was asked in training
             prompt = encode(before + turns, codec, limit)
         else:
             prompt = encode(call.prompt, codec, limit)
-        if not prompt or min(prompt) < 0 or max(prompt) >= model.vocabulary:
+        if not prompt or min(prompt) < 0 or max(codec.known(prompt) if turns else prompt) >= model.vocabulary:
             raise InputError("The prompt is empty, or has a token that this model lacks. Mend it.")
         params = params_of(call, codec, prompt).fitted(prompt, call.count, limit, service.options.max_call_tokens)
-        return _AskedOf(call, codec, prompt, params, run)
+        return _AskedOf(call, codec, prompt, params, images_of(turns), run)
 
     def _draw(self, watch: Watch | None, batch: list[_AskedOf]) -> list[list[Reply]]:
         service, first = self._service, batch[0]
@@ -60,7 +62,13 @@ class ServiceHost:
             name, snapshots = first.call.model, service.snapshots
             service.model.use(None if name == service.model.name else snapshots.get(snapshots.add_saved(name)))
         sampler = service.finished.sampler(first.run) if first.run else service.model.sampler
-        found = draw(sampler, first.params, [(each.prompt, each.call.count) for each in batch], watch)
+        found = draw(
+            sampler,
+            first.params,
+            [(each.prompt, each.call.count) for each in batch],
+            watch,
+            [image for each in batch for image in each.images],
+        )
         return [
             [asked.reply(done, sampler.sampling.end_tokens) for done in sampled.completions]
             for asked, sampled in zip(batch, found, strict=True)

@@ -16,6 +16,7 @@ from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import Messages, as_turns
 from grpokit.data.tokens import PromptCodec
+from grpokit.data.turns import images_of
 from grpokit.errors import InputError
 from grpokit.rollout.agent.function import Agent, read_reward, traceback_of
 from grpokit.rollout.agent.transcript import Exchange, Transcript
@@ -70,7 +71,7 @@ class Attempt:
 
     def __init__(self, setting: Setting, problem: Problem, changed: threading.Condition) -> None:
         self._setting, self._agent, self._problem, self._changed = setting, setting.agent, problem, changed
-        self._calls, self._transcript = 0, Transcript(setting.sampling.end_tokens)
+        self._calls, self._transcript = 0, Transcript(setting.sampling)
         self._ending: dict[str, Any] | None = None  # the fields of the rollout that its end decides
         self.waiting: list[Request] = []
 
@@ -147,7 +148,9 @@ class Attempt:
             raise InputError(f"In training, n is 1 to {MAX_CHOICES}. Change it.")
         params = params_of(call.model_copy(update=dict.fromkeys(("temperature", "top_p", "seed"))), codec, prompt)
         tokens = min(filter(None, [params.max_tokens, setting.sampling.max_tokens]))
-        return Request(call, codec, prompt, params.model_copy(update={"max_tokens": tokens}), turns, earlier)
+        return Request(
+            call, codec, prompt, params.model_copy(update={"max_tokens": tokens}), images_of(turns), turns, earlier
+        )
 
     def submit(self, asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
         assert isinstance(asked, Request)

@@ -52,7 +52,8 @@ def _answer(sampler: Sampler, team: Team, sampling: Sampling) -> bool:
     for params in kinds:
         own = [(attempt, request) for attempt, request in requests if request.params == params]
         prompts = [request.prompt for _, request in own for _ in range(request.call.count)]
-        completions = iter(sampler.generate(prompts, params.applied_to(sampling, sampler.codec)))
+        album = sampler.codec.album(image for _, request in own for image in request.images)
+        completions = iter(sampler.generate(prompts, params.applied_to(replace(sampling, album=album), sampler.codec)))
         for attempt, request in own:
             attempt.answer(request, list(islice(completions, request.call.count)))
     return bool(kinds)

@@ -4,9 +4,12 @@ import json
 from dataclasses import dataclass, replace
 
 from grpokit.answers.format import AnswerFormat
+from grpokit.data.images import marks_of
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.tokens import PromptCodec
+from grpokit.data.turns import images_of
 from grpokit.rollout.dialect import Dialect
+from grpokit.rollout.engine import Sampling
 from grpokit.rollout.groups import Prompt, Rollout, Sequence, Turn
 from grpokit.rollout.server.asked import Reply
 from grpokit.secrets import map_texts, without_known
@@ -16,7 +19,7 @@ def _gist(turn: Message) -> str:
     """Return what a turn says, whatever a client did to its spacing, its thinking and the JSON of its calls."""
     text = AnswerFormat().after_thinking(turn["content"]) if turn["role"] == "assistant" else turn["content"]
     calls = [[call["function"]["name"], call["function"].get("arguments")] for call in turn.get("tool_calls", ())]
-    return json.dumps([turn["role"], text.strip(), calls], sort_keys=True)
+    return json.dumps([turn["role"], text.strip(), calls, marks_of([turn])], sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,8 @@ class Exchange:
 
 
 class Transcript:
-    def __init__(self, end_tokens: tuple[int, ...]) -> None:
-        self._end_tokens = end_tokens
+    def __init__(self, sampling: Sampling) -> None:
+        self._end_tokens, self._max_tokens = sampling.end_tokens, sampling.max_tokens
         self._exchanges: list[Exchange] = []
         self._sequences: list[Sequence] = []
         self._prompt: Messages = []
@@ -65,9 +68,15 @@ class Transcript:
         """Add a sampled reply. A second answer to an exchange starts a sequence, so no token is learnt twice."""
         if earlier and earlier.is_last:
             sequence = earlier.sequence
-            sequence.turns.append(Turn(prompt[len(earlier.token_ids) :], sampled=False))
+            sequence.turns.append(
+                Turn(
+                    prompt[len(earlier.token_ids) :],
+                    sampled=False,
+                    images=tuple(images_of(turns[len(earlier.gists) :])),
+                )
+            )
         else:
-            self._sequences.append(sequence := Sequence(Prompt(prompt)))
+            self._sequences.append(sequence := Sequence(Prompt(prompt, tuple(images_of(turns)))))
         sequence.turns.append(Turn(reply.completion.token_ids, reply.completion.logprobs))
         self._exchanges.append(
             Exchange(list(map(_gist, [*turns, reply.message])), tools, sequence, len(sequence.turns))
@@ -82,10 +91,11 @@ class Transcript:
     def rollout(self, unasked: Messages) -> Rollout:
         """Return the rollout. One with no call has the prompt `unasked`, and a sequence that teaches nothing."""
         prompt, messages = map_texts([self._prompt or unasked, self._messages], lambda _, text: without_known(text))
+        is_long = self._last and len(self._last.completion.token_ids) >= self._max_tokens  # not the call's own limit
         return Rollout(
             self._sequences or [Sequence(Prompt([0]), [Turn([0], sampled=False)])],
             self._last.message["content"] if self._last else "",
-            cut_off=bool(self._last and self._last.finish_reason == "length"),
+            cut_off=bool(is_long and self._last and self._last.finish_reason == "length"),
             prompt=prompt,
             messages=messages,
         )

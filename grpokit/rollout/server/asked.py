@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from grpokit.answers.format import AnswerFormat
+from grpokit.data.images import EMBEDDED, facts_of, has_image_part, inline_images
 from grpokit.data.problems import check_text
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.tokens import PromptCodec
-from grpokit.data.turns import as_functions, read_turn
+from grpokit.data.turns import IMAGE, as_functions, read_turn
 from grpokit.errors import InputError
-from grpokit.rollout.dialect import Dialect, defused
+from grpokit.rollout.dialect import Dialect, defused_turn
 from grpokit.rollout.engine import Completion, Sampling
 from grpokit.rollout.grammar import Grammar, write_grammar
 from grpokit.rollout.server.calls import Call, ChatCall
@@ -32,11 +33,23 @@ def codec_for(call: Call, codec: PromptCodec) -> PromptCodec:
     return codec.offering(call.offered_tools if isinstance(call, ChatCall) else [])
 
 
+def _embedded_images(message: Message, marks: int) -> list[str]:
+    """Return a message's images. A client may name no file of this machine's, and no address."""
+    images = inline_images([message])
+    if len(images) != marks or not all(isinstance(each, str) and each.startswith(EMBEDDED) for each in images):
+        raise ValueError("each image must be a data URL, because no URL is fetched. Send its bytes in base64")
+    for image in images:
+        facts_of(image)
+    return images
+
+
 def read_messages(messages: Messages, codec: PromptCodec) -> Messages:
     """Return a call's messages as the turns of an episode. A tool's result gets the name of the tool."""
     with _explained():
-        turns, names = list(map(read_turn, messages)), {}
-        for turn in turns:
+        turns, names = list(map(read_turn, messages)), dict[str, str]()
+        for turn, message in zip(turns, messages, strict=True):
+            if has_image_part(message):
+                turn["images"] = _embedded_images(message, turn["content"].count(IMAGE))
             if "tool_calls" in turn:
                 turn["tool_calls"] = as_functions(turn["tool_calls"], "a tool call")
                 names |= {str(call.get("id")): str(call["function"]["name"]) for call in turn["tool_calls"]}
@@ -44,7 +57,7 @@ def read_messages(messages: Messages, codec: PromptCodec) -> Messages:
                 turn["role"] = "system"
             if turn["role"] == "tool":
                 turn.update(name=names.get(turn.get("tool_call_id", ""), turn.get("name", "")))
-                turn.update(content=defused(turn["content"], codec))
+                turn.update(defused_turn(turn, codec))
             check_text(turn["content"])
     return turns
 
@@ -103,6 +116,7 @@ class Asked:
     codec: PromptCodec  # which offers the call's tools
     prompt: list[int]
     params: CallParams
+    images: list[str]
 
     def _text(self, token_ids: list[int]) -> tuple[str, bool]:
         """Return the text up to the first stop string, and whether there was one."""

@@ -1,7 +1,7 @@
 """Draw completions for the calls of one batch."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Annotated, Self
@@ -85,10 +85,11 @@ def draw(
     params: SamplingParams,
     calls: list[tuple[list[int], int]],
     watch: Callable[[list[int]], None] | None = None,
+    images: Sequence[str] = (),
 ) -> list[Sampled]:
     """Sample for `calls`, each a prompt and a number of samples. A call with a seed comes alone, so that it repeats."""
     drawn = replace(sampler.sampling.greedy(), temperature=params.temperature, top_k=params.top_k, top_p=params.top_p)
-    sampling = params.applied_to(drawn, sampler.codec)
+    sampling = replace(params.applied_to(drawn, sampler.codec), album=sampler.codec.album(images))
     if watch:
         sampling = replace(sampling, watch=lambda ids: watch([each for each in ids if each not in drawn.end_tokens]))
     torch.manual_seed(params.seed) if params.seed is not None else torch.seed()
