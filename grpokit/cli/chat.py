@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from grpokit.cli.project import add_run_argument, open_run
 from grpokit.config.command_line import Parser, count
 from grpokit.console import note, printable, warn
 from grpokit.data.entry import Cells
+from grpokit.data.images import attach_images
 from grpokit.data.turns import readable
 from grpokit.errors import UserCodeError
 
@@ -67,7 +69,7 @@ def _play(sampler: Any, problem: Cells, sampling: Any) -> None:
 
 
 def _row(line: str) -> Cells:
-    """Read a typed line as a row, because an environment may need more of a row than its question."""
+    """Read a typed line as a row, because it may name an image, or what an environment needs."""
     with suppress(ValueError, RecursionError):
         if isinstance(row := json.loads(line), dict) and isinstance(row.get("question"), str):
             return row
@@ -91,14 +93,23 @@ def main(arguments: list[str]) -> None:
     limit = prompt_limit(config.model_copy(update={"max_prompt_length": 32_768}), sampler.model.config)
     turns = trained_preamble(run, config)
     note("Ask one question a line. Ctrl-D ends.")
+    if sampler.codec.imager:
+        note('To ask about an image, write {"question": "What is this?", "image": "photo.jpg"}.')
     sampling = sampler.sampling if options.sample else sampler.sampling.greedy()
     for line in _questions():
-        row = _row(line) if sampler.keys.has_episodes else {"question": line}
-        prompt = row["question"] if turns is None else [*turns, {"role": "user", "content": row["question"]}]
-        (prompt_ids,) = sampler.codec.encode([prompt])
+        row: Cells = _row(line) if sampler.keys.has_episodes or sampler.codec.imager else {"question": line}
+        asked = [{"role": "user", "content": row["question"]}]
+        try:
+            if images := row.pop("images", None) or row.pop("image", None):
+                row["images"] = attach_images(asked, images, Path())
+            prompt = row["question"] if turns is None else [*turns, *asked]
+            (prompt_ids,) = sampler.codec.encode([prompt])
+        except ValueError as error:
+            warn(f"That line cannot be used: {str(error).rstrip('.')}.")
+            continue
         if len(prompt_ids) > limit:
             warn(f"That prompt has {len(prompt_ids):,} tokens, and the limit is {limit:,}. Ask something shorter.")
         elif sampler.keys.has_episodes:
             _play(sampler, row | {"prompt": prompt}, sampling)
         else:
-            _stream(sampler, prompt_ids, sampling)
+            _stream(sampler, prompt_ids, replace(sampling, album=sampler.codec.album(row.get("images", ()))))

@@ -84,9 +84,9 @@ def distinct(pairs: list[Pair]) -> list[list[Pair]]:
 
 
 def _as_answer(result: Result) -> Result:
-    """Return what pairs and scores a graded answer: its question with its gold answer, and whether it is right."""
+    """Return what pairs and scores a graded answer: its question, gold answer and images, and whether it is right."""
     return {
-        "id": (" ".join(str(result["question"]).split()), str(result["answer"])),
+        "id": (" ".join(str(result["question"]).split()), str(result["answer"]), "images" in result and result["id"]),
         "value": result["correct"],
         "weight": 1,
     }

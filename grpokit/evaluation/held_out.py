@@ -11,6 +11,7 @@ from transformers import set_seed
 from grpokit.config.code import is_needed
 from grpokit.config.groups import DataKeys, ScoringKeys
 from grpokit.config.keys import SharedConfig
+from grpokit.data.images import with_thumbnails
 from grpokit.data.lengths import fitting
 from grpokit.data.mixing import source_weights
 from grpokit.data.problems import Problem, has_gold
@@ -51,7 +52,9 @@ def _measure(rows: list[Problem], config: DataKeys) -> Literal["accuracy", "scor
         has_parts = not is_needed(config, "gold") and any(isinstance(row.get("answer"), list) for row in rows)
         is_scored = config.eval_metric or config.recipe_keys.agent or has_parts
         return "accuracy" if not is_scored and all(map(has_gold, rows)) else "score"
-    can_answer = config.option("eval_measure") != "perplexity" and not config.recipe_keys.vision
+    can_answer = config.option("eval_measure") != "perplexity" and not (
+        config.recipe_keys.vision and config.data_kind == "conversations"
+    )
     if can_answer and all(row.get("answer") for row in rows):
         return "accuracy"
     if config.recipe_keys.reward_model_name:
@@ -93,7 +96,10 @@ def _reply_scores(
     set_seed(config.seed + PartialState().process_index)
     rollouts = rollouts_of(greedy := greedy_groups(sampler, rows, bool(config.option("auto_length"))))
     results = described(rows, config, [] if sampler.agent else [rollout.prompt for rollout in rollouts])
-    _add(results, ({"completion": r.completion, "length": r.length, "cut_off": r.cut_off} for r in rollouts))
+    _add(
+        results,
+        ({"completion": with_thumbnails(r.completion), "length": r.length, "cut_off": r.cut_off} for r in rollouts),
+    )
     cut_off, lengths = (per_problem(results, itemgetter(key)) for key in ("cut_off", "length"))
     intervals = {"cut_off_rate": share_interval(cut_off), "mean_length": mean_interval(lengths)}
     summaries: list[Scores] = [{"cut_off_rate": fmean(cut_off), "mean_length": fmean(lengths), "intervals": intervals}]

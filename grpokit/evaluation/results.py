@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 
 from grpokit.config.groups import DataKeys
 from grpokit.data.conversations import OWN_KEYS
+from grpokit.data.images import marks_of, thumbnail
 from grpokit.data.mixing import SOURCE, source_weights, without_added
 from grpokit.data.problems import Problem
 from grpokit.data.splits import context_finder, folded
+from grpokit.data.turns import images_of
 from grpokit.evaluation.file import Scores
 
 Result = dict[str, Any]
@@ -33,19 +35,26 @@ def described(problems: list[Problem], config: DataKeys, prompts: Sequence[objec
     """Return what each problem's result says of the problem. `prompts` are those that environments completed."""
     context, weights, found = context_finder(config), source_weights(config.eval_data_path), []
     for place, problem in enumerate(problems):
-        own = OWN_KEYS if {"completion", "chosen", "text"} & problem.keys() else ("prompt", "question", "answer")
+        own = (
+            OWN_KEYS
+            if {"completion", "chosen", "text"} & problem.keys()
+            else ("prompt", "question", "answer", "images")
+        )
         columns = {name: value for name, value in without_added(problem).items() if name not in own}
         replies = [turn["content"] for side in ("completion", "chosen", "rejected") for turn in problem.get(side) or ()]
         more = context(problem | {"prompt": prompts[place] or problem["prompt"]} if prompts else problem)
         found.append(
             {
-                "id": _digest(problem["question"], *replies),  # it pairs a row with itself in another file
+                "id": _digest(
+                    problem["question"], *(replies or marks_of(problem["prompt"]))
+                ),  # it pairs a row with itself in another file
                 "question": problem["question"][:MAX_CHARS],
                 "variant": _digest(*more) if more else "",  # it tells apart problems that share a question
                 "source": problem.get(SOURCE),
                 "weight": weights.get(problem.get(SOURCE), 1),
                 "columns": {name: value for name, value in columns.items() if len(_text(value)) <= MAX_CHARS},
             }
+            | ({"images": list(map(thumbnail, images))} if (images := images_of(problem["prompt"])) else {})
         )
     return found
 

@@ -16,6 +16,7 @@ from grpokit.config.start import start_mark
 from grpokit.config.variables import resolved_variables, stored_keys
 from grpokit.console import world_size
 from grpokit.data.dataset import as_fingerprinted
+from grpokit.data.images import as_in_its_row
 from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem
 from grpokit.data.reading import source_names
@@ -25,7 +26,7 @@ from grpokit.files import check_writable, digest
 from grpokit.rollout.agent.function import load_agent
 from grpokit.scoring.loading import load_metric
 from grpokit.scoring.rewards import Reward
-from grpokit.secrets import without_variable_names
+from grpokit.secrets import map_texts, without_variable_names
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.migrations import Stored, with_long_integers_as_text
 from grpokit.storage.weights import WEIGHT_FILES, find_adapter
@@ -42,6 +43,7 @@ _REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
 def fingerprint(rows: Iterable[dict[str, object]]) -> str:
     hashed = hashlib.sha256()
     for row in rows:
+        row = map_texts(row, lambda place, text: as_in_its_row(text) if "images" in place else text)
         hashed.update(json.dumps(row, sort_keys=True, default=str).encode())
     return hashed.hexdigest()[:16]
 

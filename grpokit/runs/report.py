@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 from collections.abc import Iterator
 from functools import cache
 from itertools import groupby, islice
@@ -11,7 +12,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader
 
 from grpokit.console import printable
-from grpokit.data.turns import readable
+from grpokit.data.turns import images_of, readable
 from grpokit.evaluation.changes import Pair, pair_up
 from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, measures
@@ -66,9 +67,16 @@ def _shown(value: object) -> str:
     return text if len(text) <= MAX_CHARS else f"{text[: MAX_CHARS // 2]} […] {text[-MAX_CHARS // 2 :]}"
 
 
+def _pictures(value: object) -> list[str]:
+    """Return the thumbnails in some turns. A run's folder may be someone else's, so nothing else counts as one."""
+    turns = [turn for turn in value if isinstance(turn, dict)] if isinstance(value, list) else []
+    return [each for each in images_of(turns) if re.fullmatch(r"data:image/jpeg;base64,[\w+/=]+", str(each))]
+
+
 def _size(*texts: Any) -> int:
     """Return the most bytes that the texts take on the page, where an escaped character takes up to five."""
-    return sum(len(text.encode()) + 4 * sum(map(text.count, "<>&\"'")) for text in map(_shown, texts))
+    pictures = sum(len(picture) for text in texts for picture in _pictures(text))
+    return pictures + sum(len(text.encode()) + 4 * sum(map(text.count, "<>&\"'")) for text in map(_shown, texts))
 
 
 def _groups(file: Path) -> Iterator[list[Stored]]:
@@ -96,7 +104,7 @@ def _problems(before: Scores, after: Scores) -> Iterator[Pair]:
     used = 0
     for old, new in sorted(pair_up(before, after), key=lambda pair: -abs(pair[0]["value"] - pair[1]["value"])):
         if (
-            used := used + _size(old["question"], old.get("answer"), old["completion"], new["completion"])
+            used := used + _size([old], old["question"], old.get("answer"), old["completion"], new["completion"])
         ) > MAX_TEXT_BYTES:
             return
         yield old, new
@@ -140,7 +148,7 @@ def _run(folder: RunFolder) -> Stored:
 @cache
 def _template() -> Any:
     environment = Environment(loader=PackageLoader("grpokit.runs", ""), autoescape=True, trim_blocks=True)
-    environment.filters["shown"] = _shown
+    environment.filters |= {"shown": _shown, "pictures": _pictures}
     script = (Path(__file__).parent / "report.js").read_text(encoding="utf-8")
     checksum = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return environment.get_template("report.html.jinja", globals={"script": script, "script_checksum": checksum})

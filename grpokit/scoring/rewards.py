@@ -12,7 +12,9 @@ from typing import Any, cast
 
 from grpokit.config.code import is_async, needs_of
 from grpokit.data.columns import likely_columns
+from grpokit.data.images import OpenedLater
 from grpokit.data.mixing import ADDED
+from grpokit.data.turns import images_of
 from grpokit.errors import InputError, UserCodeError, quoted, suggest
 from grpokit.signals import interruptible
 from grpokit.user_code import code_fingerprint, user_line
@@ -60,7 +62,14 @@ class Reward:
         return (self._function, self._options) == (other._function, other._options)
 
     def _call(self, arguments: dict[str, object]) -> Any:
-        wanted = {key: value for key, value in arguments.items() if self._takes_any or key in self.parameters}
+        wanted: dict[str, Any] = {
+            key: value for key, value in arguments.items() if self._takes_any or key in self.parameters
+        }
+        wanted |= {
+            key: OpenedLater(wanted[key], key == "image")
+            for key in ("image", "images")
+            if key in wanted and "images" in arguments
+        }
         return self._function(**wanted | self._options)
 
     def start(self, arguments: dict[str, object]) -> Future[object]:
@@ -134,9 +143,14 @@ def reward_arguments(
     rows: list[dict[str, object]], texts: Sequence[Any], token_ids: list[list[int]], state: object = None
 ) -> dict[str, object]:
     """Return what TRL would call a reward with. `state` is the trainer's, where there is one."""
-    columns = {key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)}
+    columns: dict[str, Any] = {
+        key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)
+    }
     prompts = columns.pop("prompt")
     columns.pop(ADDED, None)
+    seen = [images_of(prompt) + images_of(text) for prompt, text in zip(prompts, texts, strict=True)]
+    if any(seen) or "images" in columns:
+        columns |= dict.fromkeys(("image", "images"), seen)
     return columns | {
         "prompts": prompts,
         "completions": list(map(as_completion, prompts, texts)),
@@ -155,6 +169,7 @@ def for_rows(arguments: dict[str, object], rows: Sequence[int]) -> dict[str, obj
 def missing_columns(reward: Reward, rows: list[dict[str, object]]) -> list[str]:
     """Return the arguments that it cannot do without, and that neither the trainer nor any of these rows supplies."""
     given = reward_arguments([{"prompt": ""}], [""], [[]]).keys() | {key for row in rows for key in row}
+    given |= {"image", "images"} if any(images_of(cast(Any, row.get("prompt", ""))) for row in rows) else set()
     return [name for name in reward.required if name not in {*given, "environments", "environment_reward"}]
 
 

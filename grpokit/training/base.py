@@ -19,6 +19,7 @@ from trl.trainer.utils import use_adapter
 
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
+from grpokit.data.album import Album
 from grpokit.data.dataset import to_problems
 from grpokit.data.examples import Example, example_of, learnt_tokens
 from grpokit.data.lengths import fitting
@@ -237,9 +238,9 @@ class RecipeTrainer(TrainerOverrides):
         most_rows = None if self.token_budget else self.args.per_device_train_batch_size
         return plan_examples(examples, self.plan.token_budget, most_rows)
 
-    def stand_in(self, model: Model) -> Callable[..., ModelOutput]:
+    def stand_in(self, model: Model, album: Album | None) -> Callable[..., ModelOutput]:
         """Return what TRL's losses call in place of the model, with their padded batch."""
-        return partial(token_logprobs, model, bool(self.token_budget))
+        return partial(token_logprobs, model, bool(self.token_budget), album=album)
 
     @contextmanager
     def reference(self) -> Iterator[Model]:

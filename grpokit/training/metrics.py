@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from itertools import compress
 from statistics import fmean, stdev
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from grpokit.config.groups import DataKeys
+from grpokit.data.images import thumbnail, with_thumbnails
 from grpokit.data.mixing import SOURCE
 from grpokit.data.problems import has_gold
 from grpokit.data.prompts import Messages
@@ -134,12 +136,13 @@ def logged_samples(
     advantages: Sequence[Sequence[float | None]] = (),
 ) -> list[dict[str, object]]:
     """Return the rows of samples.jsonl. `first` numbers the first group, and `advantages` may have a list for each."""
+    small = cache(thumbnail)
     return [
         {
             "step": step,
             "group": first + index,
-            "prompt": rollout.prompt or group.problem["prompt"],
-            "completion": rollout.completion,
+            "prompt": with_thumbnails(rollout.prompt or group.problem["prompt"], small),
+            "completion": with_thumbnails(rollout.completion, small),
             "answer": group.problem.get("answer"),
             "correct": rollout.correct if has_gold(group.problem) else None,
             **({"source": source} if (source := group.problem.get(SOURCE)) else {}),

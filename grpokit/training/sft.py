@@ -37,13 +37,17 @@ class SupervisedTrainer(RecipeTrainer, SFTTrainer):
         return [example for taken in self.chosen(groups) for rollout in taken for example in rollout.examples()]
 
     def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
-        codec, run = self.sampler.codec, self.stand_in(model)
+        batch = padded(examples, codec := self.sampler.codec, self.args.device)
+        run = self.stand_in(model, batch.pop("album", None))
 
         def weighted(**inputs: object) -> object:
             output = run(**inputs)
             if self._weigh:
-                weights = [token_weights(codec.tokenizer, example["input_ids"], self._weigh) for example in examples]
+                weights = [
+                    token_weights(codec.tokenizer, codec.known(example["input_ids"]), self._weigh)
+                    for example in examples
+                ]
                 output["log_probs"] = output.log_probs * pad(weights, 0, self.args.device)[:, 1:]
             return output
 
-        return self.compute_loss(weighted, padded(examples, codec, self.args.device)) * weight
+        return self.compute_loss(weighted, batch) * weight

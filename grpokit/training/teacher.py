@@ -27,4 +27,6 @@ def load_teacher(trainer: "RecipeTrainer", name: str, key: str = "teacher_model_
     model = load_frozen(config, name, key, plan.torch_device, plan.torch_dtype)
     add_fused_lm_head(model, config.temperature)
     probe = probe_tokens(trainer.sampler.codec.tokenizer)
-    return Teacher(model, bool(trainer.token_budget) and not why_not_packable(model, probe))
+    return Teacher(
+        model, not why_not_packable(model, probe, codec=trainer.sampler.codec) and bool(trainer.token_budget)
+    )
