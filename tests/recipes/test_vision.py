@@ -90,6 +90,6 @@ def test_faults_are_named(vision_keys, tiny_model, tmp_path):
     (tmp_path / "red.png").write_text("not a picture")
     with pytest.raises(InputError, match=r"red\.png cannot be read"):
         run(vision_keys())
-    (tmp_path / "blue.png").unlink()
-    with pytest.raises(InputError, match=r"line 2: the image blue\.png is not a file"):
+    (tmp_path / "red.png").unlink()
+    with pytest.raises(InputError, match=r"line 1: the image red\.png is not a file"):
         run(vision_keys())
