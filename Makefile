@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 STOCK_TRL = .venv/peers/trl-1.14.2
 ON_CPU = CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1
 
-.PHONY: setup demo demo-tools demo-agent test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu resolve-gpu lint bench
+.PHONY: setup demo demo-tools demo-agent demo-images test test-processes test-service test-kills test-stack test-unsloth test-vllm test-gpu resolve-gpu lint bench
 
 setup: .venv/installed
 
@@ -21,6 +21,10 @@ demo-tools: .venv/installed
 
 demo-agent: .venv/installed
 	.venv/bin/python train_grpo.py --config configs/grpo_agent_demo.yaml $(ARGS)
+
+demo-images: .venv/installed
+	.venv/bin/python examples/images/make_data.py
+	.venv/bin/python train_grpo.py --config configs/grpo_images_demo.yaml $(ARGS)
 
 test: .venv/test-extras $(STOCK_TRL)
 	$(ON_CPU) .venv/bin/python -m pytest -n 2 --dist loadfile --ignore tests/stack --ignore tests/launched --ignore tests/service $(ARGS)
