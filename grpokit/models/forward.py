@@ -14,6 +14,7 @@ from transformers.utils import ModelOutput
 from grpokit.models.packing import PackedRow
 from grpokit.models.sight import Pictures, Sight, padded_inputs, sight_of
 from grpokit.types import Model
+from grpokit.upstream.workarounds import has_unsloths_forward
 
 IGNORED = -100  # the label of a token that is seen, and not learnt
 
@@ -68,4 +69,6 @@ def label_logits(
         with padded_inputs(model, album, batch["input_ids"]) as inputs:
             return model(**batch | inputs, use_cache=False).logits[:, :-1][learnt], labels[:, 1:][learnt]
     row, slots = _packed(**batch, labels=labels, sight=sight_of(model, album))
+    if has_unsloths_forward(model):  # it takes no list of the logits to keep
+        return row.run(model, use_cache=False).logits[0, slots[learnt]], labels[:, 1:][learnt]
     return row.run(model, use_cache=False, logits_to_keep=slots[learnt]).logits[0], labels[:, 1:][learnt]

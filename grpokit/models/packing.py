@@ -18,6 +18,7 @@ from transformers.utils import ModelOutput
 from grpokit.models.image_tokens import is_image
 from grpokit.models.sight import Sight
 from grpokit.types import Model
+from grpokit.upstream.workarounds import layout_arguments
 
 ATTENTION_NAME = "grpokit"
 MIN_BLOCK = 96  # queries in one attention call; below this, another call costs more than masked work does
@@ -155,9 +156,8 @@ class PackedRow:
     def run(self, model: Model, call: Callable[..., ModelOutput] | None = None, **options: Any) -> ModelOutput:
         """Run the model's forward pass on this row. `call` replaces the model's own call."""
         with layout_attention(model), self.seeing(self.input_ids) as input_ids:
-            return (call or model)(
-                input_ids=input_ids, position_ids=self.rotary_positions, grpokit_layout=self, **options
-            )
+            inputs = {"input_ids": input_ids, "position_ids": self.rotary_positions} | layout_arguments(model, self)
+            return (call or model)(**inputs, **options)
 
     def _by_block(self, keys: Tensor, dim: int) -> list[Tensor]:
         """Cut a tensor into blocks with one gather and one split, so that the backward pass is linear in the tokens."""

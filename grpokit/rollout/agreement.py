@@ -1,5 +1,7 @@
 """The check at start-up that our attention reproduces the model as it is loaded."""
 
+from typing import Literal
+
 import torch
 from PIL import Image
 from torch import Tensor
@@ -15,6 +17,7 @@ from grpokit.rollout.engine import Sampling, inference
 from grpokit.rollout.native import NativeEngine
 from grpokit.types import Model, Tokenizer
 
+Paths = Literal["engine", "packed", "both"]
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}  # mean gap in log-probability
 
 
@@ -38,16 +41,11 @@ def _mask_difference(model: Model, windows: set[int | None]) -> str | None:
     return "its attention does not name its sliding window" if slides and windows == {None} else None
 
 
-def _disagreement(
-    engine: NativeEngine, prompts: list[list[int]], with_packed: bool, album: Album | None = None
-) -> str | None:
-    """Hold the engine, and a packed pass, against the model's plain forward pass."""
-    model = engine.model
+def _disagreement(model: Model, prompts: list[list[int]], album: Album | None, paths: Paths) -> str | None:
+    """Hold the engine, a packed pass or both against the model's plain forward pass."""
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         return f"it has layers of type {', '.join(sorted(others))}"
-    completions = engine.generate(prompts, Sampling(3, (), 0.0, album=album))
-    sequences = [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
 
     def last_three(logits: Tensor, sequence: list[int]) -> Tensor:
         return logits[-4:-1].float().log_softmax(-1)[range(3), sequence[-3:]].cpu()
@@ -56,18 +54,27 @@ def _disagreement(
         with padded_inputs(model, album, torch.tensor([sequence], device=model.device)) as inputs:
             return model(**inputs, use_cache=False).logits[0]
 
-    plain = torch.cat([last_three(plain_logits(sequence), sequence) for sequence in sequences])
-    gaps = (plain - torch.tensor([completion.logprobs for completion in completions]).flatten()).abs()
-    if with_packed:
+    sequences, found = prompts, []
+    if paths != "packed":
+        completions = NativeEngine(model).generate(prompts, Sampling(3, (), 0.0, album=album))
+        sequences = [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
+        found.append(torch.tensor([completion.logprobs for completion in completions]).flatten())
+    if paths != "engine":
         probe = _WindowProbe(sequences, model.device, sight=sight_of(model, album))
         probe.windows = set()
         logits = probe.run(model, use_cache=False).logits[0]
         if difference := _mask_difference(model, probe.windows):
             return difference
-        packed = torch.cat([last_three(logits[slots], ids) for slots, ids in zip(probe.slots, sequences, strict=True)])
-        gaps = gaps.maximum((plain - packed).abs())
-    agrees = (gap := gaps.mean().item()) <= TOLERANCE[model.get_input_embeddings().weight.dtype]
-    return None if agrees else f"its log-probabilities differ by {gap:.3g}"
+        found.append(
+            torch.cat([last_three(logits[slots], ids) for slots, ids in zip(probe.slots, sequences, strict=True)])
+        )
+    plain = torch.cat([last_three(plain_logits(sequence), sequence) for sequence in sequences])
+    gap = (torch.stack(found) - plain).abs().amax(0).mean().item()
+    return (
+        None
+        if gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
+        else f"its log-probabilities differ by {gap:.3g}"
+    )
 
 
 def probe_tokens(tokenizer: Tokenizer) -> list[int]:
@@ -86,7 +93,7 @@ def _probe_image(model: Model, codec: PromptCodec) -> tuple[list[int], Album | N
 
 
 def why_not_packable(
-    model: Model, probe_ids: list[int], engine_only: bool = False, codec: PromptCodec | None = None
+    model: Model, probe_ids: list[int], paths: Paths = "both", codec: PromptCodec | None = None
 ) -> str | None:
     """Say why our engine and packed passes cannot serve this model, or None if they agree with it.
 
@@ -98,7 +105,7 @@ def why_not_packable(
             return "its images act in more ways than as embeddings"
         prompts = [picture + probe_ids, picture + probe_ids, probe_ids[:2] + probe_ids[:-5:-1]]
         try:
-            return _disagreement(NativeEngine(model), prompts, not engine_only, album)
+            return _disagreement(base_of(model), prompts, album, paths)
         except torch.OutOfMemoryError:
             raise
         except UnsupportedModelError as error:

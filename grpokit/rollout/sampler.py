@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 
 from accelerate.utils import gather_object
 
@@ -85,14 +86,13 @@ def make_sampler(
     """Settle the engine, now that the model can be tried."""
     codec = PromptCodec(tokenizer, config)
     sampling, tokenizer = make_sampling(config, model, tokenizer), codec.tokenizer
-    reason: str | None
-    why_not_native: str | None
-    if hasattr(model, "vllm_engine") and not codec.imager:
-        reason = why_not_native = "Unsloth and vLLM run it"
-    elif runs_layer_by_layer(base_of(model)):
-        reason, why_not_native = "Unsloth's kernels run it", why_not_packable(model, probe_tokens(tokenizer), True)
+    probe, why_not_native = partial(why_not_packable, model, probe_tokens(tokenizer), codec=codec), None
+    if hasattr(model, "vllm_engine"):  # inside Unsloth, so our engine is not needed
+        reason = probe("packed")
+    elif runs_layer_by_layer(base_of(model)):  # the two then share no code, so either may work alone
+        reason, why_not_native = probe("packed"), probe("engine")
     else:
-        reason = why_not_native = why_not_packable(model, probe_tokens(tokenizer), codec=codec)
+        reason = why_not_native = probe("both")
     refusal = why_not_native or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
     engine: Engine = GenerateEngine(model, tokenizer.pad_token_id)
     if vllm_generation is not None:

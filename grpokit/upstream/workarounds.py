@@ -149,6 +149,33 @@ def has_unsloths_forward(model: Model) -> bool:
     return any(vars(module).get("_unsloth_fast_path") for module in model.modules())
 
 
+@cache
+def _divert_unsloths_attention() -> None:
+    for family in ("llama", "mistral", "qwen3"):  # Qwen2 runs Llama's code
+        module: Any = importlib.import_module(f"unsloth.models.{family}")
+
+        def attend(
+            config: object, context: Any, Q: Tensor, K: Tensor, V: Tensor, own: Any = module.run_attention
+        ) -> Tensor:
+            if not hasattr(layout := context.prefix_seg_info, "attend"):
+                return own(config=config, context=context, Q=Q, K=K, V=V)
+            return layout.attend(None, Q, K.to(Q.dtype), V.to(Q.dtype), Q.shape[-1] ** -0.5, context.sliding_window)
+
+        module.run_attention = attend
+
+
+def layout_arguments(model: Model, layout: object) -> dict[str, object]:
+    """Return the arguments that take a layout to the model's attention.
+
+    Unsloth 2026.10's GPU code bypasses transformers' attention interface. Of a forward pass's arguments it hands one
+    on to its own attention function, so the layout travels in that. Its other kernels run as they are.
+    """
+    if not has_unsloths_forward(model):
+        return {"grpokit_layout": layout}
+    _divert_unsloths_attention()
+    return {"prefix_seg_info": layout}
+
+
 def why_unsloth_refuses_vllm(model_config: ModelConfig) -> str | None:
     """Ask Unsloth 2026.10 early whether it refuses vLLM. It says so only as it loads, and then raises or goes on."""
     from unsloth.models import loader, vision
