@@ -37,6 +37,7 @@ def training(needs=(), gpus=0, **keys):
 
 
 UNSLOTH = {"backend": "unsloth", "load_in_4bit": True}
+AGENT = ("fastapi", "uvicorn", "llguidance", "openai")
 CHECKS = {  # the most telling first
     "engines": Check("arithmetic:engines"),
     "packed gradient": Check("arithmetic:gradient"),
@@ -44,8 +45,16 @@ CHECKS = {  # the most telling first
     "GRPO": training(),
     "speed": Check("training:speed", RECIPES),
     "Unsloth, vLLM": training(("unsloth", "vllm"), 1, **UNSLOTH, rollout_engine="vllm", beta=0.01),
+    "speed beside Unsloth": Check("training:speed", (*RECIPES, "unsloth", "vllm"), {"peer": "unsloth"}, 1),
     "Unsloth": training(("unsloth",), 1, **UNSLOTH),
     "vLLM": training(("vllm",), 1, rollout_engine="vllm", top_k=200, temperature=0.9),
+    "cuDNN's attention": Check("arithmetic:cudnn", gpus=1),
+    "auto": training(learning_rate="auto"),
+    "agent": training(AGENT, task="agent"),
+    "images": training(task="images"),
+    "agent, Unsloth, vLLM": training((*AGENT, "unsloth", "vllm"), 1, **UNSLOTH, rollout_engine="vllm", task="agent"),
+    "images, Unsloth": training(("unsloth",), 1, backend="unsloth", task="images"),
+    "images, vLLM": training(("vllm",), 1, rollout_engine="vllm", task="images"),
     "two GPUs, FSDP2": training((), 2, sharding="fsdp2"),
     "two GPUs, ZeRO-3": training(("deepspeed",), 2, sharding="zero3"),
     "two GPUs, Unsloth, vLLM": training(("unsloth", "vllm"), 2, **UNSLOTH, rollout_engine="vllm"),

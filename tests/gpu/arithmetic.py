@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from grpokit.models.forward import IGNORED, label_logits, pad, token_logprobs
 from grpokit.models.head import ChunkedLogProbs
-from grpokit.models.packing import layout_attention
+from grpokit.models.packing import PackedRow, layout_attention
 from grpokit.rollout.engine import Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
@@ -87,5 +87,20 @@ def gradient(folder, fused=False):
     return found
 
 
+def cudnn(folder):
+    """Time packed passes of changing shapes, with cuDNN's attention and without it, which is our default."""
+    model, seconds = load(folder), {}
+    for is_on in (False, False, True):  # the first warms up
+        torch.backends.cuda.enable_cudnn_sdp(is_on)
+        started = time.perf_counter()
+        for _ in range(3):
+            rows = [prompt + RANDOM.choices(range(3, 259), k=RANDOM.randint(1, TOKENS)) for prompt in PROMPTS]
+            PackedRow(rows, DEVICE).run(model, use_cache=False, logits_to_keep=1).logits.sum().backward()
+        next(each for each in model.parameters() if each.requires_grad).grad.sum().item()  # it waits for the device
+        seconds[is_on] = (time.perf_counter() - started) / 3
+    return f"a pass takes {seconds[False]:.2f} s without it, and {seconds[True]:.2f} s with it"
+
+
 if __name__ == "__main__":
+    torch.backends.cuda.enable_cudnn_sdp(False)  # as a run does
     print(globals()[sys.argv[1]](sys.argv[2], **json.loads(sys.argv[3])))

@@ -13,25 +13,48 @@ ROOT = Path(__file__).parents[2]
 GAP = "sampling/sampling_logp_difference/mean"
 
 
-def learn(folder, **keys):
+def picking_odd(client, model):
+    """An agent that asks for a digit under a schema, and is paid if it is odd."""
+    schema = {"type": "json_schema", "json_schema": {"name": "digit", "schema": {"enum": list(range(10))}}}
+    messages = [{"role": "user", "content": "Pick a digit."}]
+    reply = client.chat.completions.create(model=model, messages=messages, response_format=schema)
+    return int(reply.choices[0].message.content) % 2
+
+
+def task_keys(task, folder):
+    if task == "images":
+        from tests.images.tiny_vision import save_vision_model, write_pictured
+
+        return {
+            "model_name": save_vision_model(f"{folder}/vlm", "qwen2_5_vl"),
+            "train_data_path": write_pictured(Path(folder)),
+        }
+    return {"agent": picking_odd, "reward_funcs": [], "max_turns": 1} if task == "agent" else {}
+
+
+def learn(folder, task=None, **keys):
     """The tiny model learns to say odd tokens, in a run that is stopped halfway and continued."""
-    run = Path(folder, "-".join(map(str, ["run", *keys.values()])))
-    keys = {
-        "model_name": f"{folder}/tiny",
-        "backend": "transformers",
-        "rollout_engine": "native",
-        "train_data_path": ROOT / "data/train.jsonl",
-        "output_dir": run,
-        "system_prompt": None,
-        "reward_funcs": f"{ROOT}/grpokit/checks/random_model.py:odd_tokens",
-        "gpu_memory_utilization": 0.3,
-        "num_generations": 32,
-        "per_device_train_batch_size": 32,
-        "max_completion_length": 4,
-        "learning_rate": 5e-3,
-        "lr_scheduler_type": "constant",
-        "warmup_ratio": 0,
-    } | keys
+    run = Path(folder, "-".join(map(str, ["run", task, *keys.values()])))
+    keys = (
+        {
+            "model_name": f"{folder}/tiny",
+            "backend": "transformers",
+            "rollout_engine": "native",
+            "train_data_path": ROOT / "data/train.jsonl",
+            "output_dir": run,
+            "system_prompt": None,
+            "reward_funcs": f"{ROOT}/grpokit/checks/random_model.py:odd_tokens",
+            "gpu_memory_utilization": 0.3,
+            "num_generations": 32,
+            "per_device_train_batch_size": 32,
+            "max_completion_length": 4,
+            "learning_rate": 5e-3,
+            "lr_scheduler_type": "constant",
+            "warmup_ratio": 0,
+        }
+        | task_keys(task, folder)
+        | keys
+    )
     steps = 30
     for limit in (steps,) if keys["rollout_engine"] == "vllm" else (steps // 2, steps):  # one vLLM a process
         config = load_config(**keys, max_steps=limit)
@@ -46,7 +69,7 @@ def learn(folder, **keys):
     return found
 
 
-def speed(folder):
+def speed(folder, peer="trl"):
     """The benchmark's standard workload, on the model of real shape. The first step warms up, and is not counted."""
     import torch
 
@@ -55,10 +78,12 @@ def speed(folder):
     options |= {"tokens": 200 if has_gpu else 8, "dtype": "bfloat16" if has_gpu else "float32", "mode": "generate"}
     options |= {"checkpointing": False, "steps": 3, "seed": 0, "trial": False}
     options["keys"] = {"backend": "transformers", "rollout_engine": "native"}
+    if peer == "unsloth":  # both with its vLLM and its checkpointing, as its notebooks have it
+        options |= {"mode": "vllm", "checkpointing": True, "keys": {"backend": "unsloth", "rollout_engine": "vllm"}}
     # Without Triton, the pinned TRL cannot train. `make test` installs a release that can.
-    peer = [] if has_gpu else ["env", f"PYTHONPATH={sys.prefix}/peers/trl-1.14.2"]
+    older = [] if has_gpu else ["env", f"PYTHONPATH={sys.prefix}/peers/trl-1.14.2"]
     found = []
-    for trainer, prefix in (("grpokit", []), ("trl", peer)):
+    for trainer, prefix in (("grpokit", []), (peer, older)):
         command = [*prefix, sys.executable, "-m", "benchmarks.speed_worker", json.dumps(options | {"trainer": trainer})]
         timed = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
         step, rollout = (fmean(timed[phase][1:]) for phase in ("step", "rollout"))

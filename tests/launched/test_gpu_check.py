@@ -22,7 +22,17 @@ def results(*arguments, **environment):
 def test_it_runs_what_a_cpu_can_and_lists_the_rest():
     found = results(HF_HUB_OFFLINE="1")
     passed = [name for name, (result, _) in found.items() if result == "passed"]
-    assert passed == ["engines", "packed gradient", "fused head", "GRPO", "speed", "PPO, 4-bit"]
+    assert passed == [
+        "engines",
+        "packed gradient",
+        "fused head",
+        "GRPO",
+        "speed",
+        "auto",
+        "agent",
+        "images",
+        "PPO, 4-bit",
+    ]
     assert found["two GPUs, FSDP2"] == ["skipped", "it needs 2 GPUs"]
 
 

@@ -17,6 +17,7 @@ class Engine:
 
     def generate(self, prompts, sampling_params, use_tqdm, lora_request):
         self.calls.append({"adapter": lora_request.id, "tensors": sorted(lora_request.lora_tensors)})
+        self.calls[-1]["ends"] = sampling_params["stop_token_ids"]
         replies = ([200 + row, 2] for row in range(len(prompts)))
         logprobs = [{0: SimpleNamespace(rank=1, logprob=-6.0)}] * 2
         outputs = (SimpleNamespace(token_ids=ids, logprobs=logprobs) for ids in replies)
@@ -45,6 +46,7 @@ def shared_vllm(context):
             assert sequences == 64
             assert "max_num_seqs" in inspect.signature(vllm_utils.load_vllm).parameters
             assert "UNSLOTH_VLLM_NO_FLASHINFER" in inspect.getsource(vllm_utils)
+            model.generation_config.eos_token_id = 2  # a model that is rebuilt from vLLM's knows config.json alone
             model.vllm_engine, model.fast_generate, model.fast_generate_batches = engine, None, None
         return model, tokenizer
 

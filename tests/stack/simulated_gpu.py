@@ -1,6 +1,7 @@
 """Run recipes on Unsloth's GPU code, with a CPU standing in for the GPU. It takes a JSON list of configs.
 
-A config may hold `simulate`: "fixed" for fixed completions, or the context of a stand-in for vLLM.
+A config may hold `simulate`: "fixed" for fixed completions, or the context of a stand-in for vLLM. With `padded`, the
+update is not packed.
 
 The loader, the patches of TRL and transformers, the model's forward pass and `generate` are Unsloth's own, and Triton
 interprets its kernels. This covers no 16-bit or 4-bit weights, and so no fused LoRA kernel, and no vLLM.
@@ -45,7 +46,7 @@ class CudaToCpu(TorchFunctionMode):
 @contextmanager
 def simulated_gpu():
     """Yields the arguments that Unsloth's loader gets and does not name."""
-    from unsloth import FastLanguageModel
+    from unsloth import FastLanguageModel, FastVisionModel
     from unsloth.models import llama, rl
 
     llama.DEVICE_COUNT = 1
@@ -69,6 +70,11 @@ def simulated_gpu():
         mock.patch.multiple(
             FastLanguageModel, from_pretrained=load, get_peft_model=watched(FastLanguageModel.get_peft_model)
         ),
+        mock.patch.multiple(
+            FastVisionModel,
+            from_pretrained=watched(FastVisionModel.from_pretrained, device_map={"": "cpu"}),
+            get_peft_model=watched(FastVisionModel.get_peft_model),
+        ),
         CudaToCpu(),
     ):
         yield unknown
@@ -85,6 +91,8 @@ def main(configs):
 
         for keys in configs:
             simulate, seen = keys.pop("simulate", None), {"trls_trainer_is": trl.GRPOTrainer.__name__}
+            padding = mock.patch("grpokit.rollout.sampler.why_not_packable", return_value="the test says so")
+            padding = padding if keys.pop("padded", False) else nullcontext()
             config = load_config(**keys | {"backend": "unsloth"})
             recipe = import_module(f"train_{config.recipe}").ModelTrainer(config)
             with (
@@ -92,7 +100,8 @@ def main(configs):
                 if simulate == "fixed"
                 else shared_vllm(simulate)
                 if simulate
-                else nullcontext() as vllm
+                else nullcontext() as vllm,
+                padding,
             ):
                 try:
                     recipe.main()

@@ -60,15 +60,17 @@ class Runs:
         for name, keys in self.cases.items():
             train = processes.train if name == "sampled" else processes.train_on_fixed_completions
             processes.finished(train, self.keys | keys | {"output_dir": folder / name}, log=folder / "log")
-        self.launch([sys.executable], self.cases, "one", {})
+        self.log = self.launch([sys.executable], self.cases | {"padded": CASES["dapo"]}, "one", {})
         self.launch(TWO_RANKS, CASES, "two", {"gradient_accumulation_steps": 2})
 
     def launch(self, python, cases, ranks, batch):
-        simulate = {name: {} if name == "sampled" else {"simulate": "fixed"} for name in cases}
+        simulate = {
+            name: {} if name == "sampled" else {"simulate": "fixed", "padded": name == "padded"} for name in cases
+        }
         configs = [
             self.keys | cases[name] | batch | simulate[name] | {"output_dir": f"{name}-{ranks}"} for name in cases
         ]
-        launch(python, configs, self.folder)
+        return launch(python, configs, self.folder)
 
     def change(self, run):
         weights = saved_weights(self.folder / run)
@@ -84,6 +86,11 @@ def runs(tmp_path_factory):
 def test_it_learns_the_same_adapter(runs, run):
     expected = runs.change(run.partition("-")[0])
     assert (runs.change(run) - expected).norm() < 1e-3 * expected.norm()
+
+
+def test_a_packed_update_has_the_padded_ones_gradient(runs):
+    assert runs.log.count("plain, padded path") == 1
+    assert (runs.change("dapo-one") - runs.change("padded-one")).norm() < 1e-3 * runs.change("padded-one").norm()
 
 
 def test_the_cases_have_uneven_completions_and_need_filler_passes(runs):

@@ -9,6 +9,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grpokit.cli.main import main
+from tests.images.tiny_vision import save_vision_model, write_pictured
 from tests.recipes.keys import write_rows
 from tests.stack.test_unsloth_gpu import launch
 from tests.tiny import WRAPPERS, make_tokenizer, read_lines, save_model, saved_weights, settings
@@ -28,11 +29,14 @@ def folder(tmp_path_factory):
         short = {"max_steps": 1, "max_completion_length": 3, "gradient_accumulation_steps": 1}
         return settings(model, folder, train_data_path=rows, output_dir=str(folder / name), **short | more)
 
+    pictured = write_pictured(tmp_path_factory.mktemp("pictures"), 2)
     dpo = {"recipe": "dpo", "pair_source": "rollouts", "max_steps": 2, "eval_data_path": rows, "eval_steps": 1}
     configs = [  # Unsloth goes back to its own Llama code only in a new process, so those come first
         keys("dpo", "llama", **dpo, ignore_checks="overlap", simulate=4096),
         keys("short", "llama", simulate=256),
         *(keys(name, name, **{"simulate": 4096} if name == "gpt_oss" else {}) for name in ENGINES),
+        keys("images", "llama")
+        | {"model_name": save_vision_model(folder / "vlm", "qwen2_5_vl"), "train_data_path": pictured},
         keys("demanded", "gpt_oss", use_vllm=True, simulate=4096),
     ]
     (folder / "log").write_text(launch([sys.executable], configs, folder))
@@ -68,6 +72,18 @@ def test_vllm_gets_the_trained_adapter_alone_once_for_each_version_and_sleeps_in
     assert all(calls[n - 1] == "wake" and calls[n + 1] == "sleep" for n, call in enumerate(calls) if call in asked)
     assert seen(folder, "dpo")["standby"] == "1"
     assert not list(folder.glob("*lora*"))
+
+
+def test_vllm_is_told_the_end_tokens_that_only_the_generation_config_names(folder):
+    assert {tuple(call["ends"]) for call in seen(folder, "dpo")["vllm_calls"] if "ends" in call} == {
+        (2, *range(100, 130))
+    }
+
+
+def test_its_vision_loader_trains_on_pictures(folder):
+    (metrics,) = read_lines(folder / "images/metrics.jsonl")
+    assert metrics["sampling/sampling_logp_difference/mean"] < 0.01
+    assert all(value.any() and "visual" not in key for key, value in saved_weights(folder / "images").items())
 
 
 def test_a_limit_past_the_models_context_does_not_rescale_its_positions(folder):

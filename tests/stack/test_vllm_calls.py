@@ -11,8 +11,12 @@ from unittest import mock
 import pytest
 from trl.generation import vllm_generation
 
+from conf_train import load_config
+from grpokit.data.tokens import PromptCodec
 from grpokit.models import plan
-from tests.tiny import read_lines
+from grpokit.rollout.grammar import Form, write_grammar
+from tests.images.tiny_vision import FAMILIES, make_vision_model, save_vision_model, write_pictured
+from tests.tiny import make_tokenizer, read_lines
 
 
 def vllm_class(file, name):
@@ -124,3 +128,36 @@ def test_the_model_runner_of_a_gpu_has_what_we_change_for_unfiltered_logprobs():
 def test_vllm_has_the_switches_that_we_set_and_read():
     assert '"VLLM_USE_FLASHINFER_SAMPLER"' in (Path(find_spec("vllm").origin).parent / "envs.py").read_text()
     assert "logprobs_mode" in fields("config/model.py", "ModelConfig")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_image_arrives_as_one_placeholder_with_the_processors_options(llm, train, tmp_path, family):
+    """vLLM expands the placeholders of any prompt. The stand-in has the model's own processor do that."""
+    processor, reply = make_vision_model(family)[1], llm.return_value.generate.side_effect
+
+    def expanding(prompts, **kwargs):
+        assert all(set(prompt) <= {"prompt_token_ids", "multi_modal_data", "mm_processor_kwargs"} for prompt in prompts)
+        assert all(prompt["mm_processor_kwargs"] == {"do_rescale": True} for prompt in prompts)
+        texts = [processor.tokenizer.decode(prompt["prompt_token_ids"]) for prompt in prompts]
+        images = [prompt["multi_modal_data"]["image"] for prompt in prompts]
+        ids = (processor(text=text, images=image)["input_ids"][0] for text, image in zip(texts, images, strict=True))
+        return reply([{"prompt_token_ids": each} for each in ids], **kwargs)
+
+    llm.return_value.generate.side_effect = expanding
+    keys = {"model_name": save_vision_model(tmp_path / "model", family), "train_data_path": write_pictured(tmp_path, 3)}
+    run = train(**keys, processor_options={"do_rescale": True})
+    assert len(read_lines(run / "metrics.jsonl")) == 2
+    assert "mm_processor_kwargs" in fields("inputs/llm.py", "_PromptOptions")
+
+
+def test_vllm_takes_our_grammar_to_llguidance(tiny_model):
+    from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+    from vllm.v1.structured_output.backend_guidance import validate_guidance_grammar
+    from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
+
+    codec = PromptCodec(make_tokenizer(), load_config(model_name=tiny_model, train_data_path="-"))
+    text = write_grammar(Form({"type": "object"}, [{"name": "look"}]), codec, False)
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(grammar=text))
+    with pytest.raises(Exception, match="rammar"):  # upon which vLLM's `auto` goes on to llguidance
+        validate_xgrammar_grammar(params)
+    validate_guidance_grammar(params)
