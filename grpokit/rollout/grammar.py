@@ -30,7 +30,7 @@ class Form:
 
 
 def write_grammar(form: Form, codec: PromptCodec, is_thinking: bool) -> str:
-    """Return the form for llguidance. A model may think first. Raise ValueError for a schema that it refuses."""
+    """Return the form in llguidance's Lark. A model may think first. Raise ValueError for a schema that it refuses."""
     from llguidance import LLMatcher
 
     added = {text: f"<[{token}]>" for token, text in codec.added_tokens.items()}
@@ -55,8 +55,7 @@ def write_grammar(form: Form, codec: PromptCodec, is_thinking: bool) -> str:
         bodies.append(f"{'lead' if form.allows_text else tag(OPEN)} call{more}")
     thinking = "thought BLANKS?" if is_thinking else f"({tag('<think>')} thought BLANKS?)?" if codec.thinks else ""
     text = "\n".join([f"start: {thinking} ({' | '.join(bodies)})", text_until("thought", "</think>"), *rules])
-    # Wrapped so, only llguidance reads it. vLLM would give bare Lark to xgrammar, which reads it otherwise.
-    text = json.dumps({"grammars": [{"lark_grammar": text}]})
+    text += '\nUNUSED: "::="'  # so that vLLM's xgrammar, which reads Lark otherwise, leaves it to llguidance
     if fault := LLMatcher.validate_grammar(text):
         raise ValueError(f"its JSON schema cannot be enforced ({fault.splitlines()[0][:200]}). Simplify the schema")
     return text
