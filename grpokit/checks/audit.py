@@ -134,6 +134,7 @@ class _Auditor:
             "\\boxed{}": AnswerFormat("think", "boxed").write,
             "<answer>": AnswerFormat("think").write,
             "#### x": lambda reasoning, answer: f"{reasoning}\n#### {answer}",
+            "": lambda reasoning, answer: answer,  # with no mark to look for, so there is nothing to name
         }
         answers = self.golds + [_wrong_answer(gold, self.golds) for gold in self.golds]
         for name, write in layouts.items():

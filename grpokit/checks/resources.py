@@ -52,6 +52,7 @@ def _peak_memory(
     embeddings = size["embedding_parameters"] * (1 if getattr(shape, "tie_word_embeddings", False) else 2)
     quantised = size["parameters"] - embeddings if config.load_in_4bit or config.load_in_8bit else 0
     weights = (size["parameters"] - quantised) * value_bytes + quantised * (0.52 if config.load_in_4bit else 1)
+    weights -= 2 * (size["parameters"] - 2 * size["embedding_parameters"]) * plan.halves_frozen_layers
     weights = (0 if config.full_finetuning else weights) + size["companion_parameters"] * value_bytes
     weights /= world_size() if plan.shards_weights and not size["companion_parameters"] else 1
     # Weights, gradients and Adam's two moments, in float32. Any sharding splits at least the moments.
@@ -72,7 +73,7 @@ def _peak_memory(
     update = tokens * per_token * value_bytes
 
     cached_per_token = 2 * layers * width * getattr(shape, "num_key_value_heads", heads) / heads
-    copied = size["parameters"] * 4 if is_cpu_float else 0  # at most
+    copied = size["parameters"] * (2 if plan.halves_frozen_layers else 4) if is_cpu_float else 0  # at most
     rollout = copied + rows * sequence * cached_per_token * value_bytes
     return LIBRARIES + weights + adapter + (update if plan.rollout_engine == "vllm" else max(update, rollout))
 

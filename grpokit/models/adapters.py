@@ -22,7 +22,7 @@ from grpokit.storage.checkpoints import Checkpoints
 from grpokit.storage.weights import WEIGHTS, find_adapter
 from grpokit.types import Model
 
-LINEAR = ("Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
+LINEAR = ("Linear", "HalvedLinear", "Linear4bit", "Linear8bitLt", "Conv1D")
 # What else decides an adapter's shape and arithmetic.
 _INHERITED = (
     "use_rslora",

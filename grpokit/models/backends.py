@@ -15,6 +15,7 @@ from grpokit.errors import InputError
 from grpokit.models.adalora import adalora_config
 from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, saved_options
 from grpokit.models.deferred import load_deferred
+from grpokit.models.halved import halve_frozen_layers
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import MAX_VLLM_RANK, WITHOUT_VLLM, Plan
 from grpokit.models.source import (
@@ -144,4 +145,6 @@ def load_model(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
     if adapter:
         load_adapter_weights(model, adapter)
     make_trainable(model)
+    if plan.halves_frozen_layers:
+        halve_frozen_layers(model)
     return model, tokenizer

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from grpokit.models.halved import product
 from grpokit.types import Context
 
 CHUNK_LOGITS = 1 << 23  # held at once
@@ -34,7 +35,7 @@ class _FrozenHead(torch.autograd.Function):
             odds, decay = logits.sub_(top).exp(), (before - top).exp()
             moment = (moment + mass * (before - top)) * decay + logits.mul_(odds).sum(-1, keepdim=True)
             mass = mass * decay + odds.sum(-1, keepdim=True)
-            expected.mul_(decay).add_(odds.to(tile.dtype) @ tile)
+            expected.mul_(decay).add_(product(odds, tile.T))
         ctx.save_for_backward(hidden, weight, bias, (weight[labels] - expected / mass) * scale)
         ctx.scale = scale
         ctx.set_materialize_grads(False)
@@ -62,7 +63,7 @@ def _rows(weight: Tensor) -> int:
 def _logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None, temperature: float
 ) -> Tensor:
-    logits = torch.nn.functional.linear(hidden.to(weight.dtype), weight, bias).float()
+    logits = product(hidden, weight) if bias is None else product(hidden, weight) + bias
     logits = logits if scale == 1 else logits * scale
     logits = logits if cap is None else (logits / cap).tanh() * cap
     return logits if temperature == 1 else logits / temperature

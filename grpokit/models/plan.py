@@ -27,7 +27,7 @@ class Plan:
     gradient_checkpointing: bool
     token_budget: int  # of a packed pass
     sharding: str = "ddp"
-    bfloat16_backward: bool = False  # the backward products of a float32 model's frozen layers, on a CPU
+    halves_frozen_layers: bool = False  # a float32 model on a CPU holds them in bfloat16, and multiplies in that
     notes: list[str] = field(default_factory=list)  # each replaced setting, in a line
 
     @property
@@ -50,7 +50,7 @@ def _installed(package: str) -> bool:
 def _fastest_dtype(device: str) -> str:
     if device == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "float32"  # also with AMX: the kernels and the fused layers gain more than bfloat16 does
+    return "float32"  # where bfloat16 pays, only the frozen layers take it
 
 
 def _cpu_has_fast_bfloat16() -> bool:
@@ -171,12 +171,13 @@ def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
             f"This uses one GPU. To use all, start it with torchrun --nproc_per_node {torch.cuda.device_count()}."
         )
     dtype = _choose_dtype(config, device, notes)
-    is_left_to_us = (config.dtype, device) == ("auto", "cpu") and not config.full_finetuning
+    has_plain_base = not (config.full_finetuning or config.load_in_4bit or config.load_in_8bit)
+    is_left_to_us = (config.dtype, device, config.sharding) == ("auto", "cpu", "ddp") and has_plain_base
     return Plan(
         device=device,
         backend=backend,
         dtype=dtype,
-        bfloat16_backward=is_left_to_us and _cpu_has_fast_bfloat16(),
+        halves_frozen_layers=is_left_to_us and _cpu_has_fast_bfloat16(),
         rollout_engine=_choose_engine(config, device, backend, samples or config.samples_in_training, notes),
         optim=_choose_optimiser(config, device, notes),
         gradient_checkpointing=device == "cuda"

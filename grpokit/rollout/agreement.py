@@ -72,7 +72,7 @@ def _disagreement(model: Model, prompts: list[list[int]], album: Album | None, p
     gap = (torch.stack(found) - plain).abs().amax(0).mean().item()
     return (
         None
-        if gap <= TOLERANCE[model.get_input_embeddings().weight.dtype]
+        if gap <= TOLERANCE[model.get_output_embeddings().weight.dtype]
         else f"its log-probabilities differ by {gap:.3g}"
     )
 

@@ -9,6 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
+from grpokit.models.halved import packed_product
 from grpokit.models.linear import is_plain, swappable_layers
 from grpokit.models.shards import is_sharded
 from grpokit.rollout.kernels import load_kernels
@@ -67,8 +68,20 @@ def _merged_product(layer: Factors) -> Callable[[Tensor], Tensor]:
     return product
 
 
+def _halved_product(layer: Factors) -> Callable[[Tensor], Tensor]:
+    base, down, up = packed_product(layer.weight), layer.down.float().T, layer.up.float().T
+
+    def product(x: Tensor) -> Tensor:
+        output = base(rows := x.flatten(0, -2))
+        return (output.addmm_(rows.float() @ down, up) if len(up) else output).view(*x.shape[:-1], -1)
+
+    return product
+
+
 def _quickest_product(layer: Factors) -> Callable[[Tensor], Tensor]:
     """Choose the quickest product. Our kernel keeps the adapter apart, because a merged weight needs 32 bits."""
+    if layer.weight.dtype == torch.bfloat16:
+        return _halved_product(layer)
     if not (kernels := load_kernels()):
         return _merged_product(layer)
     base, down, up = kernels.pack(layer.weight), layer.down.float().contiguous(), kernels.pack(layer.up)

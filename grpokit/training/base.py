@@ -133,7 +133,7 @@ class RecipeTrainer(TrainerOverrides):
     def _announce(self) -> None:
         config, plan, engine = self.run_config, self.plan, self.sampler.engine.name
         base = ", a 4-bit base" if config.load_in_4bit else ", an 8-bit base" if config.load_in_8bit else ""
-        base += ", backward products in bfloat16" if plan.bfloat16_backward else ""
+        base += ", frozen layers in bfloat16" if plan.halves_frozen_layers else ""
         chosen = f"backend {plan.backend}, dtype {plan.dtype}{base} and rollout_engine {engine}"
         note(f"Training on {plan.device} with {chosen}.")
         wants_kernels = config.samples_in_training and (plan.device, engine) == ("cpu", "native")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
+from grpokit.models.halved import HalvedLinear
 from grpokit.models.linear import LLAMA_LIKE, swappable_layers
 from grpokit.types import Context, Model
 
@@ -30,19 +31,6 @@ class _FrozenNorm(torch.autograd.Function):
         (grad,), (output, weight, factor) = grads, ctx.saved_tensors
         along = (grad * output).mean(-1, keepdim=True)
         return (output / weight).mul_(-along).addcmul_(grad, weight).mul_(factor), None, None
-
-
-class _FrozenProduct(torch.autograd.Function):
-    """A frozen layer whose backward product is in bfloat16. The forward one stays exact, so the sampler's gap does."""
-
-    @staticmethod
-    def forward(ctx: Context, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(weight)
-        return torch.nn.functional.linear(rows, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor, None, None]:
-        return (grads[0].bfloat16() @ ctx.saved_tensors[0].bfloat16()).float(), None, None
 
 
 class _Gate(torch.autograd.Function):
@@ -69,28 +57,25 @@ def _sole_adapter(layer: LoraLinear) -> str | None:
     return names[0] if len(names) == 1 and names[0] in layer.lora_A else None
 
 
-def _with_adapter(layer: LoraLinear, name: str, rows: Tensor, low_rank: Tensor, in_16_bits: bool) -> Tensor:
+def _with_adapter(layer: LoraLinear, name: str, rows: Tensor, low_rank: Tensor) -> Tensor:
     """Add the adapter's product in place. PEFT writes it out, scales it and adds it, in three passes."""
-    base = layer.base_layer
-    is_rounded = in_16_bits and not any(parameter.requires_grad for parameter in base.parameters())
-    output = _FrozenProduct.apply(rows, base.weight, base.bias) if is_rounded else base(rows)
-    return output.addmm_(low_rank * layer.scaling[name], layer.lora_B[name].weight.T)
+    return layer.base_layer(rows).addmm_(low_rank * layer.scaling[name], layer.lora_B[name].weight.T)
 
 
-def _linear_forward(layer: LoraLinear, x: Tensor, in_16_bits: bool) -> Tensor:
+def _linear_forward(layer: LoraLinear, x: Tensor) -> Tensor:
     if not (name := _sole_adapter(layer)):
         return type(layer).forward(layer, x)
     rows = x.flatten(0, -2)
     low_rank = layer.lora_A[name](layer.lora_dropout[name](rows))
-    return _with_adapter(layer, name, rows, low_rank, in_16_bits).view(*x.shape[:-1], -1)
+    return _with_adapter(layer, name, rows, low_rank).view(*x.shape[:-1], -1)
 
 
-def _mlp_forward(mlp: LlamaMLP, x: Tensor, in_16_bits: bool) -> Tensor:
+def _mlp_forward(mlp: LlamaMLP, x: Tensor) -> Tensor:
     down, rows = mlp.down_proj, x.flatten(0, -2)
     if not ((name := _sole_adapter(down)) and isinstance(down.lora_dropout[name], nn.Identity)):
         return type(mlp).forward(mlp, x)
     gated, low_rank = _Gate.apply(mlp.gate_proj(rows), mlp.up_proj(rows), down.lora_A[name].weight)
-    return _with_adapter(down, name, gated, low_rank, in_16_bits).view_as(x)
+    return _with_adapter(down, name, gated, low_rank).view_as(x)
 
 
 def _norm_forward(norm: LlamaRMSNorm, x: Tensor) -> Tensor:
@@ -101,13 +86,13 @@ def _is_a(module: nn.Module, kind: str) -> bool:
     return type(module).__name__.lower() in [family + kind for family in LLAMA_LIKE]
 
 
-def _fused_forwards(model: Model, in_16_bits: bool) -> dict[Any, Any]:
+def _fused_forwards(model: Model) -> dict[Any, Any]:
     forwards: dict[object, object] = {}
     for parent, name, layer in swappable_layers(model):
-        if type(getattr(layer, "base_layer", None)) is nn.Linear and "forward" not in vars(layer):
-            forwards[layer] = partial(_linear_forward, in_16_bits=in_16_bits)
+        if type(getattr(layer, "base_layer", None)) in (nn.Linear, HalvedLinear) and "forward" not in vars(layer):
+            forwards[layer] = _linear_forward
             if name == "down_proj" and _is_a(parent, "mlp") and getattr(parent.config, "hidden_act", None) == "silu":
-                forwards[parent] = partial(_mlp_forward, in_16_bits=in_16_bits)
+                forwards[parent] = _mlp_forward
     for norm in model.modules() if forwards else ():
         if _is_a(norm, "rmsnorm") and not norm.weight.requires_grad and norm.weight.abs().min() > 1e-12:
             forwards[norm] = _norm_forward  # its backward pass divides by the weight
@@ -120,8 +105,8 @@ def _in_float32(forward: Callable[[Any, Tensor], Tensor], module: Any, x: Tensor
 
 
 @contextmanager
-def fused_layers(model: Model, bfloat16_backward: bool = False) -> Iterator[None]:
-    forwards = _fused_forwards(model, bfloat16_backward)
+def fused_layers(model: Model) -> Iterator[None]:
+    forwards = _fused_forwards(model)
     modules = [module for module in forwards if "forward" not in vars(module)]  # another library's patch stays
     for module in modules:
         module.forward = partial(_in_float32, forwards[module], module)

@@ -112,7 +112,7 @@ def update(trainer: "RecipeTrainer", model: Model, lessons: list[Lesson], object
             with (
                 _accumulating(trainer, model) if number < len(evened_passes) else nullcontext(),
                 layout_attention(trainer.model) if budget else nullcontext(),
-                fused_layers(trainer.model, trainer.plan.bfloat16_backward),
+                fused_layers(trainer.model),
                 local_metrics(trainer.accelerator) if trainer.regroups else nullcontext(),
                 nullcontext() if is_shown else trainer.unrecorded(),
             ):

@@ -71,7 +71,10 @@ def main(cases, folder):
     results = {"version": trl.__version__}
     for name, options in cases.items():
         recorder, model = Recorder(), lora_model(options.pop("architecture", "llama"))
-        args = trl.GRPOConfig(folder, use_cpu=True, bf16=False, report_to=[], save_strategy="no", **options)
+        if in_16_bits := options.pop("bfloat16", False):  # as TRL loads such a model: its adapter stays float32
+            for frozen in (each for each in model.parameters() if not each.requires_grad):
+                frozen.data = frozen.data.bfloat16()
+        args = trl.GRPOConfig(folder, use_cpu=True, bf16=in_16_bits, report_to=[], save_strategy="no", **options)
         rewards = [reward, second_reward] if args.reward_weights else [reward]
         Stock(model, rewards, args, DATASET, processing_class=make_tokenizer(), callbacks=[recorder]).train()
         results[name] = {"gradients": recorder.gradients, "losses": recorder.losses, "logs": recorder.logs}

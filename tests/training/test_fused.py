@@ -1,4 +1,3 @@
-import json
 from contextlib import nullcontext
 
 import pytest
@@ -6,7 +5,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from grpokit.training.fused import fused_layers
-from tests.tiny import make_model, read_lines
+from tests.tiny import make_model
 
 
 def adapted(architecture, **options):
@@ -62,30 +61,3 @@ def test_autocast_gets_the_models_own_layers():
     with torch.autocast("cpu", cache_enabled=False):
         plain, fused = (gradient_and_kept_bytes(model, context)[0] for context in (nullcontext(), fused_layers(model)))
     assert torch.equal(plain, fused)
-
-
-def test_backward_products_in_bfloat16_round_the_gradient_and_leave_the_forward_pass_exact():
-    model, ids = adapted("qwen2"), torch.arange(40)[None]
-    exact, rounded = (gradient_and_kept_bytes(model, fused_layers(model, rounds))[0] for rounds in (False, True))
-    assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.02
-    with fused_layers(model):
-        logits = model(ids).logits
-    with fused_layers(model, bfloat16_backward=True):
-        assert model(ids).logits.equal(logits)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "cpu", "expected"),
-    [
-        ("auto", {"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, True),
-        ("auto", {"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": False}, False),
-        ("auto", {"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, True),
-        ("auto", {"cpu_name": "Apple M2"}, False),
-        ("float32", {"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}, False),
-    ],
-)
-def test_auto_takes_them_where_they_are_faster(train, monkeypatch, dtype, cpu, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
-    run = train(dtype=dtype)
-    assert json.loads((run / "run.json").read_text())["chosen"]["bfloat16_backward"] == expected
-    assert max(row["sampling/sampling_logp_difference/max"] for row in read_lines(run / "metrics.jsonl")) < 1e-4

@@ -13,8 +13,10 @@ import torch
 
 import grpokit
 from grpokit.models import head as head_module
+from grpokit.models.halved import halve_frozen_layers
 from grpokit.training import base, update
 from tests.tiny import ROOT
+from tests.training import fixed_runs
 from tests.training.fixed_runs import COMMON, assert_close, no_gap, run_ours
 from train_grpo import ModelTrainer
 
@@ -64,7 +66,12 @@ def stock(tmp_path_factory):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{STOCK_TRL} is missing: run `make test`")
     folder = tmp_path_factory.mktemp("stock")
     one_pass = {f"{name}, one pass": CASES[name] | ONE_PASS for name in METRIC_CASES}
-    cases = json.dumps({name: COMMON | options for name, options in (CASES | one_pass).items()})
+    cases = json.dumps(
+        {
+            name: COMMON | options
+            for name, options in (CASES | one_pass | {"bfloat16": CASES["dapo"] | {"bfloat16": True}}).items()
+        }
+    )
     command = [sys.executable, "-m", "tests.training.stock_gradients", cases, folder]
     subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(STOCK_TRL)})
     results = torch.load(folder / "stock.pt")
@@ -162,3 +169,10 @@ def test_vespo_reshapes_the_gap_of_the_whole_completion(stock, tmp_path):
 def test_an_exact_sampler_changes_no_gradient(options, tmp_path):
     ours, expected = (run_ours(tmp_path, options | {"max_steps": 1}, gap)[0].gradients[0] for gap in (no_gap, None))
     assert_close(ours, expected)
+
+
+def test_halved_layers_are_no_further_from_float32_than_stock_trls_bfloat16(stock, tmp_path, monkeypatch):
+    halve_frozen_layers(model := fixed_runs.lora_model("llama"))
+    monkeypatch.setattr(fixed_runs, "lora_model", lambda *_: model)
+    (ours, _), exact = run_ours(tmp_path, CASES["dapo"]), stock["dapo"]["gradients"][0]
+    assert 0 < (ours.gradients[0] - exact).norm() <= (stock["bfloat16"]["gradients"][0] - exact).norm()

@@ -1,0 +1,60 @@
+"""Frozen layers in bfloat16. On a CPU without it, torch works out the same products slowly."""
+
+import json
+
+import pytest
+import torch
+
+from grpokit.models.halved import halve_frozen_layers, packed_product, product
+from tests.tiny import assert_same_weights, read_lines, save_model
+from tests.training.stock_gradients import lora_model
+
+AMX = {"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}
+
+
+@pytest.fixture
+def with_amx(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: AMX)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 7, 300])
+def test_a_packed_weight_gives_the_same_product(dtype, rows):
+    x, weight = torch.randn(rows, 72), torch.randn(100, 72).to(dtype)
+    with torch.inference_mode():
+        torch.testing.assert_close(packed_product(weight)(x), product(x, weight), rtol=0.01, atol=1e-4)
+
+
+def test_only_the_frozen_matrices_are_halved():
+    halve_frozen_layers(model := lora_model("qwen2"))
+    halved = {name for name, value in model.named_parameters() if value.dtype == torch.bfloat16}
+    assert halved == {
+        name for name, x in model.named_parameters() if x.ndim == 2 and not x.requires_grad and "embed" not in name
+    }
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cpu", "expected"),
+    [
+        ("auto", AMX, True),
+        ("auto", AMX | {"amx_bf16": False}, False),
+        ("auto", {"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, True),
+        ("auto", {"cpu_name": "Apple M2"}, False),
+        ("float32", AMX, False),
+    ],
+)
+def test_auto_takes_them_where_they_are_faster_and_logs_the_gap(train, monkeypatch, dtype, cpu, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    run = train(dtype=dtype)
+    chosen = json.loads((run / "run.json").read_text())["chosen"]
+    assert (chosen["halves_frozen_layers"], chosen["rollout_engine"]) == (expected, "native")
+    gap = max(row["sampling/sampling_logp_difference/mean"] for row in read_lines(run / "metrics.jsonl"))
+    assert gap < (0.03 if expected else 1e-5)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "mixtral"])
+def test_a_run_resumes_bit_for_bit_and_starts_at_no_kl(with_amx, train, tmp_path, architecture):
+    config = {"model_name": save_model(tmp_path / "m", architecture, tie_word_embeddings=True), "dtype": "auto"}
+    config |= {"lr_scheduler_type": "constant", "beta": 0.1}
+    assert read_lines(train(**config, max_steps=1) / "metrics.jsonl")[0]["kl"] < 1e-4
+    assert_same_weights(train(**config), train(**config, output_dir=tmp_path / "unbroken"))
