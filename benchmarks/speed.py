@@ -19,6 +19,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.limits import limit_line
 from benchmarks.speed_worker import GROUP, PROMPTS, WORKLOADS, fastest_dtype
 from grpokit.export.gguf_file import write_gguf
 
@@ -127,9 +128,17 @@ def main() -> None:
         ours = run_worker("grpokit", options) or sys.exit(1)
         print(f"\n{workload}, {options['model']}; peers in {options['dtype']} with {options['mode']}\n")
         print(HEADER, "|---" * 10 + "|", table_row("grpokit", ours, ours), sep="\n", flush=True)
+        results = {}
         for peer in options["peers"]:
             if result := run_worker(peer, options):
+                results[peer] = per_token(result, "step") / per_token(ours, "step")
                 print(table_row(peer, result, ours), flush=True)
+        if fastest := min(results, key=results.__getitem__, default=None):
+            print(
+                f"\nThe fastest peer is {fastest}, and grpokit is {results[fastest]:.1f} times as fast for each token."
+            )
+        if not torch.cuda.is_available():
+            print(f"\n{limit_line(options['model'], fastest_dtype(), ours)}")
         print(f"\n{llama_cpp_line(options, ours)}", flush=True)
 
 

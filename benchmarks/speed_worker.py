@@ -149,7 +149,14 @@ def measure(trainer: Any) -> dict[str, Any]:
     )
     tokens = [length * PROMPTS * GROUP for length in lengths]
     prompt_length = (trainer.state.num_input_tokens_seen - sum(tokens)) / (len(tokens) * PROMPTS * GROUP)
-    return {**seconds, "tokens": tokens, "prompt_length": round(prompt_length), "peak_gb": peak / 1e9}
+    longest = [entry["completions/max_length"] for entry in trainer.state.log_history if "loss" in entry]
+    return {
+        **seconds,
+        "tokens": tokens,
+        "longest": longest,
+        "prompt_length": round(prompt_length),
+        "peak_gb": peak / 1e9,
+    }
 
 
 def fastest_dtype() -> str:
