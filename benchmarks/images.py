@@ -16,7 +16,7 @@ from typing import Any
 
 from benchmarks.speed_worker import GROUP, fastest_dtype, measure, spread
 from conf_train import load_config
-from examples.images.make_data import write_rows
+from examples.images.make_data import HELD_OUT, write_rows
 from grpokit.cli.main import main as grpokit
 from grpokit.data.images import open_image
 from grpokit.models.source import read_tokenizer
@@ -65,7 +65,7 @@ def measured(name: str, data: Path, steps: int) -> dict[str, Any]:
 
 
 def score_shuffled(run: str, folder: Path) -> None:
-    file = write_rows(folder, "test", 100)
+    file = write_rows(folder, "test", HELD_OUT)
     rows = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
     pictures = random.Random(0).sample([row["image"] for row in rows], len(rows))
     lines = (json.dumps(row | {"image": picture}) + "\n" for row, picture in zip(rows, pictures, strict=True))
@@ -89,7 +89,7 @@ def main() -> None:
         if options.shuffled:
             score_shuffled(options.shuffled, Path(name))
             return
-        few, many = (write_rows(Path(name), str(count), count) for count in (200, 2000))
+        few, many = (write_rows(Path(name), str(count), count) for count in (48, 480))
         cases = [("grpokit", few), ("trl-1.14.2", few), ("grpokit", many)]
         ours, stock, larger = (measured(trainer, data, options.steps) for trainer, data in cases)
     step, theirs = fmean(ours["step"]), fmean(stock["step"])
