@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from grpokit.cli.project import parse_with_keys, read_as_data
 from grpokit.config.command_line import Parser, count
-from grpokit.config.start import read_data_as, run_holding
+from grpokit.config.start import image_keys, read_data_as, run_holding
 from grpokit.console import is_main_rank, note, printable
 from grpokit.data.splits import read_held_out
 from grpokit.errors import InputError
@@ -41,6 +41,10 @@ def main(arguments: list[str]) -> None:
     read_data_as(run := run_holding(adapter) if adapter else None, config, is_same_run=True)
     if run and config.option("labels") == "auto":  # the adapter was trained with the run's
         config = config.model_copy(update={"labels": run.keys().get("labels", [])})
+    for key, value in image_keys(run.keys()).items() if run else ():
+        config = (
+            config if key in config.model_fields_set and config.option(key) else config.model_copy(update={key: value})
+        )
     problems = read_held_out(config)
 
     from grpokit.runs.trained import load_sampler, was_chosen_on, with_weights  # this loads torch

@@ -11,21 +11,23 @@ from grpokit.answers.grader import gold_answer
 from grpokit.cli.project import file_and_config
 from grpokit.config.code import relies_on_gold
 from grpokit.config.command_line import Parser
-from grpokit.config.groups import DataKeys, ModelKeys
+from grpokit.config.groups import ModelKeys
+from grpokit.config.keys import SharedConfig
 from grpokit.console import print_json
 from grpokit.data.derived import VERL_ANSWER, dotted_paths, with_derived
 from grpokit.data.entry import MAX_FILE_BYTES, Cells
+from grpokit.data.images import take_images
 from grpokit.data.json_rows import read_json
 from grpokit.data.problems import as_list_means
 from grpokit.data.prompts import preamble
 from grpokit.data.turns import as_messages
 from grpokit.errors import InputError
 from grpokit.scoring.loading import load_rewards
-from grpokit.scoring.rewards import Reward, require_columns, score
+from grpokit.scoring.rewards import IMAGE_ARGUMENTS, Reward, require_columns, score
 from grpokit.text import open_text
 
 
-def _read(path: Path, config: DataKeys, needs_gold: bool) -> Iterator[tuple[Cells, str]]:
+def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[Cells, str]]:
     before, paths = preamble(config), dotted_paths(config)
     with open_text(path, MAX_FILE_BYTES, config.encoding) as file:
         for place, cells, fault in read_json(file, path):
@@ -37,10 +39,13 @@ def _read(path: Path, config: DataKeys, needs_gold: bool) -> Iterator[tuple[Cell
                     raise ValueError(fault or "the row has no completion. Give it one")
                 if needs_gold and not gold:
                     raise ValueError("the row needs a gold answer. Give it one, or use other reward_funcs")
+                prompt = [*before, {"role": "user", "content": str(cells.get("question", ""))}]
+                take_images(prompt[-1:], cells, None, config, path.parent)
                 text = completion_text(as_messages(completion) if isinstance(completion, list) else completion)
             except ValueError as error:
                 raise InputError(f"{place}: {error}.") from None
-            prompt = [*before, {"role": "user", "content": cells.get("question", "")}]
+            if config.option("vision", False) is False:
+                cells = {f"data_{name}" if name in IMAGE_ARGUMENTS else name: value for name, value in cells.items()}
             listed = as_list_means(given, config.answer_lists, None) if isinstance(given, list) else gold
             read = {"answer": listed, "data_answer": given} if gold else {}
             yield {"prompt": prompt} | cells | read, text
@@ -58,7 +63,7 @@ def _token_ids(rewards: list[Reward], rows: list[Cells], texts: list[str], confi
         )
     from grpokit.models.source import read_tokenizer
 
-    return read_tokenizer(config)(texts, add_special_tokens=False)["input_ids"]
+    return getattr(loaded := read_tokenizer(config), "tokenizer", loaded)(texts, add_special_tokens=False)["input_ids"]
 
 
 def main(arguments: list[str]) -> None:

@@ -1,8 +1,9 @@
 """The groups of keys that only some recipes have, and that the library reads. conf_train.py gives them to each."""
 
+from contextlib import suppress
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from grpokit.config.given import Name, RewardSpec
 from grpokit.config.types import Keys, List
@@ -104,6 +105,13 @@ class SelectionKeys(Keys):
     """1: sample the next round before learning from this one, so that rewards work during the rest of the step."""
 
 
+def _is(given: object, truth: bool) -> bool:
+    """Say whether a value that is yet to be checked means this. On the command line it is a text."""
+    with suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(given) is truth
+    return False
+
+
 class VisionKeys(Keys):
     """The keys of a recipe that takes images."""
 
@@ -116,15 +124,18 @@ class VisionKeys(Keys):
     freeze_language: bool = False
     """Leave the language model as it is."""
 
-    @model_validator(mode="after")
-    def _imply_vision(self) -> Self:
-        if self.processor_options or self.freeze_language or not self.freeze_vision:
-            if self.vision is False:
-                raise ValueError(
-                    "processor_options, freeze_vision and freeze_language are for images. Set vision: true"
-                )
-            vars(self)["vision"] = True
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_vision(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if not (
+            values.get("processor_options")
+            or _is(values.get("freeze_language"), True)
+            or _is(values.get("freeze_vision"), False)
+        ):
+            return values
+        if _is(values.get("vision"), False):
+            raise ValueError("processor_options, freeze_vision and freeze_language are for images. Set vision: true")
+        return values | {"vision": True}
 
 
 class TextKeys(Keys):

@@ -8,7 +8,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.config.recipe_keys import AutoKeys
 from grpokit.errors import InputError
 from grpokit.storage.folder import RunFolder
-from grpokit.storage.migrations import Stored, defaults_as_begun
+from grpokit.storage.migrations import Stored, defaults_as_begun, ignored_images
 from grpokit.storage.weights import WEIGHTS, find_weights
 
 MAX_CHAIN = 100  # of runs that are followed back
@@ -59,6 +59,11 @@ def first_base(name: str) -> str:
     return name
 
 
+def image_keys(stored: Stored) -> Stored:
+    """Return the keys with which a run took images, which its adapter needs too."""
+    return {key: stored[key] for key in ("vision", "processor_options") if stored.get(key)}
+
+
 def follow_run(keys: Stored) -> dict[str, object]:
     """Replace a `model_name` that is a run by what it trained. An adapter brings its base's quantisation."""
     if not isinstance(keys.get("model_name"), str):
@@ -70,7 +75,7 @@ def follow_run(keys: Stored) -> dict[str, object]:
         raise InputError(f"model_name: the run {adapter} has an adapter, and init_adapter names one too. Remove that.")
     stored = _stored_keys(run)
     inherited = {} if keys.keys() & _BITS else {key: stored[key] for key in _BITS & stored.keys()}
-    return keys | inherited | {"model_name": base, "init_adapter": adapter}
+    return image_keys(stored) | keys | inherited | {"model_name": base, "init_adapter": adapter}
 
 
 def run_holding(path: str | Path) -> RunFolder | None:
@@ -103,10 +108,11 @@ def read_data_as(run: RunFolder | None, config: SharedConfig, is_same_run: bool)
                 *["keep_prompts"] * is_same_run,
             } - config.model_fields_set:
                 setattr(config, key, stored.get(key, getattr(config, key)))
-            if is_same_run and config.option("vision", False) is None:  # a run's image column was once only a column
-                vars(config).update(
-                    vision=stored.get("vision", False), processor_options=stored.get("processor_options", {})
-                )
+            has_same_data = (
+                stored["train_data_path"] == config.model_dump(include={"train_data_path"})["train_data_path"]
+            )
+            if has_same_data and ignored_images(stored) and config.option("vision", False) is None:
+                vars(config)["vision"] = False
             if is_same_run:
                 as_begun = defaults_as_begun(run.record()) if isinstance(config, AutoKeys) else {}
                 if config.option("auto_length") and stored.get("auto_length"):

@@ -18,7 +18,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
 from grpokit.data.columns import Columns, plain_name, recognise
 from grpokit.data.entry import Cells
-from grpokit.data.images import attach_images, inline_images
+from grpokit.data.images import take_images
 from grpokit.data.problems import Problem, as_table_means, check_text, joined_question
 from grpokit.data.prompts import Message, Messages, preamble, with_preamble
 from grpokit.data.reading import Source, converted_rows
@@ -174,15 +174,11 @@ def _convert(table: Table, config: SharedConfig, cells: Cells, place: str) -> Pr
         turns, row, columns = _exchange(cells, named, config, place, table.separator)
     turns, learnt = _with_columns(turns, named), row.pop("earlier", 0)  # the last turns may be of the completion
     question = "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
-    images = named.get("images") or named.get("image") or inline_images(cells.get(columns.messages or ""))
-    if not any(turn["role"] == "user" and (turn["content"].strip() or images) for turn in turns):
+    has_user = any(turn["role"] == "user" for turn in turns)
+    if not (
+        has_user and (take_images(turns, cells, columns.messages, config, Path(table.name).parent) or question.strip())
+    ):
         raise ValueError("the question is empty. Give the row one")
-    if images and not config.take_images():
-        raise ValueError("the row has images, which its reply may speak of. Remove them, or vision: false")
-    if images:
-        attach_images(turns, images, Path(table.name).parent)
-    elif config.option("freeze_language"):
-        raise ValueError("the row has no image, so with freeze_language it would teach nothing. Remove it")
 
     reply = (row.get("completion") or row.get("chosen") or [{"content": ""}])[-1]["content"]
     before = preamble(config)

@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
 
-from grpokit.data.prompts import Messages
-from grpokit.data.turns import IMAGE, images_of
+from grpokit.config.keys import SharedConfig
+from grpokit.data.columns import plain_name
+from grpokit.data.entry import Cells
+from grpokit.data.prompts import Message, Messages
+from grpokit.data.turns import IMAGE, images_of, in_parts
 from grpokit.errors import first_line
 from grpokit.files import cache_folder, explained_writing
 
@@ -41,9 +44,13 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
+def _is_cached(reference: str) -> bool:
+    return reference.startswith(str(cache_folder() / "images"))
+
+
 def open_image(reference: str) -> Image.Image:
     is_embedded = reference.startswith(EMBEDDED)
-    name = "an embedded image" if is_embedded else f"the image {reference[:200]}"
+    name = "an embedded image" if is_embedded or _is_cached(reference) else f"the image {reference[:200]}"
     try:
         source = io.BytesIO(base64.b64decode(reference.partition(",")[2])) if is_embedded else reference
         with warnings.catch_warnings(action="ignore"), Image.open(source, formats=FORMATS) as file:
@@ -89,7 +96,7 @@ def _saved(image: Image.Image, kind: str) -> bytes:
 
 
 def embedded(image: Image.Image) -> str:
-    return _data_url(_saved(_as_rgb(image), "PNG"))
+    return _data_url(_saved(_as_rgb(image), "PNG"), "image/png")
 
 
 def thumbnail(reference: str) -> str:
@@ -118,8 +125,7 @@ def _kept_on_disk(content: bytes) -> str:
 
 def as_in_its_row(reference: str) -> str:
     """Return a reference that does not depend on where the cache lies."""
-    is_cached = reference.startswith(str(cache_folder() / "images"))
-    return _data_url(Path(reference).read_bytes()) if is_cached else reference
+    return _data_url(Path(reference).read_bytes()) if _is_cached(reference) else reference
 
 
 def _reference(image: Any, folder: Path) -> str:
@@ -169,6 +175,33 @@ def attach_images(turns: Messages, images: Any, folder: Path) -> list[str]:
     for turn in (turn for turn in asked if turn["role"] == "user" or IMAGE in turn["content"]):
         turn["images"] = [next(waiting) for _ in range(turn["content"].count(IMAGE))]
     return found
+
+
+def image_columns(cells: Cells, config: SharedConfig) -> list[str]:
+    is_off = config.option("vision", False) is False
+    return [] if is_off else [name for name in cells if plain_name(name) in ("images", "image")]
+
+
+def take_images(turns: Messages, cells: Cells, messages: str | None, config: SharedConfig, folder: Path) -> list[str]:
+    """Attach a row's images to its turns, and return them. `messages` names the column that the turns came from."""
+    given = cells.get(messages or "")
+    images = next(filter(None, map(cells.get, image_columns(cells, config))), None) or inline_images(given)
+    if images and not config.take_images():
+        raise ImageError("a message has an image, and vision is off. Set vision: true")
+    if not images and isinstance(given, list) and any(map(has_image_part, given)):
+        raise ImageError("a message has a part for an image, and the row has no image. Give it one")
+    if not images and config.option("freeze_language"):
+        raise ImageError("the row has no image, so with freeze_language it would teach nothing. Remove it")
+    return attach_images(turns, images, folder) if images else []
+
+
+def as_openai_parts(turn: Message) -> Message:
+    """Return a turn with its images inside it, as a client of OpenAI's sends them."""
+    if not (images := turn.get("images")):
+        return turn
+    turn = in_parts(turn)
+    urls = ({"type": "image_url", "image_url": {"url": embedded(open_image(each))}} for each in images)
+    return turn | {"content": [next(urls) if part["type"] == "image" else part for part in turn["content"]]}
 
 
 def shown_parts(value: object) -> tuple[str, list[str]] | None:

@@ -21,7 +21,7 @@ from grpokit.data.choices import decide, possible_meanings, shown
 from grpokit.data.code_tests import with_call
 from grpokit.data.columns import Columns, plain_name, recognise
 from grpokit.data.entry import Cells
-from grpokit.data.images import attach_images, has_image_part, inline_images
+from grpokit.data.images import image_columns, take_images
 from grpokit.data.mixing import ADDED, with_added
 from grpokit.data.prompts import Messages, preamble, ready_prompt_builder, with_preamble
 from grpokit.data.reading import Convert, Source, converted_rows
@@ -145,20 +145,9 @@ def _problem(
             gold = shown(options, answer, meaning)[1] or gold
         question = with_call(question, cells) if asking.shows_call else question
         conversation = [{"role": "user", "content": question}]
-    pictured = [
-        name
-        for name in cells
-        if plain_name(name) in ("images", "image") and config.option("vision", False) is not False
-    ]
-    images = next(filter(None, map(cells.get, pictured)), None) or inline_images(cells.get(columns.messages or ""))
-    if images and not config.take_images():
-        raise ValueError("the prompt has images. Remove them, or vision: false")
-    if images:
-        conversation = list(map(dict, conversation))
-        images = attach_images(conversation, images, Path(table.name).parent)
+    conversation = list(map(dict, conversation))
+    if images := take_images(conversation, cells, columns.messages, config, Path(table.name).parent):
         question = question.replace(IMAGE, "").strip() or IMAGE
-    elif columns.messages and any(has_image_part(turn) for turn in cells[columns.messages]):
-        raise ValueError("the prompt has a part for an image, and the row has no image. Give it one")
     if not question.strip():
         raise ValueError("the question is empty. Give the row one")
     check_text(question + gold)
@@ -176,7 +165,7 @@ def _problem(
         problem["answer"] = as_list_means(answer, config.answer_lists, options_of(problem) if strict else None)
     read = (columns.answer, columns.question[0] if len(columns.question) == 1 else columns.messages)
     for name, value in cells.items():
-        if name not in (*read, *pictured) and not (name == "question" and value == question):
+        if name not in (*read, *image_columns(cells, config)) and not (name == "question" and value == question):
             problem[f"data_{name}" if name in _TAKEN else name] = value
     as_written = {
         name: cells[name] for name in read if name and name not in _TAKEN and not (images and name == columns.messages)

@@ -21,7 +21,7 @@ from grpokit.data.problems import Problem, read_problems
 from grpokit.data.prompts import preamble
 from grpokit.data.reading import Source
 from grpokit.data.toolbox import load_toolbox
-from grpokit.data.turns import IMAGE
+from grpokit.data.turns import IMAGE, images_of
 from grpokit.errors import InputError
 
 
@@ -91,7 +91,7 @@ def problem_keys(rows: list[Problem], config: PromptKeys) -> list[str]:
 def _held_out_flags(rows: list[Problem], config: DataKeys) -> list[bool]:
     """Say for each row whether `eval_fraction` holds it out. Copies of a problem stay on one side."""
     if config.eval_split == "shuffle":
-        keys = [" ".join([folded(row["question"]), *marks_of(row["prompt"])]).strip() for row in rows]
+        keys = [" ".join([folded(row["question"]), *images_of(row["prompt"])]).strip() for row in rows]
         distinct = list(dict.fromkeys(keys))
         chosen = set(random.Random(config.seed).sample(distinct, max(1, round(config.eval_fraction * len(distinct)))))
     else:

@@ -87,6 +87,10 @@ class PromptCodec:
         """Whether the model writes a call as JSON between <tool_call> tags."""
         return not self.has_tool_template or (OPEN in self._template and "tag_pattern" not in str(self.parser))
 
+    def as_given(self, turns: Messages) -> Messages:
+        """Return turns in the form that the template takes, which for a processor is in parts."""
+        return [in_parts(turn, self.imager.defused) for turn in turns] if self.imager else turns
+
     def _apply_template(self, prompt: Messages, whole: bool) -> str:
         owner = self.processor or self.tokenizer
         turns, tools = for_template(prompt, self.has_tool_template, self._thought_field)
@@ -98,8 +102,7 @@ class PromptCodec:
         try:
             if has_system and self._skips_system:
                 raise TemplateError("it has no system role")
-            given = [in_parts(turn, self.imager.defused) for turn in turns] if self.imager else turns
-            text = owner.apply_chat_template(given, **options)
+            text = owner.apply_chat_template(self.as_given(turns), **options)
         except TemplateError as error:
             if has_system:  # some templates, such as Gemma's, have no such role
                 system, first, *rest = turns
@@ -121,9 +124,8 @@ class PromptCodec:
     def _skips_system(self) -> bool:
         """Say whether the template leaves a system turn out, as some do with no complaint."""
         turns = [{"role": "system", "content": "a1b2c3"}, {"role": "user", "content": "-"}]
-        given = list(map(in_parts, turns)) if self.processor else turns
         options = {"tokenize": False, **self._template_options}
-        return "a1b2c3" not in (self.processor or self.tokenizer).apply_chat_template(given, **options)
+        return "a1b2c3" not in (self.processor or self.tokenizer).apply_chat_template(self.as_given(turns), **options)
 
     def offered_tools(self, prompt: Messages) -> list[Message]:
         """Return the schemas of a row's own tools, and then those of the config's that it does not describe."""

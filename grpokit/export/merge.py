@@ -65,20 +65,23 @@ def chat_template(codec: PromptCodec, turns: Messages, config: BaseKeys) -> str:
     tokenizer, options = codec.tokenizer, config.trl_options.get("chat_template_kwargs") or {}
     start = "{{ bos_token }}" if codec.start_tokens else ""
     own = tokenizer.get_chat_template() if tokenizer.chat_template else start + _PLAIN_TEMPLATE
+    own = codec.processor.chat_template if codec.processor else own
     lines = [
         f"{{%- if {name} is not defined -%}}{{%- set {name} = {_literal(value)} -%}}{{%- endif -%}}"
         for name, value in options.items()
         if name.isidentifier()
     ]
     if turns:
-        joined = f"{{%- set messages = {_literal(turns)} + messages -%}}"
-        if turns[0]["role"] == "system" and _refuses_system_turns(tokenizer):  # as `PromptCodec.render` does
+        joined = f"{{%- set messages = {_literal(codec.as_given(turns))} + messages -%}}"
+        if (
+            turns[0]["role"] == "system" and not codec.processor and _refuses_system_turns(tokenizer)
+        ):  # as `PromptCodec.render` does
             joined = (
                 f"{{%- set rest = {_literal(turns[1:])} + messages -%}}"
                 "{%- set messages = [{'role': 'user', 'content': "
                 f"{_literal(turns[0]['content'] + 2 * chr(10))} + rest[0]['content']}}] + rest[1:] -%}}"
             )
-        is_bare = f"messages[0]['role'] != 'system' and messages[0] != {_literal(turns[0])}"
+        is_bare = f"messages[0]['role'] != 'system' and messages[0] != {_literal(codec.as_given(turns)[0])}"
         lines.append(f"{{%- if {is_bare} -%}}{joined}{{%- endif -%}}")
     return "".join(lines) + own
 

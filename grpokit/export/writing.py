@@ -58,12 +58,12 @@ def _without_images(problem: Problem) -> Problem:
 
 
 def _tokenizer(codec: PromptCodec, turns: Messages, config: BaseKeys) -> Tokenizer:
-    if codec.processor or config.data_kind == "text":
-        return codec.processor or codec.tokenizer
-    tokenizer, asked = copy.deepcopy(codec.tokenizer), [{"role": "user", "content": "?"}]
+    if config.data_kind == "text":
+        return codec.tokenizer
+    tokenizer, asked = copy.deepcopy(codec.processor or codec.tokenizer), [{"role": "user", "content": "?"}]
     tokenizer.chat_template = chat_template(codec, turns, config)
-    rendered = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
-    if not rendered.endswith(codec.render(turns + asked)):
+    rendered = tokenizer.apply_chat_template(codec.as_given(asked), tokenize=False, add_generation_prompt=True)
+    if not rendered.endswith(codec.render(turns + asked).removeprefix(codec.tokenizer.bos_token or "")):
         warn("The export's chat template does not rebuild the training prompt. Pass the turns in README.md yourself.")
     return tokenizer
 

@@ -28,7 +28,7 @@ from grpokit.scoring.loading import load_metric
 from grpokit.scoring.rewards import Reward
 from grpokit.secrets import map_texts, without_variable_names
 from grpokit.storage.folder import RunFolder
-from grpokit.storage.migrations import Stored, with_long_integers_as_text
+from grpokit.storage.migrations import Stored, has_comparable_data, with_long_integers_as_text
 from grpokit.storage.weights import WEIGHT_FILES, find_adapter
 from grpokit.user_code import code_fingerprint
 
@@ -185,11 +185,13 @@ def _difference(
     stored = without_variable_names(stored)
     for key, value in without_variable_names(stored_keys(config) | resolved_variables(config)).items():
         was = stored.get(key, type(config).model_fields[key].default)  # an earlier release did not have the key
-        if key not in free and was != value:
+        if key not in free and was != value and (key != "vision" or was or value):  # unset and false are both off
             return f"{key} was {was!r:.80}, and is now {value!r:.80}"
     if any(record.get(key) not in (None, facts[key]) for key in facts.keys() & {"base_mark", "adapter_mark"}):
         return "the weights that it began from have been trained again since"
-    if facts.get("data_fingerprint", record["data_fingerprint"]) != record["data_fingerprint"]:
+    if facts.get("data_fingerprint", mark := record["data_fingerprint"]) != mark and has_comparable_data(
+        record, stored
+    ):
         return "the problems in its data files have changed since it began"
     return None
 

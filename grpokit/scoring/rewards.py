@@ -20,6 +20,7 @@ from grpokit.signals import interruptible
 from grpokit.user_code import code_fingerprint, user_line
 from grpokit.waiting import TimeLimitReached, started, time_limit
 
+IMAGE_ARGUMENTS = {"image", "images"}
 QUICK_SECONDS = 0.2  # of a call; a reward that takes longer is called no more than it must be
 
 
@@ -65,11 +66,8 @@ class Reward:
         wanted: dict[str, Any] = {
             key: value for key, value in arguments.items() if self._takes_any or key in self.parameters
         }
-        wanted |= {
-            key: OpenedLater(wanted[key], key == "image")
-            for key in ("image", "images")
-            if key in wanted and "images" in arguments
-        }
+        seen: Any = arguments.get("images") or [[]] * len(cast(list[object], arguments.get("completions", ())))
+        wanted |= {key: OpenedLater(seen, key == "image") for key in IMAGE_ARGUMENTS & {*wanted, *self.parameters}}
         return self._function(**wanted | self._options)
 
     def start(self, arguments: dict[str, object]) -> Future[object]:
@@ -150,7 +148,7 @@ def reward_arguments(
     columns.pop(ADDED, None)
     seen = [images_of(prompt) + images_of(text) for prompt, text in zip(prompts, texts, strict=True)]
     if any(seen) or "images" in columns:
-        columns |= dict.fromkeys(("image", "images"), seen)
+        columns |= dict.fromkeys(IMAGE_ARGUMENTS, seen)
     return columns | {
         "prompts": prompts,
         "completions": list(map(as_completion, prompts, texts)),
@@ -169,8 +167,9 @@ def for_rows(arguments: dict[str, object], rows: Sequence[int]) -> dict[str, obj
 def missing_columns(reward: Reward, rows: list[dict[str, object]]) -> list[str]:
     """Return the arguments that it cannot do without, and that neither the trainer nor any of these rows supplies."""
     given = reward_arguments([{"prompt": ""}], [""], [[]]).keys() | {key for row in rows for key in row}
-    given |= {"image", "images"} if any(images_of(cast(Any, row.get("prompt", ""))) for row in rows) else set()
-    return [name for name in reward.required if name not in {*given, "environments", "environment_reward"}]
+    return [
+        name for name in reward.required if name not in {*given, *IMAGE_ARGUMENTS, "environments", "environment_reward"}
+    ]
 
 
 def require_columns(rewards: list[Reward], rows: list[dict[str, object]], which: str) -> None:

@@ -123,3 +123,13 @@ def with_long_integers_as_text(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(with_long_integers_as_text, value))
     return str(value) if isinstance(value, int) and not -(10**17) < value < 10**18 else value
+
+
+def has_comparable_data(record: Stored, keys: Stored) -> bool:
+    """Say whether a run's fingerprint can be worked out again. Version 1 took in images as it had encoded them."""
+    return not (record.get("began_unchecked") and keys.get("vision"))
+
+
+def ignored_images(keys: Stored) -> bool:
+    """Say whether a run began when its recipe took an image column for any other."""
+    return "vision" not in keys

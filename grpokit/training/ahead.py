@@ -47,7 +47,8 @@ class _Early:
         if any(turn.sampled and turn.logprobs is None for each in rollouts_of(self.groups) for turn in each.turns):
             raise InputError(
                 "max_staleness: this engine reports no log-probabilities with these settings, so the loss cannot "
-                "correct for the older policy. Remove top_k, top_p, min_p and generation_kwargs, or max_staleness."
+                "correct for the older policy. Remove max_staleness, or whatever filters the tokens: top_k, top_p, "
+                "min_p, generation_kwargs, an agent's schemas, or images."
             )
 
 

@@ -1,6 +1,7 @@
 """Describe rollouts and passes for the logs, under TRL's names wherever it has one."""
 
 import math
+import os
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 
 from grpokit.config.groups import DataKeys
-from grpokit.data.images import thumbnail, with_thumbnails
+from grpokit.data.images import EMBEDDED, thumbnail, with_thumbnails
 from grpokit.data.mixing import SOURCE
 from grpokit.data.problems import has_gold
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
+from grpokit.data.turns import images_of
 from grpokit.rollout.agent.function import FAULTS
 from grpokit.rollout.groups import Group, Rollout, rollouts_of
 from grpokit.runs.alarms import SAMPLER_GAP
@@ -163,6 +165,22 @@ def logged_samples(
 
 def kept_rows(group: Group, taken: list[Rollout], sides: Sequence[str], codec: PromptCodec, step: int) -> list[State]:
     """Return the rows of kept.jsonl for a group, in a layout that SFT or DPO reads."""
+    return list(map(_with_image_column, _kept_rows(group, taken, sides, codec, step)))
+
+
+def _with_image_column(row: State) -> State:
+    """Move the images of a row's turns to a column, with paths that hold from any folder."""
+    chats = {name: turns for name, turns in row.items() if name in ("prompt", "messages") and images_of(turns)}
+    images = [
+        each if each.startswith(EMBEDDED) else os.path.abspath(each) for t in chats.values() for each in images_of(t)
+    ]
+    plain = {
+        name: [{k: v for k, v in turn.items() if k != "images"} for turn in turns] for name, turns in chats.items()
+    }
+    return row | plain | ({"images": images} if images else {})
+
+
+def _kept_rows(group: Group, taken: list[Rollout], sides: Sequence[str], codec: PromptCodec, step: int) -> list[State]:
     row = {"step": step, "prompt": group.problem["prompt"], "answer": group.problem.get("answer")}
     replies = [each.messages or [{"role": "assistant", "content": each.text}] for each in taken]
     if sides:

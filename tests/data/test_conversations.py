@@ -4,11 +4,13 @@ import json
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from conf_train import load_config
 from grpokit import AnswerFormat, InputError
 from grpokit.data.dataset import load_dataset
 from grpokit.data.examples import conversation_examples, text_examples, token_weights
+from grpokit.data.images import embedded, facts_of
 from grpokit.data.tokens import PromptCodec
 from grpokit.models.forward import IGNORED
 from grpokit.rollout.sampler import make_sampling
@@ -217,6 +219,9 @@ def test_examples_and_replies_of_weight_0_are_not_learnt_beside_a_rows_own_syste
 def test_a_long_answer_keeps_its_solution_and_an_inline_image_is_not_dropped(read):
     (row,) = read({"problem": "Q", "solution": "So.", "answer": "x^3 + 3x - 6"})
     assert row["completion"][0]["content"] == FORMAT.write("So.", "x^3 + 3x - 6")
-    asked = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:;base64,AA=="}}]}
+    asked = {
+        "role": "user",
+        "content": [{"type": "image_url", "image_url": {"url": (url := embedded(Image.new("RGB", (2, 3))))}}],
+    }
     (row,) = read({"messages": [asked, {"role": "assistant", "content": "y"}]}, vision=True)
-    assert row["prompt"][0]["images"] == ["data:;base64,AA=="]
+    assert facts_of(*row["prompt"][0]["images"]) == facts_of(url)

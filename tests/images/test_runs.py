@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from conf_train import load_config
+from grpokit import InputError
 from grpokit.cli.main import main
 from grpokit.data.images import embedded
 from grpokit.models.source import read_tokenizer
@@ -111,6 +112,8 @@ def test_the_commands(train, pictured, tmp_path, monkeypatch, capsys, refusal):
     main(["export", str(run), "--out", str(tmp_path / "merged")])
     assert "at 100.0% of" in capsys.readouterr().out
     exported = read_tokenizer(load_config(model_name=tmp_path / "merged", train_data_path="-", vision=True))
+    asked = [{"role": "user", "content": [{"type": "text", "text": "What?"}]}]
+    assert "system: Answer in <answer> tags." in exported.apply_chat_template(asked)
     assert exported.image_processor(picture(2))["image_grid_thw"].prod() <= 256 // 16
 
     lines = [
@@ -136,3 +139,25 @@ def test_faults_are_named(train, pictured, vision_model, tmp_path, refusal):
     assert "Set vision: true" in refusal(train, model_name=vision_model("smolvlm"))
     assert "Set vision: true" in refusal(train, environment=Screen)
     assert "cannot be sharded" in refusal(train, **pictured(), sharding="zero2")
+    with pytest.raises(InputError, match="cannot be sharded"):
+        load_config(**pictured(), sharding="fsdp2", freeze_vision="false")
+
+
+def test_kept_rows_teach_sft_with_their_pictures_and_grpo_goes_on_as_that_saw_them(pictured, train, tmp_path):
+    first = run(recipe_keys("rejection", "-", tmp_path, **pictured("qwen2_5_vl")))
+    keys = pictured("qwen2_5_vl") | {"train_data_path": first / "kept.jsonl", "output_dir": tmp_path / "sft"}
+    run(recipe_keys("sft", "-", tmp_path, **keys, processor_options={"max_pixels": 256}))
+    last = train(**pictured() | {"model_name": str(tmp_path / "sft")}, output_dir=tmp_path / "grpo")
+    assert load_config(last / "config.yaml").processor_options == {"max_pixels": 256}
+    assert all(row[GAP] < 1e-4 for row in read_lines(last / "metrics.jsonl"))
+
+
+def test_an_agent_that_sends_its_rows_prompt_sends_the_pictures(train, pictured):
+    def agent(row, client):
+        client.chat.completions.create(model="any", messages=row["prompt"])
+
+    def counted(images):
+        return [len(own) for own in images]
+
+    run = train(**pictured(), agent=agent, reward_funcs=[counted], gradient_accumulation_steps=8, max_steps=1)
+    assert read_lines(run / "metrics.jsonl")[0]["rewards/counted/mean"] == 1

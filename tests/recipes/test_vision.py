@@ -83,8 +83,6 @@ def test_the_loss_is_the_models_own_on_the_reply_and_the_run_exports(vision_keys
 
 
 def test_faults_are_named(vision_keys, tiny_model, tmp_path):
-    with pytest.raises(InputError, match="line 1: the row has images"):
-        run(vision_keys(vision=False))
     with pytest.raises(InputError, match="takes no images"):
         run(vision_keys(model_name=tiny_model))
     (tmp_path / "red.png").write_text("not a picture")

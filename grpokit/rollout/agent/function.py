@@ -8,18 +8,21 @@ from copy import deepcopy
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpokit.config.code import Function, find_code, is_async
 from grpokit.config.given import name_of
 from grpokit.config.groups import BaseKeys
 from grpokit.console import warn
+from grpokit.data.images import as_openai_parts
 from grpokit.data.mixing import ADDED
 from grpokit.data.problems import Problem
 from grpokit.errors import InputError, UserCodeError, suggest
-from grpokit.rollout.groups import Rollout
 from grpokit.secrets import scrubbed
 from grpokit.waiting import MAX_FAILED_BATCHES
+
+if TYPE_CHECKING:  # it loads torch, which finding a config's rewards must not
+    from grpokit.rollout.groups import Rollout
 
 ARGUMENTS = ("row", "base_url", "api_key", "model", "client")
 # The ways in which an attempt can fail, and the cure for each.
@@ -59,6 +62,7 @@ class Agent:
     def call(self, problem: Problem, base_url: str, api_key: str) -> object:
         """Make one attempt. For an async function, return what is to be awaited."""
         row = deepcopy({name: value for name, value in problem.items() if name != ADDED})
+        row["prompt"] = row["prompt"] if isinstance(row["prompt"], str) else list(map(as_openai_parts, row["prompt"]))
         named = inspect.signature(self.function).parameters
         given = {"row": row, "base_url": base_url, "api_key": api_key, "model": self.model}
         given = {name: value for name, value in given.items() if name in named}
@@ -80,10 +84,10 @@ class Agent:
         with openai.OpenAI(**options, http_client=openai.DefaultHttpxClient(**http)) as client:
             return self.function(**given, client=client)
 
-    def describe(self, rollout: Rollout) -> str:
+    def describe(self, rollout: "Rollout") -> str:
         return f"{FAULTS[str(rollout.fault)]}. It ended with: “\n{rollout.trace}\n”"
 
-    def review(self, rollouts: list[Rollout]) -> None:
+    def review(self, rollouts: list["Rollout"]) -> None:
         """Warn of each new kind of fault in a batch, and stop the run if the agent always fails."""
         failed, name = [each for each in rollouts if each.fault], name_of(self.function)
         self._failed_batches = self._failed_batches + 1 if len(failed) == len(rollouts) else 0

@@ -48,6 +48,8 @@ def read_messages(messages: Messages, codec: PromptCodec) -> Messages:
     with _explained():
         turns, names = list(map(read_turn, messages)), dict[str, str]()
         for turn, message in zip(turns, messages, strict=True):
+            if message.get("images"):
+                raise ValueError("a message has the field images. Send each as an image_url part, with a data URL")
             if has_image_part(message):
                 turn["images"] = _embedded_images(message, turn["content"].count(IMAGE))
             if "tool_calls" in turn:
