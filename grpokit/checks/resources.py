@@ -18,6 +18,7 @@ from grpokit.models.linear import LLAMA_LIKE
 from grpokit.models.plan import Plan
 from grpokit.models.source import model_class
 from grpokit.types import ModelConfig
+from grpokit.user_code import import_script
 
 GB = 1e9
 LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the CUDA context instead
@@ -65,7 +66,10 @@ def _peak_memory(
     widths, mlp_widths = KEPT_WHEN_FUSED if is_fused else KEPT
     per_layer = widths * width + mlp_widths * (getattr(shape, "intermediate_size", None) or 4 * width)
     per_token = layers * width + 2 * per_layer if plan.gradient_checkpointing else layers * per_layer
-    after = min(config.max_episode_length, config.recipe_keys.turn_limit * 2 * config.max_completion_length)
+    keys, reply = config.recipe_keys, config.max_completion_length
+    if keys.has_episodes and config.option("auto_length"):  # few turns come near a limit that nobody set
+        reply = min(reply, import_script("auto_rules").FIRST_LENGTH)
+    after = min(config.max_episode_length, keys.turn_limit * 2 * reply)
     sequence = longest_prompt + (after if config.samples_in_training else 0)
     tokens = min(max(plan.token_budget, sequence, 2 * longest_prompt), rows * sequence)
     if config.option("teacher_model_name"):

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from conf_train import load_config
-from grpokit import InputError
+from grpokit import AnswerFormat, InputError
 from grpokit.cli.main import main
 from grpokit.data.images import embedded
 from grpokit.models.source import read_tokenizer
@@ -161,3 +161,9 @@ def test_an_agent_that_sends_its_rows_prompt_sends_the_pictures(train, pictured)
 
     run = train(**pictured(), agent=agent, reward_funcs=[counted], gradient_accumulation_steps=8, max_steps=1)
     assert read_lines(run / "metrics.jsonl")[0]["rewards/counted/mean"] == 1
+
+
+def test_the_warm_start_learns_from_pictures(train, pictured):
+    keys = {"reward_funcs": "correctness_reward_func", "system_prompt": AnswerFormat().instruction, "warm_start": True}
+    run = train(**pictured("gemma3"), **keys, max_completion_length=48, max_steps=1)
+    assert json.loads((run / "run.json").read_text())["auto"]["warm_start"]["steps"] > 0

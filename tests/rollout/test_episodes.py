@@ -170,7 +170,7 @@ def test_any_turn_can_be_read(keys):
         ({"tools": ["calculator"] * 2}, "two tools are called calculator"),
         ({"tools": [lambda x: x]}, "lambda cannot be described"),
         ({"environment": "calculator"}, "not a class with a reset method"),
-        ({"max_turns": 3}, "Set tools or environment"),
+        ({"max_turns": 3}, "Set tools, environment or agent"),
         ({"recipe": "sft", "tools": ["calculator"]}, "tools"),
     ],
 )
