@@ -31,11 +31,10 @@ class VideoSettings(PushToHubMixin):
 @contextmanager
 def processors_without_torchvision() -> Iterator[None]:
     """It takes some of its own image processors for torchvision's, because their docstrings name that."""
-    from transformers.models.auto import image_processing_auto as auto
-
     if is_torchvision_available():
         yield
         return
+    auto = importlib.import_module("transformers.models.auto.image_processing_auto")  # by name, it is a dummy too
     find, check = auto.get_image_processor_class_from_name, ProcessorMixin.check_argument_for_proper_class
 
     def find_in_its_module(name: str) -> object:

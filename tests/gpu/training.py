@@ -13,12 +13,12 @@ ROOT = Path(__file__).parents[2]
 GAP = "sampling/sampling_logp_difference/mean"
 
 
-def picking_odd(client, model):
-    """An agent that asks for a digit under a schema, and is paid if it is odd."""
+def picking_even(client, model):
+    """An agent that asks for a digit under a schema, and is paid if it is even."""
     schema = {"type": "json_schema", "json_schema": {"name": "digit", "schema": {"enum": list(range(10))}}}
     messages = [{"role": "user", "content": "Pick a digit."}]
     reply = client.chat.completions.create(model=model, messages=messages, response_format=schema)
-    return int(reply.choices[0].message.content) % 2
+    return int(reply.choices[0].message.content) % 2 == 0
 
 
 def task_keys(task, folder):
@@ -29,7 +29,7 @@ def task_keys(task, folder):
             "model_name": save_vision_model(f"{folder}/vlm", "qwen2_5_vl"),
             "train_data_path": write_pictured(Path(folder)),
         }
-    return {"agent": picking_odd, "reward_funcs": [], "max_turns": 1} if task == "agent" else {}
+    return {"agent": picking_even, "reward_funcs": [], "max_turns": 1} if task == "agent" else {}
 
 
 def learn(folder, task=None, **keys):

@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.tiny import ROOT
 
 
@@ -19,20 +21,16 @@ def results(*arguments, **environment):
     }
 
 
-def test_it_runs_what_a_cpu_can_and_lists_the_rest():
-    found = results(HF_HUB_OFFLINE="1")
-    passed = [name for name, (result, _) in found.items() if result == "passed"]
-    assert passed == [
-        "engines",
-        "packed gradient",
-        "fused head",
-        "GRPO",
-        "speed",
-        "auto",
-        "agent",
-        "images",
-        "PPO, 4-bit",
-    ]
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["engines", "packed gradient", "fused head", "GRPO", "speed", "PPO, 4-bit"],
+        pytest.param(["auto", "agent", "images"], marks=pytest.mark.slow),
+    ],
+)
+def test_it_runs_what_a_cpu_can_and_lists_the_rest(names):
+    found = results(*names, "two GPUs, FSDP2", HF_HUB_OFFLINE="1")
+    assert [name for name, (result, _) in found.items() if result == "passed"] == names
     assert found["two GPUs, FSDP2"] == ["skipped", "it needs 2 GPUs"]
 
 
