@@ -50,15 +50,16 @@ def steps(count: int, **source: Any) -> list[dict[str, Any]]:
         recipe = ModelTrainer(config)
         trainer = recipe.make_trainer(*recipe.load_model(), recipe.load_data(config.train_data_path))
         trainer.train()
-    return trainer.state.log_history[1 : count + 1]
+    rows = trainer.state.log_history[1 : count + 1]
+    return [row | {"step": sum(row[f"time/{part}"] for part in ("rollout", "reward", "update"))} for row in rows]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--steps", type=int, default=1)
     count = parser.parse_args().steps
     found = {"tools": steps(count, tools="calculator"), "agent": steps(count, agent=agent)}
-    for key in ("tokens/sampled", "episodes/turns", "time/rollout", "step_time"):
+    for key in ("tokens/sampled", "episodes/turns", "time/rollout", "step"):
         by_tools, by_agent = (median(row[key] for row in rows) for rows in found.values())
         print(f"{key}: {by_tools:.2f} with tools, and {by_agent:.2f} with the agent: {by_agent / by_tools:.2f} times.")
 

@@ -55,7 +55,7 @@ def learn(folder, task=None, **keys):
         | task_keys(task, folder)
         | keys
     )
-    steps = 30
+    steps = 150 if keys["learning_rate"] == "auto" else 30  # it moves a model more gently than the fixed rate here
     for limit in (steps,) if keys["rollout_engine"] == "vllm" else (steps // 2, steps):  # one vLLM a process
         config = load_config(**keys, max_steps=limit)
         import_module(f"train_{config.recipe}").ModelTrainer(config).main()
