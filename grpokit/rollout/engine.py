@@ -4,15 +4,17 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from grpokit.data.album import Album
 from grpokit.rollout.grammar import Grammar, Guide
 from grpokit.rollout.memory import Memory
+
+if TYPE_CHECKING:  # an engine needs no config, so that it runs on a bare PyTorch image
+    from grpokit.data.album import Album
 
 STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
 
@@ -32,7 +34,7 @@ class Sampling:
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
     watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
     holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
-    album: Album | None = None  # the images among the prompts' tokens
+    album: "Album | None" = None  # the images among the prompts' tokens
     memory: Memory | None = None  # where our engine keeps its cache from one call to the next
 
     def greedy(self) -> "Sampling":

@@ -11,8 +11,9 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from conf_train import load_config
 from grpokit.data.tokens import PromptCodec
+from grpokit.rollout.forms import Form, write_grammar
 from grpokit.rollout.generate import GenerateEngine
-from grpokit.rollout.grammar import Form, Grammar, Guide, write_grammar
+from grpokit.rollout.grammar import Grammar, Guide
 from grpokit.rollout.native import NativeEngine
 from tests.rollout.scripted import sampler_for
 from tests.tiny import make_tokenizer

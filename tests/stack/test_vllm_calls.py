@@ -14,7 +14,7 @@ from trl.generation import vllm_generation
 from conf_train import load_config
 from grpokit.data.tokens import PromptCodec
 from grpokit.models import plan
-from grpokit.rollout.grammar import Form, write_grammar
+from grpokit.rollout.forms import Form, write_grammar
 from tests.images.tiny_vision import FAMILIES, make_vision_model, save_vision_model, write_pictured
 from tests.tiny import make_tokenizer, read_lines
 

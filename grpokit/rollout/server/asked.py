@@ -14,7 +14,8 @@ from grpokit.data.turns import IMAGE, as_functions, read_turn
 from grpokit.errors import InputError
 from grpokit.rollout.dialect import Dialect, defused_turn
 from grpokit.rollout.engine import Completion, Sampling
-from grpokit.rollout.grammar import Grammar, write_grammar
+from grpokit.rollout.forms import write_grammar
+from grpokit.rollout.grammar import Grammar
 from grpokit.rollout.server.calls import Call, ChatCall
 from grpokit.rollout.server.sampling import SamplingParams
 

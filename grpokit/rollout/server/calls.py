@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictIn
 
 from grpokit.data.prompts import Message
 from grpokit.data.turns import as_functions
-from grpokit.rollout.grammar import Form
+from grpokit.rollout.forms import Form
 
 
 def _unsupported(value: object) -> None:
