@@ -2,7 +2,6 @@
 
 import io
 import json
-from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -18,22 +17,9 @@ from grpokit.rollout.native import NativeEngine
 from tests.agents.functions import paid, said, with_calculator
 from tests.recipes.keys import recipe_keys, run
 from tests.tiny import ROOT, TRUST, assert_same_weights, make_tokenizer, read_lines, save_model
-from tests.training.stock_gradients import Recorder
-from train_grpo import ModelTrainer
+from tests.training.fixed_runs import one_step
 
 CHATTY = f"{ROOT}/tests/agents/functions.py:chatty"
-
-
-def one_step(keys):
-    """Return the model as it began, the groups of one step, and its gradient."""
-    recipe = ModelTrainer(load_config(**keys | {"max_steps": 1, "max_grad_norm": 0, "scale_rewards": "none"}))
-    model, tokenizer = recipe.load_model()
-    start, groups = deepcopy(model), []
-    recipe.keep = lambda group: not groups.append(group)
-    trainer = recipe.make_trainer(model, tokenizer, recipe.load_data(recipe.config.train_data_path))
-    trainer.add_callback(recorder := Recorder())
-    trainer.train()
-    return start, groups, recorder.gradients[0]
 
 
 @pytest.mark.parametrize("knows_tools", [False, True])
@@ -54,8 +40,8 @@ def test_an_agent_that_does_what_tools_do_has_their_tokens_and_gradient(keys, tm
 
     monkeypatch.setattr(NativeEngine, "generate", calling)
     shared = keys(model_name=model, max_completion_length=200, max_prompt_length=900)
-    _, by_tools, expected = one_step(shared | {"tools": ["calculator"]})
-    _, by_agent, gradient = one_step(shared | {"agent": with_calculator})
+    _, by_tools, expected, _ = one_step(shared | {"tools": ["calculator"]})
+    _, by_agent, gradient, _ = one_step(shared | {"agent": with_calculator})
     assert [each.sequences for each in rollouts_of(by_agent)] == [each.sequences for each in rollouts_of(by_tools)]
     assert {len(each.turns) for each in rollouts_of(by_agent)} == {1, 3}
     assert expected.any()
@@ -67,7 +53,7 @@ def test_unrelated_calls_share_their_rollouts_advantage(keys, engine):
     def two_calls(row, client):
         return paid(said(client, row["question"]), said(client, "Name a colour."))
 
-    model, groups, gradient = one_step(keys(agent=two_calls, reward_funcs=[], rollout_engine=engine))
+    model, groups, gradient, _ = one_step(keys(agent=two_calls, reward_funcs=[], rollout_engine=engine))
     tokens = sum(each.length for each in rollouts_of(groups))
     for group in groups:
         for rollout in group.rollouts:

@@ -1,5 +1,6 @@
 """Run the recipe on the fixed completions of `stock_gradients`, and record its gradients."""
 
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -61,6 +62,18 @@ def run_ours(folder, options, gap=None, recipe_class=ModelTrainer, rewards=(rewa
     trainer.sampler.engine = FixedEngine(model, gap)
     trainer.train()
     return recorder, trainer
+
+
+def one_step(keys):
+    """Return the model as it began, the groups of one step, its gradient, and the trainer."""
+    recipe = ModelTrainer(load_config(**keys | {"max_steps": 1, "max_grad_norm": 0, "scale_rewards": "none"}))
+    model, tokenizer = recipe.load_model()
+    start, groups = deepcopy(model), []
+    recipe.keep = lambda group: not groups.append(group)
+    trainer = recipe.make_trainer(model, tokenizer, recipe.load_data(recipe.config.train_data_path))
+    trainer.add_callback(recorder := Recorder())
+    trainer.train()
+    return start, groups, recorder.gradients[0], trainer
 
 
 def assert_close(gradient, expected):

@@ -2,7 +2,6 @@
 
 import io
 import json
-from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,6 @@ import torch
 from tokenizers import normalizers
 from trl.chat_template_utils import qwen3_chat_template
 
-from conf_train import load_config
 from grpokit.cli.main import main
 from grpokit.rollout import memory
 from grpokit.rollout.episodes import collect
@@ -18,8 +16,7 @@ from grpokit.rollout.groups import rollouts_of
 from grpokit.rollout.native import NativeEngine
 from tests.rollout.scripted import Dialogue, Endless, sampler_for
 from tests.tiny import ROOT, TRUST, assert_same_weights, make_model, make_tokenizer, read_lines, save_model
-from tests.training.stock_gradients import Recorder
-from train_grpo import ModelTrainer
+from tests.training.fixed_runs import one_step
 
 DIALOGUE = f"{ROOT}/tests/rollout/scripted.py:Dialogue"
 
@@ -53,14 +50,9 @@ def assert_the_sampler_agrees(model, rollouts):
 
 @pytest.mark.parametrize("engine", ["native", "hf"])
 def test_the_gradient_is_that_of_the_sampled_tokens_alone(keys, thinker, engine):
-    overrides = {"environment": Endless, "max_turns": 3, "max_steps": 1, "max_grad_norm": 0, "scale_rewards": "none"}
-    recipe = ModelTrainer(load_config(**keys(model_name=thinker, rollout_engine=engine, **overrides)))
-    model, tokenizer = recipe.load_model()
-    reference, groups = deepcopy(model), []
-    recipe.keep = lambda group: not groups.append(group)
-    trainer = recipe.make_trainer(model, tokenizer, recipe.load_data(recipe.config.train_data_path))
-    trainer.add_callback(recorder := Recorder())
-    trainer.train()
+    given = keys(model_name=thinker, rollout_engine=engine, environment=Endless, max_turns=3)
+    reference, groups, gradient, trainer = one_step(given)
+    tokenizer = trainer.processing_class
 
     rollouts = rollouts_of(groups)
     sampled = [turn.token_ids for rollout in rollouts for turn in rollout.turns if turn.sampled]
@@ -73,7 +65,7 @@ def test_the_gradient_is_that_of_the_sampled_tokens_alone(keys, thinker, engine)
             advantage = rollout.reward - sum(each.reward for each in group.rollouts) / 4
             (-advantage * plain_logprobs(reference, rollout).sum() / sum(map(len, sampled))).backward()
     expected = torch.cat([each.grad.flatten() for each in reference.parameters() if each.requires_grad])
-    torch.testing.assert_close(recorder.gradients[0], expected, atol=1e-5, rtol=1e-3)
+    torch.testing.assert_close(gradient, expected, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("share", [0.2, 0], ids=["with room", "with no room"])
