@@ -21,12 +21,9 @@ def rehearse(
         return []
     row, own, metric = (held_out or train)[0], environment_reward(config), load_metric(config)
     is_audited, findings = place_among(rewards, metric) is not None, []
-    if config.recipe_keys.agent:
-        findings, own, is_audited = (
-            rehearse_agent(config, codec, row),
-            [],
-            is_audited or place_among(own, metric) is not None,
-        )
+    if config.recipe_keys.agent:  # its own reward comes only from running it
+        is_audited |= place_among(own, metric) is not None
+        findings, own = rehearse_agent(config, codec, row), []
     try:
         if toolbox := load_toolbox(config):
             environment, paid = scripted_episode(toolbox, config.recipe_keys, row, LINES)

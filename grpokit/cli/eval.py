@@ -41,10 +41,9 @@ def main(arguments: list[str]) -> None:
     read_data_as(run := run_holding(adapter) if adapter else None, config, is_same_run=True)
     if run and config.option("labels") == "auto":  # the adapter was trained with the run's
         config = config.model_copy(update={"labels": run.keys().get("labels", [])})
-    for key, value in image_keys(run.keys()).items() if run else ():
-        config = (
-            config if key in config.model_fields_set and config.option(key) else config.model_copy(update={key: value})
-        )
+    if run:
+        given = {key for key in config.model_fields_set if config.option(key)}
+        config = config.model_copy(update={k: value for k, value in image_keys(run.keys()).items() if k not in given})
     problems = read_held_out(config)
 
     from grpokit.runs.trained import load_sampler, was_chosen_on, with_weights  # this loads torch

@@ -164,8 +164,9 @@ def _problem(
     if isinstance(answer, list):
         problem["answer"] = as_list_means(answer, config.answer_lists, options_of(problem) if strict else None)
     read = (columns.answer, columns.question[0] if len(columns.question) == 1 else columns.messages)
+    taken = (*read, *image_columns(cells, config))
     for name, value in cells.items():
-        if name not in (*read, *image_columns(cells, config)) and not (name == "question" and value == question):
+        if name not in taken and not (name == "question" and value == question):
             problem[f"data_{name}" if name in _TAKEN else name] = value
     as_written = {
         name: cells[name] for name in read if name and name not in _TAKEN and not (images and name == columns.messages)

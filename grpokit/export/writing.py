@@ -63,7 +63,8 @@ def _tokenizer(codec: PromptCodec, turns: Messages, config: BaseKeys) -> Tokeniz
     tokenizer, asked = copy.deepcopy(codec.processor or codec.tokenizer), [{"role": "user", "content": "?"}]
     tokenizer.chat_template = chat_template(codec, turns, config)
     rendered = tokenizer.apply_chat_template(codec.as_given(asked), tokenize=False, add_generation_prompt=True)
-    if not rendered.endswith(codec.render(turns + asked).removeprefix(codec.tokenizer.bos_token or "")):
+    added = codec.tokenizer.bos_token if codec.processor else None  # a processor leaves that to its tokenizer
+    if not rendered.endswith(codec.render(turns + asked).removeprefix(added or "")):
         warn("The export's chat template does not rebuild the training prompt. Pass the turns in README.md yourself.")
     return tokenizer
 

@@ -128,7 +128,7 @@ class Sight:
     def learn(self, token_ids: list[int]) -> None:
         """Find out, on a sequence with one image, whether embeddings alone give what the pixels give."""
         ids, kind = torch.tensor([token_ids], device=self._model.device), self._model.config.model_type
-        with self._tower_run_once(mark := marks_in(token_ids)[0]):
+        with self._tower_run_once(marks_in(token_ids)[0]):
             with self.padded(ids, with_pixels=True) as inputs:
                 expected = self._model(**inputs, use_cache=False).logits[0, -1]
             _injectable.add(kind)
@@ -137,8 +137,6 @@ class Sight:
                     torch.testing.assert_close(self._model(**inputs, use_cache=False).logits[0, -1], expected)
             except Exception:  # an unknown architecture may differ or fail in any way
                 _injectable.discard(kind)
-        if not self.is_injectable:
-            self._kept.pop(mark, None)
 
     def attends_both_ways(self, token: int) -> bool:
         """Say whether the tokens of this one's image see one another, as Gemma 3's do."""
