@@ -1,172 +1,47 @@
-"""Decide whether an answer has the gold answer's value."""
+"""Decide whether a completion gives the gold answer. The gold answer's kind decides how the two are compared."""
 
-import math
+import json
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from decimal import Decimal
-from functools import lru_cache
-from itertools import accumulate, islice, pairwise, repeat
+from itertools import accumulate, pairwise, repeat
 from string import ascii_uppercase
-from typing import cast
 
 from grpokit.answers.format import AnswerFormat, boxed_contents, with_think_tags
-from grpokit.answers.latex import PLAIN_NAME, same_expression
-from grpokit.answers.numbers import NUMBER, Number, normalise
+from grpokit.answers.gold import STATED, gold_answer, gold_answers, is_sequence
+from grpokit.answers.kinds import COMPARISONS, kind_of, label, number
+from grpokit.answers.kinds import text as plain_text
+from grpokit.answers.numbers import NUMBER, PLAIN, normalise
 from grpokit.answers.options import letters_in, options_of, without_option_text
-from grpokit.answers.rules import (
-    is_formula,
-    may_be_the_range,
-    names_another_symbol,
-    names_another_variable,
-    same_spelling,
-    same_time,
-)
-from grpokit.answers.units import quantity, units_differ, without_temperature_scale
+from grpokit.answers.wording import without_lead_in
 
+KIND = "answer_kind"  # the column that holds the kind of each row's gold answer
 MAX_ANSWERS = 4  # differently written answers in one completion
 MAX_ANSWER_CHARS = 10_000  # beyond twice the gold answer's length
 
-_PLAIN = re.compile(r"-?\d+(?:\.\d+)?")
-_HEDGE = re.compile(
-    r"\b(?:or|either|maybe|perhaps|possibly|not|\w+n't|except|between|(?:more|less|greater|fewer) than(?= -?\d)"
-    r"|at (?:least|most)|(?:over|under|above|below)(?= -?\d))\b|[<>≤≥≠±?]|\\(?:pm|neq?|[lg]eq?)\b|或"
-)
-# Beside a number, these change its value: operators, variables and words for arithmetic.
-_ARITHMETIC = re.compile(
-    r"[\\^*+√π∞×÷|]|-(?![a-z]{2})|/(?! ?[a-z]{2}| ?[hsm]\b)|[万亿百]|千(?![克米瓦])"
-    r"|(?<![a-z'’])[xyzk]\b|\b(?:pi|sqrt|squared|cubed|factorial|dozen|half"
-    r"|twice|negative|minus|plus|log|ln|sin|cos|tan"
-    r"|and (?:one|two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty))\b"
-)
-_LEAD_IN = re.compile(r"(?i)(?:the )?(?:final |correct )?(?:answer|option|choice)(?: is\b)? ?:? ?")
-_STATED = re.compile(r"(?i)the (?:final )?answer is:? *(.{1,200}?)\.?$", re.MULTILINE)
-_CHOICE = re.compile(r"(?:option )?\(?([a-j])(?:\)|[.:)] .*|\) .*)?")
-_NO_VALUE = re.compile(r"(?i)nan|null|#?n/a|#(?:div/0|value|ref|name|num|null|spill|calc|error)[!?]|err:\d+")
 _CLOSING_LINE = re.compile(r"(?i)[ *#]*(?:final )?answer[ *]*:[ *]*(.+)")
-_ATTACHED = "m g l s h mm cm km ft mi mg kg lb oz ml hr am pm st nd rd th".split()  # no variables, after a number
+Row = Mapping[str, object]
 
 
-def is_sequence(answer: object) -> bool:
-    """Say whether a gold answer is a list of several numbers, or of such lists, which is itself the answer."""
-
-    def holds_numbers(item: object) -> bool:
-        return bool(item) and all(map(holds_numbers, item)) if isinstance(item, list) else type(item) in (int, float)
-
-    return isinstance(answer, list) and holds_numbers(answer) and (len(answer) > 1 or isinstance(answer[0], list))
+def _compared_as(gold: str, kind: object) -> str:
+    """Return the kind to compare by. An option that is given by its text is compared as that text would be."""
+    return kind if isinstance(kind, str) and kind in COMPARISONS and kind != "choice" else kind_of(gold)
 
 
-def gold_answer(answer: object) -> str:
-    """Return the final value of a number, a worked solution, or the first accepted text. Without one it is empty."""
-    if isinstance(answer, str) and _PLAIN.fullmatch(answer):  # the usual case, and every completion asks
-        return answer
-    if isinstance(answer, float):
-        # 15 digits drop binary noise such as 0.30000000000000004.
-        exact = int(answer) if answer.is_integer() and abs(answer) < 2**53 else f"{answer:.15g}"
-        return format(Decimal(exact), "f") if math.isfinite(answer) else ""
-    if isinstance(answer, int) and not isinstance(answer, bool):
-        return str(Decimal(answer))
-    if is_sequence(answer):
-        items = list(map(gold_answer, cast(list[object], answer)))
-        return f"[{', '.join(items)}]" if all(items) else ""
-    if isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], list):  # texts that form one answer
-        return f"[{', '.join(map(str, answer[0]))}]" if all(isinstance(each, str) for each in answer[0]) else ""
-    if isinstance(answer, list) and answer and (len(answer) == 1 or all(isinstance(each, str) for each in answer)):
-        return gold_answer(answer[0])
-    if not isinstance(answer, str | bool | Decimal):
-        return ""
-    _, hashes, text = str(answer).rpartition("####")
-    marked = AnswerFormat().answers(text) or boxed_contents(text) or _STATED.findall(text)
-    text = (marked[-1] if marked else text.strip().partition("\n")[0] if hashes else text).strip()
-    is_value = re.search(r"[\w∞()\[\]{}<>]", text) and not _NO_VALUE.fullmatch(text)
-    return text if is_value else ""
-
-
-def gold_answers(answer: object) -> list[str]:
-    """Return every value that is accepted."""
-    are_several = isinstance(answer, list) and all(isinstance(each, str) for each in answer) and gold_answer(answer)
-    return list(map(gold_answer, cast(list[str], answer) if are_several else [answer]))
-
-
-def _is_algebra(text: str) -> bool:
-    """Say whether a number has a variable or a factorial attached, as in 2n or 5!, and not a unit, as in 2m or 3rd."""
-    attached = re.findall(r"\d(!|[a-z]{1,2}\b(?<!e))", text)
-    return any(letters not in _ATTACHED for letters in attached)
-
-
-@lru_cache(maxsize=1024)
-def _gold_number(gold: str) -> Number | None:
-    """Return the gold answer's value, where it is a number: "18 kg" is one, and "Apollo 11" is not."""
-    text = re.sub(r"^(?:[a-z] ?= ?|\+)| ?\([a-z]{3,}\)$", "", normalise(quantity(gold).value).casefold())
-    match = NUMBER.match(text)
-    rest = text[match.end() :] if match else ""
-    is_unit = re.fullmatch(r"(?: ?[^\W\d]{2,}[ /]?[^\W\d]*| ?[gmlsh]| ?[^\W\da-z])?", rest[:40]) and len(rest) <= 40
-    if not match or not is_unit or _ARITHMETIC.search(rest) or _is_algebra(text):
-        return None
-    return Number.from_match(match)
-
-
-def _has_number(text: str, gold: Number, bare: bool) -> bool | None:
-    """Say whether the text states this one number, or return None if it is no plain statement of a number."""
-    working, _, result = text.rpartition("=")
-    if re.search(r"=.*(?:, |\band\b)|;|\d,? \d+(?![\d/])", working[-500:]):  # x = 17, x = 18
-        return False
-    matches = list(islice(NUMBER.finditer(result.strip().removeprefix("+")), MAX_ANSWERS + 1))
-    words = NUMBER.sub(" ", result.strip().removeprefix("+"))
-    if not matches or _ARITHMETIC.search(words) or _is_algebra(result):
-        return None
-    if len(matches) > MAX_ANSWERS or (bare and (working or re.search(r"\w", words))):
-        return False
-    return all(Number.from_match(match).equals(gold) for match in matches)
-
-
-def same_value(answer: str, gold: str, bare: bool = False) -> bool:
-    """Compare by value. A `bare` answer must be nothing but the value, with no words around it."""
+def same_value(answer: str, gold: str, bare: bool = False, kind: object = None) -> bool:
+    """Compare by value. A `bare` answer must be nothing but the value. With no `kind`, the gold answer shows it."""
     if not gold or len(answer) > MAX_ANSWER_CHARS + 2 * len(gold):
         return False
     if answer == gold:
         return True
-    if _PLAIN.fullmatch(answer) and _PLAIN.fullmatch(gold):  # the usual case, several times faster
+    if kind != "text" and PLAIN.fullmatch(answer) and PLAIN.fullmatch(gold):  # the usual case, several times faster
         return Decimal(answer) == Decimal(gold)
-    if (degrees := without_temperature_scale(gold)) != gold:
-        return not units_differ(answer, gold) and same_value(without_temperature_scale(answer), degrees, bare)
-    text, gold_text, given, due = normalise(answer), normalise(gold), quantity(answer), quantity(gold)
-    if not bare and (lead_in := _LEAD_IN.match(text)) and not same_spelling(text, gold_text):
-        text = text[lead_in.end() :].strip("*\"' ")
-    gold_number = _gold_number(gold)
-    if (gold_number or due.value != gold) and units_differ(answer, gold):
-        return False
-    if names_another_symbol(text, gold_text):
-        return False
-    if same_spelling(text, gold_text) and given.unit == due.unit:
-        return True
-    folded, gold_folded = text.casefold(), gold_text.casefold()
-    if _HEDGE.search(folded) and not _HEDGE.search(gold_folded) and not may_be_the_range(text, gold_text):
-        return False
-    if re.fullmatch(r"\(?[a-j]\)?", gold_folded):
-        return _is_choice(folded, gold_folded)
-    if (verdict := same_time(text, gold_text)) is not None:
-        return verdict
-    if gold_number:
-        if names_another_variable(text, gold_text):
-            return False
-        verdict = _has_number(folded, gold_number, bare)
-        if verdict is None and not bare and given.value != answer:  # its unit looked like arithmetic
-            verdict = _has_number(normalise(given.value).casefold(), gold_number, bare)
-        if verdict is not None:
-            return verdict
-        # A power or a root may spell the number. A bare sum or product is work left undone, and is not paid.
-        if not re.search(r"[\^√]|\\(?!times|cdot|div)[a-z]", folded):
-            return False
-    elif not (re.search(rf"[\d\\^+=√π∞|]|{PLAIN_NAME}\(", gold) or is_formula(gold_text)):
-        return False
-    return same_expression(given.value, due.value) or (given.value != answer and same_expression(answer, due.value))
-
-
-def _is_choice(text: str, gold: str) -> bool:
-    choice = _CHOICE.fullmatch(text)
-    others = choice and re.search(r"(?<![\w.])\(?[a-j][.)](?: |$)|(?:and|,|[.)]) \(?[b-j]$", text[choice.end(1) :])
-    return bool(choice and choice[1] in gold and not others)
+    kind = _compared_as(gold, kind)
+    has_words = without_lead_in(answer) != answer or (kind == "number" and not number.is_alone(answer))
+    if bare and has_words:
+        return plain_text.same(answer, gold) and without_lead_in(answer) == answer
+    return COMPARISONS[kind](answer, gold)
 
 
 def _items(text: str) -> list[str]:
@@ -186,56 +61,97 @@ def _same_items(given: str, gold: object, bare: bool) -> bool:
     return len(items) == len(gold) and all(map(_same_items, items, gold, repeat(bare)))
 
 
-def _gives(given: str, answer: object, options: Mapping[str, str], bare: bool = False) -> bool:
-    """Say whether one answer is right. `options` are those of the question, if it has any."""
+def _gives(given: str, answer: object, row: Row, bare: bool = False) -> bool:
+    """Say whether one answer is right."""
+    kind, options = row.get(KIND), options_of(row) if letters_in(answer, ascii_uppercase) else {}
+    if isinstance(answer, dict):
+        return same_value(given, json.dumps(answer, default=str), kind="json")
     if (letters := letters_in(answer, options)) and (isinstance(answer, str) or len(letters) == 1):
-        given = without_option_text(given if bare else _LEAD_IN.sub("", given, count=1), options)
+        given = without_option_text(given if bare else without_lead_in(given), options)
         if len(letters) > 1 and str(answer).isupper():
             return letters_in(normalise(given), options) == letters
-    if isinstance(answer, list) and gold_answer(answer):
+    if isinstance(answer, list) and gold_answer(answer) and kind != "set":
         whole = answer[0] if len(answer) == 1 and isinstance(answer[0], list) and not is_sequence(answer) else answer
-        if len(answer) == 1 or is_sequence(answer):
+        if whole is not answer or is_sequence(answer):
             return _same_items(given, whole, bare) or (whole is not answer and letters_in(given, options) == set(whole))
-    return any(same_value(given, gold, bare) for gold in gold_answers(answer))
+        if len(answer) == 1 and _same_items(given, whole, bare):
+            return True
+    return any(same_value(given, gold, bare, kind) for gold in gold_answers(answer))
+
+
+def marked_answers(text: str, layout: AnswerFormat, row: Row) -> list[str]:
+    """Return the answers that a completion marks, in the config's way or in one that the row's own prompt asks for."""
+    if answers := layout.answers(text):
+        return answers
+    said, asked = layout.after_thinking(text).strip(), f"{row.get('prompt')} {row.get('question')}"
+    if "\\boxed" in asked and (boxes := boxed_contents(said)):
+        return boxes
+    closing = _CLOSING_LINE.fullmatch(said.rpartition("\n")[2])
+    return [closing[1]] if closing and "Answer:" in str(row.get("prompt")) else []
 
 
 def is_correct(
-    text: str,
-    answer: object,
-    answer_tag: str = "answer",
-    reasoning_tag: str = "reasoning",
-    row: Mapping[str, object] | None = None,
+    text: str, answer: object, answer_tag: str = "answer", reasoning_tag: str = "reasoning", row: Row | None = None
 ) -> bool:
     """Say whether a completion gives the gold answer, or one of a list of texts, and no other.
 
     The answer is what follows the tag, closed or not. With no tag, all that follows the thinking must be the value.
-    The problem's `row` supplies its options, and its `prompt`, which may ask for a closing "Answer:" line instead.
+    The problem's `row` supplies its options, its `answer_kind`, and its `prompt`, which may ask for a box or for a
+    closing "Answer:" line instead.
     """
-    layout, options = AnswerFormat(reasoning_tag, answer_tag), options_of(row) if row and _is_lettered(answer) else {}
-    answers, said = set(layout.answers(text)), layout.after_thinking(text).strip()
-    if not answers and (closing := _CLOSING_LINE.fullmatch(said.rpartition("\n")[2])):
-        answers = {closing[1]} if "Answer:" in str((row or {}).get("prompt")) else answers
-    if not answers:
-        return _gives(said, answer, options, bare=True)
-    return len(answers) <= MAX_ANSWERS and all(_gives(given, answer, options) for given in answers)
+    layout, row = AnswerFormat(reasoning_tag, answer_tag), row or {}
+    if answers := set(marked_answers(text, layout, row)):
+        return len(answers) <= MAX_ANSWERS and all(_gives(given, answer, row) for given in answers)
+    return _gives(layout.after_thinking(text).strip(), answer, row, bare=True)
 
 
-def _is_lettered(answer: object) -> bool:
-    return letters_in(answer, ascii_uppercase) is not None
+def _without_tags(text: str) -> str:
+    return re.sub(r"</?\w+>", "\n", with_think_tags(text)[-MAX_ANSWER_CHARS:]).strip()
+
+
+def _last_number(text: str) -> str:
+    last = deque(NUMBER.finditer(normalise(text.replace("\n", " ; ")).casefold()), maxlen=1)
+    return last[0][0] if last else ""
+
+
+def stated_answer(text: str, layout: AnswerFormat, row: Row, labels: Collection[str] = ()) -> str:
+    """Return the answer that a reader would take from a completion, whatever its tags. It may be empty.
+
+    That is the marked answer, or else the last box or "the answer is", or else the last number or the one label.
+    """
+    golds = gold_answers(row.get("answer"))
+    kind = _compared_as(golds[0], row.get(KIND)) if golds[0] else row.get(KIND)
+    whole = _without_tags(text)
+    marked = marked_answers(text, layout, row) or boxed_contents(whole) or STATED.findall(whole)
+    said = marked[-1] if marked else whole
+    if kind == "label":
+        said = marked[-1] if marked else layout.after_thinking(text).strip()[-MAX_ANSWER_CHARS:]
+        named = label.named_in(said, labels)
+        return named[0] if len(named) == 1 and not label.is_denied(said, named[0]) else said
+    if kind == "number" and not marked:
+        return _last_number(whole)
+    if kind in ("text", "json", "set") or marked:
+        return said
+    return (whole.splitlines() or [""])[-1]
 
 
 def is_leniently_correct(
-    text: str, answer: object, answer_tag: str = "answer", row: Mapping[str, object] | None = None
+    text: str, answer: object, answer_tag: str = "answer", row: Row | None = None, labels: Collection[str] = ()
 ) -> bool:
-    """Say whether a completion's last box, stated answer, number or line is the gold answer, whatever its tags."""
-    ending = re.sub(r"</?\w+>", "\n", with_think_tags(text)[-MAX_ANSWER_CHARS:]).strip()
-    return is_correct(text, answer, answer_tag, row=row) or any(_ends_on(ending, gold) for gold in gold_answers(answer))
-
-
-def _ends_on(ending: str, gold: str) -> bool:
-    if (marked := boxed_contents(ending) or _STATED.findall(ending)) and same_value(marked[-1], gold):
+    """Say whether a completion gives the gold answer to a reader who ignores its tags. `labels` are all that exist."""
+    row = {**(row or {}), "answer": answer}
+    if is_correct(text, answer, answer_tag, row=row):
         return True
-    if gold_number := _gold_number(gold):
-        last = deque(NUMBER.finditer(normalise(ending.replace("\n", " ; ")).casefold()), maxlen=1)
-        return bool(last) and Number.from_match(last[0]).equals(gold_number)
-    return same_value((marked or ending.splitlines() or [""])[-1], gold)
+    golds = list(filter(None, gold_answers(answer)))
+    said = stated_answer(text, AnswerFormat(answer_tag=answer_tag), row, [*labels, *golds])
+    if not (said and golds):
+        return False
+    if _gives(said, answer, row):
+        return True
+    kind = _compared_as(golds[0], row.get(KIND))
+    if kind == "number":
+        return any(same_value(_last_number(_without_tags(text)), gold) for gold in golds)
+    if kind in ("text", "date"):
+        last_line = said.splitlines()[-1]
+        return any(plain_text.is_named_in(said, gold) or same_value(last_line, gold, kind=kind) for gold in golds)
+    return False

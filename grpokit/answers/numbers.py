@@ -15,6 +15,7 @@ NUMBER = re.compile(
     rf"(?:e(?P<exponent>[-+]?\d{{1,9}})(?!\d)| ?/ ?(?P<bottom>-?{_DECIMAL}))?"
     r"(?: ?(?P<scale>hundred|thousand|million|billion|trillion)\b)?(?P<percent> ?(?:%|per ?cent\b))?"
 )
+PLAIN = re.compile(r"-?\d+(?:\.\d+)?")
 _SCALES = {None: 0, "hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 _SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")

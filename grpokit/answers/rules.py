@@ -1,11 +1,7 @@
 """Small rules for what neither a number nor math-verify settles. Each takes normalised text, with its case."""
 
-import math
 import re
 
-_CLOCK = re.compile(
-    r"(?i)(?<![\d:.])([01]?\d|2[0-4])(?::([0-5]\d)(?::([0-5]\d))?|(?= ?[ap]\.? ?m\b))(?![\d:]) ?(?:([ap])\.? ?m\b)?"
-)
 _OPERATOR = re.compile(
     r"[\w)}] ?[+*/^_=<>] ?[-\w({\\]|\\[a-zA-Z]|\d[A-Za-z]|\b[A-Za-z]{1,2} ?- ?[A-Za-z\d]{1,2}\b"
     r"|\b[A-Za-z]!|^-\w\b|^[A-Za-z](?: [A-Za-z])+$"
@@ -23,6 +19,8 @@ def _is_word(letters: str) -> bool:
 
 def is_formula(text: str) -> bool:
     """Say whether the text joins symbols by operators, as M/m does, and input/output does not."""
+    if re.fullmatch(r"[^\W_]{2,}(?:_[^\W_]+)*_[^\W\d_]{2,}(?:_[^\W_]+)*", text):  # a name such as lost_or_stolen
+        return False
     has_symbol = "\\" in text or any(len(run) < 3 or not _is_word(run) for run in _LETTERS.findall(text))
     return has_symbol and _OPERATOR.search(text) is not None
 
@@ -49,24 +47,6 @@ def names_another_symbol(text: str, gold: str) -> bool:
     if not given or not due or due["symbol"].lower() in _EITHER_CASE:
         return False
     return given["symbol"] != due["symbol"] and given["symbol"].lower() == due["symbol"].lower()
-
-
-def same_time(text: str, gold: str) -> bool | None:
-    """Compare two times of day, or return None if the gold answer is not one. 1:10 may also equal a fraction."""
-    if not (due := _CLOCK.fullmatch(gold)):
-        return None
-    if "/" in text and not due[4] and math.gcd(int(due[1]), int(due[2])) == 1:
-        return None
-    if not (given := _CLOCK.search(text)) or re.search(r"\d", text[: given.start()] + text[given.end() :]):
-        return None if due[2] is None and not given else False
-    same_rest = all(int(given[part] or 0) == int(due[part] or 0) for part in (2, 3))
-    return same_rest and bool(_hours(given) & _hours(due))
-
-
-def _hours(clock: re.Match[str]) -> set[int]:
-    """Return the hours of the 24 that a time may mean."""
-    hour, half = int(clock[1]), clock[4]
-    return {hour % 12 + 12 * (half in "pP")} if half else {hour % 12, hour % 12 + 12} if 0 < hour <= 12 else {hour}
 
 
 def names_another_variable(text: str, gold: str) -> bool:

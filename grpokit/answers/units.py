@@ -4,7 +4,8 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from grpokit.answers.numbers import with_carets
+from grpokit.answers.numbers import NUMBER, normalise, with_carets
+from grpokit.answers.wording import without_lead_in
 
 _NAMES = {
     name: names[0]
@@ -105,17 +106,61 @@ def _named(text: str, family: dict[str, str]) -> set[str]:
     return {name for name, pattern in family.items() if re.search(pattern, text.casefold())}
 
 
+def families_differ(answer: str, gold: str) -> bool:
+    """Say whether the two name different currencies, eras or scales."""
+    named = ((_named(answer[:MAX_CHARS], family), _named(gold[:MAX_CHARS], family)) for family in _FAMILIES)
+    return any(given and due and not given & due for given, due in named)
+
+
 def units_differ(answer: str, gold: str) -> bool:
     """Say whether the two name different known units, currencies, eras or scales. One that names none fits any."""
+    if families_differ(answer, gold):
+        return True
     if max(len(answer), len(gold)) <= MAX_CHARS:
-        for family in _FAMILIES:
-            if (given := _named(answer, family)) and (due := _named(gold, family)) and not given & due:
-                return True
         for price, other in ((answer, gold), (gold, answer)):
             if re.match(r" ?\\?[$€£¥₹] ?\d[^$]*$", price) and quantity(other).unit and not _named(other, _FAMILIES[0]):
                 return True
     given_unit, due_unit = quantity(re.sub(r"^[A-Za-z ,':]{4,80} (?=[-\d])", "", answer)).unit, quantity(gold).unit
     return bool(given_unit and due_unit and given_unit != due_unit)
+
+
+def is_named_unit(word: str) -> bool:
+    """Say whether a word is a unit, a currency, an era or a scale that we know."""
+    return bool(_symbol(word) or NUMBER.fullmatch(f"1 {word.lower()}") or _signs(word))
+
+
+def _signs(text: str) -> set[str]:
+    """Return the currencies, eras and scales that a text names, and whether it is a percentage or a rank."""
+    others = {"percent": r"%|per ?cent", "rank": r"\d(?:st|nd|rd|th)\b"}
+    return set().union(*(_named(text, family) for family in (*_FAMILIES, others)))
+
+
+def _words(text: str) -> list[str]:
+    """Return what a text says beside its number and its signs, with each unit and each noun in one spelling."""
+    text = _WRAPPED.sub(r" \1 ", text).replace(r"\Omega", "Ω")
+    text = without_lead_in(normalise(text)).rpartition("=")[2].casefold()
+    for pattern in (r"\\[a-z]+|per ?cent|degrees?", *(each for family in _FAMILIES for each in family.values())):
+        text = re.sub(pattern, " ", text)
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=\d)(?:st|nd|rd|th)\b", "", text))
+    words = [word for word in words if not NUMBER.fullmatch(f"1 {word}") and word not in ("e", "the")]
+    return [(_symbol(word) or re.sub(r"(?<=\w\w)(?:ies|e?s|[ey])$", "", word)).casefold() for word in words]
+
+
+def words_differ(answer: str, gold: str) -> bool:
+    """Say whether both say something beside their number, which we cannot show to mean the same."""
+    if not re.search(r"[^-\d.,/ ]", gold):
+        return False
+    answer, gold = (
+        without_temperature_scale(text[-MAX_CHARS:]) + "°C" * bool(_SCALE.search(text)) for text in (answer, gold)
+    )
+    given, due, given_signs, due_signs = _words(answer), _words(gold), _signs(answer), _signs(gold)
+    if not (given or given_signs) or not (due or due_signs):
+        return False
+    if not (given and due):  # words after the same sign say no more than they would after a bare number
+        return not given_signs & due_signs
+    has_same_unit = quantity(answer).unit is not None and quantity(answer).unit == quantity(gold).unit
+    is_measure = not re.search(r"[^\W\d]{3}", re.sub(r"\\[a-z]+", "", quantity(answer).value + quantity(gold).value))
+    return given != due and not (has_same_unit and is_measure)
 
 
 def without_temperature_scale(text: str) -> str:

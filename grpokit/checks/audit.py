@@ -12,7 +12,8 @@ from statistics import fmean
 from transformers import TrainerState
 
 from grpokit.answers.format import AnswerFormat
-from grpokit.answers.grader import gold_answer, same_value
+from grpokit.answers.gold import gold_answer
+from grpokit.answers.grader import same_value
 from grpokit.checks.cheats import try_cheats
 from grpokit.checks.finding import Finding
 from grpokit.checks.loopholes import Payroll

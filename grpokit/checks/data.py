@@ -3,7 +3,7 @@
 from statistics import median
 from typing import Any
 
-from grpokit.answers.grader import gold_answer
+from grpokit.answers.gold import gold_answer
 from grpokit.checks.finding import Finding
 from grpokit.config.groups import DataKeys, PromptKeys
 from grpokit.config.keys import SharedConfig

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 
-from grpokit.answers.grader import gold_answer, same_value
+from grpokit.answers.gold import gold_answer
+from grpokit.answers.grader import same_value
 from grpokit.answers.numbers import normalise
 from grpokit.answers.rules import is_formula
 from grpokit.checks.finding import Finding

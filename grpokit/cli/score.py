@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpokit.answers.format import completion_text
-from grpokit.answers.grader import gold_answer
+from grpokit.answers.gold import gold_answer
 from grpokit.cli.project import file_and_config
 from grpokit.config.code import relies_on_gold
 from grpokit.config.command_line import Parser

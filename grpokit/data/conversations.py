@@ -12,7 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from grpokit.answers.format import boxed_contents
-from grpokit.answers.grader import gold_answer
+from grpokit.answers.gold import gold_answer
 from grpokit.config.groups import DataKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.console import warn

@@ -10,7 +10,8 @@ from string import ascii_uppercase
 from typing import Any
 
 from grpokit.answers.format import boxed_contents
-from grpokit.answers.grader import gold_answer, is_sequence, same_value
+from grpokit.answers.gold import gold_answer, is_sequence
+from grpokit.answers.grader import same_value
 from grpokit.answers.numbers import NUMBER, normalise
 from grpokit.answers.options import CHOICES, letters_in, options_of
 from grpokit.config.code import is_needed, relies_on_gold

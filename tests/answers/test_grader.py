@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from grpokit import AnswerFormat, is_correct
 from grpokit.answers import latex
-from grpokit.answers.grader import gold_answer, is_leniently_correct
+from grpokit.answers.gold import gold_answer
+from grpokit.answers.grader import is_leniently_correct
 
 
 def tagged(answer):

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpokit import is_correct
-from grpokit.answers.grader import gold_answer
+from grpokit.answers.gold import gold_answer
 from rewards.correctness import correctness_reward_func
 from rewards.format import boxed_format_reward_func
 

@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING
 
 from grpokit.answers.format import AnswerFormat, boxed_contents
-from grpokit.answers.grader import gold_answer
+from grpokit.answers.gold import gold_answer
 from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import tells_format

@@ -1,0 +1,30 @@
+"""Any other answer is text. It needs the gold answer's words, whatever its case, quotes, commas or first article."""
+
+import re
+
+from grpokit.answers.kinds.label import whole_words
+from grpokit.answers.numbers import normalise
+from grpokit.answers.rules import names_another_symbol, same_spelling
+from grpokit.answers.units import families_differ
+from grpokit.answers.wording import count_words, is_hedged, without_lead_in
+
+SENTENCE_WORDS = 30  # beside the answer, in a reply that names it
+
+
+def _plain(text: str) -> str:
+    text = re.sub(r"[\"“”]|,(?= )|(?<=\d),(?=\d{3}(?!\d))", "", text.replace("’", "'"))
+    return re.sub(r"(?<=\d) - (?=\d)", "-", re.sub(r"(?i)^(?:the|an?) (?=\w)", "", text))
+
+
+def same(answer: str, gold: str) -> bool:
+    text, due = normalise(answer), _plain(normalise(gold))
+    if families_differ(answer, gold) or names_another_symbol(text, due):
+        return False
+    return any(same_spelling(_plain(each), due) for each in (text, without_lead_in(text)))
+
+
+def is_named_in(reply: str, gold: str) -> bool:
+    """Say whether a reply of about one sentence holds the answer. A longer one may just repeat the passage."""
+    text, due = _plain(normalise(reply)).casefold(), _plain(normalise(gold)).casefold()
+    rest, count = re.subn(whole_words(due), " ", text)
+    return bool(due and count) and count_words(rest) <= SENTENCE_WORDS and not is_hedged(rest, only_words=True)
