@@ -4,6 +4,7 @@ Run it at a release that changes a format, and add FOLDER to this one. FOLDER's 
 """
 
 import os
+import shutil
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -39,6 +40,16 @@ def rows():
     return [{"prompt": [{"role": "user", "content": row.pop("question")}], **row} for row in found]
 
 
+def tickets():
+    """Rows with labels, and a column of sentences that no prompt shows."""
+    things = {"sky": "blue", "grass": "green", "blood": "red"}
+    return [
+        {"question": f"{n} {thing}{'.' * (n % 2)}", "remark": f"The {thing} was seen on day {n}", "answer": colour}
+        for n in range(20)
+        for thing, colour in things.items()
+    ]
+
+
 def stop_in_the_first_rollout(metrics):
     if metrics["step"] == 2:  # before its checkpoint, so that the run goes on from the first
         raise KeyboardInterrupt
@@ -49,7 +60,7 @@ def store_pair(keys, finished, unfinished):
     whole, stopped = map(import_module(f"train_{configs[0].recipe}").ModelTrainer, configs)
     whole.main()
     with suppress(KeyboardInterrupt):
-        stopped.train(*stopped.load_model(), stopped.load_data("rows.jsonl"), stop_in_the_first_rollout)
+        stopped.train(*stopped.load_model(), stopped.load_data(configs[1].train_data_path), stop_in_the_first_rollout)
 
 
 def main(folder):
@@ -62,10 +73,18 @@ def main(folder):
     keys |= {"reward_funcs": ["reward.py:checksum", "xmlcount_reward_func"]}
     keys |= {"reward_options": {"checksum": {"api_key": "made-up-for-a-test"}}}
     del keys["system_prompt"]
+    keys["ignore_checks"] += ["short_completions"]
     keys |= {"num_iterations": 2, "beta": 0.1, "eval_fraction": 0.2, "save_steps": 1, "save_total_limit": 1}
     Path("config.yaml").write_text(yaml.safe_dump(keys))
 
     store_pair({"path": "config.yaml"}, "finished", "unfinished")
+    write_lines("tickets.jsonl", tickets())
+    keys = {"model_name": "model", "train_data_path": "tickets.jsonl", "eval_fraction": 0.2, "lora_rank": 2}
+    keys |= {"backend": "transformers", "dtype": "float32", "beta": 0.1, "max_steps": 9, "save_steps": 1}
+    keys |= {"save_total_limit": 1, "num_generations": 4, "per_device_train_batch_size": 4}
+    Path("auto.yaml").write_text(yaml.safe_dump(keys))
+    store_pair({"path": "auto.yaml"}, "auto-finished", "auto-unfinished")
+    shutil.rmtree("auto-finished/checkpoint-9")
     for name, more in OTHERS.items():
         plain = settings("model", Path(), train_data_path="rows.jsonl", max_steps=3, save_steps=1, save_total_limit=1)
         del plain["reward_funcs"], plain["num_generations"]
@@ -73,7 +92,7 @@ def main(folder):
         for path in Path(f"{name}-finished").rglob("*"):  # only its weights are compared with
             if path.is_file() and path != Path(f"{name}-finished/adapter/adapter_model.safetensors"):
                 path.unlink()
-    for pattern in ("report.html", "adapter/README.md", ".lock"):  # nothing reads these
+    for pattern in ("report.html", "README.md", ".lock"):  # nothing reads these
         for file in Path().rglob(pattern):
             file.unlink()
 

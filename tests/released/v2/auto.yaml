@@ -1,0 +1,12 @@
+backend: transformers
+beta: 0.1
+dtype: float32
+eval_fraction: 0.2
+lora_rank: 2
+max_steps: 9
+model_name: model
+num_generations: 4
+per_device_train_batch_size: 4
+save_steps: 1
+save_total_limit: 1
+train_data_path: tickets.jsonl
