@@ -1,0 +1,83 @@
+"""Bring the published layouts of a row into ours: SQuAD's paragraphs, and options in columns or in a text."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+from grpokit.answers.options import CHOICES
+from grpokit.data.columns import ANSWERS, RARER_ANSWERS, plain_name
+from grpokit.data.entry import Cells, Entry
+
+_OPTION = re.compile(r"(choice|option|opt?|ending|sol|alternative|answer|ans)[_.-]?(\d{1,2}|[a-j])")
+_OPTION_LISTS = ("endings", "candidates", "answer_choices", "answer_options")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
+
+
+def _is_squad(paragraphs: object) -> bool:
+    return isinstance(paragraphs, list) and all(isinstance(each, dict) and "qas" in each for each in paragraphs)
+
+
+def _flattened(entry: Entry) -> Iterator[Entry]:
+    """Yield a row for each question of an article or a paragraph in SQuAD's layout."""
+    place, cells, _ = entry
+    paragraphs = [cells] if "qas" in cells else cells.get("paragraphs")
+    if not (paragraphs and _is_squad(paragraphs)):
+        yield entry
+        return
+    article = {name: value for name, value in cells.items() if name not in ("paragraphs", "qas")}
+    for number, paragraph in enumerate(paragraphs, 1):
+        for index, asked in enumerate(paragraph["qas"] or (), 1):
+            own = {name: value for name, value in paragraph.items() if name != "qas"}
+            yield Entry(f"{place}, paragraph {number}, question {index}", article | own | asked)
+
+
+def _with_answer_texts(cells: Cells) -> Cells:
+    """Turn SQuAD's list of answers, each with its `text`, into the flat layout's one object of lists."""
+    answers = cells.get("answers")
+    if not (answers and isinstance(answers, list) and all(isinstance(a, dict) and "text" in a for a in answers)):
+        return cells
+    return cells | {"answers": {key: [each.get(key) for each in answers] for key in answers[0]}}
+
+
+def as_list(value: object) -> object:
+    """Read a list that is written as text, as JSON, pandas and NumPy write it. Any other value stays as it is."""
+    if not (isinstance(value, str) and value.startswith("[") and value.endswith("]")):
+        return value
+    with suppress(ValueError, SyntaxError, RecursionError):
+        if re.fullmatch(r"[\s,]*", re.sub(_QUOTED, "", value[1:-1])):  # NumPy writes no commas
+            return [ast.literal_eval(each) for each in re.findall(_QUOTED, value)] or value
+        return json.loads(value)
+    return value
+
+
+@lru_cache(maxsize=64)
+def option_columns(names: tuple[str, ...]) -> list[str]:
+    """Return the columns that each hold one option, such as choice0 and choice1, in their order."""
+    found = [(match, name) for name in names if (match := _OPTION.fullmatch(plain_name(name)))]
+    stems = {match[1] for match, _ in found}
+    has_gold = any(plain_name(name) in (*ANSWERS, *RARER_ANSWERS) for name in names)
+    if len(found) < 2 or len(stems) > 1 or (stems <= {"answer", "ans"} and not has_gold):
+        return []
+    return [name for _, name in sorted((match[2].zfill(2), name) for match, name in found)]
+
+
+def _with_options(cells: Cells) -> Cells:
+    """Give the row a list of its options under `choices`, wherever they are."""
+    if own := [name for name in cells if name.casefold() in CHOICES]:
+        return cells | {name: as_list(cells[name]) for name in own}
+    if columns := option_columns(tuple(cells)):
+        options = [cells[name] for name in columns]
+        while options and options[-1] in (None, ""):  # this row has fewer than others
+            options.pop()
+        return cells | {"choices": options}
+    lists = (as_list(cells[name]) for name in _OPTION_LISTS if name in cells)
+    return cells | next(({"choices": each} for each in lists if isinstance(each, list)), {})
+
+
+def in_our_layout(entries: Iterator[Entry]) -> Iterator[Entry]:
+    for entry in entries:
+        for place, cells, fault in _flattened(entry):
+            yield Entry(place, _with_options(_with_answer_texts(cells)), fault)

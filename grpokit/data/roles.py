@@ -1,0 +1,171 @@
+"""Account for every column: it is in the prompt, is the answer, is read by a reward, or is plainly a tag or an id."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from grpokit.answers.gold import gold_answer
+from grpokit.answers.wording import count_words
+from grpokit.config.code import is_needed, named_rewards, needs_of
+from grpokit.config.keys import SharedConfig
+from grpokit.data.code_tests import ROW_COLUMNS
+from grpokit.data.columns import Columns, plain_name
+from grpokit.data.derived import TEMPLATED
+from grpokit.data.entry import Cells
+from grpokit.data.images import is_picture
+from grpokit.errors import InputError
+
+SAMPLED_VALUES = 128  # of each column
+SENTENCE_WORDS = 3
+PROMPT, ANSWER, REWARDS = "in the prompt", "the answer", "for the rewards"
+SOLUTION, TAG, IGNORED = "a solution", "tags or ids", "ignored"
+Values = list[tuple[Any, Cells]]  # some values of a column, each with its row
+_SOLUTION = re.compile(r"(?i)solution|reasoning|rationale|explanation|equation|formula|answer|trace|generation|^cot$")
+_RECORDING = re.compile(r"(?i)[^\n]*\.(?:mp4|webm|mov|avi|mkv|wav|mp3|flac|ogg|m4a|opus)")
+_MEDIA = ("video", "videos", "audio", "audios", "speech", "sound")
+
+
+def _texts(value: object) -> Iterator[str]:
+    """Yield each text in a cell, however deep it lies."""
+    if isinstance(value, str) and value.strip():
+        yield value.strip()
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _texts(item)
+
+
+def _words(value: object) -> int:
+    """Count the words of a cell's longest text. A name, a path or a date has none to speak of."""
+    prose = (re.sub(r"(?a)\S*[\d_/\\@:]\S*", "", text[:2000]) for text in _texts(value))
+    return max(map(count_words, prose), default=0)
+
+
+def _is_in(value: object, shown: str) -> bool:
+    """Say whether a cell is part of a text, or a copy of that text with more around it."""
+    texts = list(_texts(value))
+    return (
+        bool(texts)
+        and all(text in shown or _words(text) < SENTENCE_WORDS for text in texts)
+        and (max(texts, key=len) in shown)
+    )
+
+
+@dataclass
+class ColumnSample:
+    """The first values of each column of a source, each with the row that was made from its cells."""
+
+    values: dict[str, Values] = field(default_factory=lambda: defaultdict(list))
+    places: dict[str, str] = field(default_factory=dict)  # of each column's first value
+    roles: dict[str, str] = field(default_factory=dict)  # as far as the reader knows them
+
+    def assign(self, columns: Columns) -> None:
+        """Note the columns that the reader takes for the question and for the answer."""
+        self.roles |= dict.fromkeys(filter(None, [*columns.question, columns.messages]), PROMPT)
+        if columns.answer:
+            self.roles[columns.answer] = self.roles[columns.answer.partition(".")[0]] = ANSWER
+
+    def add(self, cells: Cells, row: Cells, place: str) -> None:
+        for name, value in cells.items():
+            if len(self.values[name]) < SAMPLED_VALUES and value not in (None, "", [], {}) and "prompt" in row:
+                self.values[name].append((value, row))
+                self.places.setdefault(name, place)
+
+
+def _reward_code(config: SharedConfig) -> str:
+    """Return the source of the user's own rewards, which may take any column from their keyword arguments."""
+    sources = []
+    for function in named_rewards(config):
+        function = getattr(function, "func", function)
+        with suppress(TypeError, OSError, ValueError):
+            sources.append(str(inspect.signature(function)) if function else "")
+            if function and needs_of(function) is None:
+                sources.append(inspect.getsource(inspect.getmodule(function) or function))
+    return " ".join([*sources, str(config.recipe_keys.reward_options)])
+
+
+def rewards_name(config: SharedConfig, column: str, code: str | None = None) -> bool:
+    """Say whether a reward names this column, as a parameter or in a quoted text."""
+    name = rf"(?:data_)?{re.escape(column)}"
+    return re.search(rf"""["']{name}["']|[(,]\s*{name}\s*[,:=)]""", code or _reward_code(config)) is not None
+
+
+def _unread_part(name: str, sample: Values) -> str | None:
+    """Say which part of a problem a leftover column holds, if it holds any."""
+    values = [value for value, _ in sample]
+    if plain_name(name) in _MEDIA or any(_RECORDING.fullmatch(text) for text in _texts(values[0])):
+        return "sound or video, which no model here reads"
+    if is_picture(values[0]):
+        return "pictures"
+    distinct = len(set(map(str, values)))
+    if distinct == 1:
+        return None
+    if all(isinstance(value, list) and len(value) > 1 for value in values) and all(
+        gold_answer(row.get("answer")) in map(str, value) for value, row in sample
+    ):
+        return "the options"
+    words = fmean(map(_words, values))
+    is_tag = words < SENTENCE_WORDS or (words < 3 * SENTENCE_WORDS and 3 * distinct <= len(values))
+    return None if is_tag else "sentences that differ by row"
+
+
+def _role(name: str, sample: Values, config: SharedConfig, code: str) -> str:
+    def is_within(*sides: str) -> bool:
+        shown = (" ".join(_texts([row.get(side) for side in sides])) for _, row in sample)
+        return fmean(_is_in(value, text) for (value, _), text in zip(sample, shown, strict=True)) >= 0.9
+
+    has_images = any(turn.get("images") for turn in sample[0][1]["prompt"])
+    if is_within("prompt") or (has_images and is_picture(sample[0][0]) and name not in config.ignore_fields):
+        return PROMPT
+    if is_within("completion", "chosen", "rejected", "answer"):
+        return ANSWER
+    is_tested = name in ROW_COLUMNS and is_needed(config, "tests")
+    if is_tested or config.recipe_keys.own_judge or rewards_name(config, name, code):
+        return REWARDS
+    if name in config.ignore_fields:
+        return IGNORED
+    is_copy = all(len(row["question"]) > 20 and row["question"] in " ".join(_texts(value)) for value, row in sample)
+    if name == config.option("reasoning_column") or _SOLUTION.search(name) or is_copy:
+        return SOLUTION
+    return TAG
+
+
+def column_roles(sample: ColumnSample, config: SharedConfig) -> dict[str, list[str]]:
+    """Return the columns under each role. Refuse a leftover one that holds part of the problem."""
+    roles, code = defaultdict(list), _reward_code(config) or " "
+    for name, values in sample.values.items():
+        if not values or name == TEMPLATED:
+            continue
+        role = sample.roles.get(name) or _role(name, values, config, code)
+        if role == TAG and (part := _unread_part(name, values)):
+            is_off = part == "pictures" and config.option("vision", False) is False
+            if not (is_off or "all" in config.ignore_fields):
+                raise InputError(_refusal(name, part, sample, config))
+            role = IGNORED
+        roles[role].append(name)
+    return {role: roles[role] for role in (PROMPT, ANSWER, REWARDS, SOLUTION, TAG, IGNORED) if roles[role]}
+
+
+def _refusal(name: str, part: str, sample: ColumnSample, config: SharedConfig) -> str:
+    asked = [each for each in sample.values if each == name or sample.roles.get(each) == PROMPT]
+    asked = [each for each in asked if sample.values[each]]
+    is_joinable = part.startswith("sentences") and all(isinstance(sample.values[each][0][0], str) for each in asked)
+    if part == "pictures":
+        fix = "Give paths from the data's folder to files that exist, or"
+    elif part.startswith("sound"):
+        fix = "Remove those rows, or"
+    elif is_joinable and not config.question_template:
+        fix = f"To show it to the model, set question_column: [{', '.join(asked)}]. Or"
+    else:
+        fix = "To show it to the model, name it in question_template. Or"
+    return (
+        f"{sample.places[name]}: the column {name} holds {part}, and would not reach the model. "
+        f"{fix} set ignore_fields: [{name}] to train without it."
+    )
+
+
+def describe_roles(roles: dict[str, list[str]]) -> str:
+    return "Columns: " + "; ".join(f"{role}: {', '.join(names)}" for role, names in roles.items()) + "."
