@@ -16,8 +16,9 @@ def extract_xml_answer(text: str, answer_tag: str = "answer") -> str:
 
 
 def _rows(prompts: list[Any] | None, count: int, columns: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return what the grader reads of each problem: its prompt, and the question or the column with its options."""
-    known = {name: columns.get(name) for name in ("question", "choices", "options")} | {"prompt": prompts}
+    """Return what the grader reads of each problem: its prompt, its question, its options and its kind of answer."""
+    names = ("question", "choices", "options", "answer_kind")
+    known = {name: columns.get(name) for name in names} | {"prompt": prompts}
     return [
         {name: column[row] for name, column in known.items() if column and row < len(column)} for row in range(count)
     ]

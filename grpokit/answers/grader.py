@@ -24,7 +24,7 @@ _CLOSING_LINE = re.compile(r"(?i)[ *#]*(?:final )?answer[ *]*:[ *]*(.+)")
 Row = Mapping[str, object]
 
 
-def _compared_as(gold: str, kind: object) -> str:
+def compared_as(gold: str, kind: object) -> str:
     """Return the kind to compare by. An option that is given by its text is compared as that text would be."""
     return kind if isinstance(kind, str) and kind in COMPARISONS and kind != "choice" else kind_of(gold)
 
@@ -37,7 +37,7 @@ def same_value(answer: str, gold: str, bare: bool = False, kind: object = None) 
         return True
     if kind != "text" and PLAIN.fullmatch(answer) and PLAIN.fullmatch(gold):  # the usual case, several times faster
         return Decimal(answer) == Decimal(gold)
-    kind = _compared_as(gold, kind)
+    kind = compared_as(gold, kind)
     has_words = without_lead_in(answer) != answer or (kind == "number" and not number.is_alone(answer))
     if bare and has_words:
         return plain_text.same(answer, gold) and without_lead_in(answer) == answer
@@ -120,7 +120,7 @@ def stated_answer(text: str, layout: AnswerFormat, row: Row, labels: Collection[
     That is the marked answer, or else the last box or "the answer is", or else the last number or the one label.
     """
     golds = gold_answers(row.get("answer"))
-    kind = _compared_as(golds[0], row.get(KIND)) if golds[0] else row.get(KIND)
+    kind = compared_as(golds[0], row.get(KIND)) if golds[0] else row.get(KIND)
     whole = _without_tags(text)
     marked = marked_answers(text, layout, row) or boxed_contents(whole) or STATED.findall(whole)
     said = marked[-1] if marked else whole
@@ -148,7 +148,7 @@ def is_leniently_correct(
         return False
     if _gives(said, answer, row):
         return True
-    kind = _compared_as(golds[0], row.get(KIND))
+    kind = compared_as(golds[0], row.get(KIND))
     if kind == "number":
         return any(same_value(_last_number(_without_tags(text)), gold) for gold in golds)
     if kind in ("text", "date"):

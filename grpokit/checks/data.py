@@ -9,7 +9,7 @@ from grpokit.config.groups import DataKeys, PromptKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.data.code_tests import LAYOUTS, tests_of
 from grpokit.data.problems import Problem, has_gold
-from grpokit.data.prompts import tells_format
+from grpokit.data.prompts import asks_for_box, tells_format
 from grpokit.data.splits import folded, problem_keys
 from grpokit.data.tokens import PromptCodec
 from grpokit.data.toolbox import load_toolbox
@@ -93,6 +93,8 @@ def check_format(config: DataKeys, codec: PromptCodec, rewards: list[Reward], tr
     layout, prompt = config.answer_format, train[0]["prompt"]
     if config.recipe_keys.agent:  # it writes its own prompts
         return []
+    if asks_for_box(prompt) and "reward_funcs" not in config.model_fields_set and not tells_format(prompt, layout):
+        return []  # its box is paid, and the default rewards for our format are the same for all
     if not tells_format(prompt, layout):
         names = [reward.__name__ for reward in rewards if reward.needs == {"format"}]
         message = f"The prompt does not describe the format that {', '.join(names)} pay for. Add it to system_prompt."

@@ -2,6 +2,7 @@
 one JSON object a line, with each reward's value under its name.
 """
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,12 @@ from grpokit.config.command_line import Parser
 from grpokit.config.groups import ModelKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.console import print_json
+from grpokit.data.columns import Columns
 from grpokit.data.derived import VERL_ANSWER, dotted_paths, with_derived
 from grpokit.data.entry import MAX_FILE_BYTES, Cells
 from grpokit.data.images import take_images
 from grpokit.data.json_rows import read_json
+from grpokit.data.kinds import with_kinds
 from grpokit.data.problems import as_list_means
 from grpokit.data.prompts import preamble
 from grpokit.data.turns import as_messages
@@ -28,25 +31,26 @@ from grpokit.text import open_text
 
 
 def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[Cells, str]]:
-    before, paths = preamble(config), dotted_paths(config)
+    before, paths, lists = preamble(config), dotted_paths(config), "set" if config.has_sets else config.answer_lists
     with open_text(path, MAX_FILE_BYTES, config.encoding) as file:
         for place, cells, fault in read_json(file, path):
             cells = with_derived(cells, paths, None, place)
             given = cells.get(config.answer_column or "answer", cells.get(VERL_ANSWER))
-            completion, gold = cells.pop("completion", None), gold_answer(given)
+            is_object = needs_gold and given and isinstance(given, dict)
+            completion, gold = cells.pop("completion", None), json.dumps(given) if is_object else gold_answer(given)
             try:
                 if fault or not isinstance(completion, str | list):
                     raise ValueError(fault or "the row has no completion. Give it one")
                 if needs_gold and not gold:
                     raise ValueError("the row needs a gold answer. Give it one, or use other reward_funcs")
                 prompt = [*before, {"role": "user", "content": str(cells.get("question", ""))}]
-                take_images(prompt[-1:], cells, None, config, path.parent)
+                take_images(prompt[-1:], cells, Columns(("question",), None, "answer"), config, path.parent)
                 text = completion_text(as_messages(completion) if isinstance(completion, list) else completion)
             except ValueError as error:
                 raise InputError(f"{place}: {error}.") from None
             if config.option("vision", False) is False:
                 cells = {f"data_{name}" if name in IMAGE_ARGUMENTS else name: value for name, value in cells.items()}
-            listed = as_list_means(given, config.answer_lists, None) if isinstance(given, list) else gold
+            listed = as_list_means(given, lists, None) if isinstance(given, list) else gold
             read = {"answer": listed, "data_answer": given} if gold else {}
             yield {"prompt": prompt} | cells | read, text
 
@@ -74,7 +78,7 @@ def main(arguments: list[str]) -> None:
     pairs = list(_read(Path(file), config, relies_on_gold(config) and any("answer" in r.required for r in rewards)))
     if not pairs:
         raise InputError(f"{file} holds no rows. Give one JSON object a line.")
-    rows, texts = [row for row, _ in pairs], [text for _, text in pairs]
+    rows, texts = with_kinds([row for row, _ in pairs], config, config.label_names), [text for _, text in pairs]
     require_columns(rewards, rows, file)
     values = score(rewards, rows, texts, _token_ids(rewards, rows, texts, config))
     for row in zip(*values.values(), strict=True):

@@ -70,15 +70,19 @@ def check_options(config: BaseKeys, name: str, options: dict[str, object]) -> No
         raise InputError(f"reward_options: {name} needs the environment variable {unset[2]}. Set it.")
 
 
-def declared_needs(config: DataKeys) -> list[frozenset[Need] | None]:
-    """Return the declaration of each reward that the config names, and then that of its metric."""
+def named_rewards(config: DataKeys) -> list[Function | None]:
+    """Return each reward that the config names, and then its metric. One that cannot be loaded is None."""
     named = [("reward_funcs", spec) for spec in config.recipe_keys.reward_funcs]
-    found: list[frozenset[Need] | None] = []
+    found: list[Function | None] = []
     for key, spec in named + ([("eval_metric", config.eval_metric)] if config.eval_metric else []):
         found.append(None)
         with suppress(InputError):  # a command that calls the reward reports that fault
-            found[-1] = needs_of(find_code(config, key, spec))
+            found[-1] = find_code(config, key, spec)
     return found
+
+
+def declared_needs(config: DataKeys) -> list[frozenset[Need] | None]:
+    return [needs_of(function) if function else None for function in named_rewards(config)]
 
 
 def is_needed(config: DataKeys, need: Need) -> bool:
@@ -89,3 +93,8 @@ def relies_on_gold(config: DataKeys) -> bool:
     """Say whether a row that lacks a gold answer is a mistake, because no reward could tell what is right in it."""
     is_about_answers = all(each is not None and each <= {"gold", "format"} for each in declared_needs(config))
     return is_about_answers and not (config.eval_metric or config.recipe_keys.own_judge)
+
+
+def wants_gold(config: DataKeys) -> bool:
+    """Say whether anything compares replies with gold answers, so that the reader should look hard for them."""
+    return relies_on_gold(config) or is_needed(config, "gold")

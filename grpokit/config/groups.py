@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator
 
 from grpokit.answers.format import AnswerFormat
+from grpokit.answers.kinds import Kind
 from grpokit.config.given import DataPath, Name, RewardSpec
 from grpokit.config.recipe_keys import RecipeKeys
 from grpokit.config.types import CheckName, Count, DataKind, Fraction, Keys, List, NonNegative, Positive, Tag, as_list
@@ -158,10 +159,21 @@ class PromptKeys(BaseKeys):
         return AnswerFormat(self.reasoning_tag, self.answer_tag)
 
     @property
+    def label_names(self) -> list[str]:
+        """The labels that exist, where the answers are a closed set."""
+        labels = self.option("labels", [])
+        return [] if labels == "auto" else labels
+
+    @property
+    def has_sets(self) -> bool:
+        return "set" in (self.option("answer_lists"), self.option("answer_kind"))
+
+    @property
     def system_text(self) -> str:
         """The system prompt as the model sees it, with any labels."""
-        labels = self.option("labels", [])
-        told = f"The answer is one of: {', '.join(labels)}." if labels and labels != "auto" else ""
+        amount = "a list of some of" if self.has_sets else "one of"
+        is_listed = self.label_names and self.option("list_labels") is not False
+        told = f"The answer is {amount}: {', '.join(self.label_names)}." if is_listed else ""
         return "\n".join(filter(None, [self.system_prompt, told]))
 
 
@@ -186,10 +198,12 @@ class DataKeys(PromptKeys, LengthKeys):
     """The gold answer's column, if there is one. Unset: recognised by name."""
     choice_answer: Literal["auto", "index", "index_from_1", "text"] = "auto"
     """What a whole number means as the answer to a row with choices. auto: decided for the whole file."""
-    answer_lists: Literal["auto", "whole", "any", "by_type"] = "auto"
-    """A list is the whole answer, or any item is right. by_type: numbers are whole, and texts any. auto: or ask."""
+    answer_kind: Literal["auto", Kind] = "auto"
+    """How an answer is compared with the gold one. auto: found from each gold answer, and the rest of its column."""
+    answer_lists: Literal["auto", "set", "whole", "any", "by_type"] = "auto"
+    """A list is a set, or whole and in order, or any item is right. by_type: numbers are whole, and texts any."""
     ignore_fields: List[Name] = []
-    """The fields of a conversation's messages that may be left out, such as language, or all."""
+    """The columns, and the fields of a conversation's messages, that may be left out of the prompt; or all."""
     decimal_mark: Literal[".", ","] | None = None
     """How gold answers in a table write decimals. Needed only where a number could be read both ways."""
     skip_bad_rows: bool = False

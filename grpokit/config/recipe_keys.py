@@ -161,7 +161,9 @@ class AutoKeys(Keys):
     warm_start: bool | Literal["auto"] = "auto"
     """Begin with supervised steps on the training rows' answers. auto: where too few first rollouts are right."""
     labels: Literal["auto"] | List[Name] = "auto"
-    """The possible answers, which the system prompt then lists. auto: a small set that the questions do not show."""
+    """The possible answers. Evaluation, chat and serve give no other. auto: the training rows', if they recur."""
+    list_labels: bool | None = None
+    """The system prompt lists the labels. Unset: where you gave them, or they are few and no prompt names them."""
     auto_length: bool | None = None
     """Fit the limit on a rollout to the latest ones, up to max_completion_length. Unset: where that is unset."""
     auto_steps: bool | None = None

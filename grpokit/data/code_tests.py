@@ -20,6 +20,7 @@ TEST_COLUMNS = ("tests", "test_list", "test", "public_test_cases", "private_test
 SOLUTION_COLUMNS = ("canonical_solution", "code", "data_completion", "solution", "solutions")
 _BEGINNINGS = ("data_prompt", "prompt", "prompts", "question")
 _COLUMNS = (*TEST_COLUMNS, "entry_point", "test_imports", "test_setup_code", "metadata", "fn_name")
+ROW_COLUMNS = (*_COLUMNS, *SOLUTION_COLUMNS, "prompt", "starter_code", "test_info", "challenge_test_list")
 MAX_PACKED_BYTES = 1 << 28  # of LiveCodeBench's private tests, once they are unpacked
 # A problem that names a function comes from a site which imports these for every solution.
 _SITE_IMPORTS = "import bisect, collections, functools, heapq, itertools, math, operator, re, string, sys\n" + "".join(

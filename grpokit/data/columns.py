@@ -3,20 +3,27 @@
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from grpokit.answers.options import CHOICES
-from grpokit.config.code import is_needed
+from grpokit.answers.wording import count_words
+from grpokit.config.code import is_needed, wants_gold
 from grpokit.config.groups import DataKeys
 from grpokit.data.code_tests import TEST_COLUMNS
-from grpokit.data.derived import TEMPLATED, VERL_ANSWER, template_fields
+from grpokit.data.derived import SQUAD_ANSWER, TEMPLATED, VERL_ANSWER, template_fields
 from grpokit.data.entry import Cells
 from grpokit.errors import InputError, MissingColumnError, suggest
 
 QUESTIONS = ("question", "problem", "prompt", "query", "instruction", "input", "text", "question_content")
 ANSWERS = ("answer", "solution", "target", "output", "response", "label", "gold", "final_answer", "ground_truth")
 RARER_ANSWERS = ("answerkey", VERL_ANSWER)  # only where there is none of those
+LAST_ANSWERS = (SQUAD_ANSWER, "answers", "labels", "correct_answer", "gold_label")  # and only for the built-in grader
 CONVERSATIONS = ("messages", "conversations", "conversation")
 CONTEXTS = ("body", "context", "passage", "story")  # a question beside one of these is not whole without it
+# Each of these is a part of the problem wherever it is found. The prompt shows it under its name.
+_PART = re.compile(
+    r"premise|hypothesis|claim|evidence|article|paragraph|document|goal|ctx|sentence|(?:sentence|question|text)_?[12ab]"
+)
 _ANSWER_WORD = re.compile(r"(?i)answer|categor|class|correct|expected|gold|intent|label|result|sentiment|topic|truth")
 _BOOKKEEPING = re.compile(r"(?i)(?<![a-z])(?:id|index|date|time|created|updated|url|unnamed)(?![a-z])")
 OPTION_LETTERS = tuple("abcdefghij")  # one column for each option
@@ -33,20 +40,25 @@ def header_names(config: DataKeys) -> set[str]:
     return {*QUESTIONS, *ANSWERS, "chosen", *(plain_name(name) for name in configured if name and not name.isdigit())}
 
 
-def likely_columns(rows: Sequence[Cells], taken: Collection[str] = ()) -> tuple[str | None, str | None]:
-    """Guess the question's column and the answer's, for an error to suggest. The `taken` ones are neither.
+def _plain_columns(cells: Cells, taken: Collection[str | None] = ()) -> list[str]:
+    """Return the columns that hold one plain value, and are no id or date."""
+    is_plain = (isinstance(value, str | int | float) for value in cells.values())
+    return [name for name in compress(cells, is_plain) if name not in taken and not _BOOKKEEPING.search(name)]
 
-    The question is the longest text. The answer has a name that says so, or else the fewest different values.
+
+def likely_columns(rows: Sequence[Cells], taken: Collection[str] = ()) -> tuple[list[str], str | None]:
+    """Guess the question's columns and the answer's, for an error to suggest. The `taken` ones are neither.
+
+    The answer has a name that says so, or else the fewest different values and the least text. The question is the
+    longest text, and every other sentence.
     """
-    columns = {
-        name: [str(row.get(name) or "") for row in rows[:200]]
-        for name, value in rows[0].items()
-        if name not in taken and isinstance(value, str | int | float) and not _BOOKKEEPING.search(name)
-    }
-    question = max(columns, key=lambda name: sum(map(len, columns[name])), default=None) if not taken else None
-    varied = [name for name, values in columns.items() if name != question and len(set(values)) >= min(2, len(values))]
-    answer = min(varied, key=lambda name: (not _ANSWER_WORD.search(name), len(set(columns[name]))), default=None)
-    return question, answer
+    columns = {name: [str(row.get(name) or "") for row in rows[:200]] for name in _plain_columns(rows[0], taken)}
+    sizes = {name: sum(map(len, values)) for name, values in columns.items()}
+    longest = None if taken else max(sizes, key=sizes.__getitem__, default=None)
+    varied = [name for name, values in columns.items() if name != longest and len(set(values)) >= min(2, len(values))]
+    answer = min(varied, key=lambda n: (not _ANSWER_WORD.search(n), len(set(columns[n])), sizes[n]), default=None)
+    sentences = [name for name in columns if name != answer and count_words(columns[name][0]) > 2]
+    return [name for name in columns if longest and (name == longest or name in sentences)], answer
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,11 @@ class Columns:
     question: tuple[str, ...]  # joined in this order; empty where there are messages
     messages: str | None
     answer: str | None  # None: the conversation's last reply, if there is one
+    named: tuple[str, ...] = ()  # the parts of the question that are shown under their names
+
+
+def _as_yaml(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"[{', '.join(names)}]"
 
 
 def recognise(
@@ -74,14 +91,20 @@ def recognise(
     def only(candidates: list[str], what: str) -> str:
         if not candidates:
             fix = f"Set {what}_column, or add a header line to a table that has none."
-            guesses = zip(("question", "answer"), likely_columns([cells]), strict=True)
-            needed = [f"{role}_column: {name}" for role, name in guesses if name and role in (what, "answer")]
+            asked, gold = likely_columns([cells])
+            needed = [f"question_column: {_as_yaml(asked)}"] if asked else []
+            needed = needed if what == "question" else []
+            needed += (
+                [f"answer_column: {gold}"] if gold and not (what == "question" and (answer or present(ANSWERS))) else []
+            )
             needed = needed if config.data_kind == "problems" else []  # a reply is no short value
-            needed = needed[:1] if what == "question" and (answer or present(ANSWERS)) else needed
             fix += f" It is probably {' and '.join(needed)}." if needed else ""
             raise MissingColumnError(f"{place}: no column is known to hold the {what}. {found} {fix}")
         if len(candidates) > 1:
-            raise InputError(f"{place}: the {what} could be {' or '.join(candidates)}. {found} Set {what}_column.")
+            both = f", to {_as_yaml(candidates)} if it takes them all" if what == "question" else ""
+            raise InputError(
+                f"{place}: the {what} could be {' or '.join(candidates)}. {found} Set {what}_column{both}."
+            )
         return candidates[0]
 
     def holds_messages(name: str) -> bool:
@@ -89,6 +112,8 @@ def recognise(
         return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
     answer = configured(config.answer_column, "answer_column") if config.answer_column else answer
+    named: list[str] = []
+    pair = _plain_columns(cells) if wants_gold(config) else []  # a table of two columns needs no known names
     if config.question_template:
         question = [TEMPLATED]
     elif config.question_column:
@@ -103,13 +128,23 @@ def recognise(
         if set(map(plain_name, candidates)) - {"text"} == {"input", "instruction"}:  # Alpaca; text is all of the row
             question = [names["instruction"], names["input"]]
         else:
-            question = [*present(CONTEXTS), only(candidates, "question"), *present(CHOICES), *lettered]
+            texts = [name for name, value in cells.items() if isinstance(value, str) and name != answer]
+            parts = [name for name in texts if _PART.fullmatch(plain_name(name)) and name not in config.ignore_fields]
+            if not (candidates or parts) and len(pair) == 2:
+                candidates = [name for name in pair if name != answer] if answer in pair else likely_columns([cells])[0]
+            asked = [only(candidates, "question")] if candidates or not parts else []
+            asked = [name for name in cells if name in (*asked, *parts)]
+            named = asked if len(asked) > 1 else []
+            question = [*present(CONTEXTS), *asked, *present(CHOICES), *lettered]
 
     messages = question[0] if len(question) == 1 and holds_messages(question[0]) else None
     if answer is None:
         # Beside a column that is called "answer", a solution or a label is something else.
         candidates = present(("answer",)) or [name for name in present(ANSWERS) if name not in question]
         candidates = candidates or present(RARER_ANSWERS)
+        if not candidates and wants_gold(config):
+            others = [name for name in pair if name not in question and len(pair) == 2 and not messages]
+            candidates = present(LAST_ANSWERS[:1]) or present(LAST_ANSWERS) or (others if len(others) == 1 else [])
         if present(TEST_COLUMNS) and is_needed(
             config, "tests"
         ):  # the tests say what is right, and not a solution's text
@@ -117,4 +152,4 @@ def recognise(
         needs_answer &= config.data_kind != "prompts" and (messages is None or plain_name(messages) == "prompt")
         if candidates or needs_answer:
             answer = only(candidates, "answer")
-    return Columns(() if messages else tuple(question), messages, answer)
+    return Columns(() if messages else tuple(question), messages, answer, tuple(named))

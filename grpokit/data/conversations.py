@@ -18,10 +18,11 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import warn
 from grpokit.data.columns import Columns, plain_name, recognise
 from grpokit.data.entry import Cells
-from grpokit.data.images import take_images
-from grpokit.data.problems import Problem, as_table_means, check_text, joined_question
+from grpokit.data.images import is_embedded, take_images
+from grpokit.data.problems import Problem, as_table_means, check_text, joined_question, named_class
 from grpokit.data.prompts import Message, Messages, preamble, with_preamble
 from grpokit.data.reading import Source, converted_rows
+from grpokit.data.roles import ColumnSample
 from grpokit.data.sources import Table
 from grpokit.data.turns import read_turn, tools_text
 from grpokit.errors import MissingColumnError
@@ -164,20 +165,20 @@ def _exchange(
     return turns, row | {"completion": [reply]} | ({"answer": gold} if gold else {}), columns
 
 
-def _convert(table: Table, config: SharedConfig, cells: Cells, place: str) -> Problem:
+def _convert(table: Table, config: SharedConfig, sample: ColumnSample, cells: Cells, place: str) -> Problem:
     cells = {name: value for name, value in cells.items() if value is not None}
+    cells |= {name: named_class(cells.get(name), names) for name, names in table.class_names.items() if name == "label"}
     cells = _as_pair(cells) if config.data_kind == "pairs" else cells
     named = {plain_name(name): value for name, value in cells.items()}
     if config.data_kind == "pairs":
         turns, row, columns = _pair(cells, named, config, place)
     else:
         turns, row, columns = _exchange(cells, named, config, place, table.separator)
+    sample.assign(columns)
     turns, learnt = _with_columns(turns, named), row.pop("earlier", 0)  # the last turns may be of the completion
     question = "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
     has_user = any(turn["role"] == "user" for turn in turns)
-    if not (
-        has_user and (take_images(turns, cells, columns.messages, config, Path(table.name).parent) or question.strip())
-    ):
+    if not (has_user and (take_images(turns, cells, columns, config, Path(table.name).parent) or question.strip())):
         raise ValueError("the question is empty. Give the row one")
 
     reply = (row.get("completion") or row.get("chosen") or [{"content": ""}])[-1]["content"]
@@ -192,11 +193,14 @@ def _convert(table: Table, config: SharedConfig, cells: Cells, place: str) -> Pr
     check_text("".join(turn["content"] for turn in [*prompt, *row.get("rejected", [])]) + reply)
     used = (*columns.question, columns.messages, columns.answer)
     others = {name: value for name, value in cells.items() if name not in used and plain_name(name) not in _READ}
+    others = {name: value for name, value in others.items() if not is_embedded(value)}
     return {"prompt": prompt, "question": question, **row, **others}
 
 
-def read_conversations(source: Source, config: SharedConfig, held_out: bool = False) -> list[Problem]:
-    rows = list(converted_rows(source, config, held_out, lambda table: partial(_convert, table, config)))
+def read_conversations(source: Source, config: SharedConfig, held_out: bool, sample: ColumnSample) -> list[Problem]:
+    rows = list(
+        converted_rows(source, config, held_out, lambda table: partial(_convert, table, config, sample), sample)
+    )
     if config.data_kind == "conversations" and not held_out:
         replies = ((row["completion"][0]["content"], row.get("answer", "")) for row in rows)
         if bare := sum(reply == config.answer_format.write("", gold) for reply, gold in replies):

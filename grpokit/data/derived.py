@@ -3,12 +3,14 @@
 import json
 import re
 
+from grpokit.config.code import wants_gold
 from grpokit.config.groups import DataKeys
 from grpokit.data.entry import Cells
 from grpokit.errors import MissingColumnError, suggest
 
 TEMPLATED = "question_template"  # the cell that holds such a question
 VERL_ANSWER = "reward_model.ground_truth"
+SQUAD_ANSWER = "answers.text"
 _FIELD = re.compile(r"\{\{|\}\}|\{([^\W\d][\w .-]*)\}")
 _ABSENT = object()
 
@@ -45,6 +47,7 @@ def _filled(template: str, cells: Cells, place: str) -> str:
 
 def dotted_paths(config: DataKeys) -> list[str]:
     named = [*(config.question_column or ()), config.answer_column or VERL_ANSWER, *(config.eval_columns or ())]
+    named += [SQUAD_ANSWER] if wants_gold(config) else []
     return [path for path in [*named, *config.recipe_keys.text_column] if "." in path]
 
 

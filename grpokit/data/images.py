@@ -4,17 +4,20 @@ import base64
 import hashlib
 import io
 import os
+import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlparse
+from urllib.request import url2pathname
 
 from PIL import Image, ImageOps
 
 from grpokit.config.keys import SharedConfig
-from grpokit.data.columns import plain_name
+from grpokit.data.columns import Columns, plain_name
 from grpokit.data.entry import Cells
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.turns import IMAGE, images_of, in_parts
@@ -24,6 +27,10 @@ from grpokit.files import cache_folder, explained_writing
 EMBEDDED = "data:"
 MAX_PIXELS = 80_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not EPS, which is a program
+_PICTURE_NAME = re.compile(r"(?i)[^\n]{1,1000}\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)")
+_BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z\d+/=\s]{40,}")  # PNG, JPEG, GIF and WebP
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
+_NUMBERED_MARK = re.compile(r"<image[ _]?(\d+)>")
 THUMBNAIL = 160  # pixels on the longer side
 
 
@@ -49,10 +56,10 @@ def _is_cached(reference: str) -> bool:
 
 
 def open_image(reference: str) -> Image.Image:
-    is_embedded = reference.startswith(EMBEDDED)
-    name = "an embedded image" if is_embedded or _is_cached(reference) else f"the image {reference[:200]}"
+    is_url = reference.startswith(EMBEDDED)
+    name = "an embedded image" if is_url or _is_cached(reference) else f"the image {reference[:200]}"
     try:
-        source = io.BytesIO(base64.b64decode(reference.partition(",")[2])) if is_embedded else reference
+        source = io.BytesIO(base64.b64decode(reference.partition(",")[2])) if is_url else reference
         with warnings.catch_warnings(action="ignore"), Image.open(source, formats=FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
@@ -128,18 +135,52 @@ def as_in_its_row(reference: str) -> str:
     return _data_url(Path(reference).read_bytes()) if _is_cached(reference) else reference
 
 
+def _unwrapped(image: Any) -> Any:
+    """Return what an object holds of an image, as Parquet and verl write one. Of a list, return the first."""
+    if isinstance(image, list) and image:
+        return _unwrapped(image[0])
+    if not isinstance(image, dict):
+        return image
+    return _unwrapped(next(filter(None, map(image.get, ("bytes", "path", "image", "image_url", "url"))), ""))
+
+
+def is_picture(value: object) -> bool:
+    """Say whether a cell holds an image or the name of one, or a list of such."""
+    image = _unwrapped(value)
+    if isinstance(image, bytes):
+        return image.startswith(_SIGNATURES) or image[8:12] in (b"WEBP", b"avif")
+    if isinstance(image, str):
+        return image.startswith(f"{EMBEDDED}image") or bool(_PICTURE_NAME.fullmatch(image) or _BASE64.match(image))
+    return isinstance(image, Image.Image)
+
+
+def is_embedded(value: object) -> bool:
+    """Say whether a cell holds an image itself, which is too large to keep with its row."""
+    image = _unwrapped(value)
+    return is_picture(image) and not (isinstance(image, str) and _PICTURE_NAME.fullmatch(image))
+
+
+def _file_of(name: str, folder: Path) -> Path | None:
+    name = url2pathname(urlparse(name).path) if name.startswith("file://") else name
+    paths = (folder / name, folder / name.replace("\\", "/"), Path(os.path.expanduser(name)))
+    return next(filter(os.path.isfile, paths), None)
+
+
+def _is_missing(value: object, folder: Path) -> bool:
+    """Say whether a cell names a file that is not there."""
+    image = _unwrapped(value)
+    return isinstance(image, str) and bool(_PICTURE_NAME.fullmatch(image)) and not _file_of(image, folder)
+
+
 def _reference(image: Any, folder: Path) -> str:
-    if isinstance(image, Image.Image):
+    if isinstance(image := _unwrapped(image), Image.Image):
         return _kept_on_disk(_saved(_as_rgb(image), "PNG"))
-    if isinstance(image, dict):  # as Parquet holds it
-        image = image.get("bytes") or image.get("path")
     if isinstance(image, bytes):
         return _kept_on_disk(image)
-    if (name := str(image)).startswith(EMBEDDED):
-        return _kept_on_disk(base64.b64decode(name.partition(",")[2]))
-    for path in (folder / name, folder / name.replace("\\", "/"), Path(os.path.expanduser(name))):
-        if os.path.isfile(path):
-            return str(path)
+    if (name := str(image)).startswith(EMBEDDED) or _BASE64.fullmatch(name):
+        return _kept_on_disk(base64.b64decode(name.rpartition(",")[2]))
+    if path := _file_of(name, folder):
+        return str(path)
     raise ImageError(
         f"the image {name[:200]} is not a file. Give a path from the data's folder; URLs are not fetched. "
         "To train on the text alone, set vision: false"
@@ -158,7 +199,7 @@ def has_image_part(turn: object) -> bool:
 def inline_images(messages: object) -> list[Any]:
     """Return the images that the parts of OpenAI's messages name."""
     parts = [part for turn in (messages if isinstance(messages, list) else []) for part in _image_parts(turn)]
-    found = [part[key] for part in parts for key in ("image_url", "image", "url", "path") if part.get(key)]
+    found = [part[key] for part in parts for key in ("image_url", "image", "url", "path", "value") if part.get(key)]
     return [each.get("url", each) if isinstance(each, dict) else each for each in found]
 
 
@@ -178,21 +219,50 @@ def attach_images(turns: Messages, images: Any, folder: Path) -> list[str]:
 
 
 def image_columns(cells: Cells, config: SharedConfig) -> list[str]:
+    """Return the columns whose name says that they hold the row's images."""
     is_off = config.option("vision", False) is False
     return [] if is_off else [name for name in cells if plain_name(name) in ("images", "image")]
 
 
-def take_images(turns: Messages, cells: Cells, messages: str | None, config: SharedConfig, folder: Path) -> list[str]:
-    """Attach a row's images to its turns, and return them. `messages` names the column that the turns came from."""
-    given = cells.get(messages or "")
-    images = next(filter(None, map(cells.get, image_columns(cells, config))), None) or inline_images(given)
+def _pictures(cells: Cells, config: SharedConfig, folder: Path, read: Collection[str | None]) -> Any:
+    """Return the images in the column that is named for them, or else those in any column that is not `read`."""
+    named = next(filter(None, map(cells.get, image_columns(cells, config))), None)
+    if config.option("vision", False) is False or (named and not _is_missing(named, folder)):
+        return named
+    others = [cells[name] for name in cells if name not in (*read, *config.ignore_fields) and is_picture(cells[name])]
+    present = [value for value in others if not _is_missing(value, folder)]
+    return [each for value in present for each in (value if isinstance(value, list) else [value])] or named
+
+
+def _at_numbered_marks(turns: Messages, images: list[Any]) -> list[Any]:
+    """Write marks such as <image 1> as plain ones, and return an image for each. Those with none come first."""
+    asked = [turn for turn in turns if turn["role"] == "user"]
+    if not (numbers := [int(number) for turn in asked for number in _NUMBERED_MARK.findall(turn["content"])]):
+        return images
+    if not all(1 <= number <= len(images) for number in numbers):
+        raise ImageError(f"the question has a mark for image {max(numbers)}, and the row has {len(images)}. Mend it")
+    unmarked = [image for number, image in enumerate(images, 1) if number not in numbers]
+    for turn in asked:
+        turn["content"] = _NUMBERED_MARK.sub(IMAGE, turn["content"])
+    asked[0]["content"] = IMAGE * len(unmarked) + asked[0]["content"]
+    return unmarked + [images[number - 1] for number in numbers]
+
+
+def take_images(turns: Messages, cells: Cells, columns: Columns, config: SharedConfig, folder: Path) -> list[str]:
+    """Attach a row's images to its turns, and return them. `columns` says where the turns came from."""
+    given = cells.get(columns.messages or "")
+    read = (*columns.question, columns.messages, columns.answer)
+    images = inline_images(given) if not any(map(cells.get, image_columns(cells, config))) else None
+    images = images or _pictures(cells, config, folder, read)
     if images and not config.take_images():
         raise ImageError("a message has an image, and vision is off. Set vision: true")
     if not images and isinstance(given, list) and any(map(has_image_part, given)):
         raise ImageError("a message has a part for an image, and the row has no image. Give it one")
     if not images and config.option("freeze_language"):
         raise ImageError("the row has no image, so with freeze_language it would teach nothing. Remove it")
-    return attach_images(turns, images, folder) if images else []
+    if not images:
+        return []
+    return attach_images(turns, _at_numbered_marks(turns, images if isinstance(images, list) else [images]), folder)
 
 
 def as_openai_parts(turn: Message) -> Message:

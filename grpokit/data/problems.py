@@ -1,31 +1,36 @@
 """Turn rows into problems: a prompt, a question, a gold answer, and the other columns."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 from grpokit.answers.format import boxed_contents
 from grpokit.answers.gold import gold_answer, is_sequence
-from grpokit.answers.grader import same_value
+from grpokit.answers.grader import KIND, same_value
 from grpokit.answers.numbers import NUMBER, normalise
 from grpokit.answers.options import CHOICES, letters_in, options_of
-from grpokit.config.code import is_needed, relies_on_gold
+from grpokit.config.code import is_needed, relies_on_gold, wants_gold
 from grpokit.config.groups import DataKeys
 from grpokit.config.keys import SharedConfig
-from grpokit.console import note, warn
+from grpokit.console import warn
 from grpokit.data.choices import decide, possible_meanings, shown
 from grpokit.data.code_tests import with_call
 from grpokit.data.columns import Columns, plain_name, recognise
+from grpokit.data.derived import SQUAD_ANSWER
 from grpokit.data.entry import Cells
-from grpokit.data.images import image_columns, take_images
+from grpokit.data.images import image_columns, is_embedded, take_images
+from grpokit.data.kinds import refuse_doubtful_lists
+from grpokit.data.labels import class_names, is_mostly_text
+from grpokit.data.layouts import as_list
 from grpokit.data.mixing import ADDED, with_added
-from grpokit.data.prompts import Messages, preamble, ready_prompt_builder, with_preamble
-from grpokit.data.reading import Convert, Source, converted_rows
+from grpokit.data.prompts import Messages, prompt_builders
+from grpokit.data.reading import Convert, Source, converted_rows, describe_source
+from grpokit.data.roles import ColumnSample
 from grpokit.data.sources import Table
 from grpokit.data.turns import IMAGE, as_messages, tools_text
 
@@ -34,7 +39,7 @@ Problem = Cells
 # The trainer gives these names a meaning of its own, so a column called so gets the prefix "data_".
 _TAKEN = {"prompt", "question", "answer", "prompts", "completion", "completions", "completion_ids", "image", "images"}
 _TAKEN |= {"trainer_state", "log_extra", "log_metric", "reasoning_tag", "answer_tag", "max_completion_length"}
-_TAKEN |= {ADDED, "report_failure"}
+_TAKEN |= {ADDED, KIND, "report_failure"}
 _COMMA_DECIMAL = re.compile(r"-?(\d{1,3}(?:[. ]\d{3})+|\d+)(,\d+)?")
 _ENGLISH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 
@@ -59,7 +64,21 @@ def _question_part(name: str, value: Any, answer: Any, meaning: str) -> str:
 
 
 def joined_question(cells: Cells, columns: Columns, answer: object, meaning: str = "text") -> str:
-    return "\n".join(filter(None, (_question_part(name, cells[name], answer, meaning) for name in columns.question)))
+    parts = {name: _question_part(name, cells[name], answer, meaning) for name in columns.question}
+    return "\n".join(f"{name}: {part}" if name in columns.named else part for name, part in parts.items() if part)
+
+
+def named_class(answer: object, names: list[str] | None) -> object:
+    """Return the name of a class that is given by its number, where the file has the names."""
+    if isinstance(answer, list) and names:
+        return [named_class(each, names) for each in answer]
+    if not names or type(answer) is not int:
+        return answer
+    if not 0 <= answer < len(names):
+        raise ValueError(
+            f"the label {answer} names no class, as in a test set that hides its labels. Use rows that have them"
+        )
+    return names[answer]
 
 
 def check_text(text: str) -> None:
@@ -94,6 +113,8 @@ def as_list_means(answer: list[object], meaning: str, options: Mapping[str, str]
     texts = [each for each in answer if isinstance(each, str)]
     if meaning == "any" and is_sequence(answer):
         return list(map(gold_answer, answer))
+    if meaning == "set" and answer and not any(isinstance(each, list | dict) for each in answer):
+        return [list(map(str, answer))]
     if len(answer) > 1 and meaning == "whole" and texts:
         return [list(map(str, answer))]
     if len(texts) > 1 and meaning == "auto" and options is not None:
@@ -113,6 +134,7 @@ class _Asking:
     plain: Callable[[Messages], Messages]
     ready: Callable[[Messages], Messages]  # for a row whose `prompt` is a list of messages already
     shows_call: bool  # whether a question about code shows how its tests call the function
+    wants_gold: bool  # whether the built-in grader needs the answer, so that an object or a class number is read for it
 
 
 def _problem(
@@ -129,8 +151,14 @@ def _problem(
     is_ready = plain_name(columns.messages or "") == "prompt"
     ends_in_reply = bool(conversation) and not is_ready and conversation[-1]["role"] == "assistant"
     reply = conversation.pop()["content"] if ends_in_reply else None
-    answer = cells[columns.answer] if columns.answer else reply
+    answer = written = cells[columns.answer] if columns.answer else reply
+    if asking.wants_gold and not _options(cells, columns):
+        answer = named_class(answer, table.class_names.get(columns.answer or ""))
+        answer = json.dumps(answer, ensure_ascii=False, default=str) if answer and isinstance(answer, dict) else answer
+    answer = as_list(answer) if config.has_sets else answer
     gold = gold_answer(answer)
+    if isinstance(answer, str) and "box" in answer and "####" not in answer and len(set(boxed_contents(answer))) > 1:
+        raise ValueError("the solution holds several different boxes. Put the whole answer in one")
     is_structured = isinstance(answer, dict | list) and bool(answer)  # a reward of the user's own can read it
     if not (gold or is_structured) and (
         strict or (answer not in (None, "") and not isinstance(answer, dict | list | str))
@@ -147,7 +175,7 @@ def _problem(
         question = with_call(question, cells) if asking.shows_call else question
         conversation = [{"role": "user", "content": question}]
     conversation = list(map(dict, conversation))
-    if images := take_images(conversation, cells, columns.messages, config, Path(table.name).parent):
+    if images := take_images(conversation, cells, columns, config, Path(table.name).parent):
         question = question.replace(IMAGE, "").strip() or IMAGE
     if not question.strip():
         raise ValueError("the question is empty. Give the row one")
@@ -163,16 +191,18 @@ def _problem(
     if gold or answer not in (None, ""):
         problem["answer"] = answer if isinstance(answer, dict | list) or not gold else gold
     if isinstance(answer, list):
-        problem["answer"] = as_list_means(answer, config.answer_lists, options_of(problem) if strict else None)
+        lists = "set" if config.has_sets else config.answer_lists
+        lists = "any" if lists == "auto" and columns.answer == SQUAD_ANSWER else lists
+        problem["answer"] = as_list_means(answer, lists, options_of(problem) if strict else None)
     read = (columns.answer, columns.question[0] if len(columns.question) == 1 else columns.messages)
-    taken = (*read, *image_columns(cells, config))
+    taken = (*read, *image_columns(cells, config), *(name for name in cells if images and is_embedded(cells[name])))
     for name, value in cells.items():
         if name not in taken and not (name == "question" and value == question):
             problem[f"data_{name}" if name in _TAKEN else name] = value
     as_written = {
         name: cells[name] for name in read if name and name not in _TAKEN and not (images and name == columns.messages)
     }
-    return with_added(problem, as_written | ({"data_answer": answer} if columns.answer else {}))
+    return with_added(problem, as_written | ({"data_answer": written} if columns.answer else {}))
 
 
 def has_gold(problem: Problem) -> bool:
@@ -185,16 +215,15 @@ class _Reading:
     """One pass over a source. What it finds in the whole may call for another."""
 
     config: SharedConfig
+    sample: ColumnSample
     strict: bool = False
     meanings: dict[str, str] = field(default_factory=dict)  # by file: of a number as the answer to a choice
     undecided: dict[str, list[tuple[set[str], bool]]] = field(default_factory=dict)
-    many_boxes: dict[str, None] = field(default_factory=dict)  # the places of such solutions
-    joined: set[str] = field(default_factory=set)  # the files whose joined question was announced
 
     def converter(self, table: Table) -> Convert:
-        config, wants_gold = self.config, relies_on_gold(self.config)
-        plain = partial(with_preamble, preamble(config))
-        asking = _Asking(plain, ready_prompt_builder(config), shows_call=is_needed(config, "sandbox"))
+        config, is_about_gold = self.config, relies_on_gold(self.config)
+        builders = prompt_builders(config)
+        asking = _Asking(*builders, shows_call=is_needed(config, "sandbox"), wants_gold=wants_gold(config))
         meaning = self.meanings.get(table.name, config.choice_answer)
         known: dict[tuple[object, ...], Columns] = {}
 
@@ -202,59 +231,53 @@ class _Reading:
             shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in cells.items())
             if shape not in known:
                 known[shape] = recognise(cells, config, place, needs_answer=self.strict)
-                if (
-                    (parts := known[shape].question)[1:]
-                    and not config.question_column
-                    and table.name not in self.joined
-                ):
-                    note(f"{table.name}: the question is joined from {' and '.join(parts)}.")
-                    self.joined.add(table.name)
+                self.sample.assign(known[shape])
             columns = known[shape]
             answer, options = cells.get(columns.answer or ""), _options(cells, columns)
-            if (
-                isinstance(answer, str)
-                and "box" in answer
-                and "####" not in answer
-                and len(set(boxed_contents(answer))) > 1
-            ):
-                self.many_boxes[place] = None
             if options and meaning == "auto" and (possible := possible_meanings(options, answer)) is not None:
                 self.undecided.setdefault(table.name, []).append((possible, isinstance(answer, str)))
                 return {}  # the next pass reads it
-            needs_gold = self.strict or (bool(columns.answer) and wants_gold)
+            needs_gold = self.strict or (bool(columns.answer) and is_about_gold)
             return _problem(cells, columns, asking, config, table, needs_gold, meaning)
 
         return convert
 
 
-def read_problems(source: Source, config: SharedConfig, held_out: bool = False) -> list[Problem]:
-    reading = _Reading(config)
-    problems = list(converted_rows(source, config, held_out, reading.converter))
+def read_problems(
+    source: Source, config: SharedConfig, held_out: bool = False, sample: ColumnSample | None = None
+) -> list[Problem]:
+    """Read a source's rows as problems. `sample` collects some values of each column."""
+    reading = _Reading(config, sample or ColumnSample())
+
+    def read() -> list[Problem]:
+        reading.sample.values.clear()
+        return list(converted_rows(source, config, held_out, reading.converter, reading.sample))
+
+    problems = read()
     if reading.undecided:
         for name, rows in reading.undecided.items():
             reading.meanings[name] = decide((row[0] for row in rows), all(row[1] for row in rows), name)
-        problems = list(converted_rows(source, config, held_out, reading.converter))
+        problems = read()
     if len({"answer" in problem for problem in problems}) == 2 and relies_on_gold(config):  # to name the row
         reading.strict = True
-        problems = list(converted_rows(source, config, held_out, reading.converter))
+        problems = read()
     listed = [problem for problem in problems if isinstance(problem.get("answer"), list)]
     if all(len(each["answer"]) == 1 and has_gold(each) and not isinstance(each["answer"][0], list) for each in listed):
         for problem in listed:  # each list holds one answer, and stands for it
             problem["answer"] = as_table_means(gold_answer(problem["answer"]), config.decimal_mark, None)
-    _warn_of_doubts(problems, list(reading.many_boxes), config)
+    elif config.answer_lists == "auto" and is_needed(config, "gold") and SQUAD_ANSWER not in reading.sample.roles:
+        refuse_doubtful_lists(problems, describe_source(source))
+    if wants_gold(config) and (names := class_names(problems)):
+        for problem in problems:
+            problem["answer"] = names[problem["answer"]]
     return problems
 
 
-def _warn_of_doubts(problems: list[Problem], many_boxes: list[str], config: DataKeys) -> None:
-    if many_boxes:
-        warn(
-            f"{len(many_boxes):,} solutions hold several different boxes, and only the last is the gold answer: "
-            f"{'; '.join(many_boxes[:5])}. Put the whole answer in one box, or remove those rows."
-        )
-    texts = (
-        answer for problem in problems if isinstance(answer := problem.get("answer"), str) and not config.eval_metric
-    )
-    if wordy := [answer for answer in texts if len(re.findall(r"[^\W\d]{2} ", answer)) > 3]:
+def warn_of_sentences(problems: list[Problem], config: DataKeys) -> None:
+    """Warn of gold answers that are probably worked solutions with no marked value. Among spans, some are long."""
+    texts = [problem["answer"] for problem in problems if problem.get(KIND) == "text" and not config.eval_metric]
+    wordy = [text for text in texts if isinstance(text, str) and len(re.findall(r"[^\W\d]{2} ", text)) > 3]
+    if wordy and not is_mostly_text([text for text in texts if len(str(text).split()) <= 4]):
         warn(
             f"{len(wordy):,} gold answers are sentences, which a completion would have to match word for word, such as "
             f"{wordy[0][:80]!r}. End a worked solution with #### and its value, or set answer_column."

@@ -1,15 +1,17 @@
 """Build the messages that the model is asked with."""
 
+import re
 from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-from grpokit.answers.format import AnswerFormat
+from grpokit.answers.format import BOXED, AnswerFormat
 from grpokit.config.code import is_needed
 from grpokit.config.groups import DataKeys, PromptKeys
 
 Message = dict[str, Any]
 Messages = list[Message]
+_ASKED_BOX = re.compile(r"\\boxed(?:\{+(?:[ .]*|[<\[]?[A-Za-z_ ]{5,}[>\]]?)\}|(?! ?[{\d\\]))")
 
 
 def as_turns(prompt: str | Messages) -> Messages:
@@ -45,22 +47,30 @@ def tells_format(prompt: str | Messages, layout: AnswerFormat) -> bool:
     return mentions(prompt, layout.tags[0], layout.answer_mark)
 
 
-def ready_prompt_builder(config: DataKeys) -> Callable[[Messages], Messages]:
-    """Return the function that completes a row's own list of messages.
+def asks_for_box(prompt: str | Messages) -> bool:
+    """Say whether a prompt asks for the answer in \\boxed{}. A box with maths in it is part of a problem."""
+    return any(_ASKED_BOX.search(str(turn["content"])) for turn in as_turns(prompt) if turn["role"] != "assistant")
 
-    It adds the user's system prompt and examples. It adds the default instruction only if a reward looks for the
-    format, and the messages do not describe it.
+
+def prompt_builders(config: DataKeys) -> tuple[Callable[[Messages], Messages], Callable[[Messages], Messages]]:
+    """Return the functions that complete a row's question, and a row's own list of messages.
+
+    They add the user's system prompt and examples. The default instruction is not added where it would contradict
+    the row. A list of messages gets it only if a reward looks for the format, and the messages do not describe it.
     """
     before, layout = preamble(config), config.answer_format
     is_default = config.system_text == layout.instruction and not config.examples
-    if config.keep_prompts or not before or (is_default and not is_needed(config, "format")):
-        return list
+    adds_nothing = config.keep_prompts or not before or (is_default and not is_needed(config, "format"))
 
-    def build(prompt: Messages) -> Messages:
+    def plain(prompt: Messages) -> Messages:
+        is_contrary = is_default and layout.answer_tag != BOXED and asks_for_box(prompt)
+        return prompt if is_contrary else with_preamble(before, prompt)
+
+    def ready(prompt: Messages) -> Messages:
         has_it = tells_format(prompt, layout) if is_default else mentions(prompt, *(t["content"] for t in before))
-        return prompt if has_it else with_preamble(before, prompt)
+        return prompt if adds_nothing or has_it else plain(prompt)
 
-    return build
+    return plain, ready
 
 
 def shared_turns(prompts: list[Any]) -> Messages | None:

@@ -1,7 +1,9 @@
 """Turn a path, a folder, a list of them or a hub name into tables of rows."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -26,6 +28,13 @@ class Table(NamedTuple):
     name: str
     rows: Iterator[Entry]
     separator: str | None = None  # of a CSV or TSV file
+    class_names: Mapping[str, list[str]] = {}  # by column, where the file names its labels' numbers
+
+
+def class_names_of(features: Mapping[str, object] | None) -> dict[str, list[str]]:
+    """Return the names of each column's classes, from the features of a `datasets.Dataset`."""
+    kinds = {column: getattr(kind, "feature", kind) for column, kind in (features or {}).items()}
+    return {column: names for column, kind in kinds.items() if (names := getattr(kind, "names", None))}
 
 
 def _is_hub_name(source: str) -> bool:
@@ -51,7 +60,7 @@ def _unpadded(cells: Cells) -> Cells:
     return {name: _without_nulls(value) if is_padded(name, value) else value for name, value in cells.items()}
 
 
-def _hub_rows(name: str, subset: str | None, split: str, streamed: bool) -> Iterator[Entry]:
+def _hub_table(name: str, subset: str | None, split: str, streamed: bool) -> Table:
     import datasets
 
     try:
@@ -64,7 +73,19 @@ def _hub_rows(name: str, subset: str | None, split: str, streamed: bool) -> Iter
             f"{name} is not a local file, and loading it from the hub failed ({first_line(error)}). "
             "Check the name, dataset_config, the split and the network."
         ) from None
-    return (Entry(f"{name}, {split} row {number}", _unpadded(row)) for number, row in enumerate(dataset, start=1))
+    rows = (Entry(f"{name}, {split} row {number}", _unpadded(row)) for number, row in enumerate(dataset, start=1))
+    return Table(name, rows, class_names=class_names_of(dataset.features))
+
+
+def _parquet_class_names(path: Path) -> dict[str, list[str]]:
+    """Read the names of the classes from the features that `datasets` stores in a Parquet file."""
+    import pyarrow.parquet as pq
+
+    with suppress(ValueError, OSError, LookupError, TypeError, AttributeError):  # reading the rows names any damage
+        features = json.loads(pq.read_schema(path).metadata[b"huggingface"])["info"]["features"]
+        kinds = {column: kind.get("feature", kind) for column, kind in features.items() if isinstance(kind, dict)}
+        return {column: list(kind["names"]) for column, kind in kinds.items() if kind.get("_type") == "ClassLabel"}
+    return {}
 
 
 def _parquet_rows(path: Path, limit: int | None) -> Iterator[Entry]:
@@ -114,7 +135,7 @@ def _files_in(folder: Path, suffixes: set[str]) -> list[Path]:
 def _file_table(path: Path, config: DataKeys) -> Iterator[Table]:
     limit = None if config.data_kind == "text" else MAX_FILE_BYTES  # text is streamed
     if path.suffix.lower() == ".parquet" and path.is_file():
-        yield Table(str(path), _parquet_rows(path, limit))
+        yield Table(str(path), _parquet_rows(path, limit), class_names=_parquet_class_names(path))
         return
     with open_text(path, limit, config.encoding) as file:
         suffixes = set(map(str.lower, path.suffixes[-2:]))
@@ -158,7 +179,7 @@ def read_tables(names: list[str], config: DataKeys, held_out: bool) -> Iterator[
                 safe_task(name)
             yield Table(name, gym_rows(name, config.seed, held_out))
         elif not files:
-            yield Table(name, _hub_rows(name, config.dataset_config, split, is_streamed))
+            yield _hub_table(name, config.dataset_config, split, is_streamed)
         elif Path(name).is_dir() and not is_streamed:
             note(f"{name}: reading {', '.join(path.name for path in files)}.")
         for file in files:

@@ -8,47 +8,87 @@ from contextlib import suppress
 from itertools import compress, islice
 from typing import Any
 
-from grpokit.config.code import is_needed
+from grpokit.answers.gold import gold_answer
+from grpokit.answers.kinds.label import spelling
+from grpokit.answers.kinds.sets import members
+from grpokit.config.code import wants_gold
 from grpokit.config.groups import DataKeys, PromptKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.data.conversations import read_conversations
 from grpokit.data.documents import Documents
 from grpokit.data.images import marks_of
-from grpokit.data.labels import labels_of, untold_labels
+from grpokit.data.kinds import describe_kinds, with_kinds
+from grpokit.data.labels import MAX_LISTED_LABELS, labels_of, should_list
 from grpokit.data.mixing import without_added
-from grpokit.data.problems import Problem, read_problems
+from grpokit.data.problems import Problem, read_problems, warn_of_sentences
 from grpokit.data.prompts import preamble
-from grpokit.data.reading import Source
+from grpokit.data.reading import Source, describe_source
+from grpokit.data.roles import ColumnSample, column_roles, describe_roles
 from grpokit.data.toolbox import load_toolbox
 from grpokit.data.turns import IMAGE, images_of
 from grpokit.errors import InputError
 
 
 def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> Any:
-    """Return the rows of a source as a list, or as `Documents` for text."""
+    """Return the rows of a source as a list, or as `Documents` for text. Say how its columns and answers are read."""
     if config.data_kind == "text":
         return Documents(source, config, held_out)
-    read = read_problems if config.data_kind == "problems" else read_conversations
-    rows = read(source, config, held_out)
-    if config.option("labels") == "auto" and _settle_labels(rows, config, held_out):
-        return read(source, config, held_out)
+    read, sample = read_problems if config.data_kind == "problems" else read_conversations, ColumnSample()
+    rows = read(source, config, held_out, sample)
+    roles, system_text = column_roles(sample, config), config.system_text
+    labels = _settle_labels(rows, config, held_out)
+    if config.system_text != system_text:
+        rows = read(source, config, held_out, ColumnSample())
+    rows = with_kinds(rows, config, labels)
+    if held_out:
+        _refuse_unknown_labels(rows, config, describe_source(source))
+    else:
+        note(" ".join(filter(None, [describe_roles(roles), describe_kinds(rows)])))
+    if config.data_kind == "problems":
+        warn_of_sentences(rows, config)
     return rows
 
 
 def _settle_labels(rows: list[Problem], config: Any, held_out: bool) -> list[str]:
-    """Set `labels` from the rows that are trained on. `rows` are those that were read first, of either side."""
-    config.labels = []
-    if config.system_prompt and not config.keep_prompts and labels_of(rows) and is_needed(config, "gold"):
-        if held_out:
-            rows = []
-            with suppress(InputError):  # a config that only evaluates needs no training data
-                rows = read_problems(config.train_data_path, config)
-        flags = _held_out_flags(rows, config) if rows and config.eval_fraction else [False] * len(rows)
-        config.labels = untold_labels([row for row, is_held in zip(rows, flags, strict=True) if not is_held])
-    if config.labels:
-        note(f"labels: auto tells the model that the answer is one of {', '.join(config.labels)}.")
-    return config.labels
+    """Return the labels of the rows that are trained on, and set `labels` and `list_labels` where they are unset.
+
+    `rows` are those that were read first, of either side.
+    """
+    if config.label_names or config.answer_kind not in ("auto", "label", "set") or not wants_gold(config):
+        if config.option("labels") == "auto":
+            config.labels = []
+        return config.label_names
+    is_unset = config.option("labels") == "auto"
+    if held_out and is_unset:
+        with suppress(InputError):  # a config that only evaluates needs no training data
+            rows, held_out = read_problems(config.train_data_path, config), False
+    if config.eval_fraction and not held_out:
+        rows = [row for row, is_held in zip(rows, held_out_flags(rows, config), strict=True) if not is_held]
+    labels = labels_of(rows, "set" if config.has_sets else config.answer_kind) if rows else []
+    if is_unset:
+        config.labels = [] if held_out else labels
+    if is_unset and config.labels:
+        if config.list_labels is None:
+            config.list_labels = bool(config.system_prompt and not config.keep_prompts and should_list(rows, labels))
+        shown = ", ".join(labels[:MAX_LISTED_LABELS]) + (" and more" if labels[MAX_LISTED_LABELS:] else "")
+        note(f"labels: auto finds {len(labels):,}{', which the system prompt lists' * config.list_labels}: {shown}.")
+    return labels
+
+
+def _refuse_unknown_labels(rows: list[Problem], config: DataKeys, name: str) -> None:
+    """Refuse held-out rows whose labels are hidden, or are named otherwise than those of the training rows."""
+    golds = {gold_answer(row.get("answer")) for row in rows}
+    if golds == {"-1"} and len(rows) > 1 and "-1" not in config.label_names:
+        raise InputError(
+            f"{name}: every gold answer is -1, as in a test set that hides its labels. Use rows that have them."
+        )
+    given = {spelling(each) for gold in golds for each in (members(gold) if config.has_sets else [gold])}
+    if config.label_names and any(golds) and not given & set(map(spelling, config.label_names)):
+        raise InputError(
+            f"{name}: none of its labels, such as {max(golds)[:40]!r}, is one of the training rows', such as "
+            f"{config.label_names[0]!r}. Name the labels alike in both files."
+        )
 
 
 def folded(text: str) -> str:
@@ -88,7 +128,7 @@ def problem_keys(rows: list[Problem], config: PromptKeys) -> list[str]:
     return ["\0".join([folded(row["question"]), *context(row)]) for row in rows]
 
 
-def _held_out_flags(rows: list[Problem], config: DataKeys) -> list[bool]:
+def held_out_flags(rows: list[Problem], config: DataKeys) -> list[bool]:
     """Say for each row whether `eval_fraction` holds it out. Copies of a problem stay on one side."""
     if config.eval_split == "shuffle":
         keys = [" ".join([folded(row["question"]), *images_of(row["prompt"])]).strip() for row in rows]
@@ -111,7 +151,7 @@ def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
         return rows, []
     if isinstance(rows, Documents):
         return rows.side(held_out=False), list(islice(rows.side(held_out=True), limit))
-    flags = _held_out_flags(rows, config)
+    flags = held_out_flags(rows, config)
     if all(flags):
         raise InputError(
             f"eval_fraction {config.eval_fraction} leaves no problem to train on, because copies of a problem stay on "

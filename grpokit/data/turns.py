@@ -55,8 +55,8 @@ def _joined(parts: list[Message], is_ignored: Callable[[str], bool]) -> tuple[st
         if "image" in (kind := str(part.get("type"))):
             texts.append(IMAGE)
         elif kind in THOUGHT_FIELDS:
-            thoughts.append(str(part.get(kind) or part.get("text") or ""))
-        elif isinstance(text := part.get("text", part.get("refusal")), str):
+            thoughts.append(str(part.get(kind) or part.get("text") or part.get("value") or ""))
+        elif isinstance(text := part.get("text", part.get("value" if kind == "text" else "refusal")), str):
             texts.append(text)
         elif not is_ignored(kind):
             raise ValueError(f"a message has a part of type {kind!r:.40}, which no model would see. {_IGNORE}")
@@ -93,9 +93,10 @@ def read_turn(turn: object, ignored: Collection[str] = ("all",)) -> Message:
         raise ValueError("a message lacks its text. Give each a role and a content")
 
     found: Message = {"role": role, "content": content or ""}
+    is_unlearnt = left.get("weight") == 0 or (role == "assistant" and left.get("loss_weight") == 0)
     found |= {key: left[key] for key in ("name", "tool_call_id") if isinstance(left.get(key), str)}
     found |= {"reasoning_content": "\n".join(thoughts)} if thoughts else {}
-    found |= {"weight": 0} if left.get("weight") == 0 else {}  # OpenAI's mark for a reply that is not to be learnt
+    found |= {"weight": 0} if is_unlearnt else {}
     if functions := [each for call in calls if call for each in as_functions(call, "a tool call")]:
         found["tool_calls"] = json.dumps(functions, ensure_ascii=False, default=str)
     for key in (key for key, value in left.items() if value and isinstance(value, str | list | dict)):

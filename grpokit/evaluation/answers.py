@@ -37,8 +37,8 @@ def majority_is_correct(texts: list[str], gold: object, layout: AnswerFormat) ->
 def answer_results(sampler: Sampler, greedy: list[Group], config: ScoringKeys) -> list[Result]:
     """Grade the greedy answers, and `eval_samples` sampled ones. Every rank calls this, and gets all the results."""
     layout, results = config.answer_format, []
-    drawn = graded(collect(sampler, [group.problem for group in greedy], config.eval_samples), layout)
-    for group, more in zip(graded(greedy, layout), drawn, strict=True):
+    drawn = graded(collect(sampler, [group.problem for group in greedy], config.eval_samples), config)
+    for group, more in zip(graded(greedy, config), drawn, strict=True):
         problem, (rollout,) = group.problem, group.rollouts
         result = {"question": problem["question"], "answer": problem["answer"], "value": rollout.correct}
         result |= {name: getattr(rollout, name) for name in _SHARES.values()}

@@ -12,8 +12,8 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from transformers import TrainerState
 
-from grpokit.answers.format import AnswerFormat
-from grpokit.answers.grader import is_correct, is_leniently_correct
+from grpokit.answers.grader import KIND, is_correct, is_leniently_correct
+from grpokit.config.groups import PromptKeys
 from grpokit.console import warn
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import mentions
@@ -36,12 +36,16 @@ def _regrouped(groups: list[Group], rollouts: Iterable[Rollout]) -> list[Group]:
     return [Group(group.problem, list(islice(stream, len(group.rollouts)))) for group in groups]
 
 
-def graded(groups: list[Group], layout: AnswerFormat) -> list[Group]:
+def graded(groups: list[Group], config: PromptKeys) -> list[Group]:
     """Grade by the library's own grader, which no reward can change. Tags count only where the prompt shows them."""
+    layout, problems = config.answer_format, [group.problem for group in groups]
+    labels = {*config.label_names, *(str(each["answer"]) for each in problems if each.get(KIND) == "label")}
 
     def grade(problem: Problem, rollout: Rollout) -> dict[str, Any]:
         correct = is_correct(rollout.text, problem.get("answer"), layout.answer_tag, layout.reasoning_tag, problem)
-        lenient = correct or is_leniently_correct(rollout.text, problem.get("answer"), layout.answer_tag, problem)
+        lenient = correct or is_leniently_correct(
+            rollout.text, problem.get("answer"), layout.answer_tag, problem, labels
+        )
         is_asked = mentions(rollout.prompt or problem["prompt"], layout.answer_mark)
         formatted = layout.matches(rollout.text)
         return {"correct": correct if is_asked else lenient, "lenient_correct": lenient, "formatted": formatted}

@@ -43,7 +43,7 @@ class GroupFeed:
         """Gather the rewards of a round from all ranks, close its environments, and grade its answers."""
         groups = self.trainer.scorer.finish(job, lambda name, value: self.trainer.record({name: value}))
         close_environments()
-        return graded(groups, self._config.answer_format)
+        return graded(groups, self._config)
 
     def groups_for(self, problems: list[Problem]) -> list[Group]:
         groups = self.sample(problems)

@@ -50,7 +50,7 @@ def test_every_layout_of_options_gives_one_question(read, options):
         ([1, 3], {}, ["A", "C"], "from 1"),
         ([2, 9], {}, ["2", "9"], "itself"),
         (["2", "2"], {}, ["2", "2"], "itself"),
-        ([2, 2], {"choice_answer": "index_from_1"}, ["B", "B"], "joined"),
+        ([2, 2], {"choice_answer": "index_from_1"}, ["B", "B"], ""),
     ],
 )
 def test_what_a_number_means_is_decided_for_the_whole_file(read, capsys, answers, keys, golds, said):
@@ -83,12 +83,10 @@ def test_other_recipes_take_dotted_paths_too(tmp_path):
     assert [row["text"] for row in read_rows(file, config)] == ["Some text."]
 
 
-def test_a_solution_with_two_boxes_is_reported(read, capsys):
-    solutions = [r"\boxed{1}, so \boxed{1}", r"\boxed{2} and \boxed{3}"]
-    read([{"problem": "x?", "solution": solution} for solution in solutions])
-    warning = capsys.readouterr().err
-    assert "1 solutions hold several different boxes" in warning
-    assert "line 2" in warning
+def test_a_solution_with_two_boxes_is_refused(read):
+    solutions = [r"\boxed{1}, so \boxed{1}", r"\boxed{2} or \boxed{-2}"]
+    with pytest.raises(InputError, match="line 2: the solution holds several different boxes"):
+        read([{"problem": "x?", "solution": solution} for solution in solutions])
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def test_any_table_round_trips(read, rows, separator, encoding):
     assert pairs(read("t.csv", table(rows, delimiter=separator).encode(encoding))) == rows
 
 
-def test_the_public_data_sets(shared, capsys):
+def test_the_public_data_sets(shared):
     gsm8k, svamp, mgsm = (
         read_problems(shared / "data" / name, config())
         for name in ("gsm8k/train.jsonl", "svamp/SVAMP.json", "mgsm/mgsm_zh.tsv")
@@ -130,7 +130,6 @@ def test_the_public_data_sets(shared, capsys):
     assert (gsm8k[0]["answer"], mgsm[0]["answer"]) == ("72", "18")
     first = json.loads((shared / "data/svamp/SVAMP.json").read_text())[0]
     assert pairs(svamp[:1]) == [(f"{first['Body']}\n{first['Question']}", str(int(first["Answer"])))]
-    assert "joined from Body and Question" in capsys.readouterr().err
 
 
 USER = {"role": "user", "content": "Q"}
@@ -164,8 +163,8 @@ def test_a_known_name_among_the_data_is_no_header(read):
     assert len(read("d.csv", "Two and two?,4\nSpell the word label,label\n")) == 2
 
 
-def test_a_gold_answer_that_is_a_sentence_is_pointed_out(read, capsys):
-    read("d.jsonl", [{"instruction": "Add.", "output": "The sum of one and two is 3."}])
+def test_a_gold_answer_that_is_a_sentence_is_pointed_out(capsys):
+    load_dataset([{"instruction": "Add.", "output": "The sum of one and two is 3."}], config())
     assert "1 gold answers are sentences" in capsys.readouterr().err
 
 
@@ -196,7 +195,7 @@ def test_mixed_types_and_missing_columns_load_as_they_are(read, tmp_path):
         ("d.jsonl", [*ROWS, {"question": "Q", "answer": "so\n#### "}], "line 4: the gold answer is empty"),
         ("d.jsonl", [*ROWS, {"question": " ", "answer": 1}], "line 4: the question is empty"),
         ("d.jsonl", [*ROWS, {"question": "Q"}], "line 4: no column is known to hold the answer"),
-        ("d.jsonl", [{"q": "Q", "a": 1}], "The columns are: q, a. Set question_column"),
+        ("d.jsonl", [{"q": "Q", "a": 1, "b": 2}], "The columns are: q, a, b. Set question_column"),
         ("d.jsonl", [{"question": "Q", "text": "T", "answer": 1}], "could be question or text"),
         ("d.jsonl", [{"question": "Q", "choices": ["x", "y"], "answer": "z"}], "Give its letter"),
         ("d.jsonl", [{"question": "Q", "choices": ["1", "2", "3"], "answer": 2}], "Set choice_answer"),

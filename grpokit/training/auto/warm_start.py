@@ -101,7 +101,7 @@ class WarmStart:
             is_cut = fmean(rollout.cut_off for group in groups for rollout in group.rollouts) > 0.5
             if not (is_cut and allow_tokens(4 * trainer.sampling.max_tokens)):
                 break
-        self.groups = graded(trainer.scorer.score(groups, trainer.state), self._config.answer_format)
+        self.groups = graded(trainer.scorer.score(groups, trainer.state), self._config)
         bars = scored_replies(trainer, rows, [[gold.reply(row)] for row in rows])
         return [
             [gold.merit(rollout, weight) >= gold.merit(bar.rollouts[0], weight) - 1e-9 for rollout in group.rollouts]
