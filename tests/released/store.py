@@ -92,7 +92,7 @@ def main(folder):
         for path in Path(f"{name}-finished").rglob("*"):  # only its weights are compared with
             if path.is_file() and path != Path(f"{name}-finished/adapter/adapter_model.safetensors"):
                 path.unlink()
-    for pattern in ("report.html", "README.md", ".lock"):  # nothing reads these
+    for pattern in ("report.html", "adapter/README.md", ".lock"):  # nothing reads these
         for file in Path().rglob(pattern):
             file.unlink()
 

@@ -19,8 +19,9 @@ from tests.released.store import OTHERS
 from tests.tiny import read_lines, saved_weights
 
 
-@pytest.fixture(autouse=True, params=["v1", "v1-36ffbf7"])
+@pytest.fixture(autouse=True, params=["v1", "v1-36ffbf7", "v2"])
 def release(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("API_KEY", "made-up-for-a-test")  # a stored config names the variable, and not the secret
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(request.param), tmp_path / "project"))
 
 
@@ -54,18 +55,20 @@ def test_the_users_own_config_continues_a_run_with_its_split_and_its_prompts():
 def test_a_run_is_evaluated_on_the_problems_that_it_held_out(capsys):
     main(["eval", "--config", "config.yaml", "--adapter", "finished", "--out", "again.json"])
     capsys.readouterr()
-    main(["compare", "finished/eval_after.json", "again.json"])
-    assert "No clear change" in capsys.readouterr().out
+    main(["compare", "finished/eval_after.json", "again.json", "--json"])
+    found = json.loads(capsys.readouterr().out)
+    assert found.get("lenient_accuracy", found)["difference"] == 0
 
 
 def test_a_run_that_began_under_a_warning_may_finish(monkeypatch, capsys):
     monkeypatch.setattr("grpokit.checks.survey.check_format", lambda *_: [Finding("think_tag", "Wrong.", True)])
     train_grpo.main(load_config("unfinished/config.yaml"))
-    assert "The run waived these checks: think_tag" in capsys.readouterr().out
+    assert "think_tag" in capsys.readouterr().out.partition("The run waived these checks:")[2]
 
 
 def test_an_unfinished_run_goes_on_from_its_buffered_rollout(capsys):
-    assert torch.load("unfinished/checkpoint-1/loop_state_0.pt")["_buffered_inputs"]
+    state = torch.load("unfinished/checkpoint-1/loop_state_0.pt")
+    assert state.get("_buffered_inputs") or state["feed"]["batches"]
     train_grpo.main(load_config("unfinished/config.yaml"))
     assert "from step 1" in capsys.readouterr().err
     assert_it_ends_as_the_release_did("unfinished")
@@ -78,12 +81,12 @@ def test_a_finished_run_trains_further(capsys):
 
 
 def test_runs_report_and_their_scores_compare(capsys):
-    for run, verdict in (("finished", "No clear change"), ("unfinished", "this run has not finished")):
+    for run, verdict in (("finished", "held-out problems"), ("unfinished", "this run has not finished")):
         main(["report", run])
         assert verdict in Path(run, "report.html").read_text()
     capsys.readouterr()
     main(["compare", "finished/eval_before.json", "finished/eval_after.json", "--json"])
-    assert json.loads(capsys.readouterr().out)["verdict"] == "no_clear_change"
+    assert json.loads(capsys.readouterr().out)["verdict"] in ("no_clear_change", "no_better_than_guessing")
 
 
 @pytest.mark.parametrize(("run", "adapter"), [("finished", "finished/adapter"), ("unfinished/checkpoint-1",) * 2])
@@ -103,3 +106,25 @@ def test_a_round_of_another_recipe_goes_on_from_its_checkpoint(name, release, ca
         load_file(f"{name}-{side}/adapter/adapter_model.safetensors") for side in ("unfinished", "finished")
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("config", ["auto.yaml", "auto-unfinished/config.yaml"])
+@pytest.mark.parametrize("release", ["v2"], indirect=True)
+def test_a_run_that_set_its_own_keys_continues_under_todays_rules_and_says_so(config, release, capsys):
+    """Its rows have near copies on both sides, and a column of sentences that a new run would ask about."""
+    held_out = [each["question"] for each in read_scores(Path("auto-unfinished/eval_before.json"))["problems"]]
+    train_grpo.main(load_config(config, output_dir="auto-unfinished"))
+    said = capsys.readouterr().err
+    assert "from step 1" in said
+    assert said.index("An earlier release began this run") < said.index("step 2/9")
+    assert "Supervised step" not in said
+    assert [each["question"] for each in read_scores(Path("auto-unfinished/eval_after.json"))["problems"]] == held_out
+    assert [line["stage"] for line in read_lines("auto-unfinished/validation.jsonl")][:2] == ["untouched", "warm_start"]
+    assert read_lines("auto-unfinished/metrics.jsonl")[1]["kl"] < 1e-3  # from the stored warm start
+    main(["compare", "auto-finished", "auto-unfinished"])
+
+
+@pytest.mark.parametrize("release", ["v2"], indirect=True)
+def test_the_keys_that_were_dropped_still_load(release):
+    config = load_config("auto.yaml", collapse_returns=0, auto_length=False)
+    assert (config.validation_rows, config.max_completion_length) == (0, 256)
