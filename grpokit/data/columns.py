@@ -7,7 +7,7 @@ from itertools import compress
 
 from grpokit.answers.options import CHOICES
 from grpokit.answers.wording import count_words
-from grpokit.config.code import is_needed, wants_gold
+from grpokit.config.code import is_needed, relies_on_gold, wants_gold
 from grpokit.config.groups import DataKeys
 from grpokit.data.code_tests import TEST_COLUMNS
 from grpokit.data.derived import SQUAD_ANSWER, TEMPLATED, VERL_ANSWER, template_fields
@@ -113,7 +113,7 @@ def recognise(
 
     answer = configured(config.answer_column, "answer_column") if config.answer_column else answer
     named: list[str] = []
-    pair = _plain_columns(cells) if wants_gold(config) else []  # a table of two columns needs no known names
+    pair = _plain_columns(cells) if relies_on_gold(config) else []  # a table of two columns needs no known names
     if config.question_template:
         question = [TEMPLATED]
     elif config.question_column:

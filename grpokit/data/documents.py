@@ -26,6 +26,7 @@ class Documents:
     config: SharedConfig
     is_eval_data: bool = False
     held_out: bool | None = None  # which side of eval_fraction; None is both
+    skipped: int = 0  # the first documents, which are set aside for validation
 
     def _convert(self, cells: Cells, place: str) -> Problem:
         named, wanted = {plain_name(name): value for name, value in cells.items()}, self.config.recipe_keys.text_column
@@ -44,6 +45,9 @@ class Documents:
         return random.Random(zlib.crc32(text.encode(), self.config.seed)).random() < self.config.eval_fraction
 
     def __iter__(self) -> Iterator[Problem]:
+        return islice(self._rows(), self.skipped, None)
+
+    def _rows(self) -> Iterator[Problem]:
         is_empty = True
         for row in converted_rows(self.source, self.config, self.is_eval_data, lambda table: self._convert):
             if row["text"].strip() and (self.held_out is None or self.held_out == self._is_held_out(row["text"])):
@@ -55,6 +59,10 @@ class Documents:
 
     def side(self, held_out: bool) -> "Documents":
         return replace(self, held_out=held_out)
+
+    def without_first(self, count: int) -> tuple[list[Problem], "Documents"]:
+        """Return the first documents, and the others."""
+        return list(islice(self, count)), replace(self, skipped=count)
 
     def shuffled(self, epoch: int) -> Iterator[str]:
         rng, rows = random.Random(f"{self.config.seed} {epoch}"), iter(self)

@@ -6,7 +6,7 @@ import io
 import os
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -21,7 +21,7 @@ from grpokit.data.columns import Columns, plain_name
 from grpokit.data.entry import Cells
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.turns import IMAGE, images_of, in_parts
-from grpokit.errors import first_line
+from grpokit.errors import InputError, first_line
 from grpokit.files import cache_folder, explained_writing
 
 EMBEDDED = "data:"
@@ -31,6 +31,7 @@ _PICTURE_NAME = re.compile(r"(?i)[^\n]{1,1000}\.(?:png|jpe?g|webp|gif|bmp|tiff?|
 _BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z\d+/=\s]{40,}")  # PNG, JPEG, GIF and WebP
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
 _NUMBERED_MARK = re.compile(r"<image[ _]?(\d+)>")
+SMALL, SMALL_TOLERANCE = 24, 12  # two pictures are one if, at this size, no value differs by more
 THUMBNAIL = 160  # pixels on the longer side
 
 
@@ -73,11 +74,13 @@ def open_image(reference: str) -> Image.Image:
 class Facts(NamedTuple):
     mark: int  # 40 bits of a hash of its pixels, so copies have the same under any name
     size: tuple[int, int]
+    small: bytes  # its pixels at a small fixed size, which saving it again hardly changes
 
 
 def _measure(reference: str, *version: int) -> Facts:
     image = open_image(reference)
-    return Facts(int(hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:10], 16), image.size)
+    mark = int(hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:10], 16)
+    return Facts(mark, image.size, image.resize((SMALL, SMALL), Image.Resampling.BILINEAR).tobytes())
 
 
 _facts_of_file, _facts_of_embedded = cache(_measure), lru_cache(256)(_measure)
@@ -91,6 +94,35 @@ def facts_of(reference: str) -> Facts:
 
 def marks_of(turns: str | Messages) -> list[str]:
     return [str(facts_of(image).mark) for image in images_of(turns)]
+
+
+def require_images(prompts: Iterable[str | Messages]) -> None:
+    """Raise if an image of these prompts can no longer be read. Every rank calls this, so that all stop and save."""
+    try:
+        for prompt in prompts:
+            marks_of(prompt)
+    except ImageError as error:
+        raise InputError(f"A row's image has changed since the run began: {error}.") from None
+
+
+def same_pictures(references: Sequence[str]) -> dict[str, str]:
+    """Map each image's mark to that of the first that shows the same, as one that was saved again or resized does."""
+    if not references:
+        return {}
+    import numpy as np
+    from scipy.spatial import KDTree
+
+    smalls = dict(sorted({str(facts.mark): facts.small for facts in map(facts_of, references)}.items()))
+    marks = list(smalls)
+    pixels = np.frombuffer(b"".join(smalls.values()), np.uint8).reshape(len(marks), -1).astype(np.int16)
+    tree = KDTree(pixels.reshape(len(marks), 3, SMALL // 3, 3, SMALL // 3, 3).mean((2, 4)).reshape(len(marks), -1))
+    first: dict[str, str] = {}
+    for index, mark in enumerate(marks):
+        if mark not in first:
+            near = np.array(tree.query_ball_point(tree.data[index], SMALL_TOLERANCE / 3, p=np.inf))
+            for other in near[np.abs(pixels[near] - pixels[index]).max(1) <= SMALL_TOLERANCE]:
+                first.setdefault(marks[other], mark)
+    return first
 
 
 def _data_url(content: bytes, kind: str = "") -> str:

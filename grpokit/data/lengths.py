@@ -1,6 +1,7 @@
 """Measure rows in tokens, make room for them, and leave out those that the user's limit or the model's rules out."""
 
 from grpokit.config.keys import SharedConfig
+from grpokit.config.recipe_keys import AutoKeys
 from grpokit.console import warn
 from grpokit.data.lost_parts import whole_rows
 from grpokit.data.problems import Problem
@@ -57,7 +58,7 @@ def make_room_for(rows: list[Problem], config: SharedConfig) -> None:
     replied = [row for row in rows if row.get("completion") or row.get("chosen")]
     prompts, wholes = row_lengths(codec, rows, whole=False), row_lengths(codec, replied, whole=True)
     prompt = max((length for length in prompts if length <= context - config.max_completion_length), default=0)
-    if config.option("auto_length") and "max_completion_length" not in config.model_fields_set:
+    if isinstance(config, AutoKeys) and "max_completion_length" not in config.model_fields_set:
         room = context - max(prompt, config.max_prompt_length or 0)
         config.max_completion_length = max(config.max_completion_length, min(room, LONGEST_REPLY[codec.thinks]))
     config.make_room(prompt, max((length for length in wholes if length <= context), default=0))

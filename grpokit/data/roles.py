@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -87,10 +87,17 @@ def _reward_code(config: SharedConfig) -> str:
     return " ".join([*sources, str(config.recipe_keys.reward_options)])
 
 
-def rewards_name(config: SharedConfig, column: str, code: str | None = None) -> bool:
-    """Say whether a reward names this column, as a parameter or in a quoted text."""
-    name = rf"(?:data_)?{re.escape(column)}"
-    return re.search(rf"""["']{name}["']|[(,]\s*{name}\s*[,:=)]""", code or _reward_code(config)) is not None
+def columns_named_by_rewards(
+    columns: Iterable[str], config: SharedConfig, parameters: Collection[str] = ()
+) -> list[str]:
+    """Return the columns that a reward names, as a parameter or in a quoted text."""
+    code = _reward_code(config)
+
+    def is_named(column: str) -> bool:
+        name = rf"(?:data_)?{re.escape(column)}"
+        return column in parameters or bool(re.search(rf"""["']{name}["']|[(,]\s*{name}\s*[,:=)]""", code))
+
+    return list(filter(is_named, columns))
 
 
 def _unread_part(name: str, sample: Values) -> str | None:
@@ -112,22 +119,32 @@ def _unread_part(name: str, sample: Values) -> str | None:
     return None if is_tag else "sentences that differ by row"
 
 
-def _role(name: str, sample: Values, config: SharedConfig, code: str) -> str:
+def _holds_question(value: object, row: Cells) -> bool:
+    """Say whether a cell repeats the row's question with more around it, as a rendered conversation does."""
+    first = next((turn["content"] for turn in reversed(row["prompt"]) if turn["role"] == "user"), "")
+    return len(first) > 8 and first.strip() in " ".join(_texts(value))
+
+
+def _role(name: str, sample: Values, config: SharedConfig, is_named: bool) -> str:
     def is_within(*sides: str) -> bool:
         shown = (" ".join(_texts([row.get(side) for side in sides])) for _, row in sample)
         return fmean(_is_in(value, text) for (value, _), text in zip(sample, shown, strict=True)) >= 0.9
 
+    if plain_name(name) in ("tools", "functions") and any(row["prompt"][0].get("tools") for _, row in sample):
+        return PROMPT
+    if config.data_kind == "pairs" and re.search("chosen|rejected|preferred|^input$|^messages$", plain_name(name)):
+        return ANSWER
     has_images = any(turn.get("images") for turn in sample[0][1]["prompt"])
     if is_within("prompt") or (has_images and is_picture(sample[0][0]) and name not in config.ignore_fields):
         return PROMPT
     if is_within("completion", "chosen", "rejected", "answer"):
         return ANSWER
     is_tested = name in ROW_COLUMNS and is_needed(config, "tests")
-    if is_tested or config.recipe_keys.own_judge or rewards_name(config, name, code):
+    if is_tested or config.recipe_keys.own_judge or is_named:
         return REWARDS
     if name in config.ignore_fields:
         return IGNORED
-    is_copy = all(len(row["question"]) > 20 and row["question"] in " ".join(_texts(value)) for value, row in sample)
+    is_copy = all(_holds_question(value, row) for value, row in sample)
     if name == config.option("reasoning_column") or _SOLUTION.search(name) or is_copy:
         return SOLUTION
     return TAG
@@ -135,11 +152,11 @@ def _role(name: str, sample: Values, config: SharedConfig, code: str) -> str:
 
 def column_roles(sample: ColumnSample, config: SharedConfig) -> dict[str, list[str]]:
     """Return the columns under each role. Refuse a leftover one that holds part of the problem."""
-    roles, code = defaultdict(list), _reward_code(config) or " "
+    roles, named = defaultdict(list), columns_named_by_rewards(sample.values, config)
     for name, values in sample.values.items():
         if not values or name == TEMPLATED:
             continue
-        role = sample.roles.get(name) or _role(name, values, config, code)
+        role = sample.roles.get(name) or _role(name, values, config, name in named)
         if role == TAG and (part := _unread_part(name, values)):
             is_off = part == "pictures" and config.option("vision", False) is False
             if not (is_off or "all" in config.ignore_fields):

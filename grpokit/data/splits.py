@@ -1,9 +1,6 @@
 """Read the rows of whichever kind a recipe takes, and set the held-out ones aside."""
 
-import inspect
-import json
 import random
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import compress, islice
 from typing import Any
@@ -12,21 +9,19 @@ from grpokit.answers.gold import gold_answer
 from grpokit.answers.kinds.label import spelling
 from grpokit.answers.kinds.sets import members
 from grpokit.config.code import wants_gold
-from grpokit.config.groups import DataKeys, PromptKeys
+from grpokit.config.groups import DataKeys
 from grpokit.config.keys import SharedConfig
+from grpokit.config.start import earlier_split
 from grpokit.console import note
 from grpokit.data.conversations import read_conversations
+from grpokit.data.copies import clusters, folded, problem_hash, problem_keys
 from grpokit.data.documents import Documents
-from grpokit.data.images import marks_of
 from grpokit.data.kinds import describe_kinds, with_kinds
 from grpokit.data.labels import MAX_LISTED_LABELS, labels_of, should_list
-from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem, read_problems, warn_of_sentences
-from grpokit.data.prompts import preamble
 from grpokit.data.reading import Source, describe_source
 from grpokit.data.roles import ColumnSample, column_roles, describe_roles
-from grpokit.data.toolbox import load_toolbox
-from grpokit.data.turns import IMAGE, images_of
+from grpokit.data.turns import images_of
 from grpokit.errors import InputError
 
 
@@ -91,55 +86,41 @@ def _refuse_unknown_labels(rows: list[Problem], config: DataKeys, name: str) -> 
         )
 
 
-def folded(text: str) -> str:
-    """Return the text without the differences of case and spacing that copies of a question may have."""
-    return " ".join(text.casefold().split())
+def _draws(rows: list[Problem], config: DataKeys) -> list[float]:
+    """Return a number from 0 to 1 for each row. It follows from the seed and the row, and is equal within a cluster."""
+    keys = problem_keys(rows, config)
+    if config.eval_split == "grouped":
+        numbers, least = clusters(rows, config), dict[int, str]()
+        for number, key in zip(numbers, keys, strict=True):
+            least[number] = min(key, least.get(number, key))
+        keys = [least[number] for number in numbers]
+    draws = {key: random.Random(f"{config.seed} {key}").random() for key in keys}  # seeding hashes the text
+    return [draws[key] for key in keys]
 
 
-def context_finder(config: PromptKeys) -> Callable[[Problem], list[str]]:
-    """Return a function that lists what makes a problem besides its question.
-
-    That is its own earlier turns, its images, and the columns that an environment's `reset` names. If `reset` names
-    none, all columns count. The config's system prompt and examples are no part of a problem.
-    """
-    ours, toolbox = {turn["content"] for turn in preamble(config)}, load_toolbox(config)
-    named = inspect.signature(toolbox.environment.reset).parameters.keys() if toolbox and toolbox.environment else None
-
-    def context(problem: Problem) -> list[str]:
-        turns = [] if isinstance(problem["prompt"], str) else problem["prompt"]
-        texts = (
-            str(turn["content"]).replace(IMAGE, "").strip() if turn.get("images") else str(turn["content"])
-            for turn in turns
-        )
-        own = (text for text in texts if text not in {*ours, problem["question"]})
-        found = [*(folded(text.removesuffix(config.system_text)) for text in own), *marks_of(turns)]
-        if named is None:
-            return found
-        given = {name: value for name, value in without_added(problem).items() if value is not None}
-        names = (given.keys() & named or given.keys()) - {"prompt", "question", "images"}
-        return found + [json.dumps(given[name], default=str, sort_keys=True) for name in sorted(names)]
-
-    return context
+def _after_earlier_runs(rows: list[Problem], draws: list[float], config: SharedConfig) -> list[float]:
+    """Move the rows that an earlier run trained on to the training side, and those that it held out to the other."""
+    trained, held_out = earlier_split(config)
+    if not trained:
+        return draws
+    hashes = list(map(problem_hash, rows))
+    seen = {draw for draw, each in zip(draws, hashes, strict=True) if each in trained}
+    kept_out = {draw for draw, each in zip(draws, hashes, strict=True) if each in held_out} - seen
+    if seen == set(draws):  # nothing is left to hold out, which the checks report as an overlap
+        return draws
+    return [1.0 if draw in seen else 0.0 if draw in kept_out else draw for draw in draws]
 
 
-def problem_keys(rows: list[Problem], config: PromptKeys) -> list[str]:
-    """Return a text for each row, which is equal for two rows that ask the model the same."""
-    context = context_finder(config)
-    return ["\0".join([folded(row["question"]), *context(row)]) for row in rows]
-
-
-def held_out_flags(rows: list[Problem], config: DataKeys) -> list[bool]:
+def held_out_flags(rows: list[Problem], config: SharedConfig) -> list[bool]:
     """Say for each row whether `eval_fraction` holds it out. Copies of a problem stay on one side."""
     if config.eval_split == "shuffle":
         keys = [" ".join([folded(row["question"]), *images_of(row["prompt"])]).strip() for row in rows]
         distinct = list(dict.fromkeys(keys))
         chosen = set(random.Random(config.seed).sample(distinct, max(1, round(config.eval_fraction * len(distinct)))))
-    else:
-        keys = problem_keys(rows, config)
-        places = {key: random.Random(f"{config.seed} {key}").random() for key in keys}  # seeding hashes the text
-        ends = min(places.values()), max(places.values())  # each side gets one problem at least
-        chosen = {key for key, at in places.items() if at == ends[0] or at < min(config.eval_fraction, ends[1])}
-    return [key in chosen for key in keys]
+        return [key in chosen for key in keys]
+    draws = _after_earlier_runs(rows, _draws(rows, config), config)
+    lowest, highest = min(draws), max(draws)  # each side gets one problem at least
+    return [draw == lowest or draw < min(config.eval_fraction, highest) for draw in draws]
 
 
 def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from grpokit.console import warn
 from grpokit.errors import NewerFormatError
 from grpokit.files import digest, flush
-from grpokit.storage.migrations import CHECKPOINT_VERSION, Stored, current_manifest
+from grpokit.storage.migrations import CHECKPOINT_VERSION, Stored
 
 MANIFEST = "checkpoint.json"
 
@@ -22,7 +22,7 @@ def read_manifest(checkpoint: Path) -> Stored:
         return {}
     if version > CHECKPOINT_VERSION:
         raise NewerFormatError(checkpoint, version)
-    return current_manifest(manifest)
+    return manifest
 
 
 def _damage(checkpoint: Path) -> str | None:
@@ -66,21 +66,21 @@ class Checkpoints:
         partial.rename(target)
         flush(self.folder)
 
-    def best(self, whole: bool = False) -> Path | None:
-        """Return the earliest checkpoint with the best held-out score. `whole` passes over damaged ones."""
-        scores = {path: score for path in self.by_step().values() if (score := read_manifest(path).get("score"))}
-        for path in sorted(scores, key=lambda path: -scores[path]["merit"]):
-            if not (whole and (damage := _damage(path))):
-                return path
-            warn(f"{path} scored best, but it is damaged ({damage}).")
-        return None
+    def whole(self, step: int) -> Path | None:
+        """Return the checkpoint of a step, unless it is missing or damaged."""
+        path = self.by_step().get(step)
+        return path if path and not _damage(path) else None
 
-    def prune(self, keep: int | None) -> None:
-        best = self.best()
+    def prune(self, keep: int | None, best: int | None = None) -> None:
+        """Remove all but the newest few, and the one of the `best` step."""
         for step, path in list(self.by_step().items())[:-keep] if keep else []:
-            if path != best:
+            if step != best:
                 shutil.rmtree(self.partial(step), ignore_errors=True)
                 shutil.rmtree(path.rename(self.partial(step)))  # so that a crash leaves no half of one
+
+    def remove_all(self) -> None:
+        for path in self.by_step().values():
+            shutil.rmtree(path)
 
     def newest_whole(self) -> tuple[int, Path | None]:
         """Return the step and the place of the newest whole checkpoint. Damaged ones are set aside, with a warning."""

@@ -12,12 +12,14 @@ import yaml
 from grpokit.errors import InputError, NewerFormatError, first_line
 from grpokit.files import explained_writing, write_json
 from grpokit.storage.checkpoints import Checkpoints
-from grpokit.storage.migrations import RUN_VERSION, Stored, current_config, current_record
+from grpokit.storage.migrations import RUN_VERSION, SPLIT_VERSION, Stored, current_config, current_record
 
-LOGS = ("metrics.jsonl", "samples.jsonl", "kept.jsonl")
-WARM_START = "warm_start"  # the folder of the weights after it, and the name of its evaluation
+VALIDATION_LOG, SPLIT = "validation.jsonl", "split.json"
+LOGS = ("metrics.jsonl", "samples.jsonl", "kept.jsonl", VALIDATION_LOG)
+UNTOUCHED = "untouched"  # the folder of the weights that the run began with
+WARM_START = "warm_start"  # the folder of that stage and of the weights after it, and the name of its evaluation
 _SCORES = ("eval_before.json", f"eval_{WARM_START}.json", "eval_after.json")
-_FILES = ("config.yaml", *LOGS, WARM_START, *_SCORES, "report.html", "run.json")
+_FILES = ("config.yaml", *LOGS, SPLIT, UNTOUCHED, WARM_START, *_SCORES, "report.html", "run.json")
 
 
 def parse_line(line: bytes) -> Stored | None:
@@ -62,9 +64,26 @@ class RunFolder:
             ) from None
         return stored | self.record().get("variables", {})
 
+    def split(self) -> Stored:
+        """Return the hashes of the problems that were `trained` on and `held_out`. An early run has none."""
+        try:
+            split = self.read(SPLIT) or {}
+        except ValueError as error:
+            raise InputError(f"{self.path / SPLIT} is damaged ({first_line(error)}). Restore it.") from None
+        if split.get("format_version", 0) > SPLIT_VERSION:
+            raise NewerFormatError(self.path / SPLIT, split["format_version"])
+        return split
+
     def has_progress(self) -> bool:
         """Say whether the run has taken a step, so that there is something to continue or to lose."""
-        return bool(self.checkpoints.by_step() or self.read_lines("metrics.jsonl") or (self.path / "adapter").exists())
+        has_checkpoint = self.checkpoints.by_step() or Checkpoints(self.path / WARM_START).by_step()
+        has_weights = (self.path / "adapter").exists() or any((self.path / WARM_START).glob("*.safetensors"))
+        return bool(has_checkpoint or has_weights or self.read_lines("metrics.jsonl"))
+
+    def prune(self, keep: int | None) -> None:
+        """Remove all checkpoints but the newest few, and the one that scored best on the validation rows."""
+        best = [line["step"] for line in self.read_lines(VALIDATION_LOG) if line["is_best"]]
+        self.checkpoints.prune(keep, best[-1] if best else None)
 
     def locate(self, name: str) -> str:
         """Return a path from the run's config, from here: a relative one began where the run did. A hub name stays."""
@@ -84,6 +103,12 @@ class RunFolder:
         file = self.path / name
         lines = file.read_bytes().splitlines(keepends=True) if file.is_file() else []
         return [row for row in map(parse_line, lines) if row]
+
+    def continue_from_checkpoint(self) -> tuple[int, Path | None]:
+        """Return the step and the place of the newest whole checkpoint, and drop what was logged after it."""
+        step, checkpoint = self.checkpoints.newest_whole()
+        self.rewind(step)
+        return step, checkpoint
 
     def rewind(self, step: int) -> None:
         """Drop what was logged after a step, which is about to be run again."""

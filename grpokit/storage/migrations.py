@@ -4,45 +4,79 @@ from collections.abc import Container
 from itertools import zip_longest
 from typing import Any
 
-CONFIG_VERSION = RUN_VERSION = CHECKPOINT_VERSION = SCORES_VERSION = 2
+CONFIG_VERSION = RUN_VERSION = 3
+CHECKPOINT_VERSION = SCORES_VERSION = 2
+SPLIT_VERSION = 1
 Stored = dict[str, Any]  # the contents of a stored file
 _IGNORED = -100
 
 # The built-in rewards as releases shipped them. An upgrade that replaces one is no edit of the user's.
 _SHIPPED_REWARDS = """e3d21ab4ef09b4fe df83abbb9a1ab277 05b6afcd157e6c4e 58845c71499cc0ee 31924fef947a9de5
-60ea7afd37513409 12fa139c195f2493 d3d8e95fdbcf2cc6 7b20e3428dc545c1""".split()
+60ea7afd37513409 12fa139c195f2493 d3d8e95fdbcf2cc6 7b20e3428dc545c1 9512b5a1b86a7fbf""".split()
 
 
 # What GRPO did in version 1 where these keys were unset, or did not exist.
-DEFAULTS_OF_VERSION_1: Stored = {"learning_rate": 2e-5, "warm_start": False, "labels": [], "collapse_returns": 0}
-DEFAULTS_OF_VERSION_1 |= {"auto_length": False, "auto_steps": False, "adam_beta1": 0.9}
+_GRPO_IN_VERSION_1: Stored = {"learning_rate": 2e-5, "warm_start": False, "labels": [], "validation_rows": 0}
+_GRPO_IN_VERSION_1 |= {"auto_steps": False, "adam_beta1": 0.9, "max_completion_length": 256, "require_working": False}
+_NEEDS_VALIDATION = ("eval_steps", "early_stopping_patience", "load_best_model_at_end")
 
 
-def current_config(keys: Stored, known: Container[str] = DEFAULTS_OF_VERSION_1) -> Stored:
-    """Version 1 shuffled the questions to hold some out, added nothing to a row's own messages, and tuned nothing.
+def _without_dropped_keys(keys: Stored) -> Stored:
+    """Version 2 had a limit on length that moved, and a guard against a collapse, which validation has replaced."""
+    keys, is_off = dict(keys), lambda value: str(value).lower() in ("false", "no", "off", "0")
+    if is_off(keys.pop("auto_length", None)):
+        keys.setdefault("max_completion_length", 256)
+    if is_off(keys.pop("collapse_returns", None)):
+        keys.setdefault("validation_rows", 0)
+    return keys
 
-    `known` holds the keys of the class that will read the result.
+
+def current_config(keys: Stored, known: Container[str] | None = None) -> Stored:
+    """Return a config's keys as today's. `known` holds the keys of the class that will read the result.
+
+    Version 1 shuffled the questions to hold some out, added nothing to a row's own messages, and tuned nothing.
+    Neither it nor version 2 asked about a column that was left out, or about a list of texts.
     """
-    if str(keys.get("config_version")) != "1":
-        return keys
-    as_then: Stored = {"answer_lists": "by_type", "ignore_fields": ["all"]}  # it asked about neither
-    if keys.get("recipe", "grpo") == "grpo":
-        as_then |= {key: value for key, value in DEFAULTS_OF_VERSION_1.items() if key in known}
-    return {"eval_split": "shuffle", "keep_prompts": True} | as_then | keys | {"config_version": CONFIG_VERSION}
+    version, current = str(keys.get("config_version")), _without_dropped_keys(keys)
+    is_grpo, as_then = keys.get("recipe", "grpo") == "grpo", Stored()
+    if version == "1":
+        as_then = {"eval_split": "shuffle", "keep_prompts": True} | (_GRPO_IN_VERSION_1 if is_grpo else {})
+    elif version == "2":
+        as_then = {"eval_split": "hash"} | ({"list_labels": True} if isinstance(keys.get("labels"), list) else {})
+    current = {key: value for key, value in as_then.items() if known is None or key in known} | current
+    if version in ("1", "2"):
+        lists = "by_type" if keys.get("answer_lists", "auto") == "auto" else keys["answer_lists"]
+        current |= {"answer_lists": lists, "ignore_fields": ["all"], "config_version": CONFIG_VERSION}
+        current["skip_bad_rows"] = True  # a row with several boxes was read then
+    if "validation_rows" not in keys and any(map(keys.get, _NEEDS_VALIDATION)):
+        current.pop("validation_rows", None)
+    return current
 
 
-def defaults_as_begun(record: Stored) -> Stored:
-    """Return the defaults of GRPO that a run began under, where they differ from today's."""
-    return DEFAULTS_OF_VERSION_1 if record.get("began_unchecked") else {}
+def defaults_as_begun(record: Stored, keys: Stored) -> Stored:
+    """Return the values that a run of an earlier release began with, for the keys whose default has changed."""
+    version = record.get("first_version", RUN_VERSION)
+    names = {1: [*_GRPO_IN_VERSION_1, "skip_bad_rows"], 2: ["skip_bad_rows"]}.get(version, ())
+    return {name: keys[name] for name in names if name in keys}
 
 
 def current_record(record: Stored) -> Stored:
-    """A run of version 1 began when the checks only warned, and its cause may quote a reward's exception."""
-    if record["format_version"] != 1:
+    """Mark a run of an earlier release. Its checks were fewer, and its rows and answers were read by other rules.
+
+    The cause of a run of version 1 may quote a reward's exception.
+    """
+    version = record["format_version"]
+    if version == RUN_VERSION:
         return record
     codes = {name: code for name, code in record.get("reward_fingerprints", {}).items() if code not in _SHIPPED_REWARDS}
-    cause = {"cause": "A reward or the environment failed."} if record.get("reward_fault") else {}
-    return record | cause | {"format_version": RUN_VERSION, "reward_fingerprints": codes, "began_unchecked": True}
+    cause = {"cause": "A reward or the environment failed."} if record.get("reward_fault") and version == 1 else {}
+    first = {"first_version": 1 if record.get("began_unchecked") else version, "was_read_otherwise": True}
+    return record | cause | first | {"format_version": RUN_VERSION, "reward_fingerprints": codes}
+
+
+def began_with_fewer_checks(record: Stored) -> bool:
+    """Say whether a run began in an earlier release, so that it may finish whatever today's checks find."""
+    return record.get("first_version", RUN_VERSION) < RUN_VERSION
 
 
 def current_scores(scores: Stored) -> Stored:
@@ -57,12 +91,6 @@ def current_scores(scores: Stored) -> Stored:
         results.append(result | {"value": row["value"] / row["weight"]} if measure == "perplexity" else result)
     rest = {name: value for name, value in scores.items() if name != "rows"}
     return rest | {"format_version": SCORES_VERSION, "measure": measure, "problems": results}
-
-
-def current_manifest(manifest: Stored) -> Stored:
-    """A checkpoint's held-out score was once always an accuracy."""
-    score = manifest.get("score")
-    return manifest | {"score": {"merit": score.get("accuracy")} | score} if score else manifest
 
 
 def _example(prompt: list[int], ids: list[int], labels: list[int], **more: object) -> Stored:
@@ -123,11 +151,6 @@ def with_long_integers_as_text(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(with_long_integers_as_text, value))
     return str(value) if isinstance(value, int) and not -(10**17) < value < 10**18 else value
-
-
-def has_comparable_data(record: Stored, keys: Stored) -> bool:
-    """Say whether a run's fingerprint can be worked out again. Version 1 took in images as it had encoded them."""
-    return not (record.get("began_unchecked") and keys.get("vision"))
 
 
 def ignored_images(keys: Stored) -> bool:
