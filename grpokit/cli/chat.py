@@ -95,7 +95,7 @@ def main(arguments: list[str]) -> None:
     note("Ask one question a line. Ctrl-D ends.")
     if sampler.codec.imager:
         note('To ask about an image, write {"question": "What is this?", "image": "photo.jpg"}.')
-    sampling = sampler.sampling if options.sample else sampler.sampling.greedy()
+    sampling = replace(sampler.sampling if options.sample else sampler.sampling.greedy(), holds_to_labels=True)
     for line in _questions():
         row: Cells = _row(line) if sampler.keys.has_episodes or sampler.codec.imager else {"question": line}
         asked = [{"role": "user", "content": row["question"]}]

@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> None:
         error = failure.errors()[0]
         raise InputError(f"--{error['loc'][0]} cannot be {error['input']!r:.80}. {error['msg']}.") from None
     config = read_as_data(cls, path, overrides, fallback={"train_data_path": "-", "max_seq_length": 4096})
-    if missing := [name for name in ("fastapi", "uvicorn", "llguidance", "tinker") if not find_spec(name)]:
+    if missing := [name for name in ("fastapi", "uvicorn", "tinker") if not find_spec(name)]:
         raise InputError(f"The service needs {missing[0]}. Run pip install '.[serve]'.")
     with _listen(options) as listener:
         from grpokit.service.app import serve  # loads torch

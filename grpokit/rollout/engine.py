@@ -31,6 +31,7 @@ class Sampling:
     min_p: float = 0.0
     suppress_tokens: tuple[int, ...] = ()
     grammar: Grammar | None = None  # only the tokens that it allows are drawn
+    holds_to_labels: bool = False  # whether the answer must be one of the sampler's labels, if it has any
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
     watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
     holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string

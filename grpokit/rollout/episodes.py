@@ -11,6 +11,7 @@ from dataclasses import replace
 from accelerate import PartialState
 from accelerate.utils import gather_object
 
+from grpokit.data.images import require_images
 from grpokit.data.problems import Problem
 from grpokit.data.turns import images_of
 from grpokit.errors import UserCodeError
@@ -145,6 +146,7 @@ def play(
 
 def collect(sampler: Sampler, problems: list[Problem], size: int, sampling: Sampling | None = None) -> list[Group]:
     """Sample a group of `size` rollouts for each problem. Every rank calls this, does its part, and gets the whole."""
+    require_images(problem["prompt"] for problem in problems)
     rows, own = rank_slice([problem for problem in problems for _ in range(size)]), []
     step = sampler.keys.max_agents if sampler.agent else MAX_EPISODES if sampler.codec.toolbox else max(1, len(rows))
     for start in range(0, len(rows), step):

@@ -8,6 +8,7 @@ from grpokit.data.prompts import Message
 from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import CLOSE, OPEN
 
+FOR_LLGUIDANCE = 'UNUSED: "::="'  # with this rule vLLM's xgrammar, which reads Lark otherwise, leaves a grammar alone
 # With free whitespace, a weak model can write blanks until it is cut off.
 _SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 
@@ -48,7 +49,7 @@ def write_grammar(form: Form, codec: PromptCodec, is_thinking: bool) -> str:
         bodies.append(f"{'lead' if form.allows_text else tag(OPEN)} call{more}")
     thinking = "thought BLANKS?" if is_thinking else f"({tag('<think>')} thought BLANKS?)?" if codec.thinks else ""
     text = "\n".join([f"start: {thinking} ({' | '.join(bodies)})", text_until("thought", "</think>"), *rules])
-    text += '\nUNUSED: "::="'  # so that vLLM's xgrammar, which reads Lark otherwise, leaves it to llguidance
+    text += f"\n{FOR_LLGUIDANCE}"
     if fault := LLMatcher.validate_grammar(text):
         raise ValueError(f"its JSON schema cannot be enforced ({fault.splitlines()[0][:200]}). Simplify the schema")
     return text

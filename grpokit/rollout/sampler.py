@@ -1,12 +1,13 @@
 """Prompts in, text out: an engine with its tokenizer and its settings."""
 
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from accelerate.utils import gather_object
 
 from grpokit.config.groups import SamplingKeys
+from grpokit.config.keys import SharedConfig
 from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.console import note
 from grpokit.data.tokens import PromptCodec
@@ -19,10 +20,14 @@ from grpokit.rollout.agreement import probe_tokens, why_not_packable
 from grpokit.rollout.decoder import runs_layer_by_layer
 from grpokit.rollout.engine import Completion, Engine, Sampling
 from grpokit.rollout.generate import GenerateEngine
+from grpokit.rollout.grammar import Grammar
+from grpokit.rollout.labels import LabelSet
 from grpokit.rollout.native import NativeEngine
 from grpokit.rollout.vllm import VllmEngine
 from grpokit.signals import Stopped, stop_together
 from grpokit.types import Model, Tokenizer
+
+MAX_MEMBERS = 8  # of a set of labels that is chosen again
 
 
 def _end_tokens(model: Model, codec: PromptCodec) -> tuple[int, ...]:
@@ -63,13 +68,49 @@ class Sampler:
     keys: EpisodeKeys
     longest_context: int  # that leaves room for one more turn
     agent: Agent | None = None
+    labels: LabelSet | None = None
 
     def generate(self, prompts: list[list[int]], sampling: Sampling | None = None) -> list[Completion]:
         """Sample a completion for each prompt. Every rank calls this at the same time, with as many as it has."""
+        sampling = sampling or self.sampling
+        if not (sampling.holds_to_labels and self.labels):
+            return self._generate(prompts, sampling)
+        completions = self._held_to(self.labels, prompts, replace(sampling, watch=None))
+        if sampling.watch:  # only now, because a made-up label must not be shown
+            sampling.watch(completions[0].token_ids)
+        return completions
+
+    def _held_to(self, labels: LabelSet, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
+        """Sample freely, and have each reply that gives no label choose one."""
+        completions, tokenizer = self._generate(prompts, sampling), self.codec.tokenizer
+        room = (
+            max(map(len, tokenizer(list(labels.names))["input_ids"])) * (MAX_MEMBERS if labels.takes_several else 2)
+            + 16
+        )
+        for uses_format in (True, False):
+            begun, closing = {}, labels.opening("", uses_format)[1]
+            for index, (prompt, done) in enumerate(zip(prompts, completions, strict=True)):
+                reply, opened = self.text(prompt, done.token_ids), self.codec.decode(prompt, [])
+                is_told = labels.layout.answer_mark in tokenizer.decode(self.codec.known(prompt)) + reply
+                if is_told == uses_format and not labels.is_given_in(reply):
+                    kept = labels.opening(reply, uses_format)[0].removeprefix(opened)
+                    ids = tokenizer.encode(kept, add_special_tokens=False)
+                    begun[index] = ids[max(0, len(ids) + room - max(sampling.max_tokens, room + 16)) :]
+            held = replace(sampling, max_tokens=room, grammar=Grammar(labels.grammar(closing), tokenizer))
+            chosen = self._generate([prompts[index] + ids for index, ids in begun.items()], held)
+            for (index, ids), done in zip(begun.items(), chosen, strict=True):
+                completions[index] = Completion(
+                    ids + done.token_ids, done.logprobs and [0.0] * len(ids) + done.logprobs
+                )
+        return completions
+
+    def _generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
         own, most = len(prompts), max(gather_object([len(prompts)]))
+        if not most:
+            return []
         prompts = prompts + (prompts[:1] or [[0]]) * (most - own)  # a vLLM server needs as many of each rank
         with nullcontext() if self.engine.name == "vllm" else sharded_inference(self.model), suppress(Stopped):
-            completions = self.engine.generate(prompts, sampling or self.sampling)
+            completions = self.engine.generate(prompts, sampling)
         stop_together()
         return completions[:own]
 
@@ -81,7 +122,7 @@ class Sampler:
 
 
 def make_sampler(
-    config: SamplingKeys, plan: Plan, model: Model, tokenizer: Tokenizer, vllm_generation: object = None
+    config: SharedConfig, plan: Plan, model: Model, tokenizer: Tokenizer, vllm_generation: object = None
 ) -> Sampler:
     """Settle the engine, now that the model can be tried."""
     codec = PromptCodec(tokenizer, config)
@@ -106,4 +147,6 @@ def make_sampler(
             f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}."
         )
     room = sequence_limit(config, model.config) - config.max_completion_length
-    return Sampler(model, engine, sampling, codec, reason, config.recipe_keys, room, load_agent(config))
+    names = () if config.recipe_keys.has_episodes else tuple(config.label_names)
+    labels = LabelSet(names, config.answer_format, config.has_sets) if names else None
+    return Sampler(model, engine, sampling, codec, reason, config.recipe_keys, room, load_agent(config), labels)

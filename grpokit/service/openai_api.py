@@ -44,16 +44,18 @@ class ServiceHost:
             raise NotFoundError(f"There is no model {call.model!r:.80} here. /v1/models lists those that there are.")
         model = run or service.model
         codec, limit = codec_for(call, run.codec if run else service.model.sampler.codec), model.max_length
-        turns = []
+        turns, is_task = [], False
         if isinstance(call, ChatCall):
             turns = read_messages(call.messages, codec)
             before = run.preamble if run and turns[0]["role"] != "system" else []  # as it was asked in training
             prompt = encode(before + turns, codec, limit)
+            is_task = run is not None and (turns[0]["role"] != "system" or turns[:1] == run.preamble[:1])
         else:
             prompt = encode(call.prompt, codec, limit)
         if not prompt or min(prompt) < 0 or max(codec.known(prompt) if turns else prompt) >= model.vocabulary:
             raise InputError("The prompt is empty, or has a token that this model lacks. Mend it.")
         params = params_of(call, codec, prompt).fitted(prompt, call.count, limit, service.options.max_call_tokens)
+        params = params.model_copy(update={"holds_to_labels": is_task})
         return _AskedOf(call, codec, prompt, params, images_of(turns), run)
 
     def _draw(self, watch: Watch | None, batch: list[_AskedOf]) -> list[list[Reply]]:

@@ -81,6 +81,7 @@ class CallParams(SamplingParams):
 
     grammar: str | None = None
     ends_with_calls: bool = False
+    holds_to_labels: bool = False
 
     def applied_to(self, sampling: Sampling, codec: PromptCodec) -> Sampling:
         sampling = super().applied_to(sampling, codec)
@@ -88,6 +89,7 @@ class CallParams(SamplingParams):
         stops = [stop for stop in (sampling.holds_stop, runs_on) if stop]
         return replace(
             sampling,
+            holds_to_labels=self.holds_to_labels and not (self.grammar or codec.tools),
             grammar=Grammar(self.grammar, codec.tokenizer) if self.grammar else None,
             holds_stop=(lambda ids: any(stop(ids) for stop in stops)) if stops else None,
         )

@@ -93,7 +93,7 @@ def draw(
     if watch:
         sampling = replace(sampling, watch=lambda ids: watch([each for each in ids if each not in drawn.end_tokens]))
     torch.manual_seed(params.seed) if params.seed is not None else torch.seed()
-    completions = sampler.engine.generate([prompt for prompt, count in calls for _ in range(count)], sampling)
+    completions = sampler.generate([prompt for prompt, count in calls for _ in range(count)], sampling)
     if any(math.isnan(value) for done in completions for value in done.logprobs or ()):
         raise InputError(
             "These weights give NaN, so they cannot be sampled. Go back to a checkpoint, with a lower rate."
