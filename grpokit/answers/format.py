@@ -111,3 +111,11 @@ class AnswerFormat:
             return bool(boxed_contents(after_opening.partition(f"</{self.reasoning_tag}>")[2]))
         joint = re.search(rf"</{self.reasoning_tag}>\s*<{self.answer_tag}>", after_opening)
         return joint is not None and f"</{self.answer_tag}>" in after_opening[joint.end() :]
+
+    def working(self, text: str) -> str:
+        """Return all that a completion says before its answer, without our tags. With no answer marked, that is all."""
+        text = with_think_tags(text)
+        before, mark, _ = text.rpartition(self.answer_mark)
+        return re.sub(
+            "|".join(map(re.escape, [*self.tags, "<think>", "</think>"])), "", before if mark else text
+        ).strip()

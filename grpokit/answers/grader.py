@@ -10,7 +10,7 @@ from string import ascii_uppercase
 
 from grpokit.answers.format import AnswerFormat, boxed_contents, with_think_tags
 from grpokit.answers.gold import STATED, gold_answer, gold_answers, is_sequence
-from grpokit.answers.kinds import COMPARISONS, kind_of, label, number
+from grpokit.answers.kinds import COMPARISONS, WORKED_OUT, kind_of, label, number
 from grpokit.answers.kinds import text as plain_text
 from grpokit.answers.numbers import NUMBER, PLAIN, normalise
 from grpokit.answers.options import letters_in, options_of, without_option_text
@@ -27,6 +27,12 @@ Row = Mapping[str, object]
 def compared_as(gold: str, kind: object) -> str:
     """Return the kind to compare by. An option that is given by its text is compared as that text would be."""
     return kind if isinstance(kind, str) and kind in COMPARISONS and kind != "choice" else kind_of(gold)
+
+
+def takes_working(row: Row) -> bool:
+    """Say whether a row's answer has to be worked out, and is not just looked up or recognised."""
+    gold = gold_answer(row.get("answer"))
+    return bool(gold) and (row.get(KIND) or kind_of(gold)) in WORKED_OUT
 
 
 def same_value(answer: str, gold: str, bare: bool = False, kind: object = None) -> bool:

@@ -25,6 +25,10 @@ def is_hedged(text: str, only_words: bool = False) -> bool:
     return bool(_HEDGING_WORDS.search(text) or (not only_words and _BOUNDS.search(text)))
 
 
+def words_of(text: str) -> list[str]:
+    """Split a text into words, numbers and operators. In a script with no spaces, two characters make a word."""
+    return _WORD.findall(text)
+
+
 def count_words(text: str) -> int:
-    """Count words, numbers and operators. In a script with no spaces, two characters make a word."""
-    return len(_WORD.findall(text))
+    return len(words_of(text))

@@ -39,3 +39,26 @@ def with_totals(groups: list[Group], weights: Sequence[float] | None) -> list[Gr
     if len(batch) == len(groups):
         return [Group(each.problem, [one]) for each, one in zip(groups, _counted(batch, batch, weights), strict=True)]
     return [Group(group.problem, _counted(group.rollouts, group.rollouts, weights)) for group in groups]
+
+
+def ranked_last(group: Group, are_barred: list[bool], weights: Sequence[float] | None) -> Group:
+    """Have each barred rollout that would count above another one count just below them all.
+
+    Where all are barred, none counts above another.
+    """
+    pairs = [
+        (rollout, is_barred and rollout.is_scored)
+        for rollout, is_barred in zip(group.rollouts, are_barred, strict=True)
+    ]
+    others = [rollout for rollout, is_barred in pairs if rollout.is_scored and not is_barred]
+    if not any(is_barred for _, is_barred in pairs):
+        return group
+    lowest = min(others or group.scored, key=lambda rollout: rollout.reward)
+    columns = zip(lowest.counted, chain(weights or (), repeat(1.0)), strict=False)
+    counted = [_worst([value], weight) for value, weight in columns] if others else lowest.counted
+    total = weighted_total(counted, weights) or 0.0
+    lowered = (
+        replace(each, counted=counted, reward=total) if is_barred and each.reward > lowest.reward else each
+        for each, is_barred in pairs
+    )
+    return Group(group.problem, list(lowered))

@@ -36,10 +36,14 @@ def _regrouped(groups: list[Group], rollouts: Iterable[Rollout]) -> list[Group]:
     return [Group(group.problem, list(islice(stream, len(group.rollouts)))) for group in groups]
 
 
+def known_labels(groups: list[Group], config: PromptKeys) -> set[str]:
+    problems = (group.problem for group in groups)
+    return {*config.label_names, *(str(each["answer"]) for each in problems if each.get(KIND) == "label")}
+
+
 def graded(groups: list[Group], config: PromptKeys) -> list[Group]:
     """Grade by the library's own grader, which no reward can change. Tags count only where the prompt shows them."""
-    layout, problems = config.answer_format, [group.problem for group in groups]
-    labels = {*config.label_names, *(str(each["answer"]) for each in problems if each.get(KIND) == "label")}
+    layout, labels = config.answer_format, known_labels(groups, config)
 
     def grade(problem: Problem, rollout: Rollout) -> dict[str, Any]:
         correct = is_correct(rollout.text, problem.get("answer"), layout.answer_tag, layout.reasoning_tag, problem)
