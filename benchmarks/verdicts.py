@@ -1,11 +1,12 @@
 """How often the verdict on a metric is `better`, in simulation: with no true change, and with one.
 
 With --tricks, both models are equal, and the held-out set or the second model could mislead the verdict.
+With --labels, the answers are labels of unequal frequency.
 """
 
 import argparse
-from collections.abc import Callable
-from itertools import product
+from collections.abc import Callable, Sequence
+from itertools import count, product
 from typing import Any
 
 import numpy as np
@@ -63,6 +64,49 @@ def verdict_shares(trick: str, shape: str, size: int, trials: int) -> dict[str, 
     return {name: verdicts.count(name) / trials for name in ("better", "mixed", "worse")}
 
 
+def label_files(golds: Sequence[object], *said: Sequence[object]) -> list[dict[str, Any]]:
+    """Return an evaluation file for each list of the labels that a model gives."""
+
+    def result(number: int, gold: object, label: object) -> dict[str, Any]:
+        grades = dict.fromkeys(["correct", "lenient_correct"], bool(gold == label)) | {"formatted": True}
+        return {
+            "question": f"Q{number}",
+            "answer": str(gold),
+            "answer_kind": "label",
+            "prediction": str(label),
+        } | grades
+
+    problems = (list(map(result, count(), golds, labels)) for labels in said)
+    return [{"format_version": 2, "measure": "accuracy", "problems": each} for each in problems]
+
+
+def labelled_verdicts(shares: list[float], gain: float | None, trials: int, size: int = 300) -> dict[str, float]:
+    """Return the share of each verdict, where the labels have these shares.
+
+    With no `gain`, both models guess, and the second has moved some way towards the commonest label. With one, the
+    first is as often right as that label, and the second is right more often by so much.
+    """
+    rng, verdicts, labels = np.random.default_rng(0), [], len(shares)
+    for _ in range(trials):
+        golds, guesses = rng.choice(labels, size, p=shares), rng.integers(labels, size=(2, size))
+        if gain is None:
+            said = [guesses[0], np.where(rng.random(size) < rng.uniform(0.2, 1), 0, guesses[1])]
+        else:
+            standings = rng.multivariate_normal([0, 0], [[1, CORRELATION], [CORRELATION, 1]], size).T
+            wrong = (golds + rng.integers(1, labels, size)) % labels
+            rights = [each < norm.ppf(shares[0] + lead) for each, lead in zip(standings, (0, gain), strict=True)]
+            said = [np.where(right, golds, wrong) for right in rights]
+        verdicts.append(compare(*label_files(golds.tolist(), *(each.tolist() for each in said)))["verdict"])  # type: ignore[arg-type]
+    return {name: verdicts.count(name) / trials for name in ("better", "no_better_than_guessing")}
+
+
+def print_labels(trials: int) -> None:
+    print("| shares of the labels | better, for a drift to the commonest | better, for a gain of ten points |")
+    for shares in ([0.55, 0.45], [0.6, 0.3, 0.1], [0.8, 0.2], [0.85, 0.15], [0.3, *[0.1] * 7]):
+        false, found = (labelled_verdicts(shares, gain, trials)["better"] for gain in (None, 0.1))
+        print(f"| {shares} | {false:.1%} | {found:.0%} |", flush=True)
+
+
 def print_tricks(trials: int) -> None:
     print("| equal models | scores | problems | better | mixed | worse |")
     for trick, shape, size in product(TRICKS, SHAPES, (60, 300)):
@@ -75,7 +119,10 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=2000)
     parser.add_argument("--gain", type=float, default=0.3)
     parser.add_argument("--tricks", action="store_true")
+    parser.add_argument("--labels", action="store_true")
     options = parser.parse_args()
+    if options.labels:
+        return print_labels(options.trials)
     if options.tricks:
         return print_tricks(options.trials)
     print("| scores | problems | better, with no change | better, with the gain | the interval holds the gain |")

@@ -4,6 +4,7 @@ import sys
 
 from grpokit.checks.wording import describe
 from grpokit.cli.project import parse_with_keys
+from grpokit.config.batch import size_step
 from grpokit.config.command_line import Parser, count
 from grpokit.config.reading import read_config
 from grpokit.console import print_json, printable
@@ -23,23 +24,27 @@ def main(arguments: list[str]) -> None:
     rewards = recipe.load_rewards()
     dataset, held_out = split_dataset(recipe.load_data(config.train_data_path), config)
     train = to_problems(dataset)
+    size_step(config, len(train))
 
     # These load torch, so they come after everything that can fail at once.
     from grpokit.models.libraries import quieten, set_up
 
     prepare = set_up if groups else quieten  # only a trial needs Unsloth, which is slow to import
     prepare(config)
-    from grpokit.checks.advice import advise
+    from grpokit.checks.advice import advise, foreseen_warm_start
     from grpokit.checks.survey import survey
     from grpokit.checks.trial import trial
     from grpokit.data.lengths import make_room_for
     from grpokit.models.plan import make_plan
+    from grpokit.scoring.scorer import Scorer
 
     make_room_for([*train, *held_out], config)
     recipe.plan = make_plan(config)  # without importing Unsloth
     weights = getattr(recipe.trl_config(), "reward_weights", config.recipe_keys.reward_weights)
     facts, findings = survey(config, recipe.plan, rewards, weights, train, held_out)
     findings += advise(config, [*train, *held_out])
+    if not any(finding.is_error for finding in findings):
+        facts["warm_start"] = foreseen_warm_start(config, Scorer(rewards, weights), train)
     if groups:
         facts["sample"], found = trial(recipe_class, config, dataset, groups, facts["batch"])
         findings += found

@@ -23,13 +23,14 @@ def main(arguments: list[str]) -> None:
     else:
         before, after = map(read_scores, paths)
 
-        from grpokit.evaluation.comparison import compare, explain  # loads SciPy
+        from grpokit.evaluation.comparison import compare  # loads SciPy
+        from grpokit.evaluation.wording import explain
 
         try:
             found = compare(before, after)
         except InputError as error:
             raise InputError(f"{paths[0]} and {paths[1]}: {error}") from None
-        lines = [*explain(found), found["sentence"]]
+        lines = [found["sentence"], *explain(found)]
     if options.json:
         print_json(found, indent=1)
     else:

@@ -39,8 +39,6 @@ def main(arguments: list[str]) -> None:
     _check_target(out := Path(options.out).expanduser(), options.overwrite)
     config = read_as_data(cls, path, overrides, fallback={"train_data_path": "-"})
     read_data_as(run := run_holding(adapter) if adapter else None, config, is_same_run=True)
-    if run and config.option("labels") == "auto":  # the adapter was trained with the run's
-        config = config.model_copy(update={"labels": run.keys().get("labels", [])})
     if run:
         given = {key for key in config.model_fields_set if config.option(key)}
         config = config.model_copy(update={k: value for k, value in image_keys(run.keys()).items() if k not in given})
@@ -50,13 +48,13 @@ def main(arguments: list[str]) -> None:
 
     config = with_weights(config, adapter, "--adapter")
     sampler = load_sampler(config, config.data_kind not in ("pairs", "text"), room_for=problems)
-    from grpokit.evaluation.held_out import score_rows, usable_rows  # after Unsloth, if it is used
-    from grpokit.runs.continuation import questions_fingerprint
+    from grpokit.evaluation.held_out import ordinary_results, score_rows, usable_rows  # after Unsloth, if it is used
 
-    problems = usable_rows(sampler, problems, config)
-    was_chosen = bool(adapter) and was_chosen_on(adapter, questions_fingerprint(problems))
-    note(f"Scoring {len(problems[:limit]):,} held-out problems...")
-    scores = score_rows(sampler, problems[:limit], config) | {"chosen_on_these_problems": was_chosen}
+    usable = usable_rows(sampler, problems, config)
+    note(f"Scoring {len(usable[:limit]):,} held-out problems...")
+    scores = score_rows(sampler, usable[:limit], config)
+    scores |= {"left_out": len(problems) - len(usable), "ordinary": ordinary_results(sampler, config)}
+    scores |= {"chosen_on_these_problems": True} if run and was_chosen_on(run, scores) else {}
     scores["waived"] = list(run.record().get("waived", ())) if run else []
     if not is_main_rank():
         return

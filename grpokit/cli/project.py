@@ -68,7 +68,7 @@ def open_run(path: Path, trusted: bool, runs_tools: bool = False) -> tuple[RunFo
     run.record()
     overrides = {"trust_remote_code": trusted}
     config = read_run_config(import_script("conf_train").Config, run, run.path / "config.yaml", overrides)
-    for key in ("model_name", "train_data_path", "eval_data_path"):
+    for key in ("model_name", "train_data_path", "eval_data_path", "retain_data_path"):
         if isinstance(value := getattr(config, key), str):
             setattr(config, key, run.locate(value))
     return run, config if runs_tools else without_tools(config)

@@ -1,20 +1,24 @@
 """Grade held-out answers. The grader is the library's, so editing a reward never moves accuracy."""
 
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from statistics import fmean
 
 from grpokit.answers.format import AnswerFormat
-from grpokit.answers.grader import is_correct, same_value
+from grpokit.answers.grader import KIND, is_correct, marked_answers, same_value, stated_answer, takes_working
+from grpokit.answers.kinds.text import SENTENCE_WORDS
+from grpokit.answers.wording import count_words
 from grpokit.config.groups import ScoringKeys
+from grpokit.data.problems import Problem
 from grpokit.data.prompts import mentions
 from grpokit.evaluation.estimates import pass_at, share_interval
 from grpokit.evaluation.file import Scores
 from grpokit.evaluation.results import Result, breakdowns, per_problem
 from grpokit.rollout.episodes import collect
-from grpokit.rollout.groups import Group
+from grpokit.rollout.groups import Group, Rollout
 from grpokit.rollout.sampler import Sampler
-from grpokit.scoring.scorer import graded
+from grpokit.scoring.scorer import graded, known_labels
 
 _SHARES = {
     "accuracy": "correct",
@@ -34,15 +38,29 @@ def majority_is_correct(texts: list[str], gold: object, layout: AnswerFormat) ->
     return bool(votes) and is_correct(max(votes.values(), key=len)[0], gold, layout.answer_tag, layout.reasoning_tag)
 
 
+def _reading(rollout: Rollout, problem: Problem, layout: AnswerFormat, labels: set[str]) -> Result:
+    """Return the answer that a reply gives, whether one could be read from it at all, and how much working it shows."""
+    said, is_marked = (
+        stated_answer(rollout.text, layout, problem, labels),
+        bool(marked_answers(rollout.text, layout, problem)),
+    )
+    is_short = 0 < count_words(said) <= SENTENCE_WORDS + count_words(str(problem["answer"]))
+    found = {"prediction": said, "is_read": rollout.lenient_correct or is_marked or (is_short and not rollout.cut_off)}
+    return found | ({"working": count_words(layout.working(rollout.text))} if takes_working(problem) else {})
+
+
 def answer_results(sampler: Sampler, greedy: list[Group], config: ScoringKeys) -> list[Result]:
     """Grade the greedy answers, and `eval_samples` sampled ones. Every rank calls this, and gets all the results."""
     layout, results = config.answer_format, []
-    drawn = graded(collect(sampler, [group.problem for group in greedy], config.eval_samples), config)
+    sampling = replace(sampler.sampling, holds_to_labels=True)
+    drawn = graded(collect(sampler, [group.problem for group in greedy], config.eval_samples, sampling), config)
+    labels = known_labels(greedy, config)
     for group, more in zip(graded(greedy, config), drawn, strict=True):
         problem, (rollout,) = group.problem, group.rollouts
         result = {"question": problem["question"], "answer": problem["answer"], "value": rollout.correct}
         result |= {name: getattr(rollout, name) for name in _SHARES.values()}
         result["tags_asked"] = mentions(rollout.prompt or problem["prompt"], layout.answer_mark)
+        result |= {KIND: problem.get(KIND), **_reading(rollout, problem, layout, labels)}
         if texts := [each.text for each in more.rollouts]:
             result["samples_correct"] = sum(each.correct for each in more.rollouts)
             result["majority_correct"] = majority_is_correct(texts, problem["answer"], layout)

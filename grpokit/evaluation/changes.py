@@ -152,23 +152,25 @@ class Slice:
 
     column: str | None  # None for a source
     value: str
-    key: str
     change: Change
 
 
-def slices(pairs: list[Pair], keys: list[str], test: Test, comparisons: int) -> list[Slice]:
-    """Test each slice for a fall. The p-values are one-sided, and multiplied by the number of tests."""
+def slices(pairs: list[Pair], key: str, test: Test, comparisons: int) -> list[Slice]:
+    """Test each slice for a fall. The p-values are one-sided, and multiplied by the number of tests.
+
+    Where the answers are labels, each gold label is a slice. A file of an earlier release shows that by having few.
+    """
     about = [new | old for old, new in pairs]
     names = dict.fromkeys(name for each in about for name in each.get("columns", ()))
-    labels: dict[str | None, list[str]] = {None: [str(each.get("source")) for each in about]}
-    labels |= {name: [column_text(each, name) for each in about] for name in names}
-    tests: dict[Hashable, tuple[str | None, str, str, list[Pair]]] = {}  # equal ones count once
-    for column, texts in labels.items():
-        for value, rows in grouped(range(len(pairs)), texts.__getitem__).items():
-            part = [pairs[row] for row in rows]
-            if len(part) < len(pairs) and (column is None or len(part) >= MIN_SLICE):
-                for key in keys:
-                    values = tuple((row, pairs[row][0][key], pairs[row][1][key]) for row in rows)
-                    tests.setdefault(values, (column, value, key, part))
+    texts: dict[str | None, list[str]] = {None: [str(each.get("source")) for each in about]}
+    texts |= {name: [column_text(each, name) for each in about] for name in names}
+    golds, kinds = [str(each.get("answer")) for each in about], {each.get("answer_kind") for each in about}
+    if "label" in kinds or (kinds <= {None, "text"} and 1 < len(set(golds)) <= len(golds) / MIN_SLICE):
+        texts = {"the right answer": golds} | texts
+    tests: dict[Hashable, tuple[str | None, str, list[Pair]]] = {}  # equal ones count once
+    for column, values in texts.items():
+        for value, rows in grouped(range(len(pairs)), values.__getitem__).items():
+            if len(rows) < len(pairs) and (column is None or len(rows) >= MIN_SLICE):
+                tests.setdefault(tuple(rows), (column, value, [pairs[row] for row in rows]))
     factor = comparisons * len(tests) / 2
-    return [Slice(name, value, key, Change.of(part, key, test, factor)) for name, value, key, part in tests.values()]
+    return [Slice(name, value, Change.of(part, key, test, factor)) for name, value, part in tests.values()]

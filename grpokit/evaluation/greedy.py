@@ -16,10 +16,10 @@ def is_looping(tokens: list[int]) -> bool:
     return len(set(runs[-100:]) - set(runs[:-100])) < len(runs[-100:]) / 2
 
 
-def greedy_groups(sampler: Sampler, rows: list[Problem], cuts_loops: bool) -> list[Group]:
-    """Return one rollout for each row. With `cuts_loops`, only a reply that is not looping gets the whole limit."""
-    sampling = sampler.sampling.greedy()
-    if not cuts_loops or sampling.max_tokens <= FIRST_TRY or sampler.codec.thinks or sampler.keys.has_episodes:
+def greedy_groups(sampler: Sampler, rows: list[Problem]) -> list[Group]:
+    """Return one rollout for each row. Only a reply that is not looping gets the whole limit."""
+    sampling = replace(sampler.sampling.greedy(), holds_to_labels=True)
+    if sampling.max_tokens <= FIRST_TRY or sampler.codec.thinks or sampler.keys.has_episodes:
         return collect(sampler, rows, 1, sampling)
     groups = collect(sampler, rows, 1, replace(sampling, max_tokens=FIRST_TRY))
     tried = [group.rollouts[0] for group in groups]

@@ -15,21 +15,26 @@ from grpokit.data.images import with_thumbnails
 from grpokit.data.lengths import fitting
 from grpokit.data.mixing import source_weights
 from grpokit.data.problems import Problem, has_gold
+from grpokit.data.retain import retain_rows
 from grpokit.errors import InputError, suggest
 from grpokit.evaluation.answers import answer_results, summarise_answers
 from grpokit.evaluation.estimates import mean_interval, share_interval
 from grpokit.evaluation.file import Scores
 from grpokit.evaluation.greedy import greedy_groups
 from grpokit.evaluation.likelihood import likelihood_results, summarise_mean
-from grpokit.evaluation.metric import metric_results, summarise_metric
+from grpokit.evaluation.metric import constant_results, metric_results, summarise_metric
 from grpokit.evaluation.results import Result, described, per_problem
+from grpokit.evaluation.retention import is_answered
 from grpokit.rollout.actor import close_environments
 from grpokit.rollout.groups import rollouts_of
+from grpokit.rollout.ordinary import ordinary_replies
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.loading import environment_reward, load_metric, load_rewards
 from grpokit.scoring.reward_model import reward_model
 from grpokit.scoring.scorer import Scorer
 from grpokit.storage.migrations import SCORES_VERSION
+
+ORDINARY_TOKENS = {False: 48, True: 256}  # of a reply, by whether the model thinks
 
 
 def choose_measure(rows: list[Problem], config: ScoringKeys) -> Literal["accuracy", "score", "reward", "likelihood"]:
@@ -88,13 +93,13 @@ def _add(results: list[Result], more: Iterable[Result]) -> None:
 
 
 def _reply_scores(
-    sampler: Sampler, rows: list[Problem], config: SharedConfig, trained: Scorer | None
+    sampler: Sampler, rows: list[Problem], config: SharedConfig, trained: Scorer | None, tries_constant: bool
 ) -> tuple[list[Result], list[Scores]]:
     """Have the model answer each problem greedily. Return the results, and each summary of them, the main one last."""
     measure, metric, model = choose_measure(rows, config), load_metric(config), sampler.model
     trained = trained or (_named_scorer(config) if measure == "score" else Scorer([]))
     set_seed(config.seed + PartialState().process_index)
-    rollouts = rollouts_of(greedy := greedy_groups(sampler, rows, bool(config.option("auto_length"))))
+    rollouts = rollouts_of(greedy := greedy_groups(sampler, rows))
     results = described(rows, config, [] if sampler.agent else [rollout.prompt for rollout in rollouts])
     _add(
         results,
@@ -113,21 +118,43 @@ def _reply_scores(
         summaries.append(summarise_answers(results, config.eval_samples, config.eval_columns))
     if values:
         _add(results, values)
+        if tries_constant and (constant := constant_results(greedy, metric, trained)):
+            _add(results, constant[1])
+            summaries.append({"constant_reply": constant[0], "intervals": {}})
         summaries.append(summarise_metric(results, metric.__name__ if metric else "total reward", config.eval_columns))
     return results, summaries
 
 
-def score_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig, trained: Scorer | None = None) -> Scores:
+def ordinary_results(sampler: Sampler, config: SharedConfig) -> list[Result]:
+    """Ask the prompts that show what a model has lost. A model of plain text has none, unless the config names some."""
+    if config.data_kind == "text" and not config.retain_data_path:
+        return []
+    results = []
+    for group in ordinary_replies(sampler, retain_rows(config)[1], ORDINARY_TOKENS[sampler.codec.thinks], config):
+        row, reply = group.problem, group.rollouts[0].text
+        answered = {"answered": is_answered(reply, row["words"], config.answer_format)} if "words" in row else {}
+        results.append({"question": row["question"], "completion": reply, **answered})
+    return results
+
+
+def score_rows(
+    sampler: Sampler,
+    rows: list[Problem],
+    config: SharedConfig,
+    trained: Scorer | None = None,
+    tries_constant: bool = True,
+) -> Scores:
     """Return the contents of an evaluation file. Every rank calls this.
 
     `trained` has the rewards that the run learns from. Without it, they are those that the config names.
+    With `tries_constant`, a metric also scores the model's commonest reply on every row.
     """
     if choose_measure(rows, config) == "likelihood":
         _add(results := described(rows, config), likelihood_results(sampler, rows, config))
         summaries = [summarise_mean(results, "margin" if config.data_kind == "pairs" else "perplexity")]
     else:
         try:
-            results, summaries = _reply_scores(sampler, rows, config, trained)
+            results, summaries = _reply_scores(sampler, rows, config, trained, tries_constant)
         finally:
             close_environments()
     intervals = {name: ends for summary in reversed(summaries) for name, ends in summary["intervals"].items()}

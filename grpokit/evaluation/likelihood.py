@@ -1,13 +1,15 @@
 """Score held-out rows that have no gold answer, by how likely the model finds their text."""
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from itertools import chain, islice
 from operator import itemgetter, mul
 from statistics import fmean
+from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from grpokit.config.groups import LengthKeys
 from grpokit.data.examples import (
@@ -30,6 +32,7 @@ from grpokit.rollout.engine import inference
 from grpokit.rollout.sampler import Sampler
 from grpokit.signals import Stopped, stop_if_asked, stop_together
 
+T = TypeVar("T")
 TOKENS_PER_PASS, PADDED_ROWS = 1024, 8  # all their logits are held at once
 
 
@@ -41,24 +44,34 @@ def _examples(sampler: Sampler, row: Problem, config: LengthKeys) -> list[Exampl
     return conversation_examples(sampler.codec, row)
 
 
-def _log_likelihoods(sampler: Sampler, examples: list[Example]) -> list[float]:
-    found, packed = [0.0] * len(examples), not sampler.why_not_packed
+def label_logits_of(sampler: Sampler, examples: list[Example], read: Callable[[Tensor, Tensor], T]) -> list[T]:
+    """Return what `read` makes of the logits and the labels of each example's learnt tokens. Every rank calls this."""
+    found, packed = dict[int, T](), not sampler.why_not_packed
     numbered = [example | {"row": row} for row, example in enumerate(examples)]
     with sharded_inference(sampler.model), inference(sampler.model), suppress(Stopped):
         for part in plan_examples(numbered, TOKENS_PER_PASS, None if packed else PADDED_ROWS):
             stop_if_asked()
             logits, labels = label_logits(sampler.model, packed, **padded(part, sampler.codec, sampler.model.device))
-            losses = torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")
-            for example, own in zip(part, losses.split(list(map(learnt_tokens, part))), strict=True):
-                found[example["row"]] = -own.sum().item()
+            sizes = list(map(learnt_tokens, part))
+            for example, own, targets in zip(part, logits.split(sizes), labels.split(sizes), strict=True):
+                found[example["row"]] = read(own, targets)
     stop_together()
-    return found
+    return [found[row] for row in range(len(examples))]
+
+
+def log_likelihoods(sampler: Sampler, examples: list[Example]) -> list[float]:
+    """Return the log-likelihood of each example's learnt tokens. Every rank calls this, with the same examples."""
+
+    def total(logits: Tensor, labels: Tensor) -> float:
+        return -torch.nn.functional.cross_entropy(logits.float(), labels, reduction="sum").item()
+
+    return map_over_ranks(lambda own: label_logits_of(sampler, own, total), examples)
 
 
 def likelihood_results(sampler: Sampler, rows: list[Problem], config: LengthKeys) -> list[Result]:
     """Return each row's log-likelihood a token, which weighs as many tokens, or else its pair's margin."""
     by_row, results = [_examples(sampler, row, config) for row in rows], []
-    found = iter(map_over_ranks(partial(_log_likelihoods, sampler), list(chain.from_iterable(by_row))))
+    found = iter(log_likelihoods(sampler, list(chain.from_iterable(by_row))))
     for examples in by_row:
         values, tokens = list(islice(found, len(examples))), sum(map(learnt_tokens, examples))
         is_pair = config.data_kind == "pairs"

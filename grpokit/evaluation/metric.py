@@ -1,6 +1,7 @@
 """Score held-out problems by a reward: `eval_metric`, or the total where the rows have no gold answers."""
 
 import math
+from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,6 +15,8 @@ from grpokit.rollout.groups import Group, rollouts_of
 from grpokit.scoring.loading import place_among
 from grpokit.scoring.rewards import Reward, RewardError, missing_columns, weighted_total
 from grpokit.scoring.scorer import Scorer
+
+COMMON_SHARE = 0.2  # of the problems; a model with no reply that is so common is not just guessing one
 
 
 def _summary(rows: list[Result], floor: float) -> Scores:
@@ -61,6 +64,17 @@ def metric_results(groups: list[Group], metric: Reward | None, trained: Scorer) 
         why = None if value is not None else "call" if rollout.failed else "completion" if row in blamed else "row"
         results.append({"value": value, "why_none": why, "reward": total})
     return results
+
+
+def constant_results(groups: list[Group], metric: Reward | None, trained: Scorer) -> tuple[str, list[Result]] | None:
+    """Score the model's commonest reply on every problem, if it gives that reply to many. Episodes have none."""
+    rollouts = rollouts_of(groups)
+    text, count = Counter(rollout.text for rollout in rollouts).most_common(1)[0]
+    if count < max(2, COMMON_SHARE * len(rollouts)) or any(rollout.messages is not None for rollout in rollouts):
+        return None
+    common = next(rollout for rollout in rollouts if rollout.text == text)
+    results = metric_results([Group(group.problem, [common]) for group in groups], metric, trained)
+    return text, [{"constant_value": result["value"]} for result in results]
 
 
 def summarise_metric(results: list[Result], name: str, columns: list[str] | None) -> Scores:

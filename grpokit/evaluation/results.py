@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from grpokit.config.groups import DataKeys
 from grpokit.data.conversations import OWN_KEYS
+from grpokit.data.copies import context_finder, folded
 from grpokit.data.images import marks_of, thumbnail
 from grpokit.data.mixing import SOURCE, source_weights, without_added
 from grpokit.data.problems import Problem
-from grpokit.data.splits import context_finder, folded
 from grpokit.data.turns import images_of
 from grpokit.evaluation.file import Scores
 

@@ -9,7 +9,6 @@ from grpokit.config.groups import LengthKeys, ModelKeys
 from grpokit.config.start import first_base
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
-from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import measures
 from grpokit.runs.results import Results
 
@@ -26,7 +25,7 @@ def _results(results: Results | None) -> list[str]:
     old, new = (measures(scores | {"by_column": {}}) for scores in (before, after))
     rows = [f"| {label} | {old[label][0]} | {value} | {ends} |" for label, (value, ends) in new.items() if label in old]
     table = "\n".join(["| on held-out problems | before | after | its 95% interval |", "|---" * 4 + "|", *rows])
-    return [f"**{comparison['sentence']}**", table, " ".join(explain(comparison))]
+    return [f"**{comparison['sentence']}**", table, " ".join(results.explanation)]
 
 
 def model_card(config: ModelKeys, turns: Messages, results: Results | None, agreement: str) -> str:

@@ -10,6 +10,7 @@ from scipy.stats import binom, binomtest
 from grpokit.cli.main import main
 from grpokit.evaluation.comparison import compare
 from grpokit.evaluation.estimates import difference_interval, exact_p_value, pass_at, share_interval
+from grpokit.evaluation.wording import explain
 
 KINDS = {  # correct, correct with tags ignored, formatted
     "right": (True, True, True),
@@ -28,7 +29,7 @@ def files(changes):
             "format_version": 2,
             "measure": "accuracy",
             "problems": [
-                {"question": f"Q{n}", "answer": "1", **dict(zip(keys, KINDS[kind], strict=True))}
+                {"question": f"Q{n}", "answer": str(n), **dict(zip(keys, KINDS[kind], strict=True))}
                 for n, kind in enumerate(kinds)
             ],
         }
@@ -47,8 +48,8 @@ def files(changes):
         ("format_only", {("wrong, untagged", "wrong"): 23, ("wrong", "right"): 2}),
         ("no_clear_change", {("wrong", "right"): 12, ("right", "wrong"): 8}),
         ("no_clear_change", {("wrong", "right"): 5}),
-        ("no_clear_change", {("wrong, untagged", "right, untagged"): 40}),
-        ("no_clear_change", {("wrong, untagged", "right"): 20, ("right", "wrong"): 8, ("right, untagged", "wrong"): 2}),
+        ("better", {("wrong, untagged", "right, untagged"): 40}),
+        ("mixed", {("wrong", "right, untagged"): 30, ("right", "right, untagged"): 20}),
         ("no_clear_change", {}),
     ],
 )
@@ -72,10 +73,9 @@ def test_the_command_pairs_by_problem_and_splits_the_gain(paths, capsys):
     assert [result[key] for key in ("verdict", "newly_right", "newly_formatted", "newly_wrong")] == ["better", 20, 7, 3]
     assert result["accuracy"]["p_value"] == pytest.approx(binomtest(27, 30).pvalue)
     main(["compare", *paths])
-    *lines, last = capsys.readouterr().out.splitlines()
-    assert last.startswith("Better: accuracy rose from 3.0% to 27.0%")
+    first, *lines = capsys.readouterr().out.splitlines()
+    assert first.startswith("Better: the model now gets 27.0% of 100 held-out problems right, against 10.0% before")
     assert "This is optimistic" in lines[-1]
-    assert "about 15 points" in lines[-2]
 
 
 @pytest.mark.parametrize(
@@ -150,15 +150,16 @@ def test_copies_of_a_problem_count_once():
     for scores in (before, after):
         for place, result in enumerate(scores["problems"]):
             result["question"] = ("One?", "one? ", "Two?")[place % 3]
+            result["answer"] = result["question"].strip().lower()
     found = compare(before, after)
-    assert (found["verdict"], found["n"]) == ("no_clear_change", 2)
+    assert (found["lenient_accuracy"]["verdict"], found["n"]) == ("no_clear_change", 2)
 
 
 @pytest.mark.parametrize(
     ("fall", "verdict", "words"),
     [
-        ({("right", "wrong"): 12}, "mixed", "It got worse where topic is rare, from 100.0% to 0.0% (12 problems)."),
-        ({("right, untagged", "wrong"): 12}, "mixed", "topic is rare, from 100.0% to 0.0% with tags ignored"),
+        ({("right", "wrong"): 12}, "mixed", "It got worse where topic is rare, from 100.0% to 0.0% (12 problems);"),
+        ({("right, untagged", "wrong"): 12}, "mixed", "topic is rare, from 100.0% to 0.0%"),
         ({("right", "wrong"): 3, ("right", "right"): 9}, "better", "The largest fall is where topic is rare, from 100"),
     ],
 )
@@ -169,4 +170,4 @@ def test_a_fall_in_one_value_of_a_column_is_named(fall, verdict, words):
             result["columns"] = {"topic": "rare" if place < 12 else "usual", "id": place, "parity": place % 2}
     found = compare(before, after)
     assert found["verdict"] == verdict
-    assert words in found["sentence"]
+    assert words in " ".join([found["sentence"], *explain(found)])

@@ -12,6 +12,7 @@ from benchmarks.verdicts import SHAPES, TRICKS, scores_file, simulate, verdict_s
 from grpokit import InputError
 from grpokit.cli.main import main
 from grpokit.evaluation.comparison import compare
+from grpokit.evaluation.wording import explain
 
 
 def file_of(values, **columns):
@@ -49,7 +50,7 @@ def test_the_verdict_depends_on_neither_the_scale_nor_the_order(pairs, scale):
 def test_a_gain_that_length_explains_is_said_to_be_one(way, sign):
     old, new = ([int(100 + sign * each) for each in noise(seed, low, low + 40)] for seed, low in ((0, 0), (1, 30)))
     by_length = (file_of([sign * length / 100 for length in lengths], length=lengths) for lengths in (old, new))
-    assert f"But the answers got {way}" in compare(*by_length)["sentence"]
+    assert f"gives {way} answers, and that alone" in compare(*by_length)["sentence"]
     real = compare(file_of(noise(2), length=old), file_of(noise(3, 1, 2), length=new))
     assert (real["verdict"], real["only_length"]) == ("better", False)
 
@@ -57,14 +58,14 @@ def test_a_gain_that_length_explains_is_said_to_be_one(way, sign):
 def test_a_reward_that_rises_alone_is_said_to():
     found = compare(file_of(noise(0), reward=noise(1)), file_of(noise(0), reward=noise(2, 1, 2)))
     assert found["verdict"] == "no_clear_change"
-    assert "The trained reward did rise" in found["sentence"]
+    assert "The trained reward did rise" in explain(found)[3]
 
 
 def test_forgetting_one_source_shows_beside_a_gain():
     sources = ["new"] * 45 + ["old"] * 15
     found = compare(file_of([0] * 45 + [1] * 15, source=sources), file_of([1] * 45 + [0] * 15, source=sources))
     assert found["verdict"] == "mixed"
-    assert found["sentence"].endswith("It got worse on old, from 1 to 0 (15 problems).")
+    assert "It got worse on old, from 1 to 0 (15 problems); use it only if" in found["sentence"]
 
 
 def test_a_row_that_neither_model_gets_a_score_for_is_left_out_and_other_metrics_are_refused():
@@ -78,7 +79,7 @@ def test_a_row_that_neither_model_gets_a_score_for_is_left_out_and_other_metrics
 def test_a_model_cannot_choose_its_problems_by_making_the_metric_abstain(shift):
     found = compare(file_of([0.5 + shift] * 60), file_of([1 + shift] * 9 + [None] * 51))
     assert found["verdict"] == ("worse" if shift == 0 else "mixed")
-    assert "could not score went from 0.0% to 85.0%" in found["sentence"]
+    assert "cannot be scored, from 0.0% to 85.0%" in found["sentence"]
 
 
 def test_a_call_that_failed_before_training_does_not_flatter_the_model():
@@ -99,6 +100,7 @@ def test_runs_are_compared_with_the_first_and_more_of_them_need_more_evidence(tr
         scores = json.loads((run / "eval_after.json").read_text())
         for place, result in enumerate(scores["problems"]):
             result["correct"] = result["lenient_correct"] = place < right
+            result["answer"] = str(place % len(scores["problems"]))
         (run / "eval_after.json").write_text(json.dumps(scores))
 
     def printed(*arguments):

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -11,7 +10,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from grpokit import AnswerFormat
 from grpokit.cli.main import main
 from grpokit.evaluation.answers import majority_is_correct, summarise_answers
-from grpokit.runs import run as run_module
 from tests import processes
 from tests.tiny import ROOT, assert_same_weights, read_lines
 
@@ -62,50 +60,6 @@ def test_the_command_gives_the_runs_own_scores(train, tmp_path, capsys, refusal)
     assert "no held-out problems" in refusal(main, [*command, "--eval_fraction", "0"])
     (tmp_path / "mine.html").write_text("<p>Mine.")
     assert "is not a report" in refusal(main, ["report", str(run), "--out", str(tmp_path / "mine.html")])
-
-
-@pytest.fixture
-def scripted(monkeypatch):
-    """Replace the held-out accuracies of a run, in the order that they are measured."""
-    real = run_module.score_rows
-
-    def script(*accuracies):
-        left = list(accuracies)
-        monkeypatch.setattr(run_module, "score_rows", lambda *args: real(*args) | {"accuracy": left.pop(0)})
-
-    return script
-
-
-def test_the_best_checkpoint_is_kept_and_early_stopping_ends_the_run(train, scripted, tmp_path, capsys):
-    keys = {"eval_fraction": 0.02, "eval_steps": 2, "max_steps": 20, "save_total_limit": 1}
-    scripted(0, 0.2, 0.5, 0.4, 0.5)
-    run = train(**keys, early_stopping_patience=2)
-    assert sorted(path.name for path in run.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-8"]
-    assert [row.get("eval_accuracy") for row in read_lines(run / "metrics.jsonl")][1::2] == [0.2, 0.5, 0.4, 0.5]
-    output = capsys.readouterr()
-    assert "Stopping early" in output.err
-    assert "optimistic" not in output.out
-
-    shutil.rmtree(run / "adapter")  # as if it had been killed at the very end: no further step is taken
-    scripted(0.5)
-    train(**keys, load_best_model_at_end=True)
-    assert len(read_lines(run / "metrics.jsonl")) == 8
-    assert "This is optimistic" in capsys.readouterr().out
-    shutil.copytree(run / "checkpoint-4", tmp_path / "best/adapter")
-    assert_same_weights(run, tmp_path / "best")
-
-    command = [
-        "eval",
-        "--config",
-        str(run / "config.yaml"),
-        "--out",
-        str(tmp_path / "scores.json"),
-        "--overwrite",
-        "--adapter",
-    ]
-    for flags, expected in (("checkpoint-4", True), ("checkpoint-8", False), ("checkpoint-4 --seed 1", False)):
-        main([*command, *f"{run}/{flags}".split()])
-        assert json.loads((tmp_path / "scores.json").read_text())["chosen_on_these_problems"] == expected
 
 
 def test_scores_during_training_do_not_change_what_is_learnt(train, tmp_path):

@@ -44,7 +44,16 @@ def test_a_merged_model_has_the_adapters_logits_and_carries_its_prompt(train, ti
     tokenizer = AutoTokenizer.from_pretrained(out)
     assert tokenizer.apply_chat_template(ASKED, tokenize=False, add_generation_prompt=True) == RENDERED
     card = (out / "README.md").read_text()
-    assert all(part in card for part in (SYSTEM, "**No clear change", "| accuracy | 0.0% | 0.0% |", printed.out))
+    assert all(
+        part in card
+        for part in (
+            SYSTEM,
+            "**No better than guessing",
+            "ordinary questions",
+            "| accuracy | 0.0% | 0.0% |",
+            printed.out,
+        )
+    )
     assert str(Path(tiny_model).parent) not in card
 
 
@@ -79,7 +88,7 @@ def test_an_export_that_is_another_model_fails_and_is_not_kept(train, tiny_model
 def test_whoever_can_read_a_config_can_read_the_weights_beside_it(train, capsys, tmp_path):
     export(train(), capsys)
     files = list(tmp_path.rglob("*.safetensors"))
-    assert len(files) == 3
+    assert len(files) == 4
     assert {file.stat().st_mode for file in files} == {(tmp_path / "run/config.yaml").stat().st_mode}
 
 
