@@ -7,26 +7,23 @@ same values, so they must not draw random numbers.
 from __future__ import annotations
 
 import math
-from statistics import fmean, stdev
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from grpokit import Outcome
-
-# The learning rate
-
-TARGET_MOVE = 0.02  # the KL of one update at the peak rate, as a share of the policy's entropy, for 8 groups
-RATE_RANGE = 4  # the rate stays within this factor of the first, so that a noisy measurement cannot do much harm
-
-
-def _boldness(groups: int) -> float:
-    """Return how far a step of so many groups may go. The gradient of a small one is mostly noise."""
-    return math.sqrt(min(groups, 16) / 8)
+# The learning rate and the number of steps
 
 
 def first_rate(width: int, lora_alpha: float | None, groups: int = 8) -> float:
-    """Return the rate to begin with, for a model of this hidden size. Without an adapter, `lora_alpha` is None."""
-    return (2e-4 * 16 / lora_alpha if lora_alpha else 1e-5) * math.sqrt(576 / max(576, width)) * _boldness(groups)
+    """Return GRPO's peak rate, for a model of this hidden size. Without an adapter, `lora_alpha` is None.
+
+    The gradient of a step with few groups is mostly noise, so such a step may go less far.
+    """
+    rate = 3e-4 * 16 / lora_alpha if lora_alpha else 1e-5
+    return rate * min(1, 1024 / width) * math.sqrt(min(groups, 16) / 8)
+
+
+def groups_per_step(rows: int) -> int:
+    """Return the groups of a step. On real problems most have no signal, so a step of a few would often be empty."""
+    return 8 if rows >= 64 else 2
 
 
 def momentum(steps: int) -> float:
@@ -34,108 +31,115 @@ def momentum(steps: int) -> float:
     return min(max(1 - 6 / steps, 0.6), 0.9)
 
 
-def should_measure(step: int, measured: int) -> bool:
-    """Say whether to measure this step's update, which costs two forward passes on a few rollouts."""
-    return measured < 6 or step % 4 == 0
+def least_epochs(steps_per_epoch: int) -> int:
+    """Return how often to go through the data at most, so that a small set still gives 60 steps."""
+    return math.ceil(60 / steps_per_epoch)
 
 
-def steered(factor: float, move: float, groups: int) -> float:
-    """Return the new factor on the first rate, from how far an update moved the policy. KL grows as its square."""
-    change = _boldness(groups) * math.sqrt(TARGET_MOVE / max(move, 1e-12))
-    return min(max(factor * min(max(change, 1 / 4), 4) ** 0.3, 1 / RATE_RANGE), RATE_RANGE)
+# When GRPO ends
 
 
-# The warm start
+def steps_between_scores(validation_rows: int, rollouts_per_step: int) -> int:
+    """Return the steps between two validation scores, so that those take about a tenth of the sampling."""
+    return max(5, math.ceil(10 * validation_rows / rollouts_per_step))
+
+
+def _share_with_signal(steps: list[dict[str, float]]) -> float:
+    groups = sum(step["groups_sampled"] for step in steps)
+    return sum(step["signal_rate"] * step["groups_sampled"] for step in steps) / groups if groups else 0.0
+
+
+def is_solved(steps: list[dict[str, float]]) -> bool:
+    """Say whether the latest 40 groups have had next to no signal, and nearly every answer right where known."""
+    count = math.ceil(40 / steps[-1]["groups_sampled"]) if steps else 1
+    if len(latest := steps[-count:]) < count:
+        return False
+    if "accuracy" in latest[-1]:
+        return _share_with_signal(latest) < 0.1 and min(step["accuracy"] for step in latest) > 0.9
+    return _share_with_signal(steps) == 0
+
+
+def has_stopped_gaining(since_best: int, scores: int, steps: list[dict[str, float]]) -> bool:
+    """Say whether to end, when so many of the validation scores have followed the best one.
+
+    A reward that is still rare has had no chance to show a gain.
+    """
+    return since_best >= max(4, scores / 2) and _share_with_signal(steps) >= 0.1
+
+
+# Whether there is a warm start, and on what
 
 FIRST_GROUPS, FIRST_GROUP_SIZE = 16, 4  # the rollouts that show what the model can do
-WARM_BATCH = 8  # examples in a supervised step
+MIN_OWN_REPLIES = 4
+
+
+def is_already_solved(score: Any) -> bool:
+    """Say whether the untouched model needs no warm start, from its score on the validation rows."""
+    return score.measure == "accuracy" and score.strict_value >= 0.97
 
 
 def needs_warm_start(right: list[list[bool]]) -> bool:
     """Say whether too few first rollouts are right to learn from. `right` has a list for each group."""
-    share, mixed = fmean(map(fmean, right)), fmean(any(group) and not all(group) for group in right)
-    return share < 0.15 or (share < 0.6 and mixed < 0.2)  # one label for every row is often right, and teaches nothing
+    share = sum(map(sum, right)) / sum(map(len, right))
+    mixed = sum(any(group) and not all(group) for group in right) / len(right)
+    return share < 0.15 or (share < 0.6 and mixed < 0.2)  # one answer for every row is often right, and teaches nothing
 
 
-def reasons(in_a_block: float, right_at_length: float) -> bool:
-    """Say whether the model reasons, so that it must not be taught bare answers.
+def prefers_calculations(right_share: float) -> bool:
+    """Say whether a model that is so often right, with tags ignored, learns more from calculations than from itself."""
+    return right_share < 0.4
 
-    These are the share of its rollouts with a sentence in the reasoning tags, and the share that is right after a
-    sentence with tags ignored, less what guessing would get.
+
+def should_sample_more(replies: int, rows_tried: int) -> bool:
+    """Say whether to look for more of the model's own right replies. It gives up soon where there are next to none."""
+    return replies < 32 and rows_tried < (256 if replies >= rows_tried / 16 else 48)
+
+
+# The supervised steps
+
+WARM_BATCH, RETAINED_BATCH = 8, 2  # a step's replies, and its ordinary prompts
+WARM_UP_STEPS = 4
+TRIAL_STEPS = 9  # a run with a lower max_steps is a trial, whose warm start takes only the square of that
+
+
+def warm_rate(rate: float) -> float:
+    """Return the peak rate of the supervised steps, from what `first_rate` gives for 8 groups."""
+    return rate * 10 / 3
+
+
+def fixed_warm_steps(steps_per_epoch: int) -> int:
+    """Return the steps to take where no validation row has a reply to check them by, as with the model's own."""
+    return max(30, 3 * steps_per_epoch)
+
+
+def most_warm_steps(steps_per_epoch: int) -> int:
+    return max(600, 12 * steps_per_epoch)
+
+
+def warm_score_steps(steps_per_epoch: int, most: int, takes_working: bool) -> list[int]:
+    """Return the steps that get a validation score. The gaps grow, so that a gain in one stands out from the noise."""
+    steps = [gap := 20 if takes_working else min(max(steps_per_epoch, 16), 100)]
+    while steps[-1] < most:
+        steps.append(steps[-1] + max(gap, steps[-1] // 2))
+    return steps
+
+
+def plateau(scores: list[Any], takes_working: bool) -> int | None:
+    """Return the step of the first validation score that had neither the best value nor a clearly lower loss.
+
+    Where answers are worked out, the stage has done its job once GRPO has enough right ones to learn from.
     """
-    return in_a_block >= 0.25 or right_at_length >= 0.2
-
-
-def warm_rates(examples: int, rate: float, max_steps: int | None) -> list[float]:
-    """Return the rate of each supervised step. `rate` is what `first_rate` gives for 8 groups.
-
-    `max_steps` is the user's own, if there is one, so that a trial of two steps stays short.
-    """
-    steps = min(75, math.ceil(3 * examples / WARM_BATCH), max(2, max_steps**2) if max_steps else 75)
-    return [7.5 * rate * min((step + 1) / 4, 1, 2 * (1 - step / steps)) for step in range(steps)]
-
-
-def is_warm(losses: list[float]) -> bool:
-    """Say whether to end the warm start early, from the loss of each step so far."""
-    return len(losses) >= 8 and max(losses[-8:]) < 0.002
-
-
-# Lengths and steps
-
-FIRST_LENGTH = 256  # tokens
-
-
-def least_epochs(steps_per_epoch: int) -> int:
-    """Return how often to go through the data, so that a small set still gives 60 steps."""
-    return math.ceil(60 / steps_per_epoch)
-
-
-def next_length(limit: int, lengths: list[int]) -> int:
-    """Return the tokens to allow a turn, from the last limit and the lengths under it. It may double at once."""
-    return max(16, 2 * sorted(lengths)[int(0.9 * (len(lengths) - 1))], int(0.9 * limit))
-
-
-def is_finished(rounds: list[dict[str, float]]) -> bool:
-    """Say whether a run has learnt what it can. Each of the latest rounds has `groups`, `signals` and `accuracy`."""
-    count = max(15, math.ceil(48 / rounds[-1]["groups"])) if rounds else 1
-    if len(latest := rounds[-count:]) < count:
-        return False
-    share = sum(each["signals"] for each in latest) / sum(each["groups"] for each in latest)
-    return share == 0 or (share < 0.1 and fmean(each["accuracy"] for each in latest) > 0.97)
-
-
-# Collapse
-
-WINDOW = 16  # groups that are judged together
-RATE_AFTER_COLLAPSE = 1 / 4
-
-
-def _rise(good: list[Outcome], recent: list[Outcome], key: str, is_paired: bool) -> tuple[float, float]:
-    """Return the rise in a mean, and its standard error."""
-    before, after = ([outcome[key] for outcome in some] for some in (good, recent))
-    if is_paired:
-        error = stdev(new - old for old, new in zip(before, after, strict=True)) / math.sqrt(len(after))
-    else:
-        error = stdev(before + after) * math.sqrt(1 / len(before) + 1 / len(after))
-    return fmean(after) - fmean(before), error
-
-
-def collapse(good: list[Outcome], recent: list[Outcome], is_paired: bool) -> str | None:
-    """Name what has collapsed since the good state, if anything has.
-
-    It is asked first about the groups that training saw, and may be quick to suspect. The good state then tries the
-    recent problems, and it is asked again with `is_paired`.
-    """
-    was, now = ({key: fmean(outcome[key] for outcome in some) for key in some[0]} for some in (good, recent))
-    errors = 3 if is_paired else 1.5 if len(good) >= WINDOW else 0
-    reward, error = _rise(good, recent, "reward", is_paired)
-    if -reward > max(errors * error, 0.2 * abs(was["reward"])):
-        return f"The reward fell from {was['reward']:.3g} to {now['reward']:.3g}"
-    if now["accuracy"] > min(was["accuracy"], 0.9) or (reward > 0 and now["accuracy"] == was["accuracy"]):
-        return None  # a model that gets better may become short and sure
-    if reward <= 0 or now["accuracy"] < was["accuracy"] - 0.1:
-        if now["length"] < 0.4 * was["length"]:
-            return f"The length fell from {was['length']:.0f} to {now['length']:.0f} tokens"
-        if was["entropy"] > 0.1 and now["entropy"] < 0.1 * was["entropy"]:
-            return f"The entropy fell from {was['entropy']:.2g} to {now['entropy']:.2g}"
+    for index, score in enumerate(scores[1:], 1):
+        losses = [each.loss for each in scores[:index] if each.loss is not None]
+        has_lower_loss = losses and score.loss is not None and 0.002 < score.loss < 0.98 * min(losses)
+        has_signal = takes_working and (score.strict_value or 0) >= 0.25
+        if has_signal or not (score.is_best or has_lower_loss):
+            return score.step
     return None
+
+
+def cooldown(plateau: int | None, most: int) -> tuple[int, int]:
+    """Return the steps between which the rate falls to 0. Much of the gain comes then, so it follows any plateau."""
+    if plateau is None or plateau > 2 * most // 3:
+        return 2 * most // 3, most
+    return plateau, plateau + max(8, plateau // 2)

@@ -57,7 +57,7 @@ class Config(AutoKeys, SelectionKeys, _RewardKeys):
     recipe: Literal["grpo"] = "grpo"
     """The recipe that this config is for."""
     learning_rate: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
-    """The peak rate. auto: steered by how far the updates move the policy."""
+    """The peak rate. auto: chosen from the model, the adapter and the batch."""
     adam_beta1: float | None = Field(None, ge=0, lt=1)
     """Adam's decay for the mean of the gradient. Unset: 0.9, or less in a short run whose learning_rate is auto."""
 

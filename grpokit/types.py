@@ -32,6 +32,3 @@ class Context(Protocol):
     def save_for_backward(self, *tensors: "torch.Tensor | None") -> None: ...
 
     def set_materialize_grads(self, value: bool) -> None: ...
-
-
-Outcome = dict[str, float]  # the means over one group of `reward`, `accuracy`, `length` and `entropy`

@@ -13,13 +13,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from grpokit.console import note
+from grpokit.console import note, warn
 from grpokit.errors import InputError, first_line, suggest
 
 INSTALLED = Path(__file__).resolve().parents[1]  # holds the recipes and rewards/ that came with this package
@@ -160,3 +160,18 @@ def import_script(name: str) -> ModuleType:
     elif path.parent != INSTALLED and name not in sys.modules:
         note(f"Using {path}.")
     return import_file(path, name)
+
+
+def auto_rules() -> SimpleNamespace:
+    """Return the rules for unset keys: the installed ones, and over them those in the working directory's copy."""
+    own, installed = import_script("auto_rules"), import_file(INSTALLED / "auto_rules.py")
+    rules = {name: value for name, value in vars(own).items() if not name.startswith("_")}
+    is_rule = {name: inspect.isfunction(rule) and rule.__module__ == own.__name__ for name, rule in rules.items()}
+    if unknown := sorted(name for name in rules.keys() - vars(installed).keys() if is_rule[name]):
+        _warn_of_unknown_rules(f"{own.__file__} has rules that no run asks for: {', '.join(unknown)}.")
+    return SimpleNamespace(**vars(installed) | rules)
+
+
+@cache
+def _warn_of_unknown_rules(message: str) -> None:
+    warn(f"{message} Delete the file, and run grpokit init for today's.")

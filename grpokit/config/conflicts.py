@@ -75,14 +75,8 @@ def first_conflict(config: "SharedConfig") -> str | None:
         "train_data_path has weights, and streamed text cannot take them. Remove them": (
             config.data_kind == "text" and any(source.weight != 1 for source in sources_of(config.train_data_path))
         ),
-        "eval_steps needs held-out problems. Set eval_data_path or eval_fraction": (
-            config.eval_steps and not (config.eval_data_path or config.eval_fraction)
-        ),
-        "early_stopping_patience and load_best_model_at_end need scores during training. Set eval_steps": (
-            (config.early_stopping_patience or config.load_best_model_at_end) and not config.eval_steps
-        ),
-        f"load_best_model_at_end cannot load into {config.sharding}'s shards. Remove it: the best is kept anyway": (
-            config.load_best_model_at_end and config.sharding != "ddp"
+        "eval_steps, early_stopping_patience and load_best_model_at_end need validation rows. Remove validation_rows": (
+            config.asks_for_validation and not config.validates
         ),
     }
     return next(filter(conflicts.get, conflicts), None)

@@ -71,7 +71,7 @@ class LengthKeys(BaseKeys):
     max_prompt_length: Count | None = None
     """Longer prompts are left out, with a warning. Unset: what max_seq_length leaves, or room for every prompt."""
     max_completion_length: Count = 256
-    """Completions are cut off at this many tokens. With auto_length, unset is 1024, or 4096 for a thinking model."""
+    """Completions are cut off at this many tokens. In GRPO, unset is 1024, or 4096 for a thinking model."""
     max_seq_length: Count | None = None
     """The limit on prompt plus completion. Unset: the sum of their limits."""
     _is_sized_by_data: bool = False
@@ -186,8 +186,10 @@ class DataKeys(PromptKeys, LengthKeys):
     """Held-out problems, scored before and after training."""
     eval_fraction: Fraction = 0.0
     """Hold out this share of the training data instead."""
-    eval_split: Literal["hash", "shuffle"] = "hash"
-    """hash: a problem's side never depends on the other rows. shuffle: the share is exact, and a new row changes it."""
+    eval_split: Literal["grouped", "hash", "shuffle"] = "grouped"
+    """grouped: by a hash, with near copies on one side. hash: each problem by itself. shuffle: the share is exact."""
+    retain_data_path: DataPath | None = None
+    """Prompts on which the model should stay as it was. Unset: a small bundled set of ordinary ones."""
     encoding: Name | None = None
     """The encoding of data files that are not UTF-8 and have no byte order mark, such as cp1252."""
     question_column: List[Name] | None = None
@@ -289,7 +291,7 @@ class UpdateKeys(BaseKeys):
     per_device_train_batch_size: Count = 8
     """Completions, examples or pairs per forward pass."""
     gradient_accumulation_steps: Count = 2
-    """Forward passes per optimiser step."""
+    """Forward passes per optimiser step. In GRPO, with no batch size set, as many as make 8 groups."""
     max_tokens_per_pass: Count | None = None
     """The token budget of a packed pass. Unset: what per_device_train_batch_size allows, at most 1024 on a CPU."""
     num_train_epochs: Positive = 1.0
@@ -326,12 +328,14 @@ class RunKeys(BaseKeys):
     """Steps between checkpoints."""
     save_total_limit: Count | None = 2
     """How many of the newest checkpoints to keep, beside the best. null: all."""
+    validation_rows: int | None = Field(None, ge=0)
+    """Training rows that decide when to stop and what to keep. Unset: an eighth, up to 256. 0: none."""
     eval_steps: Count | None = None
-    """Steps between held-out scores. Unset: only before and after."""
+    """Steps between validation scores. Unset: so many that those take about a tenth of the time."""
     early_stopping_patience: Count | None = None
-    """Stop after this many held-out scores with no new best. It needs eval_steps."""
+    """Stop after this many validation scores with no new best."""
     load_best_model_at_end: bool = False
-    """End with the checkpoint that scored best, not the last. It needs eval_steps."""
+    """End with the weights that scored best on the validation rows, even if the last ones are not clearly worse."""
     stop_on_alarm: bool = False
     """Stop at the first alarm, such as a collapse of length."""
     report_to: List[Name] = []
@@ -342,6 +346,17 @@ class RunKeys(BaseKeys):
     def _no_tracker(cls, value: object) -> object:
         names = as_list(value or [])
         return [name for name in names if str(name).lower() not in ("none", "no", "off", "false")]
+
+    @property
+    def asks_for_validation(self) -> bool:
+        return bool(self.eval_steps or self.early_stopping_patience or self.load_best_model_at_end)
+
+    @property
+    def validates(self) -> bool:
+        """Whether there are validation rows. GRPO has them by default, and another recipe where a key needs them."""
+        if self.validation_rows is not None:
+            return self.validation_rows > 0
+        return self.asks_for_validation or self.option("warm_start") is not None
 
     @property
     def default_save_path(self) -> Path:

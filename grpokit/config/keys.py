@@ -12,7 +12,8 @@ from grpokit.console import note, world_size
 from grpokit.errors import InputError
 from grpokit.secrets import Place
 
-PATH_KEYS_READ = "init_adapter model_name teacher_model_name reward_model_name train_data_path eval_data_path".split()
+PATH_KEYS_READ = """init_adapter model_name teacher_model_name reward_model_name train_data_path eval_data_path
+retain_data_path""".split()
 LEAST_PROMPT_ROOM = 512  # where no limit is set; it leaves room for what an environment adds to a prompt
 
 

@@ -159,31 +159,28 @@ class AutoKeys(Keys):
     """The keys of a recipe that sets by itself what the user left unset. auto_rules.py has the rules."""
 
     warm_start: bool | Literal["auto"] = "auto"
-    """Begin with supervised steps on the training rows' answers. auto: where too few first rollouts are right."""
+    """Begin with supervised steps. auto: on labels, spans and forms, and where too few first rollouts are right."""
+    warm_start_steps: int | None = Field(None, ge=1)
+    """How many. Unset: until validation stops improving."""
+    reasoning_column: Name | None = None
+    """The column with each row's working, for the warm start. Unset: one that leads to the rows' answers."""
+    require_working: bool | None = None
+    """A reply with no working counts below the others. Unset: where it is asked for, and the answer takes it."""
     labels: Literal["auto"] | List[Name] = "auto"
     """The possible answers. Evaluation, chat and serve give no other. auto: the training rows', if they recur."""
     list_labels: bool | None = None
     """The system prompt lists the labels. Unset: where you gave them, or they are few and no prompt names them."""
-    auto_length: bool | None = None
-    """Fit the limit on a rollout to the latest ones, up to max_completion_length. Unset: where that is unset."""
     auto_steps: bool | None = None
-    """Repeat a small data set, and end once no group has a signal any more. Unset: where no steps or epochs are set."""
-    collapse_returns: int | None = Field(None, ge=0)
-    """How often a run that collapses goes back and lowers its rate. Unset: 3 for an adapter that is not sharded."""
+    """Repeat a small data set, and end once validation stops improving. Unset: where no steps or epochs are set."""
 
     @model_validator(mode="after")
     def _resolve_auto(self: Any) -> Any:
-        given, is_whole = self.model_fields_set, self.sharding == "ddp"
-        if self.warm_start is True and (self.has_episodes or not is_whole):
+        if self.warm_start is True and self.has_episodes:
+            raise ValueError("warm_start does not work with tools, an environment or an agent. Train with SFT first")
+        if (self.warm_start_steps or self.reasoning_column) and (self.warm_start is False or self.has_episodes):
             raise ValueError(
-                "warm_start does not work with tools, an environment, an agent or sharding. Train with SFT first"
+                "warm_start_steps and reasoning_column are for a warm start, and there is none. Remove them"
             )
-        if self.collapse_returns and (self.use_adalora or not is_whole):
-            raise ValueError("collapse_returns cannot put back sharded or pruned weights. Remove it")
-        unset = {
-            "auto_length": "max_completion_length" not in given,
-            "auto_steps": not given & {"max_steps", "num_train_epochs"},
-            "collapse_returns": 3 if is_whole and not (self.use_adalora or self.full_finetuning) else 0,
-        }
-        vars(self).update({key: value for key, value in unset.items() if getattr(self, key) is None})
+        if self.auto_steps is None:
+            vars(self)["auto_steps"] = not self.model_fields_set & {"max_steps", "num_train_epochs"}
         return self

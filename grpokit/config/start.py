@@ -84,6 +84,17 @@ def run_holding(path: str | Path) -> RunFolder | None:
     return next((RunFolder(place) for place in places if (place / "run.json").is_file()), None)
 
 
+def earlier_split(config: SharedConfig) -> tuple[set[str], set[str]]:
+    """Return the hashes of the problems that the starting weights were trained on, and of those that were held out.
+
+    A run's list includes those of the runs that it began from.
+    """
+    runs = filter(None, map(run_holding, filter(None, [config.model_name, config.init_adapter])))
+    splits = [run.split() for run in runs]
+    trained = {each for split in splits for each in split.get("trained", ())}
+    return trained, {each for split in splits for each in split.get("held_out", ())} - trained
+
+
 def pin_base(run: RunFolder, config: SharedConfig) -> None:
     """Have the config load the run's base as it was then, even if its authors have pushed new weights since."""
     record = run.record()
@@ -101,22 +112,20 @@ def read_data_as(run: RunFolder | None, config: SharedConfig, is_same_run: bool)
         if run and run.has_progress():
             pin_base(run, config)
             stored = run.keys()
-            for key in {
-                "eval_split",
-                "answer_lists",
-                "ignore_fields",
-                *["keep_prompts"] * is_same_run,
-            } - config.model_fields_set:
-                setattr(config, key, stored.get(key, getattr(config, key)))
             has_same_data = (
                 stored["train_data_path"] == config.model_dump(include={"train_data_path"})["train_data_path"]
             )
+            followed = {"eval_split"} if is_same_run or not run.split() else set()  # a run's own list is more exact
+            followed |= {"answer_lists", "ignore_fields"} if is_same_run or has_same_data else set()
+            followed |= {"keep_prompts", "labels", "list_labels"} if is_same_run else set()
+            for key in (followed & type(config).model_fields.keys() & stored.keys()) - config.model_fields_set:
+                setattr(config, key, stored[key])
             if has_same_data and ignored_images(stored) and config.option("vision", False) is None:
                 vars(config)["vision"] = False
             if is_same_run:
-                as_begun = defaults_as_begun(run.record()) if isinstance(config, AutoKeys) else {}
-                if config.option("auto_length") and stored.get("auto_length"):
-                    as_begun = {"max_completion_length": stored["max_completion_length"]}
-                for key in as_begun.keys() - config.model_fields_set:
+                as_begun = defaults_as_begun(run.record(), stored)
+                if isinstance(config, AutoKeys):
+                    as_begun |= {key: stored[key] for key in ("max_completion_length", "gradient_accumulation_steps")}
+                for key in (as_begun.keys() & type(config).model_fields.keys()) - config.model_fields_set:
                     setattr(config, key, as_begun[key])
                 config.make_room(int(stored["max_prompt_length"]), int(stored["max_seq_length"]), is_final=True)

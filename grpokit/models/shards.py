@@ -58,6 +58,11 @@ def gathered(modules: list[nn.Module]) -> Iterator[None]:
         yield
 
 
+def has_float32_copy(parameter: nn.Parameter) -> bool:
+    """Say whether DeepSpeed's optimiser holds the true value of a weight."""
+    return hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping")
+
+
 @torch.no_grad()
 def set_weight(parameter: nn.Parameter, value: Tensor) -> None:
     """Keep this rank's part of a whole value. Every rank calls this."""
@@ -68,6 +73,10 @@ def set_weight(parameter: nn.Parameter, value: Tensor) -> None:
         with ExitStack() as stack:
             _zero_gathered([parameter], stack, writer=0)
             parameter.copy_(value)
+        if has_float32_copy(parameter):
+            from deepspeed.utils import safe_set_full_fp32_param
+
+            safe_set_full_fp32_param(parameter, value.to(parameter.device, torch.float32))
 
 
 @contextmanager

@@ -1,11 +1,12 @@
 """Gather, save and reload the trained weights, whether each rank holds them whole or in shards."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+from accelerate import PartialState
 from peft.tuners.lora import LoraLayer
 from safetensors import safe_open
 from torch import Tensor
@@ -18,7 +19,7 @@ from grpokit.errors import InputError
 from grpokit.files import explained_writing, flush, share_weights
 from grpokit.models.adapters import load_adapter_weights
 from grpokit.models.deferred import read_whole
-from grpokit.models.shards import base_of, gathered, parts_of, set_weight
+from grpokit.models.shards import base_of, gathered, has_float32_copy, parts_of, set_weight
 from grpokit.storage.weights import WEIGHT_FILES
 from grpokit.types import Model, Tokenizer
 
@@ -28,7 +29,7 @@ _NOT_THE_MODELS = ("lora_", "original_module", "ranknum", "modules_to_save")
 def _whole(parameter: Any) -> Tensor:
     if isinstance(parameter, DTensor):
         return cast(DTensor, parameter.detach().to(parameter.device_mesh.device_type)).full_tensor().cpu()
-    if hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping"):  # DeepSpeed keeps the float32 copy
+    if has_float32_copy(parameter):
         from deepspeed.utils import safe_get_full_fp32_param
 
         return safe_get_full_fp32_param(parameter).cpu()
@@ -75,6 +76,26 @@ def load_weights(model: Model, folder: Path) -> None:
             raise InputError(f"{folder} lacks the weight {name}. Use a whole checkpoint of this model.")
 
 
+def save_trained(model: Model, folder: Path) -> None:
+    """Write the trained weights into a folder, which shows them only once they are whole. Every rank calls this."""
+    weights = gather_trained(model)
+    if is_main_rank():
+        _write_in_one_move(folder, lambda partial: write_weights(model, weights, partial))
+    PartialState().wait_for_everyone()
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in WEIGHT_FILES)
+
+
+def copy_to_reference(model: Model) -> None:
+    """Give the frozen copy of the adapter, against which KL is measured, the trained weights. Every rank calls this."""
+    own = dict(model.named_parameters())
+    for name, parameter in own.items():
+        if ".default." in name and (copy := own.get(name.replace(".default.", ".ref."))) is not None:
+            set_weight(copy, _whole(parameter))
+
+
 def weights_version(model: Model) -> list[int]:
     """Return a checksum of this rank's part of each trained weight, which changes when any bit does."""
     parts = (getattr(each, "ds_tensor", each) for each in model.parameters() if each.requires_grad)
@@ -114,22 +135,30 @@ def checkpoint_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
                 yield name, value.clone()  # a server's client holds several layers, and FSDP2 frees each as we go on
 
 
+def _write_in_one_move(folder: Path, write: Callable[[Path], object]) -> None:
+    """Have files written into a hidden folder, and then move them into place, the weights last."""
+    partial = folder / ".partial"
+    try:
+        with explained_writing(folder):
+            write(partial)
+            for file in sorted(partial.iterdir(), key=lambda file: file.name in WEIGHT_FILES):
+                if file.is_dir():
+                    shutil.rmtree(folder / file.name, ignore_errors=True)
+                flush(file)
+                file.replace(folder / file.name)
+            flush(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def save_adapter(model: Model, tokenizer: Tokenizer, path: str | Path) -> None:
     """Save the trained adapter for plain PEFT, or the whole model where it has none. Every rank calls this."""
     weights = gather_trained(model)
-    if not is_main_rank():
-        return
-    partial = Path(path) / ".partial"
-    try:
-        with explained_writing(Path(path)):
-            write_weights(model, weights, partial)
-            tokenizer.save_pretrained(partial)
-            for file in sorted(partial.iterdir(), key=lambda file: file.name in WEIGHT_FILES):  # the weights last
-                if file.is_dir():
-                    shutil.rmtree(Path(path) / file.name, ignore_errors=True)
-                flush(file)
-                file.replace(Path(path) / file.name)
-            flush(Path(path))
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    note(f"Saved the {'adapter' if hasattr(model, 'peft_config') else 'model'} to {path}.")
+
+    def write(folder: Path) -> None:
+        write_weights(model, weights, folder)
+        tokenizer.save_pretrained(folder)
+
+    if is_main_rank():
+        _write_in_one_move(Path(path), write)
+        note(f"Saved the {'adapter' if hasattr(model, 'peft_config') else 'model'} to {path}.")

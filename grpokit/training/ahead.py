@@ -96,7 +96,7 @@ class Ahead:
             start(self._early)
         elif self._server:
             sampler, rows = (
-                replace(trainer.sampler, engine=self._server.as_of_now(), sampling=trainer.sampling),
+                replace(trainer.sampler, engine=self._server.as_of_now()),
                 self._next_rows,
             )
             problems = self._feed.problems(rows)

@@ -1,19 +1,12 @@
-"""What the trainers of all recipes share: TRL's loop, which takes a whole step at a time, and can stop at any."""
+"""What the trainers of all recipes share: a sampler, the rewards, and the rows to train and to validate on."""
 
-import time
-import zlib
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-import datasets
-import torch
 from torch import Tensor
-from transformers import PrinterCallback, set_seed
 from transformers.utils import ModelOutput
 from trl.trainer.utils import use_adapter
 
@@ -21,12 +14,12 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.data.album import Album
 from grpokit.data.dataset import to_problems
-from grpokit.data.examples import Example, example_of, learnt_tokens
+from grpokit.data.examples import Example
 from grpokit.data.lengths import fitting
 from grpokit.data.mixing import SOURCE, weighted_places
-from grpokit.data.passes import plan_examples
 from grpokit.data.problems import Problem
-from grpokit.errors import InputError, NoSignalError, RunError, UserCodeError
+from grpokit.data.validation import validation_size, validation_slice
+from grpokit.errors import InputError
 from grpokit.models.adalora import Pruner
 from grpokit.models.deferred import shard
 from grpokit.models.forward import token_logprobs
@@ -43,15 +36,12 @@ from grpokit.scoring.loading import environment_reward
 from grpokit.scoring.reward_model import reward_model
 from grpokit.scoring.rewards import Reward
 from grpokit.scoring.scorer import Scorer
-from grpokit.signals import Stopped, stop_together
 from grpokit.training.feeds import Feed, RoundFeed, RowFeed, TextFeed
 from grpokit.training.group_feed import GroupFeed
+from grpokit.training.loop import StepTrainer
 from grpokit.training.metrics import kept_rows
-from grpokit.training.saving import read_checkpoint, write_checkpoint
 from grpokit.training.selection import Selector, shuffled
-from grpokit.training.update import Lesson, update
 from grpokit.types import Dataset, Model, State
-from grpokit.upstream.overrides import TrainerOverrides
 from grpokit.upstream.workarounds import (
     adapter_kept_as_it_is,
     drop_reference_adapter,
@@ -59,7 +49,6 @@ from grpokit.upstream.workarounds import (
     supply_logprob_function,
 )
 
-MAX_SCALER_SKIPS = 20  # in float16, the loss scaler skips steps until it has found its scale
 # Arguments of TRL's trainers that ours would not honour, and what to do instead.
 _REFUSED = {
     "rollout_func": "Choose how to sample with rollout_engine",
@@ -72,14 +61,8 @@ _REFUSED = {
 }
 
 
-class RecipeTrainer(TrainerOverrides):
-    """Mix it into one of TRL's trainers, ahead of it. A subclass says what an example is, and what its loss is.
-
-    Weights change only at the very end of a step. So a step can be abandoned, and the run saved as it began.
-    """
-
-    filler: Example = example_of([0], [0])  # stands in where a step has no example
-    regroups = True  # whether a lesson's examples may be split into passes in any way
+class RecipeTrainer(StepTrainer):
+    """The trainer of a recipe, with its sampler and its rewards. Mix it into one of TRL's trainers, ahead of it."""
 
     def __init__(
         self,
@@ -95,12 +78,8 @@ class RecipeTrainer(TrainerOverrides):
         for name in filter(trl.get, _REFUSED):
             raise InputError(f"{type(self).__name__} does not take {name}. {_REFUSED[name]}.")
         self.run_config, self.plan, self._choose = config, plan, choose
-        self.latest_samples: list[dict[str, object]] = []  # these three are of the step in hand, for the run folder
+        self.latest_samples: list[dict[str, object]] = []  # these two are of the step in hand, for the run folder
         self.latest_kept: list[dict[str, object]] = []
-        self.held_out_score: dict[str, object] | None = None
-        self.choices: State = {}  # what the run has set by itself so far
-        self._seconds: dict[str, float] = defaultdict(float)  # by phase, since the last log
-        self._unlogged_steps = self._saved_step = self._bad_steps = 0
         if config.vllm_server_base_url:
             require_server(config.vllm_server_base_url, config.trl_options.get("vllm_server_timeout", 240))
         supply_logprob_function(plan.torch_device, ChunkedLogProbs)
@@ -108,12 +87,10 @@ class RecipeTrainer(TrainerOverrides):
             drop_reference_adapter(model)
             self.before_trl(model)
             trl |= {"reward_funcs": reward_funcs} if hasattr(trl["args"], "reward_weights") else {}  # GRPO's needs them
-            # TRL insists on a data set, although a step takes its examples from `feed`.
-            super().__init__(model=model, train_dataset=datasets.Dataset.from_dict({"input_ids": [[0]]}), **trl)
+            super().__init__(model=model, **trl)
         shard(self.model, self.accelerator, plan.torch_dtype)
         if plan.sharding == "zero3":
             release_recomputed_layers(self.args)
-        self.remove_callback(PrinterCallback)
         self._pruner = Pruner(model) if config.use_adalora else None
         if self._pruner:
             self.add_callback(self._pruner)
@@ -121,13 +98,15 @@ class RecipeTrainer(TrainerOverrides):
         if plan.rollout_engine == "vllm" and not vllm:
             vllm = start_vllm(config, self.accelerator, self.model, self.processing_class)
         self.sampler = make_sampler(config, plan, self.model, self.processing_class, vllm)
-        self.sampling = self.sampler.sampling  # for training, which may allow fewer tokens than evaluation does
+        self.codec = self.sampler.codec
         if config.full_finetuning:  # it is saved with the model, which must stop where it learnt to
-            model.generation_config.eos_token_id = list(self.sampling.end_tokens)
+            model.generation_config.eos_token_id = list(self.sampler.sampling.end_tokens)
         self._announce()
         self.scorer = self.make_scorer(reward_funcs)
-        self.token_budget = self._packed_budget()  # of a packed pass; it is None where passes are padded
+        self.token_budget = self._packed_budget()
         self.groups: GroupFeed | None = None
+        self.train_rows: list[Problem] = []  # the feed's, without those that are set aside for validation
+        self.validation_rows: list[Problem] = []
         self.feed = self.make_feed(train_dataset)
 
     def _announce(self) -> None:
@@ -153,12 +132,15 @@ class RecipeTrainer(TrainerOverrides):
     def make_feed(self, dataset: Dataset) -> Feed:
         config = self.run_config
         if config.data_kind == "text":
+            self.validation_rows, dataset = dataset.without_first(validation_size(len(dataset.known_rows()), config))
             return TextFeed(self, dataset)
         size, shuffles = (
             config.rows_per_step * config.recipe_keys.steps_per_round,
             config.trl_options.get("shuffle_dataset", True),
         )
-        selector = Selector(self.usable_rows(dataset), size, config.seed, shuffled if shuffles else None)
+        selector = self.validated(
+            Selector(self.usable_rows(dataset), size, config.seed, shuffled if shuffles else None)
+        )
         self.groups = GroupFeed(self, selector, config.group_size) if config.samples_in_training else None
         if self.groups and self.scorer.rewards:
             return RoundFeed(self.groups, self.from_groups)
@@ -170,25 +152,12 @@ class RecipeTrainer(TrainerOverrides):
     def from_groups(self, groups: list[Group]) -> list[Example]:
         raise NotImplementedError
 
-    def size(self, example: Example) -> int:
-        """Return how many terms the example adds to the mean that is the loss."""
-        return learnt_tokens(example)
-
-    def parts(self, lesson: Lesson) -> list[list[Example]]:
-        """Return the passes that this rank runs for a lesson."""
-        return self.split(lesson.own)
-
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
-        """Return the mean loss of one pass, times its weight."""
-        raise NotImplementedError
-
     def take_step(self, model: Model) -> Tensor:
-        """Leave the step's gradient on the model, and return its loss."""
-        lessons = self.feed.lessons(self.state.global_step)
-        with getattr(self, "maybe_activation_offload_context", nullcontext()):
-            loss = update(self, model, lessons)
+        loss = super().take_step(model)
         if self.groups and self.groups.ahead:
             self.groups.ahead.arrive()
+        if self._pruner:  # the same on every rank, so it needs no averaging
+            self.accelerator.backward(self._pruner.penalty())
         return loss
 
     def settle(self) -> None:
@@ -197,18 +166,14 @@ class RecipeTrainer(TrainerOverrides):
             self.groups.ahead.settle()
 
     def loop_state(self) -> State:
-        """Return whatever this rank needs to go on, besides the weights and the optimiser."""
         parts = {"pruner": self._pruner, "groups": self.groups}
-        return {"feed": self.feed.state} | {name: part.state() for name, part in parts.items() if part}
+        return super().loop_state() | {name: part.state() for name, part in parts.items() if part}
 
     def set_loop_state(self, state: State) -> None:
-        self.feed.state = state["feed"]
+        super().set_loop_state(state)
         for name, part in {"pruner": self._pruner, "groups": self.groups}.items():
             if part:
                 part.set_state(state.get(name, {}))
-
-    def restore_reference(self) -> None:
-        """For a run that continues, rebuild whatever KL is measured against. It may change the model's weights."""
 
     # What it may use
 
@@ -227,16 +192,12 @@ class RecipeTrainer(TrainerOverrides):
             rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=False)
         return [rows[place] for place in weighted_places([row.get(SOURCE) for row in rows], config)]
 
-    def own_part(self, examples: list[Example]) -> list[Example]:
-        """Return this rank's share. Examples that start alike stay together."""
-        ordered = sorted(examples, key=lambda example: example["input_ids"])
-        start, end = (-(-(self.args.process_index + n) * len(ordered) // self.args.world_size) for n in (0, 1))
-        return ordered[start:end]
-
-    def split(self, examples: list[Example]) -> list[list[Example]]:
-        """Split examples into forward passes."""
-        most_rows = None if self.token_budget else self.args.per_device_train_batch_size
-        return plan_examples(examples, self.plan.token_budget, most_rows)
+    def validated(self, selector: Selector) -> Selector:
+        """Set the validation rows aside, and return a selector that never chooses them."""
+        order = selector.order_of(0)
+        self.validation_rows, aside = validation_slice(selector.rows, order, selector.size, self.run_config)
+        self.train_rows = [selector.rows[index] for index in order if index not in aside]
+        return replace(selector, excluded=aside)
 
     def stand_in(self, model: Model, album: Album | None) -> Callable[..., ModelOutput]:
         """Return what TRL's losses call in place of the model, with their padded batch."""
@@ -264,100 +225,15 @@ class RecipeTrainer(TrainerOverrides):
         )
         return list(filter(None, picks))
 
-    def record(self, metrics: dict[str, float]) -> None:
-        """Record some metrics. The next line of the log has the mean of what was recorded under each name."""
-        for name, value in metrics.items():
-            self._metrics["train"][name].append(value)
-
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        metrics, self._metrics["train"] = self._metrics["train"], defaultdict(list)
-        try:
-            yield
-        finally:
-            self._metrics["train"] = metrics
-
-    @contextmanager
-    def outside_steps(self) -> Iterator[None]:
-        """Keep work that belongs to no step out of the metrics and the times."""
-        with self.unrecorded():
-            yield
-        self._seconds.clear()
-
-    @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._seconds[f"time/{phase}"] += time.perf_counter() - started
-
     # What TRL's loop calls
-
-    def train(self, resume_from_checkpoint: str | None = None, **kwargs: object) -> Any:
-        if resume_from_checkpoint:
-            read_checkpoint(self, folder := Path(resume_from_checkpoint))
-            self._saved_step = int(folder.name.rpartition("-")[2])
-        try:
-            return super().train(resume_from_checkpoint, **kwargs)
-        except (Stopped, UserCodeError, NoSignalError) as error:  # every rank raises these together
-            if (step := self.state.global_step) > self._saved_step:
-                self.save_checkpoint()
-            command = "the same command without --overwrite" if self.run_config.overwrite else "the same command"
-            saved = f"The run is saved at step {step}; {command} continues it."
-            raise type(error)(f"{str(error) or 'Stopped.'} {saved if step else 'No step was taken.'}") from error
-
-    def get_train_dataloader(self) -> torch.utils.data.DataLoader:
-        """Return a loader that only counts, because a step finds its own data, from the seed and its number."""
-        count: Any = range(self.feed.batches_per_epoch)
-        return torch.utils.data.DataLoader(count, collate_fn=lambda _: {})
-
-    def training_step(self, model: Model, inputs: object, num_items_in_batch: object = None) -> Tensor:
-        """Do the work of a whole step in its last batch, and nothing in the others."""
-        if not self.accelerator.sync_gradients:
-            return torch.zeros((), device=self.args.device)
-        begun, self.held_out_score = self.loop_state(), None
-        # Each step has a seed of its own, so no random state needs saving, and no two ranks sample alike.
-        set_seed(zlib.crc32(f"{self.args.seed} {self.state.global_step} {self.args.process_index}".encode()))
-        if hasattr(self.optimizer, "train"):  # schedule-free optimisers
-            self.optimizer.train()
-        try:
-            stop_together()
-            loss = self.take_step(model)
-        except (Stopped, UserCodeError):
-            self.set_loop_state(begun)
-            raise
-        if self._pruner:  # the same on every rank, so it needs no averaging
-            self.accelerator.backward(self._pruner.penalty())
-        self._unlogged_steps += 1
-        return loss
-
-    def check_gradient(self, is_finite: bool) -> None:
-        self._bad_steps = 0 if is_finite else self._bad_steps + 1
-        if self._bad_steps > (MAX_SCALER_SKIPS if self.args.fp16 else 0):
-            raise RunError(
-                f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. The same "
-                "command with a lower --learning_rate continues the run. Or start a new one, with a wider dtype."
-            )
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if self._unlogged_steps:  # seconds for each step, although not every step has a rollout
-            self.record({phase: seconds / self._unlogged_steps for phase, seconds in self._seconds.items()})
-            self._seconds, self._unlogged_steps = defaultdict(float, dict.fromkeys(self._seconds, 0.0)), 0
-        super().log(logs, start_time)
-
-    def save_checkpoint(self) -> None:
-        write_checkpoint(self)
-        self._saved_step = self.state.global_step
 
     def create_scheduler(self, num_training_steps: int, optimizer: object = None) -> object:
         is_new, least = self.lr_scheduler is None, self.run_config.min_learning_rate
         schedule = super().create_scheduler(num_training_steps, optimizer)
-        if is_new:
-            self.peak_rates = getattr(schedule, "base_lrs", None)
         if is_new and least:
-            warmup = self.args.get_warmup_steps(num_training_steps)
+            warmup, floor = self.args.get_warmup_steps(num_training_steps), min(1, least / self.args.learning_rate)
 
             def raised(factor: Callable[[int], float], step: int) -> float:
-                floor = min(1, least / (self.args.learning_rate * self.rate_factor)) if self.rate_factor else 0
                 return factor(step) if step < warmup else floor + (1 - floor) * factor(step)
 
             # A checkpoint would store the fields of anything that is not a plain function.

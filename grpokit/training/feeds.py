@@ -19,11 +19,11 @@ from grpokit.training.update import Lesson
 from grpokit.types import State
 
 if TYPE_CHECKING:
-    from grpokit.training.base import RecipeTrainer
+    from grpokit.training.loop import StepTrainer
 
 
 class Feed:
-    def __init__(self, trainer: "RecipeTrainer", steps_per_epoch: int) -> None:
+    def __init__(self, trainer: "StepTrainer", steps_per_epoch: int) -> None:
         self._trainer, self.batches_per_epoch = trainer, steps_per_epoch * trainer.args.gradient_accumulation_steps
         self.state: State = {}  # it is replaced and never changed, because the trainer keeps the one from before a step
 
@@ -39,7 +39,7 @@ class Feed:
 
 class RowFeed(Feed):
     def __init__(
-        self, trainer: "RecipeTrainer", selector: Selector, convert: Callable[[list[Problem]], list[Example]]
+        self, trainer: "StepTrainer", selector: Selector, convert: Callable[[list[Problem]], list[Example]]
     ) -> None:
         super().__init__(trainer, selector.rounds_per_epoch)
         self._selector, self._convert = selector, convert
@@ -49,7 +49,7 @@ class RowFeed(Feed):
 
 
 class TextFeed(Feed):
-    def __init__(self, trainer: "RecipeTrainer", documents: Documents) -> None:
+    def __init__(self, trainer: "StepTrainer", documents: Documents) -> None:
         super().__init__(trainer, (config := trainer.run_config).max_steps)
         self._documents, self._limit = documents, sequence_limit(config, trainer.model.config)
         self._stream: Iterator[str] | None = None
@@ -66,7 +66,7 @@ class TextFeed(Feed):
             elif (text := next(self._stream, None)) is None:
                 epoch, read, self._stream = epoch + 1, 0, self._documents.shuffled(epoch + 1)
             else:
-                read, waiting = read + 1, text_examples(self._trainer.sampler.codec, text, self._limit)
+                read, waiting = read + 1, text_examples(self._trainer.codec, text, self._limit)
         self.state = {"epoch": epoch, "read": read, "waiting": waiting}
         self._trainer.record({"passes_over_text": epoch})
         return examples

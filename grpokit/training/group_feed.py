@@ -5,17 +5,21 @@ It chooses problems, collects and scores their rollouts, and logs them. It knows
 
 import math
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from accelerate.utils import gather_object
 
+from grpokit.data.images import require_images
 from grpokit.data.problems import Problem
 from grpokit.models.libraries import captured_output
 from grpokit.rollout.actor import close_environments
 from grpokit.rollout.episodes import collect
 from grpokit.rollout.groups import Group, rollouts_of
+from grpokit.scoring.abstentions import ranked_last
 from grpokit.scoring.loading import load_metric, place_among
 from grpokit.scoring.scorer import Job, graded
+from grpokit.scoring.working import is_working_asked, shows_working
 from grpokit.training.ahead import Ahead
 from grpokit.training.metrics import agent_metrics, answer_metrics, episode_metrics, logged_samples, rollout_metrics
 from grpokit.training.selection import Selector
@@ -33,17 +37,29 @@ class GroupFeed:
         self.trainer, self.selector, self.group_size, self.stride = trainer, selector, group_size, stride
         self._config = config = trainer.run_config
         self._metric = place_among(trainer.scorer.rewards, load_metric(config))
+        is_graded = any("gold" in (reward.needs or ()) for reward in trainer.scorer.rewards)
+        self._pays_for_answers = is_graded and not config.recipe_keys.has_episodes  # a call is working too
         self.ahead = Ahead(self) if config.recipe_keys.max_staleness else None
 
     def sample(self, problems: list[Problem]) -> list[Group]:
         with self.trainer.timed("rollout"), captured_output(self._config.verbose):
-            return collect(self.trainer.sampler, problems, self.group_size, self.trainer.sampling)
+            return collect(self.trainer.sampler, problems, self.group_size)
 
     def scored(self, job: Job) -> list[Group]:
         """Gather the rewards of a round from all ranks, close its environments, and grade its answers."""
         groups = self.trainer.scorer.finish(job, lambda name, value: self.trainer.record({name: value}))
         close_environments()
-        return graded(groups, self._config)
+        return [self._with_working_first(group) for group in graded(groups, self._config)]
+
+    def _with_working_first(self, group: Group) -> Group:
+        is_required = self._config.option("require_working", False)
+        if is_required is None:
+            is_required = self._pays_for_answers and is_working_asked(group.problem, self.trainer.codec.thinks)
+        if not is_required:
+            return group
+        are_bare = [not shows_working(rollout.text, self._config.answer_format) for rollout in group.rollouts]
+        self.trainer.record({"working_rate": 1 - fmean(are_bare)})
+        return ranked_last(group, are_bare, self.trainer.scorer.weights)
 
     def groups_for(self, problems: list[Problem]) -> list[Group]:
         groups = self.sample(problems)
@@ -88,6 +104,7 @@ class GroupFeed:
         if trainer.sampler.agent:
             metrics |= agent_metrics(rollouts_of(groups))
         trainer.record({name: value for name, value in metrics.items() if not math.isnan(value)})
+        require_images(group.problem["prompt"] for group in groups)  # scoring may have taken long
         first, step = len(trainer.latest_samples) // self.group_size, trainer.state.global_step + 1
         trainer.latest_samples += logged_samples(groups, names, step, first, advantages)
 

@@ -25,13 +25,13 @@ from grpokit.scoring.loading import environment_reward
 from grpokit.scoring.reward_model import RewardModel
 from grpokit.scoring.rewards import Reward, as_completion
 from grpokit.scoring.scorer import Scorer
-from grpokit.training.auto.pilot import Pilot
 from grpokit.training.base import RecipeTrainer
 from grpokit.training.batch import Batch, Rows
 from grpokit.training.feeds import Feed
 from grpokit.training.group_feed import GroupFeed
 from grpokit.training.grpo_feed import AdvantageFeed, Advantages, Keep
 from grpokit.training.metrics import pass_metrics
+from grpokit.training.schedule import set_schedule
 from grpokit.training.selection import Selector, shuffled_as_trl
 from grpokit.training.teacher import load_teacher
 from grpokit.training.trl_algorithm import depends_on_batches, trl_loss
@@ -74,9 +74,8 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         self.has_dropout = any(isinstance(layer, torch.nn.Dropout) and layer.p for layer in self.model.modules())
         if self.has_dropout:
             note("Dropout's noise would pass for a gap between sampler and trainer, so no gap is logged or corrected.")
-        self.pilot = Pilot(self, config) if isinstance(config, AutoKeys) else None
-        if self.pilot:
-            self.add_callback(self.pilot)
+        if isinstance(config, AutoKeys):
+            set_schedule(self.args, config, self.model, self.feed.batches_per_epoch)
 
     @property
     def regroups(self) -> bool:  # type: ignore[override]
@@ -101,7 +100,7 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
                 "Add problems, or lower per_device_train_batch_size or gradient_accumulation_steps."
             )
         order, exploration = shuffled_as_trl if args.shuffle_dataset else None, keys.skip_prompts_exploration
-        selector = Selector(rows, size, args.seed, order, True, exploration if keys.skip_prompts else 1)
+        selector = self.validated(Selector(rows, size, args.seed, order, True, exploration if keys.skip_prompts else 1))
         self.groups = GroupFeed(self, selector, args.num_generations, args.steps_per_generation * args.num_iterations)
         # Where a round lasts beyond a step, a later update sees other weights than those that sampled.
         self._needs_old = not self.groups.ahead and args.gradient_accumulation_steps % self.groups.stride > 0
@@ -120,21 +119,6 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         for name, teacher in self._teachers.items():
             columns[name] = forward(self, teacher.model, examples, teacher.is_packed).log_probs
         return columns
-
-    def take_step(self, model: Model) -> Tensor:
-        if self.pilot:
-            self.pilot.before_step()
-        return super().take_step(model)
-
-    @torch.no_grad()
-    def make_reference(self) -> None:
-        """Have KL measured against the policy as it is now, where there is a copy of it for that."""
-        own = dict(self.model.named_parameters())
-        for name, parameter in own.items():
-            if ".default." in name and (copy := own.get(name.replace(".default.", ".ref."))) is not None:
-                copy.copy_(parameter)
-        if self.ref_model is not None:
-            self.accelerator.unwrap_model(self.ref_model).load_state_dict(self.model.state_dict())
 
     def size(self, example: Example) -> int:
         return 1
@@ -225,16 +209,9 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
                 self._logs["extra"][name] += (each.extras.get(name) for each in rollouts)
 
     def loop_state(self) -> State:
-        pilot = {"pilot": self.pilot.state()} if self.pilot else {}
-        return super().loop_state() | pilot | {name: getattr(self, name) for name in _ENTROPY_STATE}
+        return super().loop_state() | {name: getattr(self, name) for name in _ENTROPY_STATE}
 
     def set_loop_state(self, state: State) -> None:
         super().set_loop_state(state)
-        if self.pilot:
-            self.pilot.set_state(state.get("pilot", {}))
         for name in state.keys() & _ENTROPY_STATE:
             setattr(self, name, state[name])
-
-    def restore_reference(self) -> None:
-        if self.pilot:
-            self.pilot.restore_reference()

@@ -51,15 +51,11 @@ class AdvantageFeed(Feed):
             lessons.append(Lesson(examples, examples, total))
             dealt += len(taken)
         self.state = {"dealt": dealt, "batches": batches if dealt % stride else []}
-        if trainer.pilot:
-            trainer.pilot.watch([example for lesson in lessons for example in lesson.own])
         return lessons
 
     def _next_round(self, number: int) -> list[list[Example]]:
         trainer, args, size = self._trainer, self._trainer.args, self._groups.selector.size
         groups, is_kept = self._groups.take(number, self._keep)
-        if trainer.pilot:
-            trainer.pilot.see(groups)
         advantages = self._weigh(groups, is_kept)
         # Groups that were dropped make up the number where too few were kept. They count only in normalisers.
         places = sorted(range(len(groups)), key=lambda n: len(groups) > size and not is_kept[n])[:size]

@@ -6,7 +6,7 @@ However the examples fall into ranks and passes, the gradient is the same.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from grpokit.types import Model
 from grpokit.upstream.workarounds import back_to_training, local_metrics
 
 if TYPE_CHECKING:
-    from grpokit.training.base import RecipeTrainer
+    from grpokit.training.loop import StepTrainer
 
 
 @dataclass
@@ -37,11 +37,11 @@ class Lesson:
 
 
 def forward(
-    trainer: "RecipeTrainer", model: Model, examples: list[Example], packed: bool | None = None, **options: Any
+    trainer: "StepTrainer", model: Model, examples: list[Example], packed: bool | None = None, **options: Any
 ) -> ModelOutput:
     """Return `log_probs`, `entropy` and their kin for the learnt tokens, one example after another."""
     multiple = getattr(trainer.args, "pad_to_multiple_of", None) or 1
-    inputs = padded(examples, trainer.sampler.codec, trainer.args.device, multiple)
+    inputs = padded(examples, trainer.codec, trainer.args.device, multiple)
     is_learnt = inputs["labels"][:, 1:] != IGNORED
     with trainer.accelerator.autocast():
         output = token_logprobs(model, bool(trainer.token_budget) if packed is None else packed, **inputs, **options)
@@ -52,7 +52,7 @@ def forward(
 
 @torch.no_grad()
 def measured(
-    trainer: "RecipeTrainer", examples: list[Example], columns: Callable[[list[Example]], dict[str, Tensor]]
+    trainer: "StepTrainer", examples: list[Example], columns: Callable[[list[Example]], dict[str, Tensor]]
 ) -> list[Example]:
     """Add the columns that a function computes for each pass of these examples. Every rank calls this."""
     found, numbered = list(examples), [example | {"row": row} for row, example in enumerate(examples)]
@@ -67,7 +67,7 @@ def measured(
 
 
 @contextmanager
-def _accumulating(trainer: "RecipeTrainer", model: Model) -> Iterator[None]:
+def _accumulating(trainer: "StepTrainer", model: Model) -> Iterator[None]:
     """Wrap a pass that is not the last, in which DDP must not average yet, and DeepSpeed must not step."""
     accelerator = trainer.accelerator
     accelerator.sync_gradients = False
@@ -78,24 +78,15 @@ def _accumulating(trainer: "RecipeTrainer", model: Model) -> Iterator[None]:
         accelerator.sync_gradients = True
 
 
-class Objective(Protocol):
-    """What an update minimises. `RecipeTrainer` explains the methods."""
-
-    def size(self, example: Example) -> int: ...
-
-    def parts(self, lesson: Lesson) -> list[list[Example]]: ...
-
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor: ...
-
-
-def update(trainer: "RecipeTrainer", model: Model, lessons: list[Lesson], objective: Objective | None = None) -> Tensor:
-    """Leave the step's gradient on the model, and return its loss, which by default is the trainer's own.
+def update(trainer: "StepTrainer", model: Model, lessons: list[Lesson]) -> Tensor:
+    """Leave the step's gradient on the model, and return its loss.
 
     Every rank runs as many passes, and one at least, so that the optimiser sees zeros and not missing gradients.
     A rank with fewer repeats a short example with a weight of 0.
     """
-    goal = objective or trainer
-    passes = [(part, each, sum(map(goal.size, part)) / each.total) for each in lessons for part in goal.parts(each)]
+    passes = [
+        (part, each, sum(map(trainer.size, part)) / each.total) for each in lessons for part in trainer.parts(each)
+    ]
     budget, device, last = trainer.token_budget, trainer.args.device, lessons[-1]
     shortest = min(
         last.whole, key=lambda each: (not learnt_tokens(each), len(each["input_ids"])), default=trainer.filler
@@ -117,7 +108,7 @@ def update(trainer: "RecipeTrainer", model: Model, lessons: list[Lesson], object
                 nullcontext() if is_shown else trainer.unrecorded(),
             ):
                 with trainer.compute_loss_context_manager():
-                    loss = goal.pass_loss(model, part, weight, lesson)
+                    loss = trainer.pass_loss(model, part, weight, lesson)
                 trainer.accelerator.backward(loss, **({"scale_wrt_gas": False} if trainer.is_deepspeed_enabled else {}))
             total += loss.detach()
     return total

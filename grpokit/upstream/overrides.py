@@ -27,8 +27,7 @@ else:
 class TrainerOverrides(Trainer):
     """Mix it into one of TRL's trainers, ahead of it."""
 
-    peak_rates: list[float] | None = None  # of the schedule as it was made, before a checkpoint's replaced them
-    rate_factor = 1.0  # on those
+    _peak_rates: list[float] | None = None  # of the schedule as it was made, before a checkpoint's replaced them
 
     def save_checkpoint(self) -> None:
         raise NotImplementedError
@@ -40,6 +39,18 @@ class TrainerOverrides(Trainer):
     def save_optimiser(self, folder: str) -> None:
         self._save_optimizer_and_scheduler(folder)
         self._save_scaler(folder)
+
+    def release(self) -> None:
+        """Take DeepSpeed's hooks and its float32 copies off the model, so that another trainer can have it."""
+        if self.is_deepspeed_enabled and self.model_wrapped is not self.model:
+            self.model_wrapped.destroy()
+            for parameter in self.model.parameters():
+                for name in ("_hp_mapping", "_z3_optimizer"):
+                    vars(parameter).pop(name, None)
+        self.model.zero_grad()
+        for name in ("model_wrapped", "optimizer", "lr_scheduler", "deepspeed", "callback_handler"):
+            setattr(self, name, None)
+        self.accelerator.free_memory()
 
     def _save_checkpoint(self, model: Model, trial: object) -> None:
         self.save_checkpoint()
@@ -59,19 +70,25 @@ class TrainerOverrides(Trainer):
         self.refresh_rates()  # the saved rate belongs to the saved schedule, which may have had other steps or rates
         return prepared
 
+    def create_scheduler(self, num_training_steps: int, optimizer: object = None) -> Any:
+        is_new, schedule = self.lr_scheduler is None, super().create_scheduler(num_training_steps, optimizer)
+        if is_new:
+            self._peak_rates = getattr(schedule, "base_lrs", None)
+        return schedule
+
     def refresh_rates(self) -> None:
-        """Give the optimiser the rate that the schedule and `rate_factor` call for at this step."""
+        """Give the optimiser the rate that the schedule calls for at this step."""
         if isinstance(schedule := self.lr_scheduler, torch.optim.lr_scheduler.LambdaLR):
-            schedule.base_lrs = [rate * self.rate_factor for rate in self.peak_rates or ()]
+            schedule.base_lrs = list(self._peak_rates or ())
             schedule._last_lr = [
                 rate * factor(schedule.last_epoch)
                 for rate, factor in zip(schedule.base_lrs, schedule.lr_lambdas, strict=True)
             ]
             for group, rate in zip(schedule.optimizer.param_groups, schedule._last_lr, strict=True):
                 group["lr"] = rate
-        elif self.peak_rates is None:  # it follows the loss, from wherever the rate stands
+        elif self._peak_rates is None:  # it follows the loss, from wherever the rate stands
             for group in self.optimizer.param_groups:
-                group["lr"] = min(group["lr"], self.args.learning_rate * self.rate_factor)
+                group["lr"] = min(group["lr"], self.args.learning_rate)
 
     def _get_grad_norm(self, model: Model, grad_norm: Tensor | float | None = None) -> Tensor | float | None:
         grad_norm = super()._get_grad_norm(model, grad_norm)

@@ -1,0 +1,152 @@
+"""The stage before GRPO. Where that would have too little to learn from, the model first takes supervised steps."""
+
+import gc
+import math
+from dataclasses import asdict, replace
+from functools import partial
+
+from accelerate.utils import gather_object
+from transformers import set_seed
+
+from grpokit.config.recipe_keys import AutoKeys
+from grpokit.console import is_main_rank, note
+from grpokit.data.examples import Example, example_of, learnt_tokens, reply_example
+from grpokit.data.problems import Problem
+from grpokit.errors import InputError
+from grpokit.evaluation.likelihood import log_likelihoods
+from grpokit.models.libraries import captured_output
+from grpokit.models.source import sequence_limit
+from grpokit.models.weights import copy_to_reference, load_weights, save_trained
+from grpokit.runs.run import Run
+from grpokit.runs.validation import Validation, Validator, train_or_continue
+from grpokit.scoring.written import reply_ids
+from grpokit.storage.folder import WARM_START, RunFolder
+from grpokit.training.stages.replies import NoWarmStartError, Replies, choose_replies, is_demanded
+from grpokit.training.stages.warm_start import Batches, WarmSchedule, WarmStartTrainer, retained_examples
+from grpokit.types import State
+from grpokit.user_code import auto_rules
+
+REPLIES = "replies.json"  # in the warm start's folder
+
+
+def first_signal(run: Run) -> None:
+    """Take a supervised warm start where it helps. A run that has taken its own gets those weights back."""
+    if not isinstance(run.config, AutoKeys) or not run.config.warm_start:
+        return
+    run.validate_start()
+    outcome = gather_object([run.folder.record()["auto"].get(WARM_START) if is_main_rank() else None])[0]
+    if outcome is None:
+        outcome = _warm_start(run)
+        run.remember(warm_start=outcome)
+        if is_main_rank():
+            RunFolder(run.folder.path / WARM_START).checkpoints.remove_all()
+    if not outcome["steps"]:
+        return
+    folder, trainer = run.folder.path / WARM_START, run.trainer
+    if not folder.is_dir():
+        raise InputError(f"{folder} is missing, and the run needs it to continue. Restore it, or pass --overwrite.")
+    load_weights(trainer.model, folder)
+    copy_to_reference(trainer.model)  # or a KL penalty would undo the warm start
+    if reference := getattr(trainer, "ref_model", None):
+        load_weights(trainer.accelerator.unwrap_model(reference), folder)
+    if trainer.validation_rows and not run.validation.has(WARM_START):
+        run.validation.take(WARM_START)
+    run.score(WARM_START)
+
+
+def _replies(run: Run, folder: RunFolder) -> Replies:
+    """Return the replies that the run had chosen before a stop, or choose them now."""
+    config, trainer, scores = run.config, run.trainer, run.validation.history
+    if stored := gather_object([folder.read(REPLIES) if is_main_rank() else None])[0]:
+        return Replies(**stored)
+    if scores and auto_rules().is_already_solved(scores[0]) and not is_demanded(config):
+        raise NoWarmStartError("the model is right on nearly every validation row")
+    set_seed(config.seed + trainer.args.process_index)
+    replies = choose_replies(trainer.sampler, trainer.scorer, (trainer.train_rows, trainer.validation_rows), config)
+    if is_main_rank():
+        folder.path.mkdir(exist_ok=True)
+        folder.write(REPLIES, asdict(replies))
+    return replies
+
+
+def _warm_start(run: Run) -> State:
+    """Choose the replies and learn them. Return what happened, for run.json."""
+    folder = RunFolder(run.folder.path / WARM_START)
+    try:
+        replies = _replies(run, folder)
+    except NoWarmStartError as reason:
+        if is_demanded(run.config):
+            raise InputError(f"warm_start: there can be none, because {reason}. Or remove its keys.") from None
+        note(f"warm_start: auto takes none, because {reason}.")
+        return {"steps": 0, "reason": str(reason)}
+    note(f"warm_start: the model first learns {replies.description}")
+    outcome = _learn(run, folder, replies)
+    gc.collect()  # DDP's hooks go with the trainer that made them
+    return {"source": replies.source, "rows": len(replies.taught)} | outcome
+
+
+def _example(run: Run, problem: Problem, text: str) -> Example | None:
+    """Return the example of a reply, unless it is too long for the model."""
+    sampler, prompt = run.trainer.sampler, problem["prompt"]
+    if isinstance(prompt, str):  # the model continues it, with no template
+        example = example_of(sampler.codec.encode([prompt])[0], reply_ids(sampler.codec.tokenizer, text))
+    else:
+        example = reply_example(sampler.codec, prompt, {"role": "assistant", "content": text})
+    return example if len(example["input_ids"]) <= sequence_limit(run.config, sampler.model.config) else None
+
+
+def _planned_steps(run: Run, replies: Replies, steps_per_epoch: int) -> int | None:
+    """Return the number of steps, or None where validation decides it."""
+    rules, config = auto_rules(), run.config
+    if steps := config.option("warm_start_steps"):
+        return steps
+    if not (replies.validated and run.trainer.validation_rows):
+        steps = rules.fixed_warm_steps(steps_per_epoch)
+    if 0 < config.max_steps < rules.TRIAL_STEPS and not config.option("auto_steps"):
+        return max(2, min(config.max_steps**2, steps or config.max_steps**2))
+    return steps
+
+
+def _loss(run: Run, replies: Replies) -> float | None:
+    """Return the loss of the validation rows' replies, which moves well before their accuracy does."""
+    rows = run.trainer.validation_rows
+    examples = list(filter(None, (_example(run, rows[index], text) for index, text in replies.validated)))
+    return (
+        -sum(log_likelihoods(run.trainer.sampler, examples)) / sum(map(learnt_tokens, examples)) if examples else None
+    )
+
+
+def _learn(run: Run, folder: RunFolder, replies: Replies) -> State:
+    """Take the supervised steps, or the rest of them, and save the weights that validation chooses."""
+    rules, config, main, loss = auto_rules(), run.config, run.trainer, partial(_loss, run, replies)
+    checkpoint = gather_object([folder.continue_from_checkpoint()[1] if is_main_rank() else None])[0]
+    validation = Validation(folder, run.score_validation_rows)
+    if run.validation.history and not validation.history:
+        validation.add(replace(run.validation.history[0], loss=loss(), working=None))  # the run's end judges that
+    steps_per_epoch = math.ceil(len(replies.taught) / rules.WARM_BATCH)
+    schedule = WarmSchedule(
+        steps_per_epoch, _planned_steps(run, replies, steps_per_epoch), replies.takes_working, validation.history
+    )
+
+    def example(number: int) -> Example | None:
+        index, text = replies.taught[number]
+        return _example(run, main.train_rows[index], text)
+
+    def show(metrics: dict[str, float]) -> None:
+        note(f"Supervised step {validation.history[-1].step}: validation {validation.history[-1].shown}")
+
+    with captured_output(config.verbose):
+        retained = retained_examples(main.sampler, config, rules.RETAINED_BATCH * schedule.most)
+        batches = Batches(rules.WARM_BATCH, example, len(replies.taught), retained, rules.RETAINED_BATCH)
+        trainer = WarmStartTrainer(main, folder.path, batches, schedule)
+    rows = len(main.validation_rows)
+    validator = Validator(validation, rows, schedule.is_score_due, schedule.why_finished, show, loss)
+    trainer.add_callback(validator)
+    outcome: State = {"steps": train_or_continue(trainer, checkpoint, validator)}
+    if earlier := validation.better_weights(run.folder.path, takes_best=False):
+        note(earlier.reason)
+        load_weights(main.model, earlier.folder)
+        outcome["went_back"] = {"step": earlier.score.step, "reason": earlier.reason}
+    save_trained(main.model, folder.path)
+    trainer.release()
+    return outcome

@@ -1,0 +1,176 @@
+"""The trainer of the supervised warm start. It learns replies, and holds the model to itself on ordinary prompts."""
+
+import math
+import random
+from collections.abc import Callable
+from copy import copy
+from dataclasses import dataclass
+from itertools import count, islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer, TrainerState
+
+from grpokit.config.keys import SharedConfig
+from grpokit.console import note
+from grpokit.data.examples import Example, learnt_tokens
+from grpokit.data.passes import padded
+from grpokit.data.retain import retain_rows
+from grpokit.evaluation.likelihood import label_logits_of
+from grpokit.models.forward import label_logits
+from grpokit.ranks import map_over_ranks
+from grpokit.rollout.groups import rollouts_of
+from grpokit.rollout.ordinary import ordinary_replies
+from grpokit.rollout.sampler import Sampler
+from grpokit.runs.validation import Score
+from grpokit.training.feeds import Feed
+from grpokit.training.loop import StepTrainer
+from grpokit.training.schedule import first_rate
+from grpokit.training.update import Lesson, forward
+from grpokit.types import Model
+from grpokit.user_code import auto_rules
+
+RETAINED_TOKENS = 32  # of each ordinary reply
+LIKELIEST = 32  # the tokens whose probabilities are kept at each position; all others count as one
+
+
+def retained_examples(sampler: Sampler, config: SharedConfig, most: int) -> list[Example]:
+    """Return the untouched model's replies to ordinary prompts, each with its likeliest tokens at every position.
+
+    So the KL to that model needs no copy of it.
+    """
+    rows = retain_rows(config)[0]
+    groups = ordinary_replies(
+        sampler, random.Random(config.seed).sample(rows, min(most, len(rows))), RETAINED_TOKENS, config
+    )
+    examples = [rollout.examples()[0] for rollout in rollouts_of(groups)]
+
+    def likeliest(logits: Tensor, _: Tensor) -> dict[str, list[Any]]:
+        top = logits.float().log_softmax(-1).topk(min(LIKELIEST, logits.shape[1] - 1))
+        return {"top_ids": top.indices.tolist(), "top_logprobs": top.values.tolist()}
+
+    columns = map_over_ranks(lambda own: label_logits_of(sampler, own, likeliest), examples)
+    return [example | {"columns": found} for example, found in zip(examples, columns, strict=True)]
+
+
+def kl_from_untouched(logits: Tensor, top_ids: Tensor, top_logprobs: Tensor) -> Tensor:
+    """Return the KL at each position, over the untouched model's likeliest tokens and all the others as one."""
+    own, theirs = logits.float().log_softmax(-1).gather(1, top_ids), top_logprobs
+    own_rest, their_rest = ((1 - each.exp().sum(1)).clamp(min=1e-6) for each in (own, theirs))
+    return (theirs.exp() * (theirs - own)).sum(1) + their_rest * (their_rest.log() - own_rest.log())
+
+
+@dataclass
+class Batches:
+    """What each supervised step takes."""
+
+    size: int
+    example: Callable[[int], Example | None]  # makes the example of a reply, unless it is too long
+    replies: int
+    retained: list[Example]
+    retained_size: int
+
+
+@dataclass
+class WarmSchedule:
+    """The rate of each supervised step, and when they are validated and end. It follows from the scores so far."""
+
+    steps_per_epoch: int
+    planned: int | None  # None: validation decides
+    takes_working: bool
+    scores: list[Score]
+
+    def __post_init__(self) -> None:
+        self._rules = auto_rules()
+        self.most: int = self.planned or self._rules.most_warm_steps(self.steps_per_epoch)
+
+    def _cooldown(self) -> tuple[int, int]:
+        return self._rules.cooldown(
+            None if self.planned else self._rules.plateau(self.scores, self.takes_working), self.most
+        )
+
+    def share(self, step: int) -> float:
+        """Return a step's share of the peak rate."""
+        start, end = self._cooldown()
+        return min((step + 1) / self._rules.WARM_UP_STEPS, 1, max(0, end - step) / max(1, end - start))
+
+    def is_score_due(self, step: int) -> bool:
+        is_open = not self.planned and step <= self._cooldown()[0]
+        return is_open and step in self._rules.warm_score_steps(self.steps_per_epoch, self.most, self.takes_working)
+
+    def why_finished(self, state: TrainerState) -> str | None:
+        is_over = state.global_step >= self._cooldown()[1]
+        return "The validation rows show that the warm start has done its part." if is_over else None
+
+
+class _WarmFeed(Feed):
+    def __init__(self, trainer: "WarmStartTrainer", batches: Batches) -> None:
+        super().__init__(trainer, trainer.args.max_steps)
+        self._batches = batches
+
+    def _indices(self, total: int, size: int, step: int) -> list[int]:
+        """Return a step's part of an endless run of shuffled epochs."""
+        first, skipped = divmod(step * size, total)
+        epochs = (
+            random.Random(f"{self._trainer.args.seed} {epoch}").sample(range(total), total) for epoch in count(first)
+        )
+        return list(islice((index for epoch in epochs for index in epoch), skipped, skipped + size))
+
+    def lessons(self, step: int) -> list[Lesson]:
+        batches, trainer = self._batches, self._trainer
+        taught = list(filter(None, map(batches.example, self._indices(batches.replies, batches.size, step))))
+        kept = self._indices(len(batches.retained), batches.retained_size, step) if batches.retained else []
+        return [
+            Lesson(trainer.own_part(whole), whole, max(1, sum(map(learnt_tokens, whole))) / trainer.args.world_size)
+            for whole in ([batches.retained[index] for index in kept], taught)
+        ]
+
+
+class WarmStartTrainer(StepTrainer, Trainer):
+    """Takes supervised steps on another trainer's model, with its optimiser and sharding, in a folder of its own."""
+
+    def __init__(self, main: Any, folder: Path, batches: Batches, schedule: WarmSchedule) -> None:
+        self.run_config, self.plan, self.codec, self.token_budget = (
+            main.run_config,
+            main.plan,
+            main.codec,
+            main.token_budget,
+        )
+        args = copy(main.args)
+        args.output_dir, args.report_to, args.logging_steps, args.sync_ref_model = str(folder), [], math.inf, False
+        args.learning_rate, args.adam_beta1, args.max_steps = (
+            auto_rules().warm_rate(first_rate(main.model)),
+            0.9,
+            schedule.most,
+        )
+        args.lr_scheduler_type, args.lr_scheduler_kwargs = "constant", {}  # `schedule` takes its place
+        super().__init__(model=main.model, args=args, processing_class=main.processing_class)
+        self.feed, self._schedule, self._losses = _WarmFeed(self, batches), schedule, list[float]()
+
+    def create_scheduler(self, num_training_steps: int, optimizer: object = None) -> Any:
+        schedule = super().create_scheduler(num_training_steps, optimizer)
+        # A checkpoint would store the fields of anything that is not a plain function.
+        schedule.lr_lambdas = [lambda step: self._schedule.share(step)] * len(schedule.lr_lambdas)
+        return schedule
+
+    def take_step(self, model: Model) -> Tensor:
+        self.refresh_rates()  # the latest validation score may have changed the schedule
+        loss = super().take_step(model)
+        self._losses.append(loss.item())
+        if (self.state.global_step + 1) % 10 == 0:
+            note(f"Supervised step {self.state.global_step + 1}: loss {fmean(self._losses[-10:]):.3f}")
+        return loss
+
+    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
+        if "top_ids" not in examples[0].get("columns", {}):
+            return -forward(self, model, examples).log_probs.mean() * weight
+        with self.accelerator.autocast():
+            logits, _ = label_logits(model, bool(self.token_budget), **padded(examples, self.codec, self.args.device))
+        top_ids, top_logprobs = (
+            torch.tensor([each for example in examples for each in example["columns"][name]], device=logits.device)
+            for name in ("top_ids", "top_logprobs")
+        )
+        return kl_from_untouched(logits, top_ids, top_logprobs).mean() * weight
