@@ -149,7 +149,12 @@ class ModelTrainer(grpokit.Recipe):
         """Train, or continue a run, and judge the result. `progress` is called with each logged step's metrics."""
         train_set, held_out = self.check(dataset)
         trainer = self.make_trainer(model, tokenizer, train_set)
-        self.run(trainer, train_set, held_out, progress)  # with a held-out score before and after
+        with self.start(trainer, train_set, held_out, progress) as run:
+            run.score("before")
+            grpokit.first_signal(run)  # supervised steps, where they help and cost the model no reasoning
+            run.train()  # GRPO, until the validation rows stop gaining
+            run.keep_best()  # earlier weights, if those rows show the last ones to be worse
+            run.score("after")  # and the verdict
         return model
 
 

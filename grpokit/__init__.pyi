@@ -39,11 +39,11 @@ from .training.dpo import PreferenceTrainer as PreferenceTrainer
 from .training.grpo import GroupTrainer as GroupTrainer
 from .training.ppo import PpoTrainer as PpoTrainer
 from .training.sft import SupervisedTrainer as SupervisedTrainer
+from .training.stages.first_signal import first_signal as first_signal
 from .training.trl_algorithm import needs_trl_loss as needs_trl_loss
 from .training.trl_algorithm import trl_advantages as trl_advantages
 from .types import Dataset as Dataset
 from .types import Model as Model
-from .types import Outcome as Outcome
 from .types import Progress as Progress
 from .types import Tokenizer as Tokenizer
 from .types import TrlConfig as TrlConfig

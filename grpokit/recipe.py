@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
+from grpokit.config.batch import size_step
 from grpokit.config.keys import SharedConfig
 from grpokit.data.dataset import load_dataset, split_dataset
 from grpokit.data.mixing import ADDED
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from grpokit.data.problems import Problem
     from grpokit.data.reading import Source
     from grpokit.models.plan import Plan
+    from grpokit.runs.run import Run
     from grpokit.scoring.rewards import Reward
     from grpokit.training.base import RecipeTrainer
 
@@ -95,6 +97,8 @@ class Recipe:
                 or (names & {"image", "images"} and ADDED not in names)
             )
             train_set, held_out = split_dataset(self.load_data(dataset) if is_raw else dataset, self.config)
+            if self.config.data_kind == "problems":
+                size_step(self.config, len(train_set))
             rewards = self.load_rewards()
             arguments = self.trl_config()  # TRL checks its options here
             from grpokit.checks.preflight import preflight
@@ -104,16 +108,26 @@ class Recipe:
             self._checked = dataset, train_set, held_out
         return self._checked[1:]
 
+    def start(
+        self, trainer: RecipeTrainer, train_set: Dataset, held_out: list[Problem], progress: Progress | None = None
+    ) -> Run:
+        """Return the run, to use as a context manager. It begins in the run folder, or continues there."""
+        from grpokit.runs.run import Run
+
+        return Run(self.config, self.plan, trainer, train_set, held_out, progress)
+
     def run(
         self, trainer: RecipeTrainer, train_set: Dataset, held_out: list[Problem], progress: Progress | None = None
     ) -> None:
-        """Train in the run folder, or continue there, with a held-out score before and after."""
-        from grpokit.runs.run import Run
+        """Take all the stages of a run, in their usual order."""
+        from grpokit.training.stages.first_signal import first_signal
 
-        with Run(self.config, self.plan, trainer, train_set, held_out, progress) as run:
-            run.evaluate("before")
+        with self.start(trainer, train_set, held_out, progress) as run:
+            run.score("before")
+            first_signal(run)
             run.train()
-            run.evaluate("after")
+            run.keep_best()
+            run.score("after")
 
     def train(self, model: Model, tokenizer: Tokenizer, dataset: Dataset, progress: Progress | None = None) -> Model:
         """Return the trained model. `progress` is called with each logged step's metrics."""

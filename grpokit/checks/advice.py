@@ -1,12 +1,18 @@
-"""The warnings that only `grpokit check` gives: of the grader, the versions and the run folder."""
+"""What only `grpokit check` tells: of the grader, the versions, the run folder and the warm start."""
+
+import random
 
 from grpokit.checks.finding import Finding
 from grpokit.checks.grader import check_grader
 from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
+from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
+from grpokit.models.source import read_tokenizer
 from grpokit.runs.continuation import continues_run
+from grpokit.scoring.scorer import Scorer
 from grpokit.storage.folder import RunFolder
+from grpokit.training.stages.replies import NoWarmStartError, from_calculations, from_rows, gold_for_warm_start
 from grpokit.versions import mismatches
 
 
@@ -19,3 +25,21 @@ def advise(config: SharedConfig, problems: list[Problem]) -> list[Finding]:
     except InputError as error:
         findings.append(Finding("output_dir", f"Training would not start: {error}"))
     return findings
+
+
+def foreseen_warm_start(config: SharedConfig, scorer: Scorer, train: list[Problem]) -> str | None:
+    """Say what a warm start would teach, as far as that can be told without the model."""
+    if not config.option("warm_start"):
+        return None
+    tokenizer, rows = (
+        PromptCodec(read_tokenizer(config), config).tokenizer,
+        random.Random(config.seed).sample(train, len(train)),
+    )
+    try:
+        gold = gold_for_warm_start(tokenizer, scorer, rows, config)
+        replies = from_rows(gold, (rows, []), config) or from_calculations(gold, (rows, []), config)
+    except NoWarmStartError as reason:
+        return f"There would be none, because {reason}."
+    condition = "If the model is seldom right, it" if gold.is_worked_out(rows) else "The model"
+    taught = replies.description if replies else "its own right replies that show working, and never a bare answer."
+    return f"{condition} would first learn {taught}"

@@ -7,10 +7,11 @@ from grpokit.answers.gold import gold_answer
 from grpokit.checks.finding import Finding
 from grpokit.config.groups import DataKeys, PromptKeys
 from grpokit.config.keys import SharedConfig
+from grpokit.config.start import earlier_split
 from grpokit.data.code_tests import LAYOUTS, tests_of
+from grpokit.data.copies import folded, near_keys, problem_hash
 from grpokit.data.problems import Problem, has_gold
 from grpokit.data.prompts import asks_for_box, tells_format
-from grpokit.data.splits import folded, problem_keys
 from grpokit.data.tokens import PromptCodec
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
@@ -27,16 +28,15 @@ _ANSWERS = ("answer", "completion", "chosen")
 def _lessons(rows: list[Problem], config: PromptKeys) -> list[tuple[str, str]]:
     """Pair each problem with its answer or its replies. Training on another answer gives the held-out one no help."""
     answers = (gold_answer(row.get("answer")) or [row.get(key) for key in _ANSWERS] for row in rows)
-    return list(zip(problem_keys(rows, config), (folded(str(answer)) for answer in answers), strict=True))
+    return list(zip(near_keys(rows, config), (folded(str(answer)) for answer in answers), strict=True))
 
 
 def check_splits(
-    config: PromptKeys, train: list[Problem], held_out: list[Problem]
+    config: SharedConfig, train: list[Problem], held_out: list[Problem]
 ) -> tuple[dict[str, Any], list[Finding]]:
-    questions = set(_lessons(train, config))
-    leaked = [
-        row["question"] for row, key in zip(held_out, _lessons(held_out, config), strict=True) if key in questions
-    ]
+    lessons, earlier = _lessons([*train, *held_out], config), earlier_split(config)[0]
+    questions = set(lessons[: len(train)])
+    leaked = [row["question"] for row, key in zip(held_out, lessons[len(train) :], strict=True) if key in questions]
     facts = {
         "train": len(train),
         "held_out": len(held_out),
@@ -56,6 +56,13 @@ def check_splits(
         )
         # Where all rows are alike, an environment must be drawing the problems itself.
         findings.append(Finding("overlap", message, not (config.recipe_keys.environment and len(questions) == 1)))
+    seen = [row["question"] for row in held_out if earlier and problem_hash(row) in earlier]
+    if seen and not config.recipe_keys.environment:
+        message = (
+            f"The run that this one begins from trained on {len(seen):,} of the {len(held_out):,} held-out problems, "
+            f"such as {seen[0][:80]!r}, so the score would flatter the model. Hold out problems that are new to it."
+        )
+        findings.append(Finding("overlap", message, is_error=True))
     if count := facts["duplicates"]:
         findings.append(Finding("duplicates", f"{count:,} training rows are duplicates of an earlier question."))
     return facts, findings

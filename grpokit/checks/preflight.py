@@ -15,6 +15,7 @@ from grpokit.models.plan import make_plan
 from grpokit.runs.continuation import continues_run, locked, run_facts
 from grpokit.scoring.rewards import Reward
 from grpokit.storage.folder import RunFolder
+from grpokit.storage.migrations import began_with_fewer_checks
 from grpokit.types import Dataset
 
 
@@ -34,7 +35,7 @@ def preflight(
     _, findings = survey(config, make_plan(config), rewards, weights, problems, held_out)
     if not is_main_rank():  # the first rank decides, and the launcher ends the others with it
         return
-    if continues and folder.record().get("began_unchecked"):
+    if continues and began_with_fewer_checks(folder.record()):
         findings = waive(findings, ["all"])
     if errors := [finding for finding in findings if finding.is_error]:
         names = ", ".join(dict.fromkeys(finding.name for finding in errors))

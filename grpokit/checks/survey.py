@@ -18,13 +18,15 @@ from grpokit.data.lengths import length_limit, row_lengths
 from grpokit.data.lost_parts import whole_rows
 from grpokit.data.mixing import SOURCE, weighted_places
 from grpokit.data.problems import Problem
+from grpokit.data.retain import retain_rows
 from grpokit.data.tokens import PromptCodec
+from grpokit.data.validation import rows_set_aside
 from grpokit.evaluation.held_out import choose_measure
 from grpokit.models.frozen import frozen_model_configs
 from grpokit.models.plan import Plan
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.scoring.rewards import Reward
-from grpokit.user_code import import_script
+from grpokit.training.schedule import planned_epochs
 from grpokit.versions import installed_versions
 
 
@@ -32,11 +34,11 @@ def _batch(config: SharedConfig, usable_rows: int) -> tuple[dict[str, int], list
     prompts, is_grpo = config.rows_per_step, config.recipe == "grpo"  # only GRPO drops a last, smaller batch
     if rollout := config.trl_options.get("generation_batch_size"):
         prompts = max(1, rollout // config.group_size)
+    usable_rows = max(usable_rows - rows_set_aside(usable_rows, config), min(usable_rows, prompts))
     per_round = config.recipe_keys.steps_per_round
     rounds = usable_rows // prompts if is_grpo else math.ceil(usable_rows / (prompts * per_round))
     per_epoch = rounds * per_round * config.recipe_keys.num_iterations
-    least = import_script("auto_rules").least_epochs(per_epoch) if per_epoch and config.option("auto_steps") else 0
-    steps = config.max_steps if config.max_steps > 0 else math.ceil(per_epoch * max(least, config.num_train_epochs))
+    steps = config.max_steps if config.max_steps > 0 else math.ceil(per_epoch * planned_epochs(config, per_epoch))
     completions = prompts * config.group_size
     facts = {"ranks": world_size(), "completions_per_step": completions, "prompts_per_step": prompts, "steps": steps}
     message = f"One step takes {prompts} prompts, and only {usable_rows} can be used. Add problems, or lower the batch."
@@ -53,6 +55,7 @@ def survey(
 ) -> tuple[dict[str, Any], list[Finding]]:
     """Return the facts by subject, and the findings."""
     check_rewards(config, rewards, train, held_out)
+    retain_rows(config)  # a fault in that file shows now
     model_config = read_model_config(config)
     codec = PromptCodec(read_tokenizer(config), config)
     size = model_size(config, model_config, frozen_model_configs(config))

@@ -51,6 +51,7 @@ def trial(
             "eval_fraction": 0.0,
             "eval_steps": None,
             "load_best_model_at_end": False,
+            "early_stopping_patience": None,
             "report_to": [],
             "ignore_checks": ["all"],  # the caller has reported them
         }

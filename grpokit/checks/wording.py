@@ -43,6 +43,8 @@ def describe(facts: dict[str, Any], findings: list[Finding]) -> str:
         for key, text in _SENTENCES.items()
         if key in facts
     ]
+    if facts.get("warm_start"):
+        lines.append(f"Warm start: {facts['warm_start']}")
     if sample := facts.get("sample"):
         found = (text.format(sample[key]) for key, text in _SAMPLE.items() if sample[key] is not None)
         lines.append(f"Sample: one step on {sample['groups']} prompts. {' '.join(found)}")

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import takewhile
-from statistics import fmean
+from statistics import fmean, variance
 
 from grpokit.types import Metrics
 
-FEW = 3  # logged steps that a level is averaged over
+FEW = 3  # logged steps that a level is averaged over, at least
+LEVEL_GROUPS = 24  # and groups, because a few problems may well be unusual
 MANY_GROUPS = 40
 IDLE_STEPS = 10  # a run that has learnt nothing in so many steps stops
 SAMPLER_GAP = "sampling/sampling_logp_difference/mean"  # TRL's name for the metric
@@ -32,8 +33,15 @@ def _recent(values: list[float]) -> float:
     return fmean(values[-FEW:]) if len(values) >= FEW else math.nan
 
 
-def _first(values: list[float]) -> float:
-    return fmean(values[:FEW]) if len(values) >= 2 * FEW else math.nan
+def _window(series: Series) -> int:
+    """Return the number of logged steps that make a level of something which differs from problem to problem."""
+    return max(FEW, math.ceil(LEVEL_GROUPS / fmean(series["groups_sampled"] or [LEVEL_GROUPS])))
+
+
+def _lower_rate(series: Series) -> str:
+    """Name the rate, because the config may only say auto."""
+    rates = series["learning_rate"]
+    return f"Set learning_rate below this run's {max(rates):.2g}" if rates else "Lower learning_rate"
 
 
 def _rise(values: list[float]) -> tuple[float, float]:
@@ -60,6 +68,8 @@ def _cure_for_no_signal(series: Series) -> str:
     cure = COLD_START_CURE
     if not series["accuracy"]:
         cure = "Read samples.jsonl: the problems may be too hard or too easy, or the rewards may not find the answer."
+    elif _recent(series["working_rate"]) < 0.2:
+        cure = "Its replies show no working, so none counts. Add `examples` with some, or set require_working: false."
     elif _recent(series["accuracy"]) > 0.9:
         cure = "The model solves these problems already: use harder ones."
     elif _recent(series["format_rate"]) > 0.5:
@@ -68,7 +78,8 @@ def _cure_for_no_signal(series: Series) -> str:
 
 
 def _cut_off(series: Series) -> str | None:
-    share = _recent(series["completions/clipped_ratio"])
+    shares, size = series["completions/clipped_ratio"], _window(series)
+    share = fmean(shares[-size:]) if len(shares) >= size else 0
     return f"Most completions ({share:.0%}) are cut off. Raise max_completion_length." if share > 0.5 else None
 
 
@@ -113,11 +124,14 @@ def _reward_without_metric(series: Series) -> str | None:
 
 def _collapse(key: str, share: float, what: str, cure: str) -> Callable[[Series], str | None]:
     def rule(series: Series) -> str | None:
-        first, now = _first(series[key]), _recent(series[key])
-        if not series["reward"]:  # a model that imitates is meant to become as short and as sure as its data
+        values, size = series[key], _window(series)
+        if len(values) < 2 * size or not series["reward"]:  # a model that imitates is meant to become like its data
             return None
-        has_fallen = first > 0.1 and now < share * first  # after a warm start, entropy is tiny from the first step
-        return f"{what} has collapsed from {first:.3g} to {now:.3g}. {cure}" if has_fallen else None
+        first, now = fmean(values[:size]), fmean(values[-size:])
+        error = math.sqrt((variance(values[:size]) + variance(values[-size:])) / size)
+        has_fallen = first > 0.1 and now < min(share * first, first - 3 * error)  # after a warm start entropy is tiny
+        advice = cure.format(lower_rate=_lower_rate(series))
+        return f"{what} has collapsed from {first:.3g} to {now:.3g}. {advice}" if has_fallen else None
 
     return rule
 
@@ -125,12 +139,16 @@ def _collapse(key: str, share: float, what: str, cure: str) -> Callable[[Series]
 def _blow_up(key: str, limit: float, what: str, cure: str) -> Callable[[Series], str | None]:
     def rule(series: Series) -> str | None:
         now = _recent(series[key])
-        return f"{what} has blown up to {now:.3g} a token. {cure}" if now > limit else None
+        return (
+            f"{what} has blown up to {now:.3g} a token. {cure.format(lower_rate=_lower_rate(series))}"
+            if now > limit
+            else None
+        )
 
     return rule
 
 
-_RULES = {
+RULES = {
     "no_signal": _no_signal,
     "cut_off": _cut_off,
     "failing_tool": _failing_tool,
@@ -143,9 +161,9 @@ _RULES = {
         "The model may be dropping its reasoning. Lower the weight of format and length rewards, or raise beta.",
     ),
     "entropy_collapse": _collapse(
-        "entropy", 0.15, "Entropy", "The model has stopped exploring. Lower learning_rate, or raise temperature."
+        "entropy", 0.15, "Entropy", "The model has stopped exploring. {lower_rate}, or raise temperature."
     ),
-    "kl_blow_up": _blow_up("kl", 1.0, "KL from the starting model", "Lower learning_rate, or raise beta."),
+    "kl_blow_up": _blow_up("kl", 1.0, "KL from the starting model", "{lower_rate}, or raise beta."),
     "sampler_gap": _blow_up(
         SAMPLER_GAP,
         MAX_SAMPLER_GAP,
@@ -169,7 +187,7 @@ class Alarms:
         for key, value in row.items():
             if isinstance(value, int | float):
                 self._series[key].append(value)
-        messages = {name: rule(self._series) for name, rule in _RULES.items() if name not in self.raised}
+        messages = {name: rule(self._series) for name, rule in RULES.items() if name not in self.raised}
         new = {name: Alarm(name, row["step"], message) for name, message in messages.items() if message}
         self.raised |= new
         return list(new.values())

@@ -16,7 +16,7 @@ from grpokit.config.start import start_mark
 from grpokit.config.variables import resolved_variables, stored_keys
 from grpokit.console import world_size
 from grpokit.data.dataset import as_fingerprinted
-from grpokit.data.images import as_in_its_row
+from grpokit.data.images import as_in_its_row, marks_of
 from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem
 from grpokit.data.reading import source_names
@@ -28,7 +28,7 @@ from grpokit.scoring.loading import load_metric
 from grpokit.scoring.rewards import Reward
 from grpokit.secrets import map_texts, without_variable_names
 from grpokit.storage.folder import RunFolder
-from grpokit.storage.migrations import Stored, has_comparable_data, with_long_integers_as_text
+from grpokit.storage.migrations import Stored, with_long_integers_as_text
 from grpokit.storage.weights import WEIGHT_FILES, find_adapter
 from grpokit.user_code import code_fingerprint
 
@@ -36,7 +36,7 @@ from grpokit.user_code import code_fingerprint
 _FREE_KEYS = """overwrite accept_changed_rewards verbose report_to logging_steps save_steps save_total_limit output_dir
 save_path max_tokens_per_pass gradient_checkpointing gpu_memory_utilization rollout_engine use_vllm vllm_server_base_url
 eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm reward_timeout
-tool_timeout max_agents encoding ignore_checks collapse_returns""".split()
+tool_timeout max_agents encoding ignore_checks""".split()
 _REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
 
 
@@ -48,11 +48,6 @@ def fingerprint(rows: Iterable[dict[str, object]]) -> str:
     return hashed.hexdigest()[:16]
 
 
-def questions_fingerprint(problems: Iterable[dict[str, object]]) -> str:
-    """Return a mark that is equal for two sets of the same questions, in any order and under any prompt."""
-    return fingerprint({"question": question} for question in sorted(str(row["question"]) for row in problems))
-
-
 def run_facts(
     config: SharedConfig, train: list[Problem], held_out: list[Problem], rewards: Iterable[Reward]
 ) -> dict[str, object]:
@@ -60,6 +55,7 @@ def run_facts(
     if any("json" in name.lower() for name in source_names(config.train_data_path)):
         train, held_out = with_long_integers_as_text([train, held_out])
     problems = [*train, *held_out]
+    images = fingerprint({"marks": marks} for row in problems if (marks := marks_of(row["prompt"])))
     if config.data_kind != "text":
         problems = (
             as_fingerprinted(problems)
@@ -79,7 +75,8 @@ def run_facts(
     start = {"base_mark": start_mark(config.model_name)}
     with suppress(InputError):  # loading the model names that fault
         start["adapter_mark"] = saved_weights(find_adapter(config.init_adapter)) if config.init_adapter else None
-    return {"data_fingerprint": fingerprint(problems), "reward_fingerprints": codes, "ranks": world_size(), **start}
+    data = {"data_fingerprint": fingerprint(problems), "images_fingerprint": images}
+    return {**data, "reward_fingerprints": codes, "ranks": world_size(), **start}
 
 
 def saved_weights(path: str | Path) -> str | None:
@@ -185,15 +182,25 @@ def _difference(
     stored = without_variable_names(stored)
     for key, value in without_variable_names(stored_keys(config) | resolved_variables(config)).items():
         was = stored.get(key, type(config).model_fields[key].default)  # an earlier release did not have the key
-        if key not in free and was != value and (key != "vision" or was or value):  # unset and false are both off
+        is_unused = key == "list_labels" and not config.label_names
+        if (
+            key not in free and not is_unused and was != value and (key != "vision" or was or value)
+        ):  # unset and false are both off
             return f"{key} was {was!r:.80}, and is now {value!r:.80}"
     if any(record.get(key) not in (None, facts[key]) for key in facts.keys() & {"base_mark", "adapter_mark"}):
         return "the weights that it began from have been trained again since"
-    if facts.get("data_fingerprint", mark := record["data_fingerprint"]) != mark and has_comparable_data(
-        record, stored
-    ):
+    if has_other_rows(record, facts) and not record.get("was_read_otherwise"):
         return "the problems in its data files have changed since it began"
+    if record.get("images_fingerprint") not in (
+        None,
+        facts.get("images_fingerprint", record.get("images_fingerprint")),
+    ):
+        return "an image of its rows has been replaced since it began"
     return None
+
+
+def has_other_rows(record: Stored, facts: Stored) -> bool:
+    return facts.get("data_fingerprint", record["data_fingerprint"]) != record["data_fingerprint"]
 
 
 def lowered_rate(record: Stored, stored: Stored, config: UpdateKeys) -> bool:

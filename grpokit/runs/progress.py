@@ -80,7 +80,7 @@ class ProgressView:
     def show(self, metrics: Metrics) -> None:
         self._step_times.append(metrics["step_time"])
         if held_out := _words(_HELD_OUT, metrics, " "):
-            note(f"step {metrics['step']}: held-out {held_out}")
+            note(f"step {metrics['step']}: validation {held_out}")
         if not (summary := _words(self._forms, metrics)):  # an update that reused a rollout
             return
         self._bar.update(self._task, description=summary)

@@ -5,8 +5,9 @@ from typing import Any
 from tabulate import tabulate
 
 from grpokit.errors import InputError
-from grpokit.evaluation.comparison import FORMAT_VERSION, OPTIMISTIC, Comparison, compare
+from grpokit.evaluation.comparison import FORMAT_VERSION, compare
 from grpokit.evaluation.file import headline, read_scores
+from grpokit.evaluation.wording import OPTIMISTIC, Comparison
 from grpokit.storage.folder import RunFolder
 
 _PLACES = ("output_dir", "save_path")  # they differ between any two runs
@@ -40,7 +41,7 @@ def compare_runs(runs: list[RunFolder]) -> dict[str, Any]:
 
 def describe_runs(found: dict[str, Any]) -> list[str]:
     def against_the_first(comparison: Comparison | None) -> str:
-        p_value = comparison and comparison.get("accuracy", comparison)["p_value"]
+        p_value = comparison and comparison.get("lenient_accuracy", comparison)["p_value"]
         return f"{comparison['verdict']} (p = {p_value:.2g})" if comparison else ""
 
     table = [["run", *found["runs"][0]["keys"], f"{found['measure']} (95% interval)", "against the first"]]

@@ -14,24 +14,23 @@ from jinja2 import Environment, PackageLoader
 from grpokit.console import printable
 from grpokit.data.turns import images_of, readable
 from grpokit.evaluation.changes import Pair, pair_up
-from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, measures
 from grpokit.files import write_text
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.charts import chart
 from grpokit.runs.results import read_results
-from grpokit.storage.folder import RunFolder, parse_line
+from grpokit.storage.folder import VALIDATION_LOG, RunFolder, parse_line
 from grpokit.storage.migrations import Stored
 
 MAX_PROBLEMS, MAX_GROUPS, MAX_COMPLETIONS, MAX_CHARS = 300, 120, 1000, 1500
 MAX_TEXT_BYTES = 3_000_000  # of the problems, and again of the groups
 _CURVES = {
     "reward": "Reward",
-    "eval_score": "Held-out score",
-    "eval_accuracy": "Held-out accuracy",
-    "eval_perplexity": "Held-out perplexity",
-    "eval_reward": "Held-out reward",
-    "eval_margin": "Held-out margin of the chosen reply",
+    "eval_score": "Validation score",
+    "eval_lenient_accuracy": "Validation accuracy",
+    "eval_perplexity": "Validation perplexity",
+    "eval_reward": "Validation reward",
+    "eval_margin": "Validation margin of the chosen reply",
     "accuracy": "Accuracy of samples",
     "format_rate": "Format rate",
     "signal_rate": "Groups with a signal",
@@ -51,7 +50,7 @@ _CURVES = {
     "learning_rate": "Learning rate",
 }
 _SHARES = (
-    "eval_accuracy",
+    "eval_lenient_accuracy",
     "accuracy",
     "format_rate",
     "signal_rate",
@@ -119,7 +118,7 @@ def _seconds(metrics: list[Stored]) -> dict[str, float]:
 
     parts = {"rollouts": total("time/rollout"), "rewards": total("time/reward"), "updates": total("time/update")}
     parts["the rest of the steps"] = max(0, total("step_time") - sum(parts.values()))
-    parts["held-out scores between steps"] = sum(row.get("time/eval") or 0 for row in metrics)
+    parts["validation scores between steps"] = sum(row.get("time/eval") or 0 for row in metrics)
     return {name: seconds for name, seconds in parts.items() if seconds}
 
 
@@ -127,20 +126,18 @@ def _run(folder: RunFolder) -> Stored:
     record, metrics = folder.record(), folder.read_lines("metrics.jsonl")
     results = read_results(folder)
     scores, comparison = results.scores, results.comparison
-    ends = zip(("before", "after"), (0, metrics[-1]["step"] if metrics else 0), strict=True)
-    found = [(step, scores[when], scores[when]["measure"]) for when, step in ends if when in scores]
-    held_out = [{"step": step, f"eval_{measure}": each[measure]} for step, each, measure in found]
-    if scores.get("after", {}).get("chosen_on_these_problems"):
-        held_out.pop()  # it is not the last step's
+    start = [line for line in folder.read_lines(VALIDATION_LOG) if line["step"] == 0][-1:]
+    names = {"accuracy": "lenient_accuracy"}
+    first = [{"step": 0, f"eval_{names.get(line['measure'], line['measure'])}": line["value"]} for line in start]
     return {
         "name": folder.path.resolve().name,
         "record": record,
         "metrics": metrics,
-        "curves": sorted([*metrics, *held_out], key=lambda row: row["step"]),
+        "curves": [*first, *metrics],
         "scores": scores,
         "comparison": comparison,
         "sentence": results.sentence,
-        "explanation": [*results.history, *(explain(comparison) if comparison else [])],
+        "explanation": results.explanation,
         "alarms": list(Alarms(metrics).raised.values()),
     }
 

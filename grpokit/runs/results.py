@@ -7,35 +7,43 @@ from itertools import islice
 from grpokit.config.groups import PromptKeys
 from grpokit.data.prompts import Messages, preamble, shared_turns
 from grpokit.errors import InputError
-from grpokit.evaluation.comparison import Comparison, compare
+from grpokit.evaluation.comparison import compare
 from grpokit.evaluation.file import Scores, read_scores
+from grpokit.evaluation.wording import Comparison, explain, moved
 from grpokit.storage.folder import WARM_START, RunFolder, parse_line
 
 
 @dataclass
 class Results:
     scores: dict[str, Scores] = field(default_factory=dict)  # "before" and "after", as far as they can be read
+    warm_start: Scores | None = None
     comparison: Comparison | None = None
-    history: list[str] = field(default_factory=list)  # sentences on the warm start, and on each return
     sentence: str = "No verdict: this run has no held-out problems, so it cannot show what the model learnt."
+    explanation: list[str] = field(default_factory=list)  # the statistics, and what each stage gave
 
 
-def _history(folder: RunFolder, scores: dict[str, Scores]) -> list[str]:
-    """Say where the run went back, and what the warm start and GRPO each gave."""
-    lines = [
-        f"{each['cause']} by step {each['step']}, so the run went back to the weights of step {each['back_to']}."
-        for each in (folder.read("run.json") or {}).get("auto", {}).get("returns", ())
+def _stage(name: str, before: Scores, after: Scores) -> str:
+    """Say how far a stage moved the score that does not depend on the format."""
+    found = compare(before, after)
+    change = found.get("lenient_accuracy", found)
+    is_clear = change.get("is_clear", change["verdict"] != "no_clear_change")
+    way = ("a clear gain" if change["difference"] > 0 else "a clear fall") if is_clear else "no clear change"
+    return f"{name} took it {moved(change, before['measure'])}, which is {way}."
+
+
+def _history(folder: RunFolder, results: Results) -> list[str]:
+    """Say what the warm start and GRPO each gave, and where the run went back."""
+    chosen, scores, lines = folder.record().get("auto", {}), results.scores, []
+    if len(scores) == 2 and results.warm_start:
+        lines.append(_stage("The supervised warm start", scores["before"], results.warm_start))
+        lines.append(_stage("GRPO then", results.warm_start, scores["after"]))
+    lines += [
+        each["reason"] for each in (chosen.get("warm_start", {}).get("went_back"), chosen.get("went_back")) if each
     ]
-    if len(scores) == 2 and (file := folder.path / f"eval_{WARM_START}.json").is_file():
-        warm = read_scores(file)
-        measure, verdict = warm["measure"], compare(warm, scores["after"])["verdict"].replace("_", " ")
-        form = ".1%" if measure == "accuracy" else ".3g"
-        before, between, after = (format(each[measure], form) for each in (scores["before"], warm, scores["after"]))
-        lines.append(
-            f"The supervised warm start took the {measure} from {before} to {between}. "
-            f"GRPO then took it to {after} ({verdict})."
-        )
-    return lines
+    return lines + [  # a run of an earlier release went back in mid-run
+        f"{each['cause']} by step {each['step']}, so the run went back to the weights of step {each['back_to']}."
+        for each in chosen.get("returns", ())
+    ]
 
 
 def read_results(folder: RunFolder) -> Results:
@@ -45,15 +53,17 @@ def read_results(folder: RunFolder) -> Results:
         for when in ("before", "after"):
             if (file := folder.path / f"eval_{when}.json").is_file():
                 results.scores[when] = read_scores(file)
-        with suppress(InputError, ValueError):
-            results.history = _history(folder, results.scores)
+        with suppress(InputError):
+            results.warm_start = read_scores(folder.path / f"eval_{WARM_START}.json")
         if len(results.scores) == 2:
             results.comparison = compare(results.scores["before"], results.scores["after"])
-            results.sentence = results.comparison["sentence"]
+            results.sentence, results.explanation = results.comparison["sentence"], explain(results.comparison)
         elif "after" in results.scores:
             results.sentence = "No verdict: eval_before.json is missing."
         elif results.scores or folder.record()["state"] != "finished":
             results.sentence = "No verdict: this run has not finished."
+        with suppress(InputError, ValueError):
+            results.explanation += _history(folder, results)
     except InputError as error:
         results.sentence = f"No verdict: {str(error).replace(f'{folder.path}/', '')}"
     return results

@@ -1,53 +1,59 @@
-"""A run in progress: it holds the run folder, starts or continues training, and judges the result."""
+"""A run in progress: it holds the run folder, and has the stages that every recipe shares."""
 
 import os
 import re
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from functools import partial
+from statistics import fmean
 from typing import Any, Self
 
 import torch
 import yaml
 from accelerate.utils import gather_object
+from transformers import TrainerState
 
+from grpokit.config.code import is_needed, relies_on_gold
 from grpokit.config.keys import SharedConfig
+from grpokit.config.recipe_keys import AutoKeys
+from grpokit.config.start import earlier_split
 from grpokit.config.variables import resolved_variables, stored_keys
 from grpokit.console import is_main_rank, note, printable, warn
+from grpokit.data.copies import problem_hash
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import shared_turns
 from grpokit.errors import InputError, RunError, UserCodeError, first_line, without_quotes
-from grpokit.evaluation.comparison import explain
 from grpokit.evaluation.file import Scores, describe
-from grpokit.evaluation.held_out import score_rows, usable_rows
+from grpokit.evaluation.held_out import ordinary_results, score_rows, usable_rows
 from grpokit.files import write_text
 from grpokit.models.hardware import describe_hardware
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.models.source import base_revision
-from grpokit.models.weights import load_weights
+from grpokit.models.weights import load_weights, save_trained
 from grpokit.rollout.actor import close_environments
 from grpokit.runs.continuation import (
     changed_rewards,
     continues_run,
+    has_other_rows,
     locked,
     lowered_rate,
-    questions_fingerprint,
     run_facts,
     saved_weights,
 )
-from grpokit.runs.recorder import HeldOutScorer, Recorder
+from grpokit.runs.recorder import Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
 from grpokit.runs.trainer import Trainer
+from grpokit.runs.validation import TRAINING, Validation, Validator, train_or_continue
+from grpokit.scoring.written import scored_replies
 from grpokit.secrets import scrubbed
 from grpokit.signals import Stopped, deferred_signals
-from grpokit.storage.checkpoints import read_manifest
-from grpokit.storage.folder import WARM_START, RunFolder
-from grpokit.storage.migrations import RUN_VERSION
+from grpokit.storage.folder import SPLIT, UNTOUCHED, WARM_START, RunFolder
+from grpokit.storage.migrations import RUN_VERSION, SPLIT_VERSION, Stored
 from grpokit.types import Dataset, Progress
+from grpokit.user_code import auto_rules
 from grpokit.versions import installed_versions
 
 LAST_CLOSE_SECONDS = 10  # a run that is asked to stop waits no longer for an environment
@@ -73,8 +79,19 @@ def _cause(fault: BaseException) -> str:
     return _storable(str(fault)) if isinstance(fault, InputError | RunError | Stopped) else type(fault).__name__
 
 
+def _split(config: SharedConfig, train: list[Problem], held_out: list[Problem]) -> Stored:
+    """Return the contents of split.json, by which a run that begins from this one knows what is new to it."""
+    trained, kept_out = earlier_split(config)
+    trained |= set(map(problem_hash, train))
+    kept_out = {*kept_out, *map(problem_hash, held_out)} - trained
+    return {"format_version": SPLIT_VERSION, "trained": sorted(trained), "held_out": sorted(kept_out)}
+
+
 class Run:
-    """Use it around training. It starts the run in `output_dir`, or continues the unfinished one there."""
+    """A run in its folder. As a context manager, it starts the run in `output_dir`, or continues the one there.
+
+    Every rank calls each method. A stage that was finished before a stop is not taken again.
+    """
 
     def __init__(
         self,
@@ -85,12 +102,13 @@ class Run:
         held_out: list[Problem],
         progress: Progress | None = None,
     ) -> None:
-        self._config, self._trainer = config, trainer
-        self._folder = RunFolder(config.output_dir)
+        self.config, self.plan, self.trainer = config, plan, trainer
+        self.folder = RunFolder(config.output_dir)
         self._held_out = usable_rows(trainer.sampler, held_out, config)
-        self._recorder = Recorder(config, self._folder, trainer, progress, partial(self.evaluate, WARM_START))
-        self._scorer = HeldOutScorer(config, trainer, self._score, questions_fingerprint(self._held_out))
+        self._left_out = len(held_out) - len(self._held_out)
+        self._recorder = Recorder(config, self.folder, trainer, progress, self._has_learnt)
         rows = to_problems(train_dataset)
+        self._split = _split(config, rows, held_out)
         chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
         self._record: dict[str, Any] = {
             "format_version": RUN_VERSION,
@@ -106,29 +124,30 @@ class Run:
             "base_revision": base_revision(config),
             "start_id": uuid.uuid4().hex,
             "preamble": shared_turns([row["prompt"] for row in rows]),
+            "held_out": {"scored": len(self._held_out), "left_out": self._left_out},
+            "auto": {},
             **run_facts(config, rows, held_out, trainer.scorer.rewards),
         }
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
             if is_main_rank():
-                stack.enter_context(locked(self._folder))
+                stack.enter_context(locked(self.folder))
             self._checkpoint, start_id = gather_object([self._open() if is_main_rank() else None])[0]
-            list(self._folder.path.glob("*"))  # refreshes a network file system's view of the folder
-            if not all(gather_object([(self._folder.read("run.json") or {}).get("start_id") == start_id])):
+            list(self.folder.path.glob("*"))  # refreshes a network file system's view of the folder
+            if not all(gather_object([(self.folder.read("run.json") or {}).get("start_id") == start_id])):
                 raise InputError("output_dir: the machines do not see one folder. Put it on a shared file system.")
             stack.enter_context(deferred_signals())
             self._held = stack.pop_all()
-        self._trainer.add_callback(self._recorder)
-        self._trainer.add_callback(self._scorer)
+        self.validation = Validation(self.folder, self.score_validation_rows)
         return self
 
     def _open(self) -> tuple[object, str]:
         """Make the folder ready, and return the checkpoint to go on from."""
-        folder, checkpoint = self._folder, None
-        if continues_run(folder, self._config, self._record):
+        folder, checkpoint = self.folder, None
+        if continues_run(folder, self.config, self._record):
             earlier = folder.record()
-            step, checkpoint = folder.checkpoints.newest_whole()
+            step, checkpoint = folder.continue_from_checkpoint()
             note(f"Continuing the run in {folder.path} from step {step}.")
             for name in changed_rewards(earlier, self._record):
                 warn(f"The code of {name} has changed. The run goes on with the new code.")
@@ -136,67 +155,142 @@ class Run:
                 if earlier["chosen"][key] != self._record["chosen"][key]:
                     warn(f"{key}: auto chose {earlier['chosen'][key]} before, and {self._record['chosen'][key]} now.")
             stored, changes = folder.keys(), earlier.get("changes", [])
-            if lowered_rate(earlier, stored, self._config):
-                rates = {"from": stored["learning_rate"], "to": self._config.learning_rate}
+            if lowered_rate(earlier, stored, self.config):
+                rates = {"from": stored["learning_rate"], "to": self.config.learning_rate}
                 changes.append({"step": step, "key": "learning_rate", **rates})
                 note("It goes on with learning_rate {to:g} in place of {from}.".format(**rates))
             self._record |= {"changes": changes} if changes else {}
-            folder.checkpoints.prune(self._config.save_total_limit)
-            folder.rewind(step)
+            folder.prune(self.config.save_total_limit)
             self._record["waived"] |= earlier.get("waived", {})
-            self._record["began_unchecked"] = earlier.get("began_unchecked", False)
+            self._record |= {"first_version": earlier["first_version"]} if "first_version" in earlier else {}
+            if earlier.get("was_read_otherwise"):
+                rows = (
+                    "Its rows read otherwise now, or have changed, and answers"
+                    if has_other_rows(earlier, self._record)
+                    else "Answers"
+                )
+                warn(
+                    f"An earlier release began this run. {rows} are graded by today's rules, so the run scores the "
+                    "untouched model again. To begin afresh instead, pass --overwrite."
+                )
             self._record["steps"], self._record["auto"] = earlier.get("steps", 0), earlier.get("auto", {})
         else:
             folder.clear()
         self._record["outdated_weights"] = saved_weights(self._record["save_path"])
         folder.write("run.json", self._record)  # first: it marks the other files as a run's
         write_text(
-            folder.path / "config.yaml", yaml.safe_dump(stored_keys(self._config), sort_keys=False, allow_unicode=True)
+            folder.path / "config.yaml", yaml.safe_dump(stored_keys(self.config), sort_keys=False, allow_unicode=True)
         )
+        folder.write(SPLIT, self._split)
         (folder.path / "eval_after.json").unlink(missing_ok=True)
         return checkpoint, self._record["start_id"]
 
-    def _score(self) -> Scores:
-        self._trainer.settle()
-        with captured_output(self._config.verbose):
-            return score_rows(self._trainer.sampler, self._held_out, self._config, self._trainer.scorer)
-
-    def evaluate(self, when: str) -> None:
-        """Write eval_before.json, eval_warm_start.json or eval_after.json. After training, print the verdict."""
-        if not self._held_out or (when != "after" and self._checkpoint):
-            return
-        scores, moment = self._scorer.last_scores, "after the warm start" if when == WARM_START else f"{when} training"
-        best = self._folder.checkpoints.best(whole=True) if self._config.load_best_model_at_end else None
-        if best:
-            note(f"Ending with {best.name}, which has the best held-out score.")
-            load_weights(self._trainer.model, best)
-        if best or not scores:
-            note(f"Scoring {len(self._held_out):,} held-out rows {moment}...")
-            scores = self._score() | {"chosen_on_these_problems": bool(best)}
+    def remember(self, **choices: object) -> None:
+        """Add to what run.json says that the run has chosen by itself."""
         if is_main_rank():
-            self._folder.write(f"eval_{when}.json", scores | {"waived": list(self._record["waived"])})
-            if when == "after":
-                self._announce()
-            else:
-                note(f"{moment.capitalize()}: {describe(scores)}.")
+            record = self.folder.record()
+            self.folder.write("run.json", record | {"auto": record["auto"] | choices})
 
-    def _announce(self) -> None:
-        results = read_results(self._folder)
+    def _scores(self, rows: list[Problem], config: SharedConfig, tries_constant: bool) -> Scores:
+        self.trainer.settle()
+        with captured_output(self.config.verbose):
+            return score_rows(self.trainer.sampler, rows, config, self.trainer.scorer, tries_constant)
+
+    def score_validation_rows(self) -> Scores:
+        plain = self.config.model_copy(update={"eval_samples": 0, "eval_columns": [], "eval_data_path": None})
+        scores = self._scores(self.trainer.validation_rows, plain, tries_constant=False)
+        is_required = self.config.option("require_working", False)
+        # A reward of the user's own may be meant to shorten the replies.
+        return scores | {"guards_working": relies_on_gold(self.config) if is_required is None else is_required}
+
+    def score(self, when: str) -> None:
+        """Score the held-out rows, `before` training, after the `warm_start`, or `after` it all, with the verdict."""
+        is_scored = is_main_rank() and "ordinary" in (self.folder.read(f"eval_{when}.json") or {})
+        if not self._held_out or gather_object([is_scored])[0]:
+            return
+        moment = "after the warm start" if when == WARM_START else f"{when} training"
+        note(f"Scoring {len(self._held_out):,} held-out rows {moment}...")
+        scores = self._scores(self._held_out, self.config, tries_constant=True)
+        scores |= {"left_out": self._left_out, "waived": list(self._record["waived"])}
+        with captured_output(self.config.verbose):
+            scores["ordinary"] = ordinary_results(self.trainer.sampler, self.config)
+        if not is_main_rank():
+            return
+        self.folder.write(f"eval_{when}.json", scores)
+        if when != "after":
+            note(f"{moment.capitalize()}: {describe(scores)}.")
+            return
+        results = read_results(self.folder)
         if results.comparison:
-            self._folder.write("run.json", self._folder.record() | {"verdict": results.comparison["verdict"]})
-            print(printable("\n".join(explain(results.comparison))))
-        print(printable("\n".join([*results.history, results.sentence])), flush=True)
+            self.folder.write("run.json", self.folder.record() | {"verdict": results.comparison["verdict"]})
+        print(printable("\n".join([results.sentence, *results.explanation])), flush=True)
+
+    def validate_start(self) -> None:
+        """Score the untouched model on the validation rows, and keep its weights to go back to."""
+        if self.trainer.validation_rows and not self.validation.has(UNTOUCHED):
+            save_trained(self.trainer.model, self.folder.path / UNTOUCHED)
+            self.validation.take(UNTOUCHED)
+            count, score = len(self.trainer.validation_rows), self.validation.history[-1]
+            note(f"{count:,} of the training rows decide when to stop and what to keep. On them it has {score.shown}.")
+
+    def _has_learnt(self, state: TrainerState) -> bool:
+        """Say whether groups have no signal because the task is learnt, and not because it is out of reach."""
+        history, accuracy = self.validation.history, [e["accuracy"] for e in state.log_history if "accuracy" in e]
+        if any(score.clearly_beats(history[0]) for score in history):
+            return True
+        if accuracy and is_needed(self.config, "gold"):
+            return fmean(accuracy) > 0.5
+        reward = [entry["reward"] for entry in state.log_history if "reward" in entry]
+        if not reward or self.config.recipe_keys.has_episodes:
+            return bool(reward) and min(reward) > 0
+        rows = self.trainer.train_rows[:8]
+        empty = scored_replies(self.trainer.sampler.codec.tokenizer, self.trainer.scorer, rows, [[""]] * len(rows))
+        return fmean(reward) > fmean(group.rollouts[0].reward for group in empty) + 1e-6
+
+    def _why_finished(self, state: TrainerState) -> str | None:
+        history, patience = self.validation.history, self.config.early_stopping_patience
+        is_new = self.validation.has(TRAINING, state.global_step)
+        since_best = (
+            min(self.validation.since_best, sum(score.stage == TRAINING for score in history)) if history else 0
+        )
+        if is_new and patience and since_best >= patience:
+            return f"Stopping early: the last {since_best} validation scores brought no new best."
+        if not self.config.option("auto_steps"):
+            return None
+        steps = [entry for entry in state.log_history if "signal_rate" in entry]
+        if auto_rules().is_solved(steps) and self._has_learnt(state):
+            return "auto_steps: the rollouts no longer differ, so there is nothing left to learn from these rows."
+        scores = sum(score.stage == TRAINING for score in history)
+        if is_new and not patience and auto_rules().has_stopped_gaining(since_best, scores, steps):
+            return f"auto_steps: the last {since_best} validation scores brought no new best, so training ends here."
+        return None
 
     def train(self) -> None:
-        """Train from the start, or from the newest whole checkpoint."""
-        args, manifest = self._trainer.args, read_manifest(self._checkpoint) if self._checkpoint else {}
+        """Take the recipe's own steps, from the start or from the newest whole checkpoint."""
+        self.validate_start()
+        trainer, args, rows = self.trainer, self.trainer.args, len(self.trainer.validation_rows)
+        batch = self.config.rows_per_step * self.config.group_size
+        every = self.config.eval_steps or auto_rules().steps_between_scores(rows, batch)
+        validator = Validator(self.validation, rows, lambda step: step % every == 0, self._why_finished, trainer.record)
+        if isinstance(self.config, AutoKeys):
+            chosen = ("learning_rate", "adam_beta1", "num_train_epochs")
+            self.remember(**{key: getattr(args, key) for key in chosen}, validation_rows=rows, eval_steps=every)
+        trainer.add_callback(validator)  # first, so that the recorder knows of a stop
+        trainer.add_callback(self._recorder)
         try:
-            if manifest.get("ends_run_of") == [args.max_steps, args.num_train_epochs]:  # no step is left
-                load_weights(self._trainer.model, self._checkpoint)
-            else:
-                self._trainer.train(resume_from_checkpoint=self._checkpoint and str(self._checkpoint))
+            train_or_continue(trainer, self._checkpoint, validator)
         finally:
             self._recorder.close()
+
+    def keep_best(self) -> None:
+        """End with earlier weights, the untouched ones included, if validation shows the last ones to be worse."""
+        found = self.validation.better_weights(self.folder.path, self.config.load_best_model_at_end)
+        if found:
+            note(found.reason)
+            load_weights(self.trainer.model, found.folder)
+        self.remember(
+            went_back=found and {"stage": found.score.stage, "step": found.score.step, "reason": found.reason}
+        )
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         close_environments(LAST_CLOSE_SECONDS)
@@ -207,8 +301,8 @@ class Run:
             ending = {"state": state, "cause": _cause(fault), "reward_fault": isinstance(fault, UserCodeError)}
         with self._held, suppress(*([RunError] if fault else [])):  # a full disk must not hide the first cause
             if is_main_rank():
-                self._folder.write("run.json", self._folder.record() | ending)
-                write_report([self._folder])
+                self.folder.write("run.json", self.folder.record() | ending)
+                write_report([self.folder])
         if isinstance(fault, RunError):
-            kept = [path.name for path in self._folder.checkpoints.by_step().values()]
+            kept = [path.name for path in self.folder.checkpoints.by_step().values()]
             raise RunError(f"{fault} {kept[-1]} is intact." if kept else str(fault)) from error

@@ -11,10 +11,10 @@ from grpokit.config.keys import SharedConfig
 from grpokit.config.start import resolve_model
 from grpokit.console import note
 from grpokit.data.problems import Problem
+from grpokit.evaluation.file import Scores
 from grpokit.models.libraries import carry_out
 from grpokit.models.plan import make_plan
 from grpokit.runs.results import read_results
-from grpokit.storage.checkpoints import Checkpoints, read_manifest
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.weights import WEIGHTS, find_weights
 
@@ -77,13 +77,10 @@ def load_sampler(config: SharedConfig, samples_much: bool = False, room_for: Seq
     return make_sampler(config, plan, model, tokenizer, vllm)
 
 
-def was_chosen_on(path: str, problems: str) -> bool:
-    """Say whether these weights were picked from their run for their score on the problems with this fingerprint."""
-    folder = find_weights(path, "--adapter").resolve()
-    run = RunFolder(path if (Path(path) / "run.json").is_file() else folder.parent)
-    best = Checkpoints(run.path).best()
-    if best is None or read_manifest(best)["score"]["problems"] != problems:
-        return False
-    if read_manifest(folder):
-        return folder == best.resolve()
-    return bool(read_results(run).scores.get("after", {}).get("chosen_on_these_problems"))
+def was_chosen_on(run: RunFolder, scores: Scores) -> bool:
+    """Say whether a run of an earlier release picked its weights for their score on these same problems."""
+    last = read_results(run).scores.get("after", {})
+    questions = {each["question"] for each in last.get("problems", ())}
+    return bool(last.get("chosen_on_these_problems")) and any(
+        each["question"] in questions for each in scores["problems"]
+    )

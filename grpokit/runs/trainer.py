@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from transformers import TrainerCallback
 
+from grpokit.data.problems import Problem
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.scorer import Scorer
 from grpokit.types import Model, TrlConfig
@@ -12,13 +13,14 @@ from grpokit.types import Model, TrlConfig
 class Trainer(Protocol):
     model: Model
     args: TrlConfig
+    accelerator: Any
     sampler: Sampler
     scorer: Scorer
     token_budget: int | None
-    choices: dict[str, Any]
+    train_rows: list[Problem]
+    validation_rows: list[Problem]
     latest_samples: list[dict[str, Any]]
     latest_kept: list[dict[str, Any]]
-    held_out_score: dict[str, Any] | None
 
     def add_callback(self, callback: TrainerCallback) -> None: ...
 
