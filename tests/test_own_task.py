@@ -51,7 +51,7 @@ def test_a_run_in_memory_learns_its_metric_and_every_command_speaks_of_it(train,
     assert (after["metric"], stored(run, "run.json")["verdict"]) == ("high", "better")
     assert after["score"] == pytest.approx(sum(row["value"] for row in after["problems"]) / 40)
     assert read_lines(run / "metrics.jsonl")[-1]["eval_score"] == after["score"]
-    sentence = f"Better: on held-out problems, high went from {before['score']:.3g} to {after['score']:.3g}."
+    sentence = f"Better: on 40 held-out problems, high went from {before['score']:.3g} to {after['score']:.3g}."
     assert sentence in capsys.readouterr().out
     assert sentence in (run / "report.html").read_text()
     main(["compare", str(run / "eval_before.json"), str(run / "eval_after.json")])
@@ -87,7 +87,7 @@ def test_sources_are_scored_apart_and_a_reward_may_leave_one_alone(keys, tmp_pat
     for scores in (stored(run, "eval_after.json"), stored(tmp_path, "again.json")):
         assert scores["metric"] == "total reward"
         assert {name: part["score"] for name, part in scores["by_source"].items()} == {"free": 3, "sums": 0}
-    assert "Source free: 3 to 3" in capsys.readouterr().out
+    assert "Source free: from 3 to 3" in capsys.readouterr().out
     for sample in read_lines(run / "samples.jsonl"):
         assert list(sample["rewards"].values()) == ([None, 3] if sample["source"] == "free" else [0, None])
 

@@ -37,7 +37,7 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
     )
     output = capsys.readouterr()
     names = "adapter checkpoint-20 checkpoint-24 config.yaml eval_after.json eval_before.json "
-    names += "metrics.jsonl report.html run.json samples.jsonl"
+    names += "metrics.jsonl report.html run.json samples.jsonl split.json untouched validation.jsonl"
     assert sorted(path.name for path in run.glob("[!.]*")) == names.split()
 
     metrics = read_lines(run / "metrics.jsonl")

@@ -141,3 +141,18 @@ def rollout_of(text=""):
     from grpokit.rollout.groups import Prompt, Rollout, Sequence, Turn
 
     return Rollout([Sequence(Prompt([1]), [Turn([5, 2])])], text, cut_off=False)
+
+
+def colour_keys(folder):
+    """The keys of a task that a tiny model never gets right by chance, and learns in a few supervised steps."""
+    colours = {"sky": "blue", "grass": "green", "blood": "red"}
+    rows = [{"question": f"{n} {thing}", "answer": colour} for n in range(36) for thing, colour in colours.items()]
+    return {
+        "train_data_path": write_lines(folder / "colours.jsonl", rows),
+        "eval_fraction": 0.25,
+        "reward_funcs": ["correctness_reward_func"],
+        "lora_rank": 16,
+        "lora_alpha": 4,  # the rules then take a rate that suits so small a model
+        "learning_rate": 1e-4,
+        "max_steps": 9,
+    }

@@ -94,7 +94,7 @@ def test_the_default_rewards_pass_the_audit(check, keys):
     assert not report["findings"]
     totals = {kind: row["total"] for kind, row in report["audit"].items()}
     assert (totals["right"] - totals["wrong"], totals["empty"]) == (2, 0)
-    assert report["batch"] == {"ranks": 1, "completions_per_step": 16, "prompts_per_step": 2, "steps": 93}
+    assert report["batch"] == {"ranks": 1, "completions_per_step": 64, "prompts_per_step": 8, "steps": 60}
 
 
 @pytest.mark.parametrize(

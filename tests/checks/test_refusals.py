@@ -33,7 +33,7 @@ def test_a_leak_and_a_reward_for_wrong_answers_are_refused_before_any_weights_lo
 def test_what_was_waived_is_kept_and_shown_with_the_verdict(train, tmp_path, capsys, names):
     run = train(eval_data_path=write_lines(tmp_path / "test.jsonl", read_lines(DATA)[:4]), ignore_checks=names)
     assert list(json.loads((run / "run.json").read_text())["waived"]) == ["overlap"]
-    assert capsys.readouterr().out.endswith("The run waived these checks: overlap.\n")
+    assert capsys.readouterr().out.splitlines()[0].endswith("The run waived these checks: overlap.")
     assert "Waived overlap: 4 of 4 held-out problems" in (run / "report.html").read_text()
     main(["compare", str(run / "eval_before.json"), str(run / "eval_after.json")])
     assert "waived these checks: overlap" in capsys.readouterr().out

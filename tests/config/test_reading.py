@@ -114,7 +114,7 @@ BOMB = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" fo
         ("learning_rate: 0.1\nmin_learning_rate: 1", "above learning_rate"),
         ("recipe: dpo\nloss_type: ipo\nlabel_smoothing: 0.1", "would do nothing for ipo"),
         ("recipe: pretrain\nmodel_options: {hidden_size: 8}", "Set from_scratch"),
-        ("config_version: 3", "config_version cannot be"),
+        ("config_version: 4", "config_version cannot be"),
         pytest.param(BOMB, "more than 20,000 values", id="alias bomb"),
         ("examples: &a [*a]", "levels of nesting"),
         pytest.param("examples: " + "[" * 9000, "levels of nesting", id="deep"),

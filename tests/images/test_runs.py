@@ -165,5 +165,23 @@ def test_an_agent_that_sends_its_rows_prompt_sends_the_pictures(train, pictured)
 
 def test_the_warm_start_learns_from_pictures(train, pictured):
     keys = {"reward_funcs": "correctness_reward_func", "system_prompt": AnswerFormat().instruction, "warm_start": True}
-    run = train(**pictured("gemma3"), **keys, max_completion_length=48, max_steps=1)
+    run = train(**pictured("gemma3"), **keys, answer_kind="label", max_completion_length=48, max_steps=1)
     assert json.loads((run / "run.json").read_text())["auto"]["warm_start"]["steps"] > 0
+
+
+def test_a_picture_that_goes_missing_saves_the_run_and_one_that_is_replaced_is_refused(
+    train, pictured, tmp_path, refusal
+):
+    keys, moved = pictured(), {}
+
+    def moves_pictures(completion_ids, trainer_state, **_):
+        for file in tmp_path.rglob("*.png") if trainer_state.global_step == 1 and not moved else ():
+            moved[file] = file.read_bytes()
+            file.unlink()
+        return [sum(ids) % 7 for ids in completion_ids]
+
+    keys |= {"reward_funcs": [moves_pictures], "max_steps": 4, "validation_rows": 0}
+    assert "The run is saved at step " in refusal(train, **keys)
+    for file, content in zip(moved, reversed(moved.values()), strict=True):
+        file.write_bytes(content)
+    assert "an image of its rows has been replaced" in refusal(train, **keys)

@@ -154,7 +154,7 @@ def test_the_public_chat_files_train_as_they_are(keys, shared, variant, name, ca
     data = {"train_data_path": str(shared / f"data/chat/{name}.json"), "eval_fraction": 0.2}
     folder = run(keys(variant, **data, max_steps=1, gradient_accumulation_steps=1))
     assert read_lines(folder / "metrics.jsonl")[0]["grad_norm"] > 0
-    assert "on held-out rows" in capsys.readouterr().out
+    assert " held-out rows" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("variant", "measure"), [("sft", "perplexity"), ("dpo", "margin"), ("pretrain", "perplexity")])
@@ -174,12 +174,12 @@ def test_check_train_eval_compare_report_and_export(keys, tmp_path, capsys, vari
         return capsys.readouterr().out
 
     assert json.loads(output("check", "--config", file, "--json", "--sample", 2))["sample"]["loss"] > 0
-    assert "Better: on held-out rows" in output("train", "--config", file)
+    assert "Better: on " in output("train", "--config", file)
     output("eval", "--config", file, "--adapter", folder, "--out", scores)
     after = json.loads((folder / "eval_after.json").read_text())
     assert json.loads(scores.read_text())[measure] == pytest.approx(after[measure], rel=1e-4)
     assert json.loads(output("compare", scores, folder / "eval_before.json", "--json"))["verdict"] == "worse"
-    assert f"Held-out {measure}" in (folder / "report.html").read_text()
+    assert "Held-out scores" in (folder / "report.html").read_text()
     assert "at 100.0% of" in output("export", folder, "--out", tmp_path / "merged", "--problems", 2)
 
 
@@ -192,7 +192,7 @@ def test_check_counts_the_steps_that_training_takes(keys, tmp_path, capsys, vari
         main(["check", "--config", str(file), "--json"])
     steps = json.loads(capsys.readouterr().out)["batch"]["steps"]
     assert len(read_lines(run(config) / "metrics.jsonl")) == steps
-    assert "accuracy went" in capsys.readouterr().out
+    assert "held-out problems right" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("threshold", "message"), [(0.5, "a wrong answer is kept"), (3, "a right answer is not kept")])

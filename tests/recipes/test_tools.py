@@ -4,7 +4,7 @@ import pytest
 
 from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import Sampler
-from grpokit.training import base
+from grpokit.training import loop
 from tests.recipes.keys import run
 from tests.rollout.test_episodes import call
 from tests.tiny import make_tokenizer, read_lines, saved_weights
@@ -12,7 +12,7 @@ from tests.tiny import make_tokenizer, read_lines, saved_weights
 
 @pytest.mark.parametrize("variant", ["rejection", "dpo from rollouts", "ppo"])
 def test_a_recipe_learns_from_its_calls_and_replies_and_not_from_the_results(keys, monkeypatch, variant):
-    tokenizer, learnt, update = make_tokenizer(), [], base.update
+    tokenizer, learnt, update = make_tokenizer(), [], loop.update
 
     def generate(sampler, prompts, sampling=None):
         texts = [
@@ -27,7 +27,7 @@ def test_a_recipe_learns_from_its_calls_and_replies_and_not_from_the_results(key
         return update(trainer, model, lessons)
 
     monkeypatch.setattr(Sampler, "generate", generate)
-    monkeypatch.setattr(base, "update", recorded)
+    monkeypatch.setattr(loop, "update", recorded)
     folder = run(keys(variant, tools=["calculator"], max_completion_length=200, max_turns=2))
 
     assert learnt

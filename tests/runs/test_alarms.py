@@ -46,7 +46,7 @@ def test_a_healthy_run_sounds_none(seed):
         ),
         ("reward_without_metric", "more weight", lambda step: {"metric": step % 2 / 30}),
         ("reward_without_metric", "more weight", lambda step: {} if step % 10 else {"eval_score": -step}),
-        ("length_collapse", "raise beta", lambda step: {"completions/mean_length": max(33, 85 - 3 * step)}),
+        ("length_collapse", "raise beta", lambda step: {"completions/mean_length": max(25, 85 - 3 * step)}),
         ("entropy_collapse", "temperature", lambda step: {"entropy": 0.9**step}),
         ("kl_blow_up", "learning_rate", lambda step: {"kl": 0.01 * 1.2**step}),
         ("sampler_gap", "dtype", lambda step: {GAP: 0.01 if step < 20 else 0.4}),
@@ -76,3 +76,11 @@ def test_a_run_is_hopeless_only_if_no_step_has_taught_anything(metrics, is_hopel
     rows[0] |= metrics
     assert Alarms(rows[:9]).why_hopeless() is None
     assert bool(Alarms(rows).why_hopeless()) == is_hopeless
+
+
+def test_the_entropy_of_two_groups_may_jump_about_with_no_alarm_and_a_real_fall_names_the_rate():
+    rng = random.Random(0)
+    noisy = [[row | {"entropy": rng.lognormvariate(-2, 1.2)} for row in healthy(100)] for _ in range(50)]
+    assert sum("entropy_collapse" in Alarms(run).raised for run in noisy) <= 1
+    falling = (row | {"entropy": 0.9 ** row["step"], "learning_rate": 3e-4} for row in healthy())
+    assert "below this run's 0.0003" in Alarms(falling).raised["entropy_collapse"].message

@@ -127,3 +127,15 @@ def test_text_stays_text_in_the_report_and_the_terminal(train, tmp_path):
 def test_a_run_that_finished_but_could_not_save_is_saved_by_the_same_command(train, tmp_path):
     shutil.rmtree(train() / "adapter")
     assert_same_weights(train(), train(output_dir=tmp_path / "unbroken"))
+
+
+def test_a_reference_that_follows_the_policy_is_in_the_checkpoint(train, tmp_path):
+    (flag := tmp_path / "flag").touch()
+    keys = {"full_finetuning": True, "beta": 0.5, "max_steps": 4, "learning_rate": 1e-3}
+    keys |= {"trl_options": {"sync_ref_model": True, "ref_model_sync_steps": 1}}
+    keys |= {"reward_funcs": [f"{ROOT}/tests/toy_rewards.py:fails_at_step"]}
+    keys |= {"reward_options": {"fails_at_step": {"flag": str(flag)}}}
+    with pytest.raises(SystemExit):
+        train(**keys)
+    flag.unlink()
+    assert_same_weights(train(**keys), train(**keys, output_dir=tmp_path / "whole"))

@@ -34,7 +34,7 @@ def write_run(path, steps=30, problems=60, text=HOSTILE):
     folder.append("samples.jsonl", samples)
     for when, every in (("before", 6), ("after", 2)):
         results = [
-            {"question": f"P{n}. {text}", "answer": "1", "completion": text, "formatted": True, "cut_off": False}
+            {"question": f"P{n}. {text}", "answer": str(n), "completion": text, "formatted": True, "cut_off": False}
             | {"correct": n % every == 0, "lenient_correct": n % every == 0, "length": 9, "columns": {HOSTILE: n % 2}}
             for n in range(problems)
         ]
@@ -65,9 +65,9 @@ def show(browser):
 
 def test_the_verdict_comes_first_and_every_part_is_there(show, tmp_path):
     page = show(write_run(tmp_path / "run"))
-    assert page.locator("h1 + div").inner_text().startswith("Better: accuracy rose from 16.7% to 50.0%")
+    assert page.locator("h1 + div").inner_text().startswith("Better: the model now gets 50.0% of 60 held-out")
     titles = set(page.locator("figure:has(polyline) figcaption").all_inner_texts())
-    assert {"mine", "Held-out accuracy", "Length in tokens", "KL", "Entropy", "Loss", "Learning rate"} < titles
+    assert {"mine", "Length in tokens", "KL", "Entropy", "Loss", "Learning rate"} < titles
     assert "Raise max_completion_length" in page.locator(".alarm").inner_text()
     assert page.locator("progress").count() == 2
     page.set_viewport_size({"width": 360, "height": 700})

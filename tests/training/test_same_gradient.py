@@ -14,7 +14,7 @@ import torch
 import grpokit
 from grpokit.models import head as head_module
 from grpokit.models.halved import halve_frozen_layers
-from grpokit.training import base, update
+from grpokit.training import loop, update
 from tests.tiny import ROOT
 from tests.training import fixed_runs
 from tests.training.fixed_runs import COMMON, assert_close, no_gap, run_ours
@@ -57,7 +57,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def stock_shuffle(monkeypatch):
     """We seed each step anew. Without that, a rollout is shuffled into the same batches as TRL's."""
-    monkeypatch.setattr(base, "set_seed", lambda seed: None)
+    monkeypatch.setattr(loop, "set_seed", lambda seed: None)
 
 
 @pytest.fixture(scope="module")

@@ -69,3 +69,23 @@ def test_the_three_keys_alone_draw_no_warning_about_a_default_reward(tmp_path, t
     assert "is constant" not in "".join(capsys.readouterr())
     main(["check", *map(str, flags), "--reward_funcs", "correctness_reward_func,int_reward_func"])
     assert "int_reward_func is constant" in "".join(capsys.readouterr())
+
+
+def test_any_number_of_labels_is_found_but_only_a_few_are_listed(tmp_path):
+    data = [{"question": f"Ticket {n}", "answer": f"topic_{chr(97 + n % 20)}{chr(97 + n % 3)}"} for n in range(300)]
+    config = config_for(tmp_path, data)
+    assert (system_prompt(config), len(config.labels)) == (config.system_prompt, 60)
+
+
+@pytest.mark.parametrize("stray", ["see ticket", "17", "A long note that somebody typed\ninto the wrong cell"])
+def test_a_stray_cell_neither_joins_the_labels_nor_switches_them_off(tmp_path, stray):
+    config = config_for(tmp_path, [*rows(), {"question": "Ticket 99", "answer": stray}])
+    assert system_prompt(config).endswith(TOLD)
+
+
+def test_answers_that_are_copied_from_their_questions_are_no_labels(tmp_path):
+    cities = ["Oslo", "Rome", "Lima", "Bern"]
+    config = config_for(
+        tmp_path, [{"question": f"Trip {n} to {cities[n % 4]}", "answer": cities[n % 4]} for n in range(40)]
+    )
+    assert (system_prompt(config), config.labels) == (config.system_prompt, [])
