@@ -20,4 +20,4 @@ learning_rate: 3.0e-4
 lr_scheduler_type: constant
 max_steps: 20
 warm_start: false
-collapse_returns: 0
+validation_rows: 0

@@ -27,7 +27,7 @@ KEYS: dict[str, Any] = {
     "reward_funcs": ["correctness_reward_func"],
     "max_completion_length": 7,
     "warm_start": False,
-    "collapse_returns": 0,
+    "validation_rows": 0,
     "num_generations": 8,
     "per_device_train_batch_size": 8,
     "gradient_accumulation_steps": 8,

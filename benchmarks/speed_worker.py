@@ -60,7 +60,7 @@ def grpokit_trainer(options: argparse.Namespace) -> Any:
     from train_grpo import ModelTrainer
 
     keys = {"model_name": options.model, "train_data_path": options.data, "lora_rank": RANK, "max_prompt_length": 1100}
-    keys |= {"warm_start": False, "collapse_returns": 0} | getattr(options, "keys", {})
+    keys |= {"warm_start": False, "validation_rows": 0} | getattr(options, "keys", {})
     recipe = ModelTrainer(load_config(**keys | shared_settings(options), trl_options={"shuffle_dataset": False}))
     model, tokenizer = recipe.load_model()
 

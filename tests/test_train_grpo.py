@@ -56,8 +56,8 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
     assert before["problems"][0]["completion"] != after["problems"][0]["completion"]
 
     record = json.loads((run / "run.json").read_text())
-    assert (record["format_version"], record["state"], record["chosen"]["rollout_engine"]) == (2, "finished", "native")
-    assert output.out.splitlines()[-1].startswith("No clear change: accuracy went from")
+    assert (record["format_version"], record["state"], record["chosen"]["rollout_engine"]) == (3, "finished", "native")
+    assert "No clear change: the model now gets " in output.out
     assert record["verdict"] == "no_clear_change"
     assert re.search(r"step 24/24 .* left  reward .* accuracy .* format ", output.err)
     assert "Sample at step 1," in output.err

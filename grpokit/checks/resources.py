@@ -18,12 +18,12 @@ from grpokit.models.linear import LLAMA_LIKE
 from grpokit.models.plan import Plan
 from grpokit.models.source import model_class
 from grpokit.types import ModelConfig
-from grpokit.user_code import import_script
 
 GB = 1e9
 LIBRARIES = 0.9 * GB  # Python, torch and the logits of one chunk; on a GPU, the CUDA context instead
 # Roughly what a layer keeps for one token's backward pass, in multiples of its width and of its MLP's.
 KEPT, KEPT_WHEN_FUSED = (15, 5), (13, 3)
+LONG_TURN = 256  # tokens; few turns of an episode come near the limit on a reply
 
 
 def model_size(config: SharedConfig, model_config: ModelConfig, frozen: list[ModelConfig]) -> dict[str, int]:
@@ -67,8 +67,8 @@ def _peak_memory(
     per_layer = widths * width + mlp_widths * (getattr(shape, "intermediate_size", None) or 4 * width)
     per_token = layers * width + 2 * per_layer if plan.gradient_checkpointing else layers * per_layer
     keys, reply = config.recipe_keys, config.max_completion_length
-    if keys.has_episodes and config.option("auto_length"):  # few turns come near a limit that nobody set
-        reply = min(reply, import_script("auto_rules").FIRST_LENGTH)
+    if keys.has_episodes:
+        reply = min(reply, LONG_TURN)
     after = min(config.max_episode_length, keys.turn_limit * 2 * reply)
     sequence = longest_prompt + (after if config.samples_in_training else 0)
     tokens = min(max(plan.token_budget, sequence, 2 * longest_prompt), rows * sequence)
@@ -104,8 +104,8 @@ def check_resources(
     checkpoints = -(-batch["steps"] // config.save_steps)
     checkpoints = min(checkpoints, (config.save_total_limit or checkpoints) + 1)
     samples = batch["steps"] * batch["completions_per_step"] * 5 * (longest_prompt + config.max_episode_length)
-    each = 20 if config.option("collapse_returns") else 12  # the weights, Adam's two moments, and two earlier states
-    disk = size["trainable_parameters"] * (each * checkpoints + 4) + (samples if config.samples_in_training else 0)
+    # A checkpoint has the weights and Adam's two moments. The untouched, warm and last weights are kept too.
+    disk = size["trainable_parameters"] * 12 * (checkpoints + 1) + (samples if config.samples_in_training else 0)
     folder = Path(config.output_dir).absolute()
     disk_free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 

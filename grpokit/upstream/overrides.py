@@ -42,15 +42,13 @@ class TrainerOverrides(Trainer):
 
     def release(self) -> None:
         """Take DeepSpeed's hooks and its float32 copies off the model, so that another trainer can have it."""
-        if self.is_deepspeed_enabled and self.model_wrapped is not self.model:
-            self.model_wrapped.destroy()
-            for parameter in self.model.parameters():
-                for name in ("_hp_mapping", "_z3_optimizer"):
-                    vars(parameter).pop(name, None)
+        self.accelerator.free_memory()
+        for parameter in self.model.parameters():
+            for name in ("_hp_mapping", "_z3_optimizer"):
+                vars(parameter).pop(name, None)
         self.model.zero_grad()
         for name in ("model_wrapped", "optimizer", "lr_scheduler", "deepspeed", "callback_handler"):
             setattr(self, name, None)
-        self.accelerator.free_memory()
 
     def _save_checkpoint(self, model: Model, trial: object) -> None:
         self.save_checkpoint()

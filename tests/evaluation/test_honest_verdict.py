@@ -131,7 +131,8 @@ def test_where_the_first_replies_could_not_be_read_the_verdict_claims_no_rise():
 
 def test_a_metric_is_held_against_the_models_commonest_reply(train, tmp_path, scripted):
     rows = [{"question": f"Case {n}", "truth": gold} for n, gold in enumerate(GOLDS * 2)]
-    scripted(lambda _: "fraud", lambda _: "fine")
+    rng = random.Random(0)
+    scripted(lambda _: rng.choice(["fraud", "unsure"]), lambda _: "fine")
 
     def same(completions, truth, **_):
         return [float(each[-1]["content"] == gold) for each, gold in zip(completions, truth, strict=True)]

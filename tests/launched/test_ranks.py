@@ -12,14 +12,16 @@ import psutil
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from conf_train import load_config
 from grpokit import GroupTrainer, InputError
 from grpokit.files import digest
+from grpokit.training.loop import StepTrainer
 from tests import processes
 from tests.rollout.scripted import Dialogue
-from tests.tiny import ROOT, assert_same_weights, read_lines, save_model, saved_weights
+from tests.tiny import ROOT, assert_same_weights, colour_keys, read_lines, save_model, saved_weights
 from train_grpo import ModelTrainer
 
 TOYS = ROOT / "tests/toy_rewards.py"
@@ -90,7 +92,9 @@ def test_a_run_stops_on_one_ranks_signal_resumes_and_saves_an_adapter_for_plain_
     assert processes.finished(processes.train, config, log=log, ranks=2, status=1).count("saved at step 2") == 1
     (tmp_path / "flag").unlink()
     output = processes.finished(processes.train, config, log=log, ranks=2)
-    assert [output.count(line) for line in ("from step 2", "step 4/4", "No clear change", "Saved the")] == [1] * 4
+    assert [output.count(line) for line in ("from step 2", "step 4/4", "held-out problems right", "Saved the")] == [
+        1
+    ] * 4
     assert "rollout_engine native" in output
     assert "plain, padded path" not in output
 
@@ -235,20 +239,38 @@ def test_a_model_that_waits_to_be_sharded_is_the_pretrained_one_if_a_program_run
     processes.finished(use_the_model_before_training, keys(sharding="fsdp2"), log=tmp_path / "log", ranks=2)
 
 
-@pytest.mark.parametrize("sharding", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow), "zero3"])
-def test_two_ranks_set_their_own_rate_warm_start_and_resume_alike(keys, tmp_path, sharding):
-    (flag := tmp_path / "flag").touch()
-    rewards = ["correctness_reward_func", f"{TOYS}:fails_at_step"]
-    config = keys(sharding=sharding, reward_funcs=rewards, reward_options={"fails_at_step": {"flag": str(flag)}})
-    config |= {"learning_rate": "auto", "max_steps": 4, "beta": 0.1, "max_completion_length": 24}
-    config["train_data_path"] = [{"question": f"Say {n % 5}, for {n}.", "answer": n % 5 + 10} for n in range(16)]
-    processes.finished(processes.train, config, log=tmp_path / "log", ranks=2, status=2)
-    flag.unlink()
-    for name in ("run", "unbroken"):
-        processes.finished(processes.train, config | {"output_dir": tmp_path / name}, log=tmp_path / "log", ranks=2)
-    assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
-    assert (tmp_path / "run/warm_start").is_dir() == (sharding == "ddp")
-    assert len({row["update_move"] for row in read_lines(tmp_path / "run/metrics.jsonl")[:3]}) == 3
+def train_until_killed(keys, trainer_name, step):
+    real = StepTrainer.take_step
+
+    def take_step(self, model):
+        if (type(self).__name__, self.state.global_step) == (trainer_name, step):
+            torch.distributed.barrier()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real(self, model)
+
+    StepTrainer.take_step = take_step
+    processes.train(keys)
+
+
+@pytest.mark.parametrize("sharding", ["ddp", "fsdp2", pytest.param("zero2", marks=pytest.mark.slow), "zero3"])
+def test_two_ranks_that_are_killed_in_each_stage_end_as_unbroken_ones(keys, tmp_path, sharding):
+    """GRPO's rate ruins the model, so the run goes back to the weights of its warm start."""
+    config = keys(**colour_keys(tmp_path), sharding=sharding, warm_start_steps=24, save_steps=2, beta=0.1)
+    config |= {"reward_funcs": ["correctness_reward_func", f"{TOYS}:checksum"], "learning_rate": 1.0, "max_steps": 3}
+    config |= {"max_completion_length": 8, "load_best_model_at_end": True, "eval_steps": 2}
+    log, run, unbroken = tmp_path / "log", tmp_path / "run", tmp_path / "unbroken"
+    for moment in (("WarmStartTrainer", 5), ("GroupTrainer", 2)):
+        processes.finished(train_until_killed, config, *moment, log=log, ranks=2, status=-signal.SIGKILL)
+    for folder in (run, unbroken):
+        processes.finished(processes.train, config | {"output_dir": folder}, log=log, ranks=2)
+    assert_same_weights(run, unbroken)
+    assert read_lines(run / "metrics.jsonl")[0]["kl"] < 1e-10
+    for name in ("validation.jsonl", "warm_start/adapter_model.safetensors", "checkpoint-3/adapter_model.safetensors"):
+        assert (run / name).read_bytes() == (unbroken / name).read_bytes()
+    untouched, taught, *_ = read_lines(run / "validation.jsonl")
+    assert taught["strict_value"] > untouched["strict_value"]
+    kept, warm = (load_file(run / name / "adapter_model.safetensors") for name in ("adapter", "warm_start"))
+    assert torch.equal(flat(kept), flat(warm))
 
 
 def test_two_ranks_train_an_agent_whose_attempts_make_unequal_calls(keys, tmp_path):

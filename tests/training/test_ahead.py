@@ -30,8 +30,7 @@ def test_a_batch_is_scored_during_the_update_before_its_own_and_no_spare_one_is(
             updating.set()
             return super().loss(logprobs, rows)
 
-    no_other_calls = {"warm_start": False, "collapse_returns": 0}
-    run_recipe(Recipe(load_config(**keys(reward_funcs=[reward], max_staleness=1, max_steps=3, **no_other_calls))))
+    run_recipe(Recipe(load_config(**keys(reward_funcs=[reward], max_staleness=1, max_steps=3, warm_start=False))))
     assert calls == [0, 0, 1]
 
 

@@ -147,6 +147,7 @@ class WarmStartTrainer(StepTrainer, Trainer):
             schedule.most,
         )
         args.lr_scheduler_type, args.lr_scheduler_kwargs = "constant", {}  # `schedule` takes its place
+        args.deepspeed_plugin = None  # accelerate hands on the first trainer's, and refuses a second
         super().__init__(model=main.model, args=args, processing_class=main.processing_class)
         self.feed, self._schedule, self._losses = _WarmFeed(self, batches), schedule, list[float]()
 
