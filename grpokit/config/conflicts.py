@@ -75,6 +75,12 @@ def first_conflict(config: "SharedConfig") -> str | None:
         "train_data_path has weights, and streamed text cannot take them. Remove them": (
             config.data_kind == "text" and any(source.weight != 1 for source in sources_of(config.train_data_path))
         ),
+        "max_train_rows and max_eval_rows cannot sample streamed text. Set max_steps and max_eval_documents": (
+            config.data_kind == "text" and (config.max_train_rows or config.max_eval_rows)
+        ),
+        "max_eval_rows needs held-out rows. Set eval_data_path or eval_fraction": (
+            config.max_eval_rows and not (config.eval_data_path or config.eval_fraction)
+        ),
         "eval_steps, early_stopping_patience and load_best_model_at_end need validation rows. Remove validation_rows": (
             config.asks_for_validation and not config.validates
         ),

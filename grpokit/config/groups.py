@@ -188,6 +188,10 @@ class DataKeys(PromptKeys, LengthKeys):
     """Hold out this share of the training data instead."""
     eval_split: Literal["grouped", "hash", "shuffle"] = "grouped"
     """grouped: by a hash, with near copies on one side. hash: each problem by itself. shuffle: the share is exact."""
+    max_train_rows: Count | None = None
+    """Train on a seeded sample of so many rows, which keeps every label."""
+    max_eval_rows: Count | None = None
+    """Score a seeded sample of so many held-out rows, which keeps every label."""
     retain_data_path: DataPath | None = None
     """Prompts on which the model should stay as it was. Unset: a small bundled set of ordinary ones."""
     encoding: Name | None = None

@@ -77,7 +77,7 @@ def to_problems(dataset: Iterable[dict[str, object]]) -> list[Problem]:
 
 def split_dataset(dataset: Dataset, config: SharedConfig) -> tuple[Dataset, list[Problem]]:
     """Return the data to train on, and the problems that `eval_data_path` or `eval_fraction` holds out."""
-    if not config.eval_fraction or isinstance(dataset, Documents):
+    if not (config.eval_fraction or config.max_train_rows) or isinstance(dataset, Documents):
         return hold_out(dataset, config)
     train, held_out = hold_out(to_problems(dataset), config)
     return to_dataset(train), held_out

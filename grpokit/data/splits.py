@@ -21,6 +21,7 @@ from grpokit.data.labels import MAX_LISTED_LABELS, labels_of, should_list
 from grpokit.data.problems import Problem, read_problems, warn_of_sentences
 from grpokit.data.reading import Source, describe_source
 from grpokit.data.roles import ColumnSample, column_roles, describe_roles
+from grpokit.data.sampling import limited
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError
 
@@ -123,8 +124,7 @@ def held_out_flags(rows: list[Problem], config: SharedConfig) -> list[bool]:
     return [draw == lowest or draw < min(config.eval_fraction, highest) for draw in draws]
 
 
-def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
-    """Return the rows to train on, and the held-out ones that the config names."""
+def _sides(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
     limit = config.recipe_keys.max_eval_documents if config.data_kind == "text" else None
     if config.eval_data_path:
         return rows, list(islice(read_rows(config.eval_data_path, config, held_out=True), limit))
@@ -141,8 +141,15 @@ def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
     return [row for row, is_held in zip(rows, flags, strict=True) if not is_held], list(compress(rows, flags))
 
 
+def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
+    """Return the rows to train on, and the held-out ones that the config names, each within its limit."""
+    train, held_out = _sides(rows, config)
+    return limited(train, "max_train_rows", config), limited(held_out, "max_eval_rows", config)
+
+
 def read_held_out(config: SharedConfig) -> list[Problem]:
     """Read only the held-out rows. The training data is read only where they are a share of it."""
     if not (config.eval_data_path or config.eval_fraction):
         raise InputError("The config has no held-out problems. Set eval_data_path or eval_fraction.")
-    return hold_out(read_rows(config.train_data_path, config) if config.eval_fraction else [], config)[1]
+    rows = read_rows(config.train_data_path, config) if config.eval_fraction else []
+    return limited(_sides(rows, config)[1], "max_eval_rows", config)
