@@ -16,6 +16,7 @@ from grpokit.runs.continuation import continues_run, locked, run_facts
 from grpokit.scoring.rewards import Reward
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.migrations import began_with_fewer_checks
+from grpokit.timing import ProgressLines
 from grpokit.types import Dataset
 
 
@@ -32,7 +33,8 @@ def preflight(
     if is_main_rank():
         with locked(folder) if (folder.path / "run.json").exists() else nullcontext():
             continues = continues_run(folder, config, run_facts(config, problems, held_out, rewards))
-    _, findings = survey(config, make_plan(config), rewards, weights, problems, held_out)
+    with ProgressLines("Checking the run"):
+        _, findings = survey(config, make_plan(config), rewards, weights, problems, held_out)
     if not is_main_rank():  # the first rank decides, and the launcher ends the others with it
         return
     if continues and began_with_fewer_checks(folder.record()):

@@ -24,6 +24,7 @@ from grpokit.data.roles import ColumnSample, column_roles, describe_roles
 from grpokit.data.sampling import limited
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError
+from grpokit.timing import ProgressLines
 
 
 def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> Any:
@@ -31,7 +32,8 @@ def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> A
     if config.data_kind == "text":
         return Documents(source, config, held_out)
     read, sample = read_problems if config.data_kind == "problems" else read_conversations, ColumnSample()
-    rows = read(source, config, held_out, sample)
+    with ProgressLines("Reading the rows"):
+        rows = read(source, config, held_out, sample)
     roles, system_text = column_roles(sample, config), config.system_text
     labels = _settle_labels(rows, config, held_out)
     if config.system_text != system_text:

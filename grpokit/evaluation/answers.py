@@ -15,7 +15,7 @@ from grpokit.data.prompts import mentions
 from grpokit.evaluation.estimates import pass_at, share_interval
 from grpokit.evaluation.file import Scores
 from grpokit.evaluation.results import Result, breakdowns, per_problem
-from grpokit.rollout.episodes import collect
+from grpokit.rollout.episodes import collect_with_progress
 from grpokit.rollout.groups import Group, Rollout
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.scorer import graded, known_labels
@@ -53,7 +53,8 @@ def answer_results(sampler: Sampler, greedy: list[Group], config: ScoringKeys) -
     """Grade the greedy answers, and `eval_samples` sampled ones. Every rank calls this, and gets all the results."""
     layout, results = config.answer_format, []
     sampling = replace(sampler.sampling, holds_to_labels=True)
-    drawn = graded(collect(sampler, [group.problem for group in greedy], config.eval_samples, sampling), config)
+    problems = [group.problem for group in greedy]
+    drawn = graded(collect_with_progress("Sampling", sampler, problems, config.eval_samples, sampling), config)
     labels = known_labels(greedy, config)
     for group, more in zip(graded(greedy, config), drawn, strict=True):
         problem, (rollout,) = group.problem, group.rollouts

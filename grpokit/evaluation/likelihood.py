@@ -31,6 +31,7 @@ from grpokit.ranks import map_over_ranks
 from grpokit.rollout.engine import inference
 from grpokit.rollout.sampler import Sampler
 from grpokit.signals import Stopped, stop_if_asked, stop_together
+from grpokit.timing import ProgressLines
 
 T = TypeVar("T")
 TOKENS_PER_PASS, PADDED_ROWS = 1024, 8  # all their logits are held at once
@@ -48,13 +49,15 @@ def label_logits_of(sampler: Sampler, examples: list[Example], read: Callable[[T
     """Return what `read` makes of the logits and the labels of each example's learnt tokens. Every rank calls this."""
     found, packed = dict[int, T](), not sampler.why_not_packed
     numbered = [example | {"row": row} for row, example in enumerate(examples)]
-    with sharded_inference(sampler.model), inference(sampler.model), suppress(Stopped):
+    progress = ProgressLines("Reading replies", len(examples))
+    with progress, sharded_inference(sampler.model), inference(sampler.model), suppress(Stopped):
         for part in plan_examples(numbered, TOKENS_PER_PASS, None if packed else PADDED_ROWS):
             stop_if_asked()
             logits, labels = label_logits(sampler.model, packed, **padded(part, sampler.codec, sampler.model.device))
             sizes = list(map(learnt_tokens, part))
             for example, own, targets in zip(part, logits.split(sizes), labels.split(sizes), strict=True):
                 found[example["row"]] = read(own, targets)
+            progress.advance(len(part))
     stop_together()
     return [found[row] for row in range(len(examples))]
 

@@ -29,6 +29,7 @@ from grpokit.models.source import (
     sequence_limit,
 )
 from grpokit.storage.weights import find_adapter
+from grpokit.timing import ProgressLines
 from grpokit.types import Model, Tokenizer
 from grpokit.upstream.workarounds import keep_4bit_weights_trainable, leave_deepspeed_unimported, unsharded_loading
 
@@ -140,7 +141,7 @@ def load_model(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
     leave_deepspeed_unimported()
     adapter: Path | None = find_adapter(config.init_adapter) if config.init_adapter else None
     load = _load_with_unsloth if plan.backend == "unsloth" else _load_with_transformers
-    with captured_output(config.verbose):
+    with ProgressLines("Loading the model"), captured_output(config.verbose):
         model, tokenizer = load(config, plan)
     if adapter:
         load_adapter_weights(model, adapter)

@@ -34,6 +34,7 @@ class Sampling:
     holds_to_labels: bool = False  # whether the answer must be one of the sampler's labels, if it has any
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
     watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
+    on_finished: Callable[[int], None] | None = None  # gets the number of completions that have just ended, on a CPU
     holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
     album: "Album | None" = None  # the images among the prompts' tokens
     memory: Memory | None = None  # where our engine keeps its cache from one call to the next

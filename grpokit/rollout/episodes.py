@@ -23,6 +23,7 @@ from grpokit.rollout.groups import Group, Prompt, Rollout, Sequence, Turn
 from grpokit.rollout.memory import Memory
 from grpokit.rollout.sampler import Sampler
 from grpokit.signals import Stopped, interruptible, stop_together
+from grpokit.timing import ProgressLines
 from grpokit.waiting import started
 
 MAX_EPISODES = 256  # that one rank has under way; each has a thread
@@ -122,7 +123,7 @@ def play(
     live = episodes = [_Episode(sampler, dialect, problem) for problem in problems]
     try:
         if is_answered := bool(sampler.codec.toolbox):
-            sampling = replace(sampling, holds_stop=dialect.early_stop, memory=Memory())
+            sampling = replace(sampling, holds_stop=dialect.early_stop, memory=Memory(), on_finished=None)
             _wait(_in_turn(episodes))
         for episode, ids in zip(episodes, sampler.codec.encode([each.prompt for each in episodes]), strict=True):
             episode.rollout.sequences.append(Sequence(Prompt(ids, tuple(images_of(episode.prompt)))))
@@ -157,3 +158,11 @@ def collect(sampler: Sampler, problems: list[Problem], size: int, sampling: Samp
     if sampler.agent and rollouts:
         sampler.agent.review(rollouts)
     return [Group(problem, rollouts[index * size : (index + 1) * size]) for index, problem in enumerate(problems)]
+
+
+def collect_with_progress(
+    label: str, sampler: Sampler, problems: list[Problem], size: int, sampling: Sampling | None = None
+) -> list[Group]:
+    """Do as `collect` does, and show how far it has come if it takes long."""
+    with ProgressLines(label, len(rank_slice(problems * size))) as progress:
+        return collect(sampler, problems, size, replace(sampling or sampler.sampling, on_finished=progress.advance))

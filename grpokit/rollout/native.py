@@ -65,6 +65,8 @@ class _Wave:
                 memory.extend(self._prompts[sample], read, self.cache.decoded(row), tokens.device)
         tokens = self._keep(live, tokens)
         self._step += 1
+        if self._sampling.on_finished:
+            self._sampling.on_finished(len(live) if self._step == self._sampling.max_tokens else int((~live).sum()))
         if self._sampling.watch:
             self._sampling.watch(self._sampling.trim(self._token_ids[0, : self._step].tolist()))
         self.input_ids = tokens.new_empty(self.cache.rows).index_put_((self._rows,), tokens)[:, None]

@@ -6,7 +6,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.data.problems import Problem
 from grpokit.models.source import sequence_limit
-from grpokit.rollout.episodes import collect
+from grpokit.rollout.episodes import collect_with_progress
 from grpokit.rollout.groups import Group
 from grpokit.rollout.sampler import Sampler
 
@@ -18,4 +18,5 @@ def ordinary_replies(sampler: Sampler, rows: list[Problem], tokens: int, config:
     lengths = codec.lengths([row["prompt"] for row in rows])
     fitting = [row for row, length in zip(rows, lengths, strict=True) if length + tokens <= limit]
     plain = replace(sampler, codec=codec, keys=EpisodeKeys.model_construct(), agent=None)
-    return collect(plain, fitting, 1, replace(sampler.sampling.greedy(), max_tokens=tokens))
+    sampling = replace(sampler.sampling.greedy(), max_tokens=tokens)
+    return collect_with_progress("Asking ordinary questions", plain, fitting, 1, sampling)

@@ -96,7 +96,8 @@ class Sampler:
                     kept = labels.opening(reply, uses_format)[0].removeprefix(opened)
                     ids = tokenizer.encode(kept, add_special_tokens=False)
                     begun[index] = ids[max(0, len(ids) + room - max(sampling.max_tokens, room + 16)) :]
-            held = replace(sampling, max_tokens=room, grammar=Grammar(labels.grammar(closing), tokenizer))
+            grammar = Grammar(labels.grammar(closing), tokenizer)
+            held = replace(sampling, max_tokens=room, grammar=grammar, on_finished=None)
             chosen = self._generate([prompts[index] + ids for index, ids in begun.items()], held)
             for (index, ids), done in zip(begun.items(), chosen, strict=True):
                 completions[index] = Completion(

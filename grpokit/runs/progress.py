@@ -8,6 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from grpokit.console import note
 from grpokit.data.turns import readable
+from grpokit.timing import clock
 from grpokit.types import Metrics
 
 SAMPLE_EVERY = 10  # steps
@@ -35,11 +36,6 @@ _HELD_OUT = {
 
 def _words(forms: dict[str, str], metrics: Metrics, between: str = "  ") -> str:
     return between.join(form.format(metrics[key]) for key, form in forms.items() if metrics.get(key) is not None)
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 class ProgressView:
@@ -86,7 +82,7 @@ class ProgressView:
         self._bar.update(self._task, description=summary)
         if self._bar.disable:
             recent = self._step_times[-20:]
-            left = _clock(sum(recent) / len(recent) * (self._total - metrics["step"]))
+            left = clock(sum(recent) / len(recent) * (self._total - metrics["step"]))
             note(f"step {metrics['step']}/{self._total}  {left} left  {summary}")
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from grpokit.data.mixing import ADDED
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import as_turns, mentions
 from grpokit.models.libraries import captured_output
-from grpokit.rollout.episodes import collect
+from grpokit.rollout.episodes import collect_with_progress
 from grpokit.rollout.groups import Group, Rollout
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.scorer import Scorer, graded
@@ -74,7 +74,8 @@ class _Sampling:
     def groups(self, rows: list[Problem], size: int) -> list[tuple[Group, list[bool]]]:
         gold, weights = self._gold, self._scorer.weights
         with captured_output(self._config.verbose):
-            groups = graded(self._scorer.score(collect(self._sampler, rows, size)), self._config)
+            groups = collect_with_progress("Sampling", self._sampler, rows, size)
+            groups = graded(self._scorer.score(groups), self._config)
         bars = scored_replies(self._sampler.codec.tokenizer, self._scorer, rows, [[gold.reply(row)] for row in rows])
         return [
             (
