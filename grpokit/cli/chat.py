@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from grpokit.cli.project import add_run_argument, open_run
+from grpokit.cli.project import add_run_argument
 from grpokit.config.command_line import Parser, count
 from grpokit.console import note, printable, warn
 from grpokit.data.entry import Cells
 from grpokit.data.images import attach_images
 from grpokit.data.turns import readable
 from grpokit.errors import UserCodeError
+from grpokit.runs.opening import open_run
 
 
 def _questions() -> Iterator[str]:

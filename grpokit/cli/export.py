@@ -2,11 +2,12 @@
 
 from pathlib import Path
 
-from grpokit.cli.project import add_run_argument, open_run
+from grpokit.cli.project import add_run_argument
 from grpokit.config.command_line import Parser, count
 from grpokit.errors import InputError
 from grpokit.export.llama_cpp import QUANTISATIONS, program
 from grpokit.files import check_writable
+from grpokit.runs.opening import open_run
 
 
 def main(arguments: list[str]) -> None:

@@ -11,10 +11,11 @@ from importlib.util import find_spec
 
 from pydantic import ValidationError
 
-from grpokit.cli.project import open_run, parse_with_keys, read_as_data, without_tools
+from grpokit.cli.project import parse_with_keys, read_as_data
 from grpokit.config.command_line import Parser, describe_fields
 from grpokit.console import note, warn
 from grpokit.errors import InputError, first_line
+from grpokit.runs.opening import open_run, without_tools
 from grpokit.service.options import ServiceOptions
 
 
