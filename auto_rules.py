@@ -143,3 +143,16 @@ def cooldown(plateau: int | None, most: int) -> tuple[int, int]:
     if plateau is None or plateau > 2 * most // 3:
         return 2 * most // 3, most
     return plateau, plateau + max(8, plateau // 2)
+
+
+# How max_minutes is shared out
+
+
+def rows_in_budget(seconds: float, seconds_per_row: float) -> tuple[int, int]:
+    """Return how many held-out rows and how many validation rows one score may take, in a run of so many seconds."""
+    return max(32, int(0.15 * seconds / seconds_per_row)), max(24, int(0.05 * seconds / seconds_per_row))
+
+
+def warm_start_share(takes_working: bool) -> float:
+    """Return the share of the spare time that the warm start may take. On labels and spans it gives nearly all."""
+    return 0.5 if takes_working else 1.0

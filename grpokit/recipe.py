@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from grpokit.data.dataset import load_dataset, split_dataset
 from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError
 from grpokit.scoring.loading import load_rewards
+from grpokit.timing import Stopwatch
 from grpokit.types import Dataset, Model, Progress, Tokenizer, TrlConfig
 
 if TYPE_CHECKING:
@@ -23,6 +25,9 @@ if TYPE_CHECKING:
     from grpokit.runs.run import Run
     from grpokit.scoring.rewards import Reward
     from grpokit.training.base import RecipeTrainer
+
+
+READING, LOADING = "reading and checking the data", "loading the libraries and the model"
 
 
 class Recipe:
@@ -40,6 +45,7 @@ class Recipe:
         if token := config.trl_options.get("hub_token"):
             os.environ["HF_TOKEN"] = str(token)  # every download reads it from there
         self._checked: tuple[Dataset, Dataset, list[Problem]] | None = None
+        self._stopwatch, self._checked_at = Stopwatch(), time.monotonic()
 
     @cached_property
     def plan(self) -> Plan:
@@ -50,6 +56,10 @@ class Recipe:
 
     def load_model(self) -> tuple[Model, Tokenizer]:
         """Load the model to train, by default a frozen base with a trainable adapter, and its tokenizer."""
+        with self._stopwatch.phase(LOADING):
+            return self._load_model()
+
+    def _load_model(self) -> tuple[Model, Tokenizer]:
         plan = self.plan  # first: Unsloth must be imported before transformers
         from grpokit.data.lengths import make_room_for
         from grpokit.models.backends import load_model
@@ -67,7 +77,8 @@ class Recipe:
 
     def load_data(self, path: Source) -> Dataset:
         """Load a data set of the rows that `grpokit data` prints."""
-        return load_dataset(path, self.config)
+        with self._stopwatch.phase(READING):
+            return load_dataset(path, self.config)
 
     def load_rewards(self) -> list[Reward]:
         """Load the reward functions. A completion's reward is their sum, weighted by `reward_weights`."""
@@ -90,23 +101,27 @@ class Recipe:
     def check(self, dataset: Dataset) -> tuple[Dataset, list[Problem]]:
         """Set the held-out rows aside, and find what would spoil the run. It needs no weights."""
         if self._checked is None or self._checked[0] is not dataset:
-            names = set(getattr(dataset, "column_names", ["prompt"]))
-            is_raw = (
-                isinstance(dataset, list)
-                or "prompt" not in names
-                or (names & {"image", "images"} and ADDED not in names)
-            )
-            train_set, held_out = split_dataset(self.load_data(dataset) if is_raw else dataset, self.config)
-            if self.config.data_kind == "problems":
-                size_step(self.config, len(train_set))
-            rewards = self.load_rewards()
+            with self._stopwatch.phase(READING):
+                self._checked = dataset, *self._check(dataset)
+        self._checked_at = time.monotonic()  # `train` calls this first, and then builds its trainer
+        return self._checked[1:]
+
+    def _check(self, dataset: Dataset) -> tuple[Dataset, list[Problem]]:
+        names = set(getattr(dataset, "column_names", ["prompt"]))
+        is_raw = (
+            isinstance(dataset, list) or "prompt" not in names or (names & {"image", "images"} and ADDED not in names)
+        )
+        train_set, held_out = split_dataset(self.load_data(dataset) if is_raw else dataset, self.config)
+        if self.config.data_kind == "problems":
+            size_step(self.config, len(train_set))
+        rewards = self.load_rewards()
+        with self._stopwatch.phase(LOADING):
             arguments = self.trl_config()  # TRL checks its options here
             from grpokit.checks.preflight import preflight
 
-            weights = getattr(arguments, "reward_weights", self.config.recipe_keys.reward_weights)
-            preflight(self.config, train_set, held_out, rewards, weights)
-            self._checked = dataset, train_set, held_out
-        return self._checked[1:]
+        weights = getattr(arguments, "reward_weights", self.config.recipe_keys.reward_weights)
+        preflight(self.config, train_set, held_out, rewards, weights)
+        return train_set, held_out
 
     def start(
         self, trainer: RecipeTrainer, train_set: Dataset, held_out: list[Problem], progress: Progress | None = None
@@ -114,7 +129,9 @@ class Recipe:
         """Return the run, to use as a context manager. It begins in the run folder, or continues there."""
         from grpokit.runs.run import Run
 
-        return Run(self.config, self.plan, trainer, train_set, held_out, progress)
+        self._stopwatch.add({LOADING: time.monotonic() - self._checked_at})
+        stopwatch, self._stopwatch = self._stopwatch, Stopwatch()
+        return Run(self.config, self.plan, trainer, train_set, held_out, stopwatch, progress)
 
     def run(
         self, trainer: RecipeTrainer, train_set: Dataset, held_out: list[Problem], progress: Progress | None = None

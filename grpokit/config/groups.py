@@ -326,6 +326,8 @@ class RunKeys(BaseKeys):
     """The names of findings of grpokit check that may not stop the run, or all."""
     accept_changed_rewards: bool = False
     """Continue a run although the code of its rewards has changed."""
+    max_minutes: Positive | None = None
+    """A budget for the whole run. Its stages, its schedule and its scores are fitted into it."""
     logging_steps: Count = 1
     """Steps between lines of metrics.jsonl."""
     save_steps: Count = 50
@@ -344,6 +346,12 @@ class RunKeys(BaseKeys):
     """Stop at the first alarm, such as a collapse of length."""
     report_to: List[Name] = []
     """Trackers, such as tensorboard or wandb."""
+    _is_finishing: bool = False
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether the run in output_dir is to end where it was stopped, as `grpokit finish` has it."""
+        return self._is_finishing
 
     @field_validator("report_to", mode="before")
     @classmethod

@@ -36,7 +36,7 @@ from grpokit.user_code import code_fingerprint
 _FREE_KEYS = """overwrite accept_changed_rewards verbose report_to logging_steps save_steps save_total_limit output_dir
 save_path max_tokens_per_pass gradient_checkpointing gpu_memory_utilization rollout_engine use_vllm vllm_server_base_url
 eval_steps eval_columns early_stopping_patience load_best_model_at_end stop_on_alarm reward_timeout
-tool_timeout max_agents encoding ignore_checks""".split()
+max_minutes tool_timeout max_agents encoding ignore_checks""".split()
 _REPLACE = "Pass --overwrite to replace it, or choose another --output_dir."
 
 

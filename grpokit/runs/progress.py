@@ -1,10 +1,11 @@
 """What the user sees while a run trains."""
 
 import textwrap
+from statistics import fmean
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from grpokit.console import note
 from grpokit.data.turns import readable
@@ -43,13 +44,12 @@ class ProgressView:
 
     def __init__(self, step: int, total: int, has_rewards: bool = True) -> None:
         console = Console(stderr=True)
-        columns = (BarColumn(12), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("left  {task.description}"))
+        columns = (BarColumn(12), MofNCompleteColumn(), TextColumn("{task.description}"))
         self._bar = Progress(
             *columns,
             console=console,
             disable=not console.is_terminal,
             redirect_stdout=False,
-            speed_estimate_period=3600,
         )
         self._task = self._bar.add_task("", total=total, completed=step)
         self._total, self._forms = total, _SAMPLED if has_rewards else _FITTED
@@ -73,16 +73,16 @@ class ProgressView:
                 + textwrap.indent(f"{question[-400:]}\n{readable(sample['completion'])[:800]}", "  | ", lambda _: True)
             )
 
-    def show(self, metrics: Metrics) -> None:
+    def show(self, metrics: Metrics, most_seconds: float) -> None:
+        """Show a step's metrics, and the time left, which is at most what the budget allows."""
         self._step_times.append(metrics["step_time"])
         if held_out := _words(_HELD_OUT, metrics, " "):
             note(f"step {metrics['step']}: validation {held_out}")
         if not (summary := _words(self._forms, metrics)):  # an update that reused a rollout
             return
-        self._bar.update(self._task, description=summary)
+        left = clock(min(fmean(self._step_times[-20:]) * (self._total - metrics["step"]), most_seconds))
+        self._bar.update(self._task, description=f"{left} left  {summary}")
         if self._bar.disable:
-            recent = self._step_times[-20:]
-            left = clock(sum(recent) / len(recent) * (self._total - metrics["step"]))
             note(f"step {metrics['step']}/{self._total}  {left} left  {summary}")
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, note, warn
 from grpokit.errors import NoSignalError
 from grpokit.runs.alarms import Alarms
+from grpokit.runs.budget import Deadline
 from grpokit.runs.progress import ProgressView
 from grpokit.runs.report import write_report
 from grpokit.runs.trainer import Trainer
@@ -34,11 +35,13 @@ class Recorder(TrainerCallback):
         config: SharedConfig,
         folder: RunFolder,
         trainer: Trainer,
+        deadline: Deadline,
         progress: Progress | None,
         has_learnt: Callable[[TrainerState], bool],
+        record_time: Callable[[], None],
     ) -> None:
         """`has_learnt` says whether a run with no signal has none because there is nothing left to learn."""
-        self._has_learnt = has_learnt
+        self._has_learnt, self._deadline, self._record_time = has_learnt, deadline, record_time
         self._config, self._folder, self._trainer, self._progress = config, folder, trainer, progress
         self._step_times: list[float] = []
         self._view: ProgressView | None = None
@@ -86,10 +89,11 @@ class Recorder(TrainerCallback):
 
     def _record(self, view: ProgressView, metrics: dict[str, object]) -> bool:
         self._folder.append("metrics.jsonl", [metrics])
-        view.show(metrics)
+        view.show(metrics, self._deadline.seconds_left)
         for alarm in (alarms := self._alarms.update(metrics)):
             warn(alarm.message)
         if (started := time.monotonic()) > self._next_report:
+            self._record_time()
             write_report([self._folder])
             self._next_report = started + max(REPORT_EVERY, 100 * (time.monotonic() - started))
         if self._progress:

@@ -19,6 +19,7 @@ from grpokit.files import write_text
 from grpokit.runs.alarms import Alarms
 from grpokit.runs.charts import chart
 from grpokit.runs.results import read_results
+from grpokit.runs.time_spent import time_spent
 from grpokit.storage.folder import VALIDATION_LOG, RunFolder, parse_line
 from grpokit.storage.migrations import Stored
 
@@ -109,19 +110,6 @@ def _problems(before: Scores, after: Scores) -> Iterator[Pair]:
         yield old, new
 
 
-def _seconds(metrics: list[Stored]) -> dict[str, float]:
-    """Sum the seconds of each phase. A row holds means over the steps since the row before."""
-    steps = [row["step"] - earlier["step"] for earlier, row in zip([{"step": 0}, *metrics], metrics, strict=False)]
-
-    def total(key: str) -> float:
-        return sum((row.get(key) or 0) * count for row, count in zip(metrics, steps, strict=True))
-
-    parts = {"rollouts": total("time/rollout"), "rewards": total("time/reward"), "updates": total("time/update")}
-    parts["the rest of the steps"] = max(0, total("step_time") - sum(parts.values()))
-    parts["validation scores between steps"] = sum(row.get("time/eval") or 0 for row in metrics)
-    return {name: seconds for name, seconds in parts.items() if seconds}
-
-
 def _run(folder: RunFolder) -> Stored:
     record, metrics = folder.record(), folder.read_lines("metrics.jsonl")
     results = read_results(folder)
@@ -172,7 +160,7 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
         tables=tables,
         labels=dict.fromkeys(label for table in tables.values() for label in table),
         charts=list(filter(None, charts)),
-        seconds=_seconds(first["metrics"]),
+        seconds=time_spent(first["record"], first["metrics"]),
         problems=list(islice(_problems(*first["scores"].values()), MAX_PROBLEMS))
         if first["comparison"] and first["comparison"].get("measure") in (None, "score")
         else [],

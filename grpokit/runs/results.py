@@ -37,6 +37,14 @@ def _history(folder: RunFolder, results: Results) -> list[str]:
     if len(scores) == 2 and results.warm_start:
         lines.append(_stage("The supervised warm start", scores["before"], results.warm_start))
         lines.append(_stage("GRPO then", results.warm_start, scores["after"]))
+    if cut := chosen.get("cut_short"):
+        warm_steps = chosen.get(WARM_START, {}).get("steps")
+        unstarted = f"after {warm_steps} supervised steps, before GRPO began" if warm_steps else "before its first step"
+        when = f"at step {cut['step']}" if cut["step"] else unstarted
+        lines.append(f"{cut['by']} ended the run {when}.")
+    scored, usable = scores.get("before", {}).get("n"), folder.record().get("held_out", {}).get("scored", 0)
+    if "scored_rows" in chosen and scored and scored < usable:
+        lines.append(f"To fit max_minutes, the scores are of a sample of {scored:,} of the {usable:,} held-out rows.")
     lines += [
         each["reason"] for each in (chosen.get("warm_start", {}).get("went_back"), chosen.get("went_back")) if each
     ]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import uuid
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
@@ -23,6 +24,7 @@ from grpokit.data.copies import problem_hash
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import shared_turns
+from grpokit.data.sampling import sample_rows
 from grpokit.errors import InputError, RunError, UserCodeError, first_line, without_quotes
 from grpokit.evaluation.file import Scores, describe
 from grpokit.evaluation.held_out import ordinary_results, score_rows, usable_rows
@@ -33,6 +35,7 @@ from grpokit.models.plan import Plan
 from grpokit.models.source import base_revision
 from grpokit.models.weights import load_weights, save_trained
 from grpokit.rollout.actor import close_environments
+from grpokit.runs.budget import Budget, Deadline
 from grpokit.runs.continuation import (
     changed_rewards,
     continues_run,
@@ -45,6 +48,7 @@ from grpokit.runs.continuation import (
 from grpokit.runs.recorder import Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
+from grpokit.runs.time_spent import HELD_OUT_SCORES, OTHER, STEPS, VALIDATION_SCORES
 from grpokit.runs.trainer import Trainer
 from grpokit.runs.validation import TRAINING, Validation, Validator, train_or_continue
 from grpokit.scoring.written import scored_replies
@@ -52,6 +56,7 @@ from grpokit.secrets import scrubbed
 from grpokit.signals import Stopped, deferred_signals
 from grpokit.storage.folder import SPLIT, UNTOUCHED, WARM_START, RunFolder
 from grpokit.storage.migrations import RUN_VERSION, SPLIT_VERSION, Stored
+from grpokit.timing import Stopwatch
 from grpokit.types import Dataset, Progress
 from grpokit.user_code import auto_rules
 from grpokit.versions import installed_versions
@@ -100,14 +105,20 @@ class Run:
         trainer: Trainer,
         train_dataset: Dataset,
         held_out: list[Problem],
+        stopwatch: Stopwatch,
         progress: Progress | None = None,
     ) -> None:
         self.config, self.plan, self.trainer = config, plan, trainer
         self.folder = RunFolder(config.output_dir)
+        self.stopwatch, self.budget, self._progress = stopwatch, Budget(config, stopwatch), progress
+        with stopwatch.phase(OTHER):
+            self._describe(to_problems(train_dataset), held_out)
+
+    def _describe(self, rows: list[Problem], held_out: list[Problem]) -> None:
+        """Make the contents of run.json and split.json."""
+        config, plan, trainer = self.config, self.plan, self.trainer
         self._held_out = usable_rows(trainer.sampler, held_out, config)
         self._left_out = len(held_out) - len(self._held_out)
-        self._recorder = Recorder(config, self.folder, trainer, progress, self._has_learnt)
-        rows = to_problems(train_dataset)
         self._split = _split(config, rows, held_out)
         chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
         self._record: dict[str, Any] = {
@@ -131,6 +142,7 @@ class Run:
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            stack.enter_context(self.stopwatch.phase(OTHER))
             if is_main_rank():
                 stack.enter_context(locked(self.folder))
             self._checkpoint, start_id = gather_object([self._open() if is_main_rank() else None])[0]
@@ -139,7 +151,11 @@ class Run:
                 raise InputError("output_dir: the machines do not see one folder. Put it on a shared file system.")
             stack.enter_context(deferred_signals())
             self._held = stack.pop_all()
-        self.validation = Validation(self.folder, self.score_validation_rows)
+        with ExitStack() as stack:
+            stack.push(self)  # a fault from here on is recorded as one in a stage is
+            self.validation = Validation(self.folder, self.score_validation_rows)
+            self._fit_scores(is_new=not (self.validation.history or (self.folder.path / "eval_before.json").exists()))
+            stack.pop_all()
         return self
 
     def _open(self) -> tuple[object, str]:
@@ -174,6 +190,8 @@ class Run:
                     "untouched model again. To begin afresh instead, pass --overwrite."
                 )
             self._record["steps"], self._record["auto"] = earlier.get("steps", 0), earlier.get("auto", {})
+            self.stopwatch.add(earlier.get("seconds", {}))
+            self.budget.pace |= earlier.get("pace", {})
         else:
             folder.clear()
         self._record["outdated_weights"] = saved_weights(self._record["save_path"])
@@ -186,19 +204,51 @@ class Run:
         return checkpoint, self._record["start_id"]
 
     def remember(self, **choices: object) -> None:
-        """Add to what run.json says that the run has chosen by itself."""
+        """Add to what run.json says that the run has chosen by itself, and bring its account of the time up to date."""
         if is_main_rank():
             record = self.folder.record()
-            self.folder.write("run.json", record | {"auto": record["auto"] | choices})
+            times = {"seconds": self.stopwatch.seconds, "pace": self.budget.pace}
+            self.folder.write("run.json", record | times | {"auto": record["auto"] | choices})
+
+    def recall(self, name: str) -> Any:
+        """Return something that the run has chosen by itself, or None. Every rank calls this."""
+        return gather_object([self.folder.record()["auto"].get(name) if is_main_rank() else None])[0]
+
+    def _fit_scores(self, is_new: bool) -> None:
+        """Score only as many rows as `max_minutes` has time for. A run keeps the numbers that it began with."""
+        config, trainer = self.config, self.trainer
+        rows, counts = self._held_out or trainer.validation_rows, self.recall("scored_rows")
+        if config.max_minutes and rows and not counts and self.budget.shared(is_new):
+            seconds = self.budget.seconds_per_row(rows, self._plain_scores, config.seed)
+            held_out, validation = auto_rules().rows_in_budget(self.budget.seconds, seconds)
+            counts = {"held_out": max(1, held_out // (1 + config.eval_samples)), "validation": validation}
+            self.remember(scored_rows=counts)
+            if counts["held_out"] < len(self._held_out):
+                note(f"max_minutes leaves time to score {counts['held_out']:,} of {len(rows):,} held-out rows.")
+        if counts:
+            self._held_out = sample_rows(self._held_out, counts["held_out"], config.seed)
+            trainer.validation_rows = sample_rows(trainer.validation_rows, counts["validation"], config.seed)
+        # A stage may take one validation score as its time runs out, and another for its last weights.
+        self.budget.last_completions = len(self._held_out) * (1 + config.eval_samples) + 2 * len(
+            trainer.validation_rows
+        )
 
     def _scores(self, rows: list[Problem], config: SharedConfig, tries_constant: bool) -> Scores:
         self.trainer.settle()
+        started = time.monotonic()
         with captured_output(self.config.verbose):
-            return score_rows(self.trainer.sampler, rows, config, self.trainer.scorer, tries_constant)
+            scores = score_rows(self.trainer.sampler, rows, config, self.trainer.scorer, tries_constant)
+        self.budget.pace["completion"] = (time.monotonic() - started) / (len(rows) * (1 + config.eval_samples))
+        return scores
+
+    def _plain_scores(self, rows: list[Problem]) -> Scores:
+        """Score rows greedily, with none of the extras that the config asks of the held-out scores."""
+        plain = self.config.model_copy(update={"eval_samples": 0, "eval_columns": [], "eval_data_path": None})
+        with self.stopwatch.phase(VALIDATION_SCORES):
+            return self._scores(rows, plain, tries_constant=False)
 
     def score_validation_rows(self) -> Scores:
-        plain = self.config.model_copy(update={"eval_samples": 0, "eval_columns": [], "eval_data_path": None})
-        scores = self._scores(self.trainer.validation_rows, plain, tries_constant=False)
+        scores = self._plain_scores(self.trainer.validation_rows)
         is_required = self.config.option("require_working", False)
         # A reward of the user's own may be meant to shorten the replies.
         return scores | {"guards_working": relies_on_gold(self.config) if is_required is None else is_required}
@@ -210,10 +260,14 @@ class Run:
             return
         moment = "after the warm start" if when == WARM_START else f"{when} training"
         note(f"Scoring {len(self._held_out):,} held-out rows {moment}...")
-        scores = self._scores(self._held_out, self.config, tries_constant=True)
-        scores |= {"left_out": self._left_out, "waived": list(self._record["waived"])}
-        with captured_output(self.config.verbose):
-            scores["ordinary"] = ordinary_results(self.trainer.sampler, self.config)
+        with self.stopwatch.phase(HELD_OUT_SCORES):
+            scores = self._scores(self._held_out, self.config, tries_constant=True)
+            scores |= {"left_out": self._left_out, "waived": list(self._record["waived"])}
+            started = time.monotonic()
+            with captured_output(self.config.verbose):
+                scores["ordinary"] = ordinary_results(self.trainer.sampler, self.config)
+            self.budget.pace["ordinary"] = time.monotonic() - started
+        self.remember()
         if not is_main_rank():
             return
         self.folder.write(f"eval_{when}.json", scores)
@@ -275,12 +329,23 @@ class Run:
         if isinstance(self.config, AutoKeys):
             chosen = ("learning_rate", "adam_beta1", "num_train_epochs")
             self.remember(**{key: getattr(args, key) for key in chosen}, validation_rows=rows, eval_steps=every)
-        trainer.add_callback(validator)  # first, so that the recorder knows of a stop
-        trainer.add_callback(self._recorder)
+        deadline = Deadline(self.budget, TRAINING, sets_rate=True)
+        recorder = Recorder(
+            self.config, self.folder, trainer, deadline, self._progress, self._has_learnt, self.remember
+        )
+        for callback in (
+            deadline,
+            validator,
+            recorder,
+        ):  # each needs to know whether those before it have called a stop
+            trainer.add_callback(callback)
         try:
-            train_or_continue(trainer, self._checkpoint, validator)
+            with self.stopwatch.phase(STEPS):
+                step = train_or_continue(trainer, self._checkpoint, validator, deadline.has_passed)
         finally:
-            self._recorder.close()
+            recorder.close()
+        cause = "grpokit finish" if self.config.is_finishing else "max_minutes"
+        self.remember(cut_short={"by": cause, "step": step} if deadline.has_passed else None)
 
     def keep_best(self) -> None:
         """End with earlier weights, the untouched ones included, if validation shows the last ones to be worse."""
@@ -301,6 +366,7 @@ class Run:
             ending = {"state": state, "cause": _cause(fault), "reward_fault": isinstance(fault, UserCodeError)}
         with self._held, suppress(*([RunError] if fault else [])):  # a full disk must not hide the first cause
             if is_main_rank():
+                self.remember()
                 self.folder.write("run.json", self.folder.record() | ending)
                 write_report([self.folder])
         if isinstance(fault, RunError):

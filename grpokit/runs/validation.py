@@ -195,21 +195,22 @@ class Validator(TrainerCallback):
                 self._take(state.global_step, control)
 
 
-def train_or_continue(trainer: Any, checkpoint: Path | None, validator: Validator) -> int:
-    """Run a trainer to the end of its stage, see that its last weights are validated, and return its last step."""
-    is_over, state = False, TrainerState()
+def train_or_continue(trainer: Any, checkpoint: Path | None, validator: Validator, is_over: bool) -> int:
+    """Run a trainer to the end of its stage, see that its last weights are validated, and return its last step.
+
+    A stage that `is_over` takes no further step, and ends with the weights of its checkpoint.
+    """
+    state = TrainerState()
     if checkpoint:
         state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
-        is_over = read_manifest(checkpoint).get("ends_run_of") == [
-            trainer.args.max_steps,
-            trainer.args.num_train_epochs,
-        ]
+        length = [trainer.args.max_steps, trainer.args.num_train_epochs]
+        is_over = is_over or read_manifest(checkpoint).get("ends_run_of") == length
         if is_over or validator.is_missing(state.global_step, is_last=False):
             load_weights(trainer.model, checkpoint)
             is_over = is_over or validator.catch_up(state)
     if not is_over:
         trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         state = trainer.state
-    if validator.is_missing(state.global_step, is_last=True):
+    if state.global_step and validator.is_missing(state.global_step, is_last=True):
         validator.catch_up(state)
     return state.global_step

@@ -17,7 +17,9 @@ from grpokit.evaluation.likelihood import log_likelihoods
 from grpokit.models.libraries import captured_output
 from grpokit.models.source import sequence_limit
 from grpokit.models.weights import copy_to_reference, load_weights, save_trained
+from grpokit.runs.budget import Deadline
 from grpokit.runs.run import Run
+from grpokit.runs.time_spent import FIRST_SIGNAL
 from grpokit.runs.validation import Validation, Validator, train_or_continue
 from grpokit.scoring.written import reply_ids
 from grpokit.storage.folder import WARM_START, RunFolder
@@ -27,6 +29,11 @@ from grpokit.types import State
 from grpokit.user_code import auto_rules
 
 REPLIES = "replies.json"  # in the warm start's folder
+SAMPLING_SHARE = 0.25  # of the spare time, for the model's own right replies
+
+
+class _NoTimeError(NoWarmStartError):
+    """The run has no time for a warm start, so going without one is no error even where the config asks for it."""
 
 
 def first_signal(run: Run) -> None:
@@ -34,9 +41,10 @@ def first_signal(run: Run) -> None:
     if not isinstance(run.config, AutoKeys) or not run.config.warm_start:
         return
     run.validate_start()
-    outcome = gather_object([run.folder.record()["auto"].get(WARM_START) if is_main_rank() else None])[0]
+    outcome = run.recall(WARM_START)
     if outcome is None:
-        outcome = _warm_start(run)
+        with run.stopwatch.phase(FIRST_SIGNAL):
+            outcome = _warm_start(run)
         run.remember(warm_start=outcome)
         if is_main_rank():
             RunFolder(run.folder.path / WARM_START).checkpoints.remove_all()
@@ -51,7 +59,8 @@ def first_signal(run: Run) -> None:
         load_weights(trainer.accelerator.unwrap_model(reference), folder)
     if trainer.validation_rows and not run.validation.has(WARM_START):
         run.validation.take(WARM_START)
-    run.score(WARM_START)
+    if run.budget.shared(run.budget.spare > 2 * run.budget.last_scores):  # or it would take the time of GRPO
+        run.score(WARM_START)
 
 
 def _replies(run: Run, folder: RunFolder) -> Replies:
@@ -61,8 +70,12 @@ def _replies(run: Run, folder: RunFolder) -> Replies:
         return Replies(**stored)
     if scores and auto_rules().is_already_solved(scores[0]) and not is_demanded(config):
         raise NoWarmStartError("the model is right on nearly every validation row")
+    deadline = Deadline(run.budget, WARM_START, SAMPLING_SHARE)
+    if deadline.has_passed:
+        raise _NoTimeError("the run has no time left")
     set_seed(config.seed + trainer.args.process_index)
-    replies = choose_replies(trainer.sampler, trainer.scorer, (trainer.train_rows, trainer.validation_rows), config)
+    sides = trainer.train_rows, trainer.validation_rows
+    replies = choose_replies(trainer.sampler, trainer.scorer, sides, config, lambda: deadline.update() < 1)
     if is_main_rank():
         folder.path.mkdir(exist_ok=True)
         folder.write(REPLIES, asdict(replies))
@@ -75,7 +88,7 @@ def _warm_start(run: Run) -> State:
     try:
         replies = _replies(run, folder)
     except NoWarmStartError as reason:
-        if is_demanded(run.config):
+        if is_demanded(run.config) and not isinstance(reason, _NoTimeError):
             raise InputError(f"warm_start: there can be none, because {reason}. Or remove its keys.") from None
         note(f"warm_start: auto takes none, because {reason}.")
         return {"steps": 0, "reason": str(reason)}
@@ -124,25 +137,28 @@ def _learn(run: Run, folder: RunFolder, replies: Replies) -> State:
     if run.validation.history and not validation.history:
         validation.add(replace(run.validation.history[0], loss=loss(), working=None))  # the run's end judges that
     steps_per_epoch = math.ceil(len(replies.taught) / rules.WARM_BATCH)
-    schedule = WarmSchedule(
-        steps_per_epoch, _planned_steps(run, replies, steps_per_epoch), replies.takes_working, validation.history
-    )
+    deadline = Deadline(run.budget, WARM_START, rules.warm_start_share(replies.takes_working))
+    planned = _planned_steps(run, replies, steps_per_epoch)
+    schedule = WarmSchedule(steps_per_epoch, planned, replies.takes_working, validation.history, deadline)
 
     def example(number: int) -> Example | None:
         index, text = replies.taught[number]
         return _example(run, main.train_rows[index], text)
 
     def show(metrics: dict[str, float]) -> None:
+        run.remember()
         note(f"Supervised step {validation.history[-1].step}: validation {validation.history[-1].shown}")
 
     with captured_output(config.verbose):
-        retained = retained_examples(main.sampler, config, rules.RETAINED_BATCH * schedule.most)
+        prompts = 0 if deadline.has_passed else rules.RETAINED_BATCH * schedule.most
+        retained = retained_examples(main.sampler, config, prompts)
         batches = Batches(rules.WARM_BATCH, example, len(replies.taught), retained, rules.RETAINED_BATCH)
         trainer = WarmStartTrainer(main, folder.path, batches, schedule)
     rows = len(main.validation_rows)
     validator = Validator(validation, rows, schedule.is_score_due, schedule.why_finished, show, loss)
+    trainer.add_callback(deadline)
     trainer.add_callback(validator)
-    outcome: State = {"steps": train_or_continue(trainer, checkpoint, validator)}
+    outcome: State = {"steps": train_or_continue(trainer, checkpoint, validator, deadline.has_passed)}
     if earlier := validation.better_weights(run.folder.path, takes_best=False):
         note(earlier.reason)
         load_weights(main.model, earlier.folder)

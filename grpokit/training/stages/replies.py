@@ -142,13 +142,15 @@ def from_calculations(gold: Gold, sides: Sides, config: SharedConfig) -> Replies
     return _from_data("calculations on each question's numbers that give its answer", gold, sides, calculation, config)
 
 
-def _own_replies(sampling: _Sampling, rows: list[Problem], first: list[tuple[Group, list[bool]]]) -> Replies:
+def _own_replies(
+    sampling: _Sampling, rows: list[Problem], first: list[tuple[Group, list[bool]]], has_time: Callable[[], bool]
+) -> Replies:
     """Go on sampling until there are enough right replies, or it has cost too much."""
     rules, tried = auto_rules(), list(first)
     while True:
         replies = [(index, reply) for index, each in enumerate(tried) if (reply := sampling.own_reply(*each))]
         more = rows[len(tried) :][: rules.FIRST_GROUPS]
-        if not (more and rules.should_sample_more(len(replies), len(tried))):
+        if not (more and rules.should_sample_more(len(replies), len(tried)) and has_time()):
             break
         tried += sampling.groups(more, rules.FIRST_GROUP_SIZE)
     if len(replies) < rules.MIN_OWN_REPLIES:
@@ -169,7 +171,9 @@ def gold_for_warm_start(tokenizer: Tokenizer, scorer: Scorer, rows: list[Problem
     return gold
 
 
-def choose_replies(sampler: Sampler, scorer: Scorer, sides: Sides, config: SharedConfig) -> Replies:
+def choose_replies(
+    sampler: Sampler, scorer: Scorer, sides: Sides, config: SharedConfig, has_time: Callable[[], bool]
+) -> Replies:
     """Return what the model should learn before GRPO, or raise NoWarmStartError. Every rank calls this."""
     rules, rows = auto_rules(), sides[0]
     gold = gold_for_warm_start(sampler.codec.tokenizer, scorer, rows, config)
@@ -185,7 +189,7 @@ def choose_replies(sampler: Sampler, scorer: Scorer, sides: Sides, config: Share
     replies = from_rows(gold, sides, config, takes_solutions=not keeps_thinking)
     if not (replies or keeps_thinking) and rules.prefers_calculations(fmean(each.lenient_correct for each in rollouts)):
         replies = from_calculations(gold, sides, config)
-    return replies or _own_replies(sampling, rows, first)
+    return replies or _own_replies(sampling, rows, first, has_time)
 
 
 def _name_in_file(row: Problem, column: str) -> str:

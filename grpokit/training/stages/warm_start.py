@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
@@ -25,7 +26,9 @@ from grpokit.ranks import map_over_ranks
 from grpokit.rollout.groups import rollouts_of
 from grpokit.rollout.ordinary import ordinary_replies
 from grpokit.rollout.sampler import Sampler
+from grpokit.runs.budget import Deadline
 from grpokit.runs.validation import Score
+from grpokit.timing import SECONDS_BETWEEN_LINES, clock
 from grpokit.training.feeds import Feed
 from grpokit.training.loop import StepTrainer
 from grpokit.training.schedule import first_rate
@@ -82,6 +85,7 @@ class WarmSchedule:
     planned: int | None  # None: validation decides
     takes_working: bool
     scores: list[Score]
+    deadline: Deadline
 
     def __post_init__(self) -> None:
         self._rules = auto_rules()
@@ -93,9 +97,17 @@ class WarmSchedule:
         )
 
     def share(self, step: int) -> float:
-        """Return a step's share of the peak rate."""
-        start, end = self._cooldown()
-        return min((step + 1) / self._rules.WARM_UP_STEPS, 1, max(0, end - step) / max(1, end - start))
+        """Return a step's share of the peak rate. It falls towards the last step, or the deadline if that is nearer."""
+
+        def falling(step: float, start: int, end: int) -> float:
+            return max(0, end - step) / max(1, end - start)
+
+        by_clock = falling(self.deadline.used * self.most, *self._rules.cooldown(None, self.most))
+        return min((step + 1) / self._rules.WARM_UP_STEPS, 1, falling(step, *self._cooldown()), by_clock)
+
+    def most_seconds(self, step: int, step_seconds: float) -> float:
+        """Return how long the remaining steps take at most."""
+        return min((self._cooldown()[1] - step) * step_seconds, self.deadline.seconds_left)
 
     def is_score_due(self, step: int) -> bool:
         is_open = not self.planned and step <= self._cooldown()[0]
@@ -150,6 +162,7 @@ class WarmStartTrainer(StepTrainer, Trainer):
         args.deepspeed_plugin = None  # accelerate hands on the first trainer's, and refuses a second
         super().__init__(model=main.model, args=args, processing_class=main.processing_class)
         self.feed, self._schedule, self._losses = _WarmFeed(self, batches), schedule, list[float]()
+        self._shown_at = time.monotonic()
 
     def create_scheduler(self, num_training_steps: int, optimizer: object = None) -> Any:
         schedule = super().create_scheduler(num_training_steps, optimizer)
@@ -161,8 +174,11 @@ class WarmStartTrainer(StepTrainer, Trainer):
         self.refresh_rates()  # the latest validation score may have changed the schedule
         loss = super().take_step(model)
         self._losses.append(loss.item())
-        if (self.state.global_step + 1) % 10 == 0:
-            note(f"Supervised step {self.state.global_step + 1}: loss {fmean(self._losses[-10:]):.3f}")
+        step, seconds = self.state.global_step + 1, time.monotonic() - self._shown_at
+        if seconds >= SECONDS_BETWEEN_LINES:
+            left = clock(self._schedule.most_seconds(step, seconds / len(self._losses)))
+            note(f"Supervised step {step}: loss {fmean(self._losses):.3f}, at most {left} left")
+            self._losses, self._shown_at = [], time.monotonic()
         return loss
 
     def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
