@@ -11,6 +11,7 @@ COMMANDS = {
     "check": "find what would spoil a run, before any weights load",
     "doctor": "show what this machine would use, and prove it with two steps",
     "train": "train from a config",
+    "finish": "end a stopped run where it is, with a verdict and an adapter",
     "eval": "score a model on held-out problems",
     "compare": "compare two evaluation files, or several runs, and give a verdict",
     "report": "write a run's report.html",
@@ -31,7 +32,7 @@ def main(arguments: list[str] | None = None) -> None:
         elif command not in COMMANDS:
             raise InputError(f"There is no command {command}.{suggest(command, COMMANDS)} See grpokit --help.")
         else:
-            if command in ("eval", "chat", "export", "serve"):
+            if command in ("finish", "eval", "predict", "chat", "export", "serve"):
                 import_module("grpokit.cli.project").refuse_code_of_a_run(rest)
             try:
                 import_module(f"grpokit.cli.{command}").main(rest)

@@ -47,6 +47,8 @@ def refuse_code_of_a_run(arguments: list[str]) -> None:
         )
 
 
-def add_run_argument(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", type=Path, help="a finished run's output_dir, or a checkpoint in one")
+def add_run_argument(
+    parser: argparse.ArgumentParser, what: str = "a finished run's output_dir, or a checkpoint in one"
+) -> None:
+    parser.add_argument("run", metavar="RUN", type=Path, help=what)
     parser.add_argument("--trust_remote_code", action="store_true", help="run the code that the run's config names")

@@ -155,11 +155,17 @@ def _continues(folder: RunFolder, config: SharedConfig, facts: dict[str, object]
     if record["state"] == "finished":
         # A run that never saved its last weights continues, with no step left to take, and saves them.
         saved = saved_weights(record["save_path"]) or saved_weights(folder.path / "adapter")
-        if saved not in (None, record.get("outdated_weights")) and not is_longer:
+        is_saved = saved not in (None, record.get("outdated_weights"))
+        if is_saved and config.is_finishing:
+            raise InputError(f"The run in {folder.path} has finished already. grpokit report shows its verdict.")
+        if is_saved and not is_longer:
             raise InputError(f"{folder.path} holds a finished run. {_REPLACE} To train it further, raise max_steps.")
         if saved and not folder.checkpoints.by_step():
             raise InputError(f"{folder.path} holds a finished run with no checkpoint to go on from. {_REPLACE}")
-    if difference := _difference(stored, record, config, facts, is_longer):
+    difference = None if config.is_finishing else _other_settings(stored, record, config, facts, is_longer)
+    if difference := difference or _other_inputs(record, facts):
+        if config.is_finishing:
+            raise InputError(f"The run in {folder.path} cannot be finished: {difference}. Put back what it began with.")
         raise InputError(f"{folder.path} holds a different run: {difference}. {_REPLACE}")
     if (edited := changed_rewards(record, facts)) and not (config.accept_changed_rewards or record.get("reward_fault")):
         raise InputError(
@@ -169,7 +175,7 @@ def _continues(folder: RunFolder, config: SharedConfig, facts: dict[str, object]
     return True
 
 
-def _difference(
+def _other_settings(
     stored: dict[str, object], record: Stored, config: SharedConfig, facts: Stored, is_longer: bool
 ) -> str | None:
     if (ranks := record.get("ranks")) and facts.get("ranks", ranks) != ranks:
@@ -187,6 +193,10 @@ def _difference(
             key not in free and not is_unused and was != value and (key != "vision" or was or value)
         ):  # unset and false are both off
             return f"{key} was {was!r:.80}, and is now {value!r:.80}"
+    return None
+
+
+def _other_inputs(record: Stored, facts: Stored) -> str | None:
     if any(record.get(key) not in (None, facts[key]) for key in facts.keys() & {"base_mark", "adapter_mark"}):
         return "the weights that it began from have been trained again since"
     if has_other_rows(record, facts) and not record.get("was_read_otherwise"):

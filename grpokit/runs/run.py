@@ -62,6 +62,7 @@ from grpokit.user_code import auto_rules
 from grpokit.versions import installed_versions
 
 LAST_CLOSE_SECONDS = 10  # a run that is asked to stop waits no longer for an environment
+_AS_TRAINED = {"chosen", "notes", "variables", "hardware", "directory", "ranks"}
 
 
 def _explained(error: BaseException | None) -> BaseException | None:
@@ -164,7 +165,8 @@ class Run:
         if continues_run(folder, self.config, self._record):
             earlier = folder.record()
             step, checkpoint = folder.continue_from_checkpoint()
-            note(f"Continuing the run in {folder.path} from step {step}.")
+            doing = "Finishing" if self.config.is_finishing else "Continuing"
+            note(f"{doing} the run in {folder.path} from step {step}.")
             for name in changed_rewards(earlier, self._record):
                 warn(f"The code of {name} has changed. The run goes on with the new code.")
             for key in ("backend", "dtype"):
@@ -192,13 +194,15 @@ class Run:
             self._record["steps"], self._record["auto"] = earlier.get("steps", 0), earlier.get("auto", {})
             self.stopwatch.add(earlier.get("seconds", {}))
             self.budget.pace |= earlier.get("pace", {})
+            if self.config.is_finishing:  # these say how the run was trained
+                self._record |= {key: earlier[key] for key in earlier.keys() & _AS_TRAINED}
         else:
             folder.clear()
         self._record["outdated_weights"] = saved_weights(self._record["save_path"])
         folder.write("run.json", self._record)  # first: it marks the other files as a run's
-        write_text(
-            folder.path / "config.yaml", yaml.safe_dump(stored_keys(self.config), sort_keys=False, allow_unicode=True)
-        )
+        if not self.config.is_finishing:
+            keys = yaml.safe_dump(stored_keys(self.config), sort_keys=False, allow_unicode=True)
+            write_text(folder.path / "config.yaml", keys)
         folder.write(SPLIT, self._split)
         (folder.path / "eval_after.json").unlink(missing_ok=True)
         return checkpoint, self._record["start_id"]

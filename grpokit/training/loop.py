@@ -125,7 +125,7 @@ class StepTrainer(TrainerOverrides):
             if (step := self.state.global_step) > self._saved_step:
                 self.save_checkpoint()
             command = "the same command without --overwrite" if self.run_config.overwrite else "the same command"
-            saved = f"The run is saved at step {step}; {command} continues it."
+            saved = f"The run is saved at step {step}; {command} continues it, and grpokit finish ends it."
             kind = type(error) if isinstance(error, Stopped | UserCodeError | NoSignalError) else InputError
             raise kind(f"{str(error) or 'Stopped.'} {saved if step else 'No step was taken.'}") from error
 
