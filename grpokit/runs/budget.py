@@ -26,7 +26,7 @@ class Budget:
         self.seconds = -math.inf if config.is_finishing else 60 * (config.max_minutes or math.inf)
         self.stopwatch = stopwatch
         self.last_completions = 0  # that the last scores will sample
-        # run.json keeps this: the latest seconds for one completion and for the ordinary prompts, and each stage's start.
+        # run.json keeps the latest seconds for one completion and for the ordinary prompts, and each stage's start.
         self.pace: dict[str, Any] = {"completion": 0.0, "ordinary": 0.0, "began": {}}
 
     def shared(self, value: float) -> float:
@@ -67,7 +67,7 @@ class Deadline(TrainerCallback):
         self.update()
 
     def update(self, next_step: float = 0.0) -> float:
-        """Return the share of the stage's time that is `used`, with a step of so many seconds. Every rank calls this."""
+        """Return the share of the stage's time that is used, after a step of so many seconds. Every rank calls this."""
         spent = self._budget.stopwatch.total - self._began
         allowed = self._share * (spent + self._budget.spare)
         self.seconds_left: float = allowed - spent

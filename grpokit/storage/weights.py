@@ -16,9 +16,8 @@ def _places(folder: Path, key: str) -> list[Path]:
     run = RunFolder(folder)
     if (record := run.record()).get("state") != "finished":  # any adapter there is from before it was extended
         newest = [f", or name {path}" for path in run.checkpoints.by_step().values()][-1:]
-        raise InputError(
-            f"{key}: the run in {folder} has not finished. Continue it, end it with grpokit finish{''.join(newest)}."
-        )
+        fix = f"Continue it, or end it with grpokit finish{''.join(newest)}."
+        raise InputError(f"{key}: the run in {folder} has not finished. {fix}")
     saved = Path(record.get("save_path") or folder)
     is_anothers = (saved.parent / "run.json").exists() and saved.parent != folder.resolve()  # this one has been moved
     return [folder / "adapter", folder / saved.name if is_anothers else saved]

@@ -122,7 +122,9 @@ def test_what_would_be_lost_or_cannot_work_is_refused(train, refusal, tmp_path, 
     monkeypatch.setattr("shutil.which", lambda name: name)
     assert "its architecture is gpt2" in refusal(main, gguf)
     (run / "run.json").write_text((run / "run.json").read_text().replace('"finished"', '"interrupted"'))
-    assert f"has not finished. Continue it, or name {run}/checkpoint-2" in refusal(main, gguf)
+    assert f"has not finished. Continue it, or end it with grpokit finish, or name {run}/checkpoint-2" in refusal(
+        main, gguf
+    )
     assert not (tmp_path / "out").exists()
 
 

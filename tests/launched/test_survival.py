@@ -80,7 +80,7 @@ def signalling(tmp_path, number):
 def test_a_signal_saves_the_run_as_its_step_began(keys, train, tmp_path, number):
     config = signalling(tmp_path, number)
     output = processes.finished(processes.train, keys(**config), log=tmp_path / "log", status=1)
-    assert output.endswith("Stopped. The run is saved at step 2; the same command continues it.\n")
+    assert output.endswith("saved at step 2; the same command continues it, and grpokit finish ends it.\n")
     assert json.loads((tmp_path / "run/run.json").read_text())["state"] == "interrupted"
     (tmp_path / "flag").unlink()
     assert_same_weights(train(**config), train(**config, output_dir=tmp_path / "unbroken"))
