@@ -1,6 +1,5 @@
 """Write a run's model for other programs, and check what was written."""
 
-import copy
 import gc
 from argparse import Namespace
 from pathlib import Path
@@ -8,13 +7,11 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from grpokit.config.groups import BaseKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.lengths import fitting
 from grpokit.data.problems import Problem
-from grpokit.data.prompts import Messages
 from grpokit.data.splits import read_held_out, read_rows
 from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import IMAGE, images_of
@@ -29,7 +26,8 @@ from grpokit.export.agreement import (
 )
 from grpokit.export.descriptions import model_card, modelfile
 from grpokit.export.gguf_file import check_convertible, write_gguf
-from grpokit.export.merge import chat_template, is_quantised, load_whole, merged_model
+from grpokit.export.merge import is_quantised, load_whole, merged_model
+from grpokit.export.template import prompting_tokenizer
 from grpokit.files import explained_writing, share_weights
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.results import first_samples, read_results, trained_preamble
@@ -55,18 +53,6 @@ def _without_images(problem: Problem) -> Problem:
         return problem
     turns = [{"role": turn["role"], "content": turn["content"].replace(IMAGE, "")} for turn in problem["prompt"]]
     return problem | {"prompt": turns}
-
-
-def _tokenizer(codec: PromptCodec, turns: Messages, config: BaseKeys) -> Tokenizer:
-    if config.data_kind == "text":
-        return codec.tokenizer
-    tokenizer, asked = copy.deepcopy(codec.processor or codec.tokenizer), [{"role": "user", "content": "?"}]
-    tokenizer.chat_template = chat_template(codec, turns, config)
-    rendered = tokenizer.apply_chat_template(codec.as_given(asked), tokenize=False, add_generation_prompt=True)
-    added = codec.tokenizer.bos_token if codec.processor else None  # a processor leaves that to its tokenizer
-    if not rendered.endswith(codec.render(turns + asked).removeprefix(added or "")):
-        warn("The export's chat template does not rebuild the training prompt. Pass the turns in README.md yourself.")
-    return tokenizer
 
 
 def _cause(options: Namespace) -> str:
@@ -127,7 +113,7 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
 
     if run_config.full_finetuning and not (is_gguf or run_config.recipe_keys.from_scratch):
         reference.untrained_logits = reference.logits_of(load_whole(run_config.model_name, config))
-    tokenizer, model = _tokenizer(codec, turns, config), merged_model(options.base, config, end_tokens)
+    tokenizer, model = prompting_tokenizer(codec, turns, config), merged_model(options.base, config, end_tokens)
     out.mkdir(parents=True, exist_ok=True)
     with explained_writing(out), TemporaryDirectory(prefix=".partial-", dir=out) as temporary:
         folder = Path(temporary)
