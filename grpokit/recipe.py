@@ -151,10 +151,10 @@ class Recipe:
         raise NotImplementedError
 
     def save_model(self, model: Model, tokenizer: Tokenizer, path: str | Path | None) -> None:
-        """Save a standard PEFT adapter, or the whole model where it has none, and the tokenizer."""
-        from grpokit.models.weights import save_adapter
+        """Save a standard PEFT adapter, or the whole model where it has none, with the tokenizer and a model card."""
+        from grpokit.export.adapter import save_adapter
 
-        save_adapter(model, tokenizer, path or self.config.default_save_path)
+        save_adapter(model, tokenizer, self.config, Path(path or self.config.default_save_path))
 
     def main(self) -> None:
         """Run the whole recipe. The data is read and checked first, so that a mistake costs no model load."""

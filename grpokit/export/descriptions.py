@@ -1,4 +1,4 @@
-"""The text files of an export: its model card, and a Modelfile for Ollama."""
+"""The text files of a saved model: its model card, and a Modelfile for Ollama."""
 
 import re
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from grpokit.config.groups import LengthKeys, ModelKeys
+from grpokit.config.keys import SharedConfig
 from grpokit.config.start import first_base
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
@@ -13,9 +14,9 @@ from grpokit.evaluation.file import measures
 from grpokit.runs.results import Results
 
 
-def _fenced(text: str) -> str:
+def _fenced(text: str, language: str = "text") -> str:
     fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
-    return f"{fence}text\n{text}\n{fence}"
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _results(results: Results | None) -> list[str]:
@@ -28,14 +29,39 @@ def _results(results: Results | None) -> list[str]:
     return [f"**{comparison['sentence']}**", table, " ".join(results.explanation)]
 
 
-def model_card(config: ModelKeys, turns: Messages, results: Results | None, agreement: str) -> str:
-    """Write the model card from the run's own `config`. `results` is None for weights that they do not describe."""
+def usage(config: SharedConfig, is_adapter: bool) -> str:
+    """Return the section of a model card that shows how to ask the model from plain PEFT or transformers."""
+    if config.data_kind == "text" or config.recipe_keys.vision:
+        return f"Load this folder with {'PEFT, on the model above' if is_adapter else 'transformers'}."
+    loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
+    code = f"""from {"peft" if is_adapter else "transformers"} import {loader}
+from transformers import AutoTokenizer
+
+model, tokenizer = {loader}.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+chat = [{{"role": "user", "content": question}}]
+inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+output = model.generate(**inputs, max_new_tokens={config.max_completion_length}, do_sample=False, repetition_penalty=1.0)
+reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)"""
+    parts = ["Set `folder` to this folder, and `question` to your text.", _fenced(code, "python")]
+    if config.label_names:
+        parts.append("The scores above hold each reply to the labels that exist, as grpokit does. This code does not.")
+    return "\n\n".join(parts)
+
+
+def model_card(
+    config: ModelKeys, turns: Messages, results: Results | None, section: tuple[str, str], is_adapter: bool = False
+) -> str:
+    """Write the model card from the run's own `config`. `results` is None for weights that they do not describe.
+
+    `section` is a further title, and its text.
+    """
     name = first_base(config.model_name)
     is_local = Path(name).exists()  # a folder's place on this machine is nobody's business
     base = Path(name).resolve().name if is_local else name
     header = {"tags": ["grpokit", "trl"], "pipeline_tag": "text-generation"} | (
         {} if is_local or config.recipe_keys.from_scratch else {"base_model": base}
     )
+    header |= {"library_name": "peft"} if is_adapter else {}
     bits = "a 4" if config.load_in_4bit else "an 8" if config.load_in_8bit else None
     origin = f"It is based on the model below{f', and was trained on {bits}-bit copy of it' if bits else ''}."
     if config.recipe_keys.from_scratch:
@@ -47,8 +73,8 @@ def model_card(config: ModelKeys, turns: Messages, results: Results | None, agre
         _fenced(base),
         "## Results",
         *_results(results),
-        "## Agreement with the trained model",
-        agreement,
+        f"## {section[0]}",
+        section[1],
     ]
     if turns:
         shown = _fenced("\n\n".join(f"[{turn['role']}]\n{turn['content']}" for turn in turns))

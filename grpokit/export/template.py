@@ -9,6 +9,7 @@ from grpokit.config.groups import BaseKeys
 from grpokit.console import warn
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
+from grpokit.models.source import PROMPT_END
 from grpokit.types import Tokenizer
 
 # How `PromptCodec` writes a conversation for a model that has no template.
@@ -18,7 +19,7 @@ _PLAIN_TEMPLATE = (
 )
 
 
-def chat_template(codec: PromptCodec, turns: Messages, config: BaseKeys) -> str:
+def chat_template(codec: PromptCodec, turns: Messages, config: BaseKeys, is_removable: bool = False) -> str:
     """Return the model's template, with the run's system prompt and examples ahead of a chat with no system turn."""
     tokenizer, options = codec.tokenizer, config.trl_options.get("chat_template_kwargs") or {}
     start = "{{ bos_token }}" if codec.start_tokens else ""
@@ -41,7 +42,7 @@ def chat_template(codec: PromptCodec, turns: Messages, config: BaseKeys) -> str:
             )
         is_bare = f"messages[0]['role'] != 'system' and messages[0] != {_literal(codec.as_given(turns)[0])}"
         lines.append(f"{{%- if {is_bare} -%}}{joined}{{%- endif -%}}")
-    return "".join(lines) + own
+    return "".join(lines) + PROMPT_END * is_removable + own
 
 
 def _refuses_system_turns(tokenizer: Tokenizer) -> bool:
@@ -58,13 +59,14 @@ def _literal(value: object) -> str:
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def prompting_tokenizer(codec: PromptCodec, turns: Messages, config: BaseKeys) -> Tokenizer:
+def prompting_tokenizer(codec: PromptCodec, turns: Messages, config: BaseKeys, is_removable: bool = False) -> Tokenizer:
+    """Return a copy of the tokenizer with that template. grpokit itself reads a removable one without the prompt."""
     if config.data_kind == "text":
-        return codec.tokenizer
+        return codec.processor or codec.tokenizer
     tokenizer, asked = copy.deepcopy(codec.processor or codec.tokenizer), [{"role": "user", "content": "?"}]
-    tokenizer.chat_template = chat_template(codec, turns, config)
+    tokenizer.chat_template = chat_template(codec, turns, config, is_removable)
     rendered = tokenizer.apply_chat_template(codec.as_given(asked), tokenize=False, add_generation_prompt=True)
     added = codec.tokenizer.bos_token if codec.processor else None  # a processor leaves that to its tokenizer
     if not rendered.endswith(codec.render(turns + asked).removeprefix(added or "")):
-        warn("The export's chat template does not rebuild the training prompt. Pass the turns in README.md yourself.")
+        warn("The saved chat template does not rebuild the training prompt. Pass the turns in README.md yourself.")
     return tokenizer

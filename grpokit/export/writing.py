@@ -135,7 +135,8 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
                 "To keep it all the same, pass --accept_difference."
             )
         is_final = not Path(weights).resolve().name.startswith("checkpoint-")
-        card = model_card(run_config, turns, read_results(run) if is_final else None, agreement.sentence)
+        section = "Agreement with the trained model", agreement.sentence
+        card = model_card(run_config, turns, read_results(run) if is_final else None, section)
         (folder / "README.md").write_text(card, encoding="utf-8")
         for path in folder.iterdir():
             path.replace(out / path.name)

@@ -27,6 +27,7 @@ from grpokit.models.source import (
     read_tokenizer,
     restore_description,
     sequence_limit,
+    without_saved_prompt,
 )
 from grpokit.storage.weights import find_adapter
 from grpokit.timing import ProgressLines
@@ -108,7 +109,8 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
         restore_description(model, config)
     if config.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
         raise InputError("load_in_4bit: Unsloth could not quantise this model here. Set load_in_4bit: false.")
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a model that could take images comes with a processor
+    # A model that could take images comes with a processor.
+    tokenizer = without_saved_prompt(getattr(tokenizer, "tokenizer", tokenizer))
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     tokenizer = read_tokenizer(config) if config.recipe_keys.vision else tokenizer  # with processor_options

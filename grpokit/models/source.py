@@ -27,6 +27,8 @@ from grpokit.types import Model, ModelConfig, Tokenizer
 from grpokit.upstream.processors import processors_without_torchvision
 from grpokit.upstream.workarounds import made_up_weights, unsharded_loading
 
+PROMPT_END = "{# The prompt of the grpokit run ends here. #}"  # in a saved chat template
+
 
 def _origin(config: ModelKeys) -> dict[str, Any]:
     return {"trust_remote_code": config.trust_remote_code} | ({"revision": config.revision} if config.revision else {})
@@ -180,6 +182,13 @@ def _read_processor(config: ModelKeys) -> Tokenizer:
     return processor
 
 
+def without_saved_prompt(tokenizer: Tokenizer) -> Tokenizer:
+    """Take off the chat template the prompt that a run put there for other programs. Ours come from the config."""
+    if isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = tokenizer.chat_template.rpartition(PROMPT_END)[2]
+    return tokenizer
+
+
 def read_tokenizer(config: ModelKeys, key: str = "model_name") -> Tokenizer:
     """Load the tokenizer, or the processor of a model that takes images."""
     with explained_loading(config, (ValueError,), key):
@@ -192,7 +201,7 @@ def read_tokenizer(config: ModelKeys, key: str = "model_name") -> Tokenizer:
     tokenizer = getattr(loaded, "tokenizer", loaded)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    return loaded
+    return without_saved_prompt(loaded)
 
 
 def context_length(model_config: ModelConfig) -> int:

@@ -14,14 +14,14 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from grpokit.console import is_main_rank, note
+from grpokit.console import is_main_rank
 from grpokit.errors import InputError
 from grpokit.files import explained_writing, flush, share_weights
 from grpokit.models.adapters import load_adapter_weights
 from grpokit.models.deferred import read_whole
 from grpokit.models.shards import base_of, gathered, has_float32_copy, parts_of, set_weight
 from grpokit.storage.weights import WEIGHT_FILES
-from grpokit.types import Model, Tokenizer
+from grpokit.types import Model
 
 _NOT_THE_MODELS = ("lora_", "original_module", "ranknum", "modules_to_save")
 
@@ -76,11 +76,19 @@ def load_weights(model: Model, folder: Path) -> None:
             raise InputError(f"{folder} lacks the weight {name}. Use a whole checkpoint of this model.")
 
 
-def save_trained(model: Model, folder: Path) -> None:
-    """Write the trained weights into a folder, which shows them only once they are whole. Every rank calls this."""
+def save_trained(model: Model, folder: Path, add: Callable[[Path], None] = lambda _: None) -> None:
+    """Write the trained weights into a folder, which shows them only once they are whole. Every rank calls this.
+
+    `add` writes further files beside them.
+    """
     weights = gather_trained(model)
+
+    def write(partial: Path) -> None:
+        write_weights(model, weights, partial)
+        add(partial)
+
     if is_main_rank():
-        _write_in_one_move(folder, lambda partial: write_weights(model, weights, partial))
+        _write_in_one_move(folder, write)
     PartialState().wait_for_everyone()
 
 
@@ -149,16 +157,3 @@ def _write_in_one_move(folder: Path, write: Callable[[Path], object]) -> None:
             flush(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def save_adapter(model: Model, tokenizer: Tokenizer, path: str | Path) -> None:
-    """Save the trained adapter for plain PEFT, or the whole model where it has none. Every rank calls this."""
-    weights = gather_trained(model)
-
-    def write(folder: Path) -> None:
-        write_weights(model, weights, folder)
-        tokenizer.save_pretrained(folder)
-
-    if is_main_rank():
-        _write_in_one_move(Path(path), write)
-        note(f"Saved the {'adapter' if hasattr(model, 'peft_config') else 'model'} to {path}.")
