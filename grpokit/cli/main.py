@@ -17,7 +17,7 @@ COMMANDS = {
     "report": "write a run's report.html",
     "export": "write a merged model or a GGUF file, for other programs",
     "chat": "try a trained model",
-    "serve": "hold a model for the Tinker SDK and for OpenAI clients",
+    "serve": "serve a finished run, or hold a model for the Tinker SDK",
     "data": "print each row of a file as training will read it",
     "score": "run the rewards on a file of completions",
 }

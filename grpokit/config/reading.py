@@ -137,6 +137,11 @@ def read_config(
     return config
 
 
+def is_true(value: object) -> bool:
+    """Read a flag's value before the config is validated."""
+    return str(value).lower() in ("true", "yes", "on", "1")
+
+
 def read_run_config(cls: type[C], run: RunFolder, file: Path, overrides: dict[str, Any]) -> C:
     """Read a config in a run's folder, which may be someone else's.
 
@@ -144,7 +149,7 @@ def read_run_config(cls: type[C], run: RunFolder, file: Path, overrides: dict[st
     """
     values, places = read_values(cls, file, {})
     values |= run.record().get("variables", {}) | {"trust_remote_code": False, "overwrite": False}
-    is_trusted = str(overrides.get("trust_remote_code")).lower() in ("true", "yes", "on", "1")
+    is_trusted = is_true(overrides.get("trust_remote_code"))
     values |= {"vllm_server_base_url": None} | overrides
     for key in list(values if is_trusted else overrides):
         with suppress(*[InputError] * (key not in overrides)):  # a command that needs the variable says so later

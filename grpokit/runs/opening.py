@@ -18,11 +18,13 @@ def without_tools(config: SharedConfig) -> SharedConfig:
     return config.model_copy(update={"tools": [], "environment": None, "agent": None, "max_turns": None})
 
 
-def open_run(path: Path, trusted: bool, runs_tools: bool = False) -> tuple[RunFolder, SharedConfig]:
+def open_run(
+    path: Path, trusted: bool, runs_tools: bool = False, overrides: dict[str, object] | None = None
+) -> tuple[RunFolder, SharedConfig]:
     """Open a run and its config. The folder may be someone else's, so only the command line can grant trust."""
     run = run_holding(path) or RunFolder(path)
     run.record()
-    overrides = {"trust_remote_code": trusted}
+    overrides = (overrides or {}) | {"trust_remote_code": trusted}
     config = read_run_config(import_script("conf_train").Config, run, run.path / "config.yaml", overrides)
     for key in ("model_name", "train_data_path", "eval_data_path", "retain_data_path"):
         if isinstance(value := getattr(config, key), str):

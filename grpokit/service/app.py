@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fastapi import Depends
+from fastapi import Depends, FastAPI
 from fastapi.security import APIKeyHeader
 
 from grpokit.config.keys import SharedConfig
@@ -18,26 +18,52 @@ from grpokit.runs.continuation import locked
 from grpokit.runs.trained import outside_training
 from grpokit.service import losses, page, tinker_calls, tinker_records  # noqa: F401 (losses registers them)
 from grpokit.service.jobs import BusyError
+from grpokit.service.one_run import RunHost
 from grpokit.service.openai_api import ServiceHost
 from grpokit.service.options import ServiceOptions
-from grpokit.service.samplers import OpenRun
+from grpokit.service.samplers import FinishedRun, OpenRun
 from grpokit.service.service import Service
 from grpokit.service.store import NotFoundError
 from grpokit.storage.folder import RunFolder
 from grpokit.user_code import import_file
 
+_STATUSES: dict[type[Exception], int] = {NotFoundError: 404, BusyError: 429}
+
+
+def _guarded(app: FastAPI, host: ServiceHost | RunHost, key: str, options: ServiceOptions) -> Guard:
+    entrance, key_hint = Entrance([key, f"tml-{key}"], host), "Give the server's GRPOKIT_API_KEY, or the one it printed"
+    return Guard(
+        app, lambda _: entrance, key_hint, int(options.max_body_mb * 2**20), "Split it, or raise --max_body_mb"
+    )
+
 
 def make_app(service: Service, key: str) -> Guard:
     documented_key = Depends(APIKeyHeader(name="X-API-Key", auto_error=False))  # `Guard` checks it
-    app = openai_app({NotFoundError: 404, BusyError: 429}, title="grpokit serve", dependencies=[documented_key])
-    app.state.service, entrance = service, Entrance([key, f"tml-{key}"], ServiceHost(service))
+    app = openai_app(_STATUSES, title="grpokit serve", dependencies=[documented_key])
+    app.state.service = service
     for module in (tinker_calls, tinker_records, page):
         app.include_router(module.router)
-    key_hint, max_bytes = (
-        "Give the server's GRPOKIT_API_KEY, or the one it printed",
-        service.options.max_body_mb * 2**20,
-    )
-    return Guard(app, lambda _: entrance, key_hint, int(max_bytes), "Split it, or raise --max_body_mb")
+    return _guarded(app, ServiceHost(service), key, service.options)
+
+
+def _start(app: Guard, listener: socket.socket, verbose: bool) -> str:
+    """Answer requests in a thread of their own, and return their address."""
+    run_in_thread(app, listener.dup(), verbose)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def serve_run(
+    name: str, run: FinishedRun, options: ServiceOptions, listener: socket.socket, get_key: Callable[[], str]
+) -> None:
+    """Answer OpenAI clients with a finished run's model, until a signal comes."""
+    with suppress(KeyboardInterrupt):
+        host = RunHost(name, run, options)
+        app = _guarded(openai_app(_STATUSES, title="grpokit serve"), host, get_key(), options)
+        note(f"Serving the model {name} at {_start(app, listener, run.config.verbose)}/v1.")
+        while True:
+            host.jobs.work()
 
 
 def serve(
@@ -61,9 +87,6 @@ def serve(
     folder = Path(options.service_dir or Path(config.output_dir, "service")).expanduser()
     with locked(RunFolder(folder), "service_dir"), suppress(KeyboardInterrupt):
         service = Service(config, options, folder, open_run)
-        run_in_thread(make_app(service, get_key()), listener.dup(), config.verbose)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        host, port = listener.getsockname()[:2]
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        note(f"Serving {config.model_name} at http://{address}, with its runs in {folder}.")
+        address = _start(make_app(service, get_key()), listener, config.verbose)
+        note(f"Serving {config.model_name} at {address}, with its runs in {folder}.")
         service.work()

@@ -1,17 +1,21 @@
 """The service as the host of OpenAI's routes: which model a call names, and its place in the queue."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError, RunError
+from grpokit.rollout.sampler import Sampler
 from grpokit.rollout.server.asked import Asked, Reply, codec_for, encode, params_of, read_messages
 from grpokit.rollout.server.calls import Call, ChatCall
 from grpokit.rollout.server.routes import Watch
 from grpokit.rollout.server.sampling import draw
-from grpokit.service.jobs import Failure, Job
+from grpokit.service.jobs import Failure, Job, Jobs
+from grpokit.service.model import SharedModel
+from grpokit.service.options import ServiceOptions
 from grpokit.service.samplers import FinishedRun
 from grpokit.service.service import Service
 from grpokit.service.store import NotFoundError
@@ -42,46 +46,55 @@ class ServiceHost:
             service.store.find(call.model)
         elif call.model != service.model.name and not (run := service.finished.find(call.model)):
             raise NotFoundError(f"There is no model {call.model!r:.80} here. /v1/models lists those that there are.")
-        model = run or service.model
-        codec, limit = codec_for(call, run.codec if run else service.model.sampler.codec), model.max_length
-        turns, is_task = [], False
-        if isinstance(call, ChatCall):
-            turns = read_messages(call.messages, codec)
-            before = run.preamble if run and turns[0]["role"] != "system" else []  # as it was asked in training
-            prompt = encode(before + turns, codec, limit)
-            is_task = run is not None and (turns[0]["role"] != "system" or turns[:1] == run.preamble[:1])
-        else:
-            prompt = encode(call.prompt, codec, limit)
-        if not prompt or min(prompt) < 0 or max(codec.known(prompt) if turns else prompt) >= model.vocabulary:
-            raise InputError("The prompt is empty, or has a token that this model lacks. Mend it.")
-        params = params_of(call, codec, prompt).fitted(prompt, call.count, limit, service.options.max_call_tokens)
-        params = params.model_copy(update={"holds_to_labels": is_task})
-        return _AskedOf(call, codec, prompt, params, images_of(turns), run)
+        return read_call(call, run or service.model, service.options)
 
     def _draw(self, watch: Watch | None, batch: list[_AskedOf]) -> list[list[Reply]]:
         service, first = self._service, batch[0]
         if not first.run:
             name, snapshots = first.call.model, service.snapshots
             service.model.use(None if name == service.model.name else snapshots.get(snapshots.add_saved(name)))
-        sampler = service.finished.sampler(first.run) if first.run else service.model.sampler
-        found = draw(
-            sampler,
-            first.params,
-            [(each.prompt, each.call.count) for each in batch],
-            watch,
-            [image for each in batch for image in each.images],
-        )
-        return [
-            [asked.reply(done, sampler.sampling.end_tokens) for done in sampled.completions]
-            for asked, sampled in zip(batch, found, strict=True)
-        ]
+        return draw_replies(service.finished.sampler(first.run) if first.run else service.model.sampler, watch, batch)
 
     def submit(self, asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
-        job = Job("completion", partial(self._draw, watch), argument=asked)
-        job.batch = job.id if watch or asked.params.seed is not None else (asked.call.model, asked.params)
-        job.tokens = asked.params.tokens(asked.prompt, asked.call.count)
-        self._service.jobs.submit(job, remember=False)
-        return _outcome(job)
+        return submit_call(self._service.jobs, partial(self._draw, watch), asked, watch)
+
+
+def read_call(call: Call, model: FinishedRun | SharedModel, options: ServiceOptions) -> Asked:
+    """Tokenise a call. A finished run is asked as it was in training, unless the call has a system turn."""
+    run = model if isinstance(model, FinishedRun) else None
+    codec = codec_for(call, model.codec if isinstance(model, FinishedRun) else model.sampler.codec)
+    turns, is_task, limit = [], False, model.max_length
+    if isinstance(call, ChatCall):
+        turns = read_messages(call.messages, codec)
+        before = run.preamble if run and turns[0]["role"] != "system" else []
+        prompt = encode(before + turns, codec, limit)
+        is_task = run is not None and (turns[0]["role"] != "system" or turns[:1] == run.preamble[:1])
+    else:
+        prompt = encode(call.prompt, codec, limit)
+    if not prompt or min(prompt) < 0 or max(codec.known(prompt) if turns else prompt) >= model.vocabulary:
+        raise InputError("The prompt is empty, or has a token that this model lacks. Mend it.")
+    params = params_of(call, codec, prompt).fitted(prompt, call.count, limit, options.max_call_tokens)
+    params = params.model_copy(update={"holds_to_labels": is_task})
+    return _AskedOf(call, codec, prompt, params, images_of(turns), run)
+
+
+def draw_replies(sampler: Sampler, watch: Watch | None, batch: Sequence[Asked]) -> list[list[Reply]]:
+    """Sample the replies to some calls that have the same settings."""
+    calls = [(each.prompt, each.call.count) for each in batch]
+    found = draw(sampler, batch[0].params, calls, watch, [image for each in batch for image in each.images])
+    return [
+        [asked.reply(done, sampler.sampling.end_tokens) for done in sampled.completions]
+        for asked, sampled in zip(batch, found, strict=True)
+    ]
+
+
+def submit_call(jobs: Jobs, work: Callable[..., Any], asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
+    """Queue a call, to be sampled together with others like it."""
+    job = Job("completion", work, argument=asked)
+    job.batch = job.id if watch or asked.params.seed is not None else (asked.call.model, asked.params)
+    job.tokens = asked.params.tokens(asked.prompt, asked.call.count)
+    jobs.submit(job, remember=False)
+    return _outcome(job)
 
 
 async def _outcome(job: Job) -> list[Reply]:

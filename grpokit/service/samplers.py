@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from grpokit.config.keys import SharedConfig
 from grpokit.data.tokens import PromptCodec
@@ -112,6 +112,11 @@ class FinishedRun:
     max_length: int
     vocabulary: int
 
+    @classmethod
+    def of(cls, folder: RunFolder, config: SharedConfig, max_length: int) -> Self:
+        shape, longest = read_model_config(config), config.model_copy(update={"max_seq_length": max_length})
+        return cls(folder, config, sequence_limit(longest, shape), shape.get_text_config().vocab_size)
+
     @cached_property
     def codec(self) -> PromptCodec:
         return PromptCodec(read_tokenizer(self.config), self.config)
@@ -145,9 +150,7 @@ class FinishedRuns:
 
     def _open(self, path: Path, start_id: str | None) -> FinishedRun:
         run, config = self._open_run(path)
-        config = with_weights(config, str(path), "model")
-        shape, longest = read_model_config(config), config.model_copy(update={"max_seq_length": self._max_length})
-        return FinishedRun(run, config, sequence_limit(longest, shape), shape.get_text_config().vocab_size)
+        return FinishedRun.of(run, with_weights(config, str(path), "model"), self._max_length)
 
     def find(self, name: str) -> FinishedRun | None:
         run = self.by_name().get(name)
