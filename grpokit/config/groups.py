@@ -224,6 +224,12 @@ class DataKeys(PromptKeys, LengthKeys):
     """A reward whose held-out mean the verdict is about. Unset: accuracy, or without gold answers the total reward."""
     eval_columns: List[Name] | None = None
     """The columns to break accuracy down by. Unset: those with few values."""
+    _layouts: list[dict[str, Any]] = []
+
+    @property
+    def layouts(self) -> list[dict[str, Any]]:
+        """The columns that the reader took for the question and the answer, in each shape of training row."""
+        return self._layouts
 
     @field_validator("encoding")
     @classmethod

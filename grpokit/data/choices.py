@@ -9,6 +9,7 @@ from grpokit.errors import InputError
 
 _MEANINGS = {"index": "a place among the choices, from 0", "index_from_1": "a place among the choices, from 1"}
 _MEANINGS["text"] = "the right choice itself"
+UNLETTERED = "unlettered"  # in place of a meaning, for a row with no answer whose options are asked for by their text
 
 
 def possible_meanings(options: Options, answer: object) -> set[str] | None:
@@ -38,12 +39,12 @@ def decide(rows: Iterable[set[str]], are_strings: bool, name: str) -> str:
 
 def shown(options: Options, answer: object, meaning: str) -> tuple[str, str | None]:
     """Return the options as the question lists them, and the gold answer's label where the row gives its place."""
-    (texts, has_labels), label = labelled(options), None
-    if (possible := possible_meanings(options, answer)) is not None and meaning != "text":
+    (texts, has_labels), label, given = labelled(options), None, str(answer).strip()
+    if (possible := possible_meanings(options, answer)) is not None and meaning not in ("text", UNLETTERED):
         if meaning not in possible:
             raise ValueError(f"the answer {answer} is not {_MEANINGS[meaning]}. Mend it, or set choice_answer")
         label = list(texts)[int(float(str(answer))) - (meaning == "index_from_1")]
-    elif (given := str(answer).strip()) in texts.values() and not (has_labels and given in texts):
+    elif meaning == UNLETTERED or (given in texts.values() and not (has_labels and given in texts)):
         return "\n".join(f"- {text}" for text in texts.values()), None  # no letters: the text is what is asked for
     elif answer is not None and not (given.strip("() ").upper() in map(str.upper, texts) or letters_in(answer, texts)):
         raise ValueError(f"the answer {answer!s:.40} does not name one of the choices. Give its letter, from A on")

@@ -20,7 +20,7 @@ def _is_squad(paragraphs: object) -> bool:
     return isinstance(paragraphs, list) and all(isinstance(each, dict) and "qas" in each for each in paragraphs)
 
 
-def _flattened(entry: Entry) -> Iterator[Entry]:
+def flattened(entry: Entry) -> Iterator[Entry]:
     """Yield a row for each question of an article or a paragraph in SQuAD's layout."""
     place, cells, _ = entry
     paragraphs = [cells] if "qas" in cells else cells.get("paragraphs")
@@ -77,7 +77,12 @@ def _with_options(cells: Cells) -> Cells:
     return cells | next(({"choices": each} for each in lists if isinstance(each, list)), {})
 
 
+def our_cells(cells: Cells) -> Cells:
+    """Return a row's cells with its options and its answers where the reader looks for them."""
+    return _with_options(_with_answer_texts(cells))
+
+
 def in_our_layout(entries: Iterator[Entry]) -> Iterator[Entry]:
     for entry in entries:
-        for place, cells, fault in _flattened(entry):
-            yield Entry(place, _with_options(_with_answer_texts(cells)), fault)
+        for place, cells, fault in flattened(entry):
+            yield Entry(place, our_cells(cells), fault)

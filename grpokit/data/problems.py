@@ -128,7 +128,7 @@ def as_list_means(answer: list[object], meaning: str, options: Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class _Asking:
+class Asking:
     """How a config turns a row's conversation into its prompt."""
 
     plain: Callable[[Messages], Messages]
@@ -137,10 +137,10 @@ class _Asking:
     wants_gold: bool  # whether the built-in grader needs the answer, so that an object or a class number is read for it
 
 
-def _problem(
+def make_problem(
     cells: Cells,
     columns: Columns,
-    asking: _Asking,
+    asking: Asking,
     config: SharedConfig,
     table: Table,
     strict: bool,
@@ -223,7 +223,7 @@ class _Reading:
     def converter(self, table: Table) -> Convert:
         config, is_about_gold = self.config, relies_on_gold(self.config)
         builders = prompt_builders(config)
-        asking = _Asking(*builders, shows_call=is_needed(config, "sandbox"), wants_gold=wants_gold(config))
+        asking = Asking(*builders, shows_call=is_needed(config, "sandbox"), wants_gold=wants_gold(config))
         meaning = self.meanings.get(table.name, config.choice_answer)
         known: dict[tuple[object, ...], Columns] = {}
 
@@ -238,7 +238,7 @@ class _Reading:
                 self.undecided.setdefault(table.name, []).append((possible, isinstance(answer, str)))
                 return {}  # the next pass reads it
             needs_gold = self.strict or (bool(columns.answer) and is_about_gold)
-            return _problem(cells, columns, asking, config, table, needs_gold, meaning)
+            return make_problem(cells, columns, asking, config, table, needs_gold, meaning)
 
         return convert
 

@@ -61,9 +61,11 @@ class ColumnSample:
     values: dict[str, Values] = field(default_factory=lambda: defaultdict(list))
     places: dict[str, str] = field(default_factory=dict)  # of each column's first value
     roles: dict[str, str] = field(default_factory=dict)  # as far as the reader knows them
+    layouts: list[Columns] = field(default_factory=list)  # each way in which rows hold their question
 
     def assign(self, columns: Columns) -> None:
         """Note the columns that the reader takes for the question and for the answer."""
+        self.layouts += [columns] * (columns not in self.layouts)
         self.roles |= dict.fromkeys(filter(None, [*columns.question, columns.messages]), PROMPT)
         if columns.answer:
             self.roles[columns.answer] = self.roles[columns.answer.partition(".")[0]] = ANSWER

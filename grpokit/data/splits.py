@@ -2,6 +2,7 @@
 
 import random
 from contextlib import suppress
+from dataclasses import asdict
 from itertools import compress, islice
 from typing import Any
 
@@ -42,6 +43,7 @@ def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> A
     if held_out:
         _refuse_unknown_labels(rows, config, describe_source(source))
     else:
+        config.layouts[:] = map(asdict, sample.layouts)
         note(" ".join(filter(None, [describe_roles(roles), describe_kinds(rows)])))
     if config.data_kind == "problems":
         warn_of_sentences(rows, config)

@@ -14,6 +14,7 @@ from grpokit.data.entry import MAX_ROW_CHARS, Entry, bounded_lines
 from grpokit.errors import InputError
 
 SEPARATORS = "\t,;|"
+NO_SEPARATOR = "\x1f"  # of a table with one column, whose commas are text
 _TOTALS = ("total", "totals", "grand total", "subtotal")
 HEAD_RECORDS = 50  # the header and the separator are sought in this many
 
@@ -92,12 +93,17 @@ def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Itera
     separator = max(heads, key=lambda s: (_named_header(heads[s], names) is not None, _usual_width(heads[s])[1]))
     head = heads[separator]
     width = _usual_width(head)[0]
-    if not width:
+    header = _named_header(head, names)
+    if not header and head and len(head[0].cells) == 1 and plain_name(head[0].cells[0]) in names:
+        separator, header, head = NO_SEPARATOR, head[0], head[:1]
+    elif not width:
         if head:
-            raise InputError(f"{path} has one column only. Put a comma or a tab between question and answer.")
+            raise InputError(
+                f"{path} has one column only, and no header that names it. Put a comma or a tab between question and "
+                "answer, or a line with the word question above them."
+            )
         return iter(()), separator
 
-    header = _named_header(head, names)
     first = header or next(record for record in head if len(record.cells) > 1)
     if header or not _looks_like_data(first.cells):
         columns, start = first.cells, first.line + 1
@@ -109,7 +115,7 @@ def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Itera
         note(f"{path} has no header: from line {start} on, its columns are read as {', '.join(columns)}.")
 
     # Many TSV files have no quoting, and a quotation mark in them is just text.
-    quoted = separator != "\t" or _has_valid_quotes(file, path, separator)
+    quoted = separator not in ("\t", NO_SEPARATOR) or _has_valid_quotes(file, path, separator)
 
     usual_width = Counter(record.width for record in head).most_common(1)[0][0]
 

@@ -26,7 +26,7 @@ def _from_the_run(config: SharedConfig) -> tuple[Messages, Results | None]:
 
 
 def save_adapter(model: Model, tokenizer: Tokenizer, config: SharedConfig, path: Path) -> None:
-    """Save the adapter, or the whole model where it has none, with its tokenizer and its card. Every rank calls this."""
+    """Save the adapter, or the whole model where it has none, with its tokenizer and a card. Every rank calls this."""
     is_adapter = hasattr(model, "peft_config")
 
     def describe(folder: Path) -> None:

@@ -40,7 +40,8 @@ from transformers import AutoTokenizer
 model, tokenizer = {loader}.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
 chat = [{{"role": "user", "content": question}}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-output = model.generate(**inputs, max_new_tokens={config.max_completion_length}, do_sample=False, repetition_penalty=1.0)
+greedy = {{"do_sample": False, "repetition_penalty": 1.0}}
+output = model.generate(**inputs, **greedy, max_new_tokens={config.max_completion_length})
 reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)"""
     parts = ["Set `folder` to this folder, and `question` to your text.", _fenced(code, "python")]
     if config.label_names:

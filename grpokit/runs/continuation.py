@@ -22,14 +22,14 @@ from grpokit.data.problems import Problem
 from grpokit.data.reading import source_names
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError, NewerFormatError
-from grpokit.files import check_writable, digest
+from grpokit.files import check_writable
 from grpokit.rollout.agent.function import load_agent
 from grpokit.scoring.loading import load_metric
 from grpokit.scoring.rewards import Reward
 from grpokit.secrets import map_texts, without_variable_names
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.migrations import Stored, with_long_integers_as_text
-from grpokit.storage.weights import WEIGHT_FILES, find_adapter
+from grpokit.storage.weights import find_adapter, saved_weights
 from grpokit.user_code import code_fingerprint
 
 # Changing one of these does not make a different run.
@@ -77,14 +77,6 @@ def run_facts(
         start["adapter_mark"] = saved_weights(find_adapter(config.init_adapter)) if config.init_adapter else None
     data = {"data_fingerprint": fingerprint(problems), "images_fingerprint": images}
     return {**data, "reward_fingerprints": codes, "ranks": world_size(), **start}
-
-
-def saved_weights(path: str | Path) -> str | None:
-    """Return a mark of the trained weights in a folder, which changes when they are saved anew."""
-    for file in (Path(path) / name for name in WEIGHT_FILES):
-        if file.is_file():
-            return digest(file) if file.name == WEIGHT_FILES[0] else str(file.stat().st_mtime_ns)
-    return None
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from grpokit.config.variables import resolved_variables, stored_keys
 from grpokit.console import is_main_rank, note, printable, warn
 from grpokit.data.copies import problem_hash
 from grpokit.data.dataset import to_problems
+from grpokit.data.new_rows import how_read
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import shared_turns
 from grpokit.data.sampling import sample_rows
@@ -43,7 +44,6 @@ from grpokit.runs.continuation import (
     locked,
     lowered_rate,
     run_facts,
-    saved_weights,
 )
 from grpokit.runs.recorder import Recorder
 from grpokit.runs.report import write_report
@@ -56,6 +56,7 @@ from grpokit.secrets import scrubbed
 from grpokit.signals import Stopped, deferred_signals
 from grpokit.storage.folder import SPLIT, UNTOUCHED, WARM_START, RunFolder
 from grpokit.storage.migrations import RUN_VERSION, SPLIT_VERSION, Stored
+from grpokit.storage.weights import saved_weights
 from grpokit.timing import Stopwatch
 from grpokit.types import Dataset, Progress
 from grpokit.user_code import auto_rules
@@ -136,6 +137,7 @@ class Run:
             "base_revision": base_revision(config),
             "start_id": uuid.uuid4().hex,
             "preamble": shared_turns([row["prompt"] for row in rows]),
+            "reading": how_read(rows, config),
             "held_out": {"scored": len(self._held_out), "left_out": self._left_out},
             "auto": {},
             **run_facts(config, rows, held_out, trainer.scorer.rewards),

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from grpokit.errors import InputError
+from grpokit.files import digest
 from grpokit.storage.folder import RunFolder
 
 WEIGHTS = "adapter_model.safetensors"
@@ -37,3 +38,11 @@ def find_weights(path: str, key: str) -> Path:
     """Return the folder of a whole model, such as full fine-tuning saves, or else of an adapter."""
     whole = (place for place in _places(Path(path), key) if (place / "config.json").is_file())
     return next((place for place in whole if not (place / WEIGHTS).exists()), None) or find_adapter(path, key)
+
+
+def saved_weights(path: str | Path) -> str | None:
+    """Return a mark of the trained weights in a folder, which changes when they are saved anew."""
+    for file in (Path(path) / name for name in WEIGHT_FILES):
+        if file.is_file():
+            return digest(file) if file.name == WEIGHT_FILES[0] else str(file.stat().st_mtime_ns)
+    return None
