@@ -22,6 +22,7 @@ from .data.gym import gym_solved as gym_solved
 from .errors import InputError as InputError
 from .errors import RunError as RunError
 from .errors import exit_on_error as exit_on_error
+from .prediction.predict import predict as predict
 from .recipe import Recipe as Recipe
 from .rollout.groups import Group as Group
 from .rollout.groups import Rollout as Rollout

@@ -15,6 +15,7 @@ COMMANDS = {
     "eval": "score a model on held-out problems",
     "compare": "compare two evaluation files, or several runs, and give a verdict",
     "report": "write a run's report.html",
+    "predict": "write a file's rows with the trained model's answers added",
     "export": "write a merged model or a GGUF file, for other programs",
     "chat": "try a trained model",
     "serve": "serve a finished run, or hold a model for the Tinker SDK",

@@ -1,0 +1,42 @@
+"""The predictions that have been made so far, in a hidden file beside the output, so that a stop loses one batch."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+from grpokit.data.entry import Cells
+from grpokit.files import explained_writing, write_text
+
+JOURNAL_VERSION = 1
+
+
+class Journal:
+    """A file of JSON Lines. The first says what is being predicted, and each of the others holds a batch's results."""
+
+    def __init__(self, out: Path, job: dict[str, object]) -> None:
+        """Open the journal of this `job`, which names the input and the weights. Any other job's is started afresh."""
+        self.path, self.count = out.with_name(f".{out.name}.unfinished"), 0
+        header = json.dumps({"format_version": JOURNAL_VERSION, **job}) + "\n"
+        if not self.path.is_file() or self._first_line() != header.encode():
+            write_text(self.path, header)
+        with self.path.open("r+b") as file:
+            end = len(file.readline())
+            for line in iter(file.readline, b""):
+                if line.endswith(b"\n"):  # or a crash has torn it
+                    self.count, end = self.count + len(json.loads(line)), end + len(line)
+            file.truncate(end)
+
+    def _first_line(self) -> bytes:
+        with self.path.open("rb") as file:
+            return file.readline()
+
+    def add(self, results: list[Cells]) -> None:
+        with explained_writing(self.path.parent), self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(results, default=str) + "\n")
+        self.count += len(results)
+
+    def __iter__(self) -> Iterator[Cells]:
+        with self.path.open("rb") as file:
+            file.readline()
+            for line in file:
+                yield from json.loads(line)
