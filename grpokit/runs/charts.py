@@ -11,6 +11,7 @@ from grpokit.types import Metrics
 
 WIDTH, HEIGHT = 260, 110  # of the plot, without its labels
 MAX_POINTS = 250  # more are averaged
+POINTS_FOR_REACH = 20  # for so many points, smoothing takes one more neighbour on each side
 Points = list[tuple[float, float]]
 
 
@@ -20,12 +21,18 @@ class Chart:
     lines: dict[int, str]  # a run's index, and its polyline
     x_ticks: list[tuple[float, str]]  # a position, and its label
     y_ticks: list[tuple[float, str]]
+    window: int  # how many logged values each point is the mean of
 
 
 def _thinned(points: Points) -> Points:
     size = math.ceil(len(points) / MAX_POINTS)
     parts = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in part), fmean(y for _, y in part)) for part in parts]
+
+
+def _smoothed(points: Points, reach: int) -> Points:
+    """Replace each value by the mean of those that lie at most `reach` points from it."""
+    return [(x, fmean(y for _, y in points[max(0, n - reach) : n + reach + 1])) for n, (x, _) in enumerate(points)]
 
 
 def _ticks(low: float, high: float, smallest: float = 0.0) -> list[float]:
@@ -37,14 +44,18 @@ def _ticks(low: float, high: float, smallest: float = 0.0) -> list[float]:
     return [index * step for index in range(first, max(first + 1, math.ceil(high / step - 1e-9)) + 1)]
 
 
-def chart(title: str, key: str, runs: list[list[Metrics]], form: str = ".5g") -> Chart | None:
-    """Chart one metric of each run, or return None where no run logged it."""
+def chart(title: str, key: str, runs: list[list[Metrics]], form: str = ".5g", is_noisy: bool = False) -> Chart | None:
+    """Chart one metric of each run, or return None where no run logged it. A noisy one is smoothed."""
     found = [[(row["step"], row[key]) for row in rows if isinstance(row.get(key), int | float)] for rows in runs]
     curves = {index: _thinned(points) for index, points in enumerate(found) if points}
     if not curves:
         return None
+    reach = len(next(iter(curves.values()))) // POINTS_FOR_REACH if is_noisy else 0
+    window = (2 * reach + 1) * math.ceil(len(next(filter(None, found))) / MAX_POINTS)
+    curves = {index: _smoothed(points, reach) for index, points in curves.items()}
     xs, ys = zip(*(point for points in curves.values() for point in points), strict=True)
-    steps, values = _ticks(0, max(xs), 1), _ticks(min(ys), max(ys), 0.01 if form.endswith("%") else 0)
+    steps = _ticks(0, max(xs), 1)
+    values = _ticks(min(*ys, 0.99), max(ys), 0.01) if form.endswith("%") else _ticks(min(ys), max(ys))
 
     def x(step: float) -> float:
         return round(WIDTH * step / steps[-1], 1)
@@ -54,4 +65,4 @@ def chart(title: str, key: str, runs: list[list[Metrics]], form: str = ".5g") ->
 
     # A lone point is drawn twice, so that its round cap shows.
     lines = {run: " ".join(f"{x(a)},{y(b)}" for a, b in points + points[-1:]) for run, points in curves.items()}
-    return Chart(title, lines, [(x(s), f"{s:,.0f}") for s in steps], [(y(v), format(v, form)) for v in values])
+    return Chart(title, lines, [(x(s), f"{s:,.0f}") for s in steps], [(y(v), format(v, form)) for v in values], window)

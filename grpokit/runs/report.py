@@ -15,15 +15,17 @@ from grpokit.console import printable
 from grpokit.data.turns import images_of, readable
 from grpokit.evaluation.changes import Pair, pair_up
 from grpokit.evaluation.file import Scores, measures
+from grpokit.evaluation.labels import confusions, label_scores
 from grpokit.files import write_text
 from grpokit.runs.alarms import Alarms
-from grpokit.runs.charts import chart
+from grpokit.runs.charts import Chart, chart
 from grpokit.runs.results import read_results
 from grpokit.runs.time_spent import time_spent
-from grpokit.storage.folder import VALIDATION_LOG, RunFolder, parse_line
+from grpokit.storage.folder import VALIDATION_LOG, WARM_START, RunFolder, parse_line
 from grpokit.storage.migrations import Stored
 
 MAX_PROBLEMS, MAX_GROUPS, MAX_COMPLETIONS, MAX_CHARS = 300, 120, 1000, 1500
+MAX_LABELS, MAX_CONFUSIONS = 200, 20
 MAX_TEXT_BYTES = 3_000_000  # of the problems, and again of the groups
 _CURVES = {
     "reward": "Reward",
@@ -58,6 +60,10 @@ _SHARES = (
     "rewards/accuracies",
     "teacher_agreement",
     "tokens/learnt_share",
+    "episodes/no_answer",
+    "agent/error",
+    "agent/hang",
+    "agent/too_many_calls",
 )
 
 
@@ -110,19 +116,32 @@ def _problems(before: Scores, after: Scores) -> Iterator[Pair]:
         yield old, new
 
 
+def _validation_curve(lines: list[Stored]) -> list[Stored]:
+    """Return lines of validation.jsonl as metrics.jsonl would hold them."""
+    names = {"accuracy": "lenient_accuracy"}
+    return [
+        {"step": each["step"], f"eval_{names.get(each['measure'], each['measure'])}": each["value"]} for each in lines
+    ]
+
+
+def _chart(title: str, key: str, curves: list[list[Stored]]) -> Chart | None:
+    is_noisy = not key.startswith(("eval_", "learning_rate"))
+    return chart(title, key, curves, ".0%" if key in _SHARES else ".5g", is_noisy)
+
+
 def _run(folder: RunFolder) -> Stored:
     record, metrics = folder.record(), folder.read_lines("metrics.jsonl")
     results = read_results(folder)
     scores, comparison = results.scores, results.comparison
     start = [line for line in folder.read_lines(VALIDATION_LOG) if line["step"] == 0][-1:]
-    names = {"accuracy": "lenient_accuracy"}
-    first = [{"step": 0, f"eval_{names.get(line['measure'], line['measure'])}": line["value"]} for line in start]
     return {
         "name": folder.path.resolve().name,
         "record": record,
         "metrics": metrics,
-        "curves": [*first, *metrics],
+        "curves": [*_validation_curve(start), *metrics],
         "scores": scores,
+        "stages": results.stages,
+        "warm_curve": _validation_curve(RunFolder(folder.path / WARM_START).read_lines(VALIDATION_LOG)),
         "comparison": comparison,
         "sentence": results.sentence,
         "explanation": results.explanation,
@@ -150,15 +169,18 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
     rewards = {key: key.split("/")[1] for key in logged if key.startswith("rewards/") and key.endswith("/mean")}
     rewards |= {key: f"{' '.join(key.split('/')[1:])}, in an episode" for key in logged if key.startswith("tools/")}
     rewards |= {key: key.removeprefix("agent/rewards/") for key in logged if key.startswith("agent/rewards/")}
-    charts = [
-        chart(title, key, curves, ".0%" if key in _SHARES else ".5g") for key, title in (_CURVES | rewards).items()
-    ]
-    tables = {when: measures(scores) for when, scores in first["scores"].items()}
+    warm = [run["warm_curve"] for run in runs]
+    charts = [_chart(f"{title}, in the warm start", key, warm) for key, title in _CURVES.items()]
+    charts += [_chart(title, key, curves) for key, title in (_CURVES | rewards).items()]
+    stages = list(first["stages"].values())
+    tables = {when: measures(scores) for when, scores in first["stages"].items()}
     html = _template().render(
         runs=runs,
         run=first,
         tables=tables,
         labels=dict.fromkeys(label for table in tables.values() for label in table),
+        label_scores=label_scores(stages)[:MAX_LABELS],
+        confusions=confusions(stages[-1], MAX_CONFUSIONS) if stages else [],
         charts=list(filter(None, charts)),
         seconds=time_spent(first["record"], first["metrics"]),
         problems=list(islice(_problems(*first["scores"].values()), MAX_PROBLEMS))

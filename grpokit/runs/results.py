@@ -21,6 +21,12 @@ class Results:
     sentence: str = "No verdict: this run has no held-out problems, so it cannot show what the model learnt."
     explanation: list[str] = field(default_factory=list)  # the statistics, and what each stage gave
 
+    @property
+    def stages(self) -> dict[str, Scores]:
+        """The held-out scores that the run has so far, in their order."""
+        found = {"before": self.scores.get("before"), "after the warm start": self.warm_start}
+        return {name: scores for name, scores in (found | {"after": self.scores.get("after")}).items() if scores}
+
 
 def _stage(name: str, before: Scores, after: Scores) -> str:
     """Say how far a stage moved the score that does not depend on the format."""
@@ -69,7 +75,7 @@ def read_results(folder: RunFolder) -> Results:
         elif "after" in results.scores:
             results.sentence = "No verdict: eval_before.json is missing."
         elif results.scores or folder.record()["state"] != "finished":
-            results.sentence = "No verdict: this run has not finished."
+            results.sentence = "No verdict: this run has not finished. Continue it, or end it with grpokit finish."
         with suppress(InputError, ValueError):
             results.explanation += _history(folder, results)
     except InputError as error:

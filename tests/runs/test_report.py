@@ -5,10 +5,13 @@ import random
 import shutil
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
 from grpokit.cli.main import main
 from grpokit.evaluation.answers import summarise_answers
+from grpokit.runs.charts import chart
 from grpokit.runs.progress import ProgressView
 from grpokit.storage.folder import RunFolder
 
@@ -67,7 +70,7 @@ def test_the_verdict_comes_first_and_every_part_is_there(show, tmp_path):
     page = show(write_run(tmp_path / "run"))
     assert page.locator("h1 + div").inner_text().startswith("Better: the model now gets 50.0% of 60 held-out")
     titles = set(page.locator("figure:has(polyline) figcaption").all_inner_texts())
-    assert {"mine", "Length in tokens", "KL", "Entropy", "Loss", "Learning rate"} < titles
+    assert {"mine mean of 3", "KL mean of 3", "Entropy mean of 3", "Loss mean of 3", "Learning rate"} < titles
     assert "Raise max_completion_length" in page.locator(".alarm").inner_text()
     assert page.locator("progress").count() == 2
     page.set_viewport_size({"width": 360, "height": 700})
@@ -125,3 +128,36 @@ def test_a_long_run_with_long_texts_has_a_small_report(tmp_path):
 
 def test_a_folder_that_is_no_run_is_refused(refusal, tmp_path):
     assert "Name a run's output_dir" in refusal(main, ["report", str(tmp_path)])
+
+
+def test_a_stopped_run_on_labels_shows_its_stages_each_label_and_the_confusions(show, tmp_path):
+    run = write_run(tmp_path / "run")
+    (run / "run.json").write_text(json.dumps({"format_version": 1, "state": "interrupted"}))
+    (run / "eval_after.json").rename(run / "eval_warm_start.json")
+    for file in run.glob("eval_*.json"):
+        scores = json.loads(file.read_text())
+        for n, result in enumerate(scores["problems"]):
+            gold = ["even", "odd"][n % 2]
+            result |= {
+                "answer_kind": "label",
+                "answer": gold,
+                "prediction": gold if result["correct"] else HOSTILE[:40],
+            }
+        file.write_text(json.dumps(scores))
+    page = show(run)
+    assert "grpokit finish" in page.locator(".verdict").inner_text()
+    rows = [row.split("\t") for row in page.locator("#labels .list tr").all_inner_texts()]
+    assert rows == [
+        ["label", "rows", "before", "after the warm start"],
+        ["odd", "30", "0%", "0%"],
+        ["even", "30", "33%", "100%"],
+    ]
+    assert page.locator("#confusions td").all_text_contents() == ["odd", HOSTILE[:40], "30"]
+
+
+@given(st.lists(st.sampled_from([0, 1e-5, 0.5, 0.97, 0.99999, 1]) | st.floats(0, 1), min_size=1, max_size=50))
+def test_the_axis_of_a_share_stays_between_none_and_all(values):
+    drawn = chart(
+        "", "share", [[{"step": n, "share": value} for n, value in enumerate(values, 1)]], ".0%", is_noisy=True
+    )
+    assert all(0 <= float(label.rstrip("%")) <= 100 for _, label in drawn.y_ticks)
