@@ -8,6 +8,7 @@ from tabulate import tabulate
 
 from grpokit.checks.finding import Finding
 
+WIDTH, PROMPT_LINES, REPLY_LINES = 160, 9, 9  # of what the short text shows
 _SENTENCES = {
     "batch": "{steps:,} steps of {prompts_per_step} prompts and {completions_per_step} completions, {ranks} rank(s).",
     "auto": "device {device}, backend {backend}, dtype {dtype}, rollout_engine {rollout_engine}, optim {optim}.",
@@ -30,26 +31,47 @@ def _table(audit: dict[str, dict[str, float | None]]) -> str:
     return tabulate([[kind, *row.values()] for kind, row in audit.items()], names, "plain", ".2f", missingval="-")
 
 
-def describe(facts: dict[str, Any], findings: list[Finding]) -> str:
-    blocks = {
-        "The config, as resolved": yaml.safe_dump(facts["config"], sort_keys=False, allow_unicode=True),
-        "The first prompt, as the model sees it": facts["prompt"],
-        "Reward audit (mean reward for each kind of completion)": _table(facts["audit"]),
-    }
-    lines = [f"{title}:\n{textwrap.indent(text.rstrip(), '  ')}\n" for title, text in blocks.items() if text]
-    lines.append("Versions: " + ", ".join(f"{name} {version}" for name, version in facts["versions"].items()) + ".")
-    lines += [
+def _block(title: str, text: str) -> list[str]:
+    return ["", f"{title}:", textwrap.indent(text.rstrip(), "  ")] if text else []
+
+
+def _shortened(text: str, most_lines: int) -> str:
+    """Keep the start and the end of a text, and of each of its lines."""
+    lines = [
+        line if len(line) <= WIDTH else f"{line[: WIDTH // 2]} […] {line[-WIDTH // 3 :]}" for line in text.splitlines()
+    ]
+    kept = most_lines // 2
+    return "\n".join(lines if len(lines) <= most_lines else [*lines[:kept], "[…]", *lines[-kept:]])
+
+
+def _plan(facts: dict[str, Any]) -> list[str]:
+    """Say what the run will do."""
+    lines = [
         f"{key.replace('_', ' ').capitalize()}: {text.format(**facts[key])}"
         for key, text in _SENTENCES.items()
         if key in facts
     ]
+    if minutes := facts["config"].get("max_minutes"):
+        lines.append(f"Time: at most {minutes:g} minutes, so the run may take fewer steps, and score fewer rows.")
     if facts.get("warm_start"):
-        lines.append(f"Warm start: {facts['warm_start']}")
+        lines.append(f"Warm start: {_shortened(facts['warm_start'], REPLY_LINES)}")
     if sample := facts.get("sample"):
         found = (text.format(sample[key]) for key, text in _SAMPLE.items() if sample[key] is not None)
         lines.append(f"Sample: one step on {sample['groups']} prompts. {' '.join(found)}")
-    lines += [*facts["auto"]["notes"], "", *(f"{finding.level}: {finding}" for finding in findings)]
+    return lines + facts["auto"]["notes"]
+
+
+def describe(facts: dict[str, Any], findings: list[Finding], is_full: bool = False) -> str:
+    """Say what was found and what the run will do, on one screen. The `is_full` text adds the details."""
     errors = sum(finding.is_error for finding in findings)
-    return "\n".join(
-        [*lines, f"{errors} problem(s) would spoil this run." if errors else "Nothing found would spoil this run."]
-    )
+    lines = [f"{errors} problem(s) would spoil this run." if errors else "Nothing found would spoil this run."]
+    lines += [f"{finding.level}: {finding}" for finding in sorted(findings, key=lambda finding: not finding.is_error)]
+    lines += _block("What the run will do", "\n".join(_plan(facts)))
+    prompt = facts["prompt"] or ""
+    lines += _block("The first prompt, as the model sees it", prompt if is_full else _shortened(prompt, PROMPT_LINES))
+    if not is_full:
+        return "\n".join([*lines, "", "--full adds the whole prompt, the reward audit and the config as resolved."])
+    lines += _block("Reward audit (mean reward for each kind of completion)", _table(facts["audit"]))
+    lines += _block("The config, as resolved", yaml.safe_dump(facts["config"], sort_keys=False, allow_unicode=True))
+    versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    return "\n".join([*lines, "", f"Versions: {versions}."])

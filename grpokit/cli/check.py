@@ -15,6 +15,7 @@ from grpokit.user_code import import_script
 def main(arguments: list[str]) -> None:
     parser = Parser("check", __doc__)
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of words")
+    parser.add_argument("--full", action="store_true", help="add the reward audit, and the config as resolved")
     parser.add_argument("--sample", metavar="N", type=count, help="also load the model, and take one step on N rows")
     cls, options = parse_with_keys(parser, arguments)
     config, groups = read_config(cls, options.config, options.overrides), options.sample
@@ -54,6 +55,6 @@ def main(arguments: list[str]) -> None:
         listed = [{"name": f.name, "level": f.level, "message": f.message, "waived": f.is_waived} for f in findings]
         print_json({"format_version": 1, "ok": ok, "findings": listed} | facts, indent=1)
     else:
-        print(printable(describe(facts, findings)))
+        print(printable(describe(facts, findings, options.full)))
     if not ok:
         sys.exit(2)
