@@ -57,7 +57,7 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
 
     record = json.loads((run / "run.json").read_text())
     assert (record["format_version"], record["state"], record["chosen"]["rollout_engine"]) == (3, "finished", "native")
-    assert "No clear change: the model now gets " in output.out
+    assert "No better than guessing: the model now gets 0.0%" in output.out
     assert record["verdict"] == "no_clear_change"
     assert re.search(r"step 24/24 .* left  reward .* accuracy .* format ", output.err)
     assert "Sample at step 1," in output.err
@@ -174,7 +174,12 @@ def test_a_programs_own_data_set_with_plain_string_prompts(keys):
 
 
 def test_alarms_sound_once(train, capsys):
-    train(reward_funcs=[f"{TOYS}:constant"], max_steps=5, suppress_tokens=[2, *range(100, 130)])
+    train(
+        reward_funcs=[f"{TOYS}:constant"],
+        max_steps=5,
+        gradient_accumulation_steps=8,
+        suppress_tokens=[2, *range(100, 130)],
+    )
     errors = capsys.readouterr().err
     assert errors.count("No group has had a learning signal") == errors.count("Raise max_completion_length") == 1
     assert errors.count("will end with no verdict") == 1

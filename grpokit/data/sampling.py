@@ -23,7 +23,8 @@ def _classes(row: Problem) -> set[tuple[str, str]]:
 def _by_priority(rows: list[Problem], seed: int) -> tuple[list[int], list[int]]:
     """Return the indices of a few rows that hold every label and source, and those of the others, both shuffled."""
     seen: set[tuple[str, str]] = set()
-    needed, others = [], []
+    needed: list[int] = []
+    others: list[int] = []
     for index in random.Random(seed).sample(range(len(rows)), len(rows)):
         classes = _classes(rows[index])
         (others if classes <= seen else needed).append(index)

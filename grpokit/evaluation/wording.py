@@ -134,7 +134,7 @@ def _answer_lines(found: Comparison) -> list[str]:
     if found["lenient_accuracy"]["verdict"] == "no_clear_change":
         points = f"{100 * found['detectable_difference']:.0f}"
         lines.append(f"With so few problems, a real change of under {points} points could easily go unseen.")
-    if found["was_unread"]:
+    if found["was_unread"] and found["lenient_accuracy"]["difference"] > 0:
         lines.append("The first score says little of what it knew, so some of the gain may be in how it replies.")
     return lines
 

@@ -42,7 +42,7 @@ def fails_on_negative(new, weights):
 '''
 
 
-def _serve(arguments, key):
+def serve(arguments, key):
     from grpokit.cli.main import main
 
     os.environ["GRPOKIT_API_KEY"] = key
@@ -97,7 +97,7 @@ def serving(model, folder, key=KEY, port=0, **flags):
         "losses": losses,
     } | flags
     log = folder / "log"
-    with processes.started(_serve, [f"--{name}={value}" for name, value in flags.items()], key, log=log) as (process,):
+    with processes.started(serve, [f"--{name}={value}" for name, value in flags.items()], key, log=log) as (process,):
         wait_for(lambda: "Serving" in log.read_text() or not process.is_alive())
         url = re.search(r"http://[\d.:]+", log.read_text())
         assert url, log.read_text()
