@@ -99,7 +99,7 @@ def should_sample_more(replies: int, rows_tried: int) -> bool:
 
 WARM_BATCH, RETAINED_BATCH = 8, 2  # a step's replies, and its ordinary prompts
 WARM_UP_STEPS = 4
-TRIAL_STEPS = 9  # a run with a lower max_steps is a trial, whose warm start takes only the square of that
+TRIAL_STEPS = 9  # a run with a lower max_steps is a trial, which takes few supervised steps and validation rows
 
 
 def warm_rate(rate: float) -> float:

@@ -12,11 +12,17 @@ from grpokit.config.keys import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.data.sampling import sample_rows
 from grpokit.timing import Stopwatch
+from grpokit.user_code import auto_rules
 
 MARGIN = 1.25  # on the estimate of the last scores
 SAVING_SECONDS = 5  # for the last checkpoint, the report and the adapter
 FIRST_PROBE_ROWS = 16
 PROBE_SHARE = 0.01  # of the budget; a probe that took less is repeated with more rows
+
+
+def is_trial(config: SharedConfig) -> bool:
+    """Say whether the run has so few steps that it can only be meant to try the config out."""
+    return 0 < config.max_steps < auto_rules().TRIAL_STEPS and not config.option("auto_steps")
 
 
 class Budget:

@@ -26,6 +26,7 @@ from grpokit.data.new_rows import how_read
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import shared_turns
 from grpokit.data.sampling import sample_rows
+from grpokit.data.validation import MIN_ROWS
 from grpokit.errors import InputError, RunError, UserCodeError, first_line, without_quotes
 from grpokit.evaluation.file import Scores, describe
 from grpokit.evaluation.held_out import ordinary_results, score_rows, usable_rows
@@ -36,7 +37,7 @@ from grpokit.models.plan import Plan
 from grpokit.models.source import base_revision
 from grpokit.models.weights import load_weights, save_trained
 from grpokit.rollout.actor import close_environments
-from grpokit.runs.budget import Budget, Deadline
+from grpokit.runs.budget import Budget, Deadline, is_trial
 from grpokit.runs.continuation import (
     changed_rewards,
     continues_run,
@@ -221,7 +222,7 @@ class Run:
         return gather_object([self.folder.record()["auto"].get(name) if is_main_rank() else None])[0]
 
     def _fit_scores(self, is_new: bool) -> None:
-        """Score only as many rows as `max_minutes` has time for. A run keeps the numbers that it began with."""
+        """Score only as many rows as `max_minutes` or a trial calls for. A run keeps the numbers that it began with."""
         config, trainer = self.config, self.trainer
         rows, counts = self._held_out or trainer.validation_rows, self.recall("scored_rows")
         if config.max_minutes and rows and not counts and self.budget.shared(is_new):
@@ -231,6 +232,9 @@ class Run:
             self.remember(scored_rows=counts)
             if counts["held_out"] < len(self._held_out):
                 note(f"max_minutes leaves time to score {counts['held_out']:,} of {len(rows):,} held-out rows.")
+        if is_trial(config) and not (counts or config.validation_rows) and self.budget.shared(is_new):
+            counts = {"held_out": len(self._held_out), "validation": MIN_ROWS}
+            self.remember(scored_rows=counts)
         if counts:
             self._held_out = sample_rows(self._held_out, counts["held_out"], config.seed)
             trainer.validation_rows = sample_rows(trainer.validation_rows, counts["validation"], config.seed)

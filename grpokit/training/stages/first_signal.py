@@ -17,7 +17,7 @@ from grpokit.evaluation.likelihood import log_likelihoods
 from grpokit.models.libraries import captured_output
 from grpokit.models.source import sequence_limit
 from grpokit.models.weights import copy_to_reference, load_weights, save_trained
-from grpokit.runs.budget import Deadline
+from grpokit.runs.budget import Deadline, is_trial
 from grpokit.runs.run import Run
 from grpokit.runs.time_spent import FIRST_SIGNAL
 from grpokit.runs.validation import Validation, Validator, train_or_continue
@@ -115,7 +115,7 @@ def _planned_steps(run: Run, replies: Replies, steps_per_epoch: int) -> int | No
         return steps
     if not (replies.validated and run.trainer.validation_rows):
         steps = rules.fixed_warm_steps(steps_per_epoch)
-    if 0 < config.max_steps < rules.TRIAL_STEPS and not config.option("auto_steps"):
+    if is_trial(config):
         return max(2, min(config.max_steps**2, steps or config.max_steps**2))
     return steps
 
