@@ -158,3 +158,11 @@ def test_an_error_suggests_the_likely_columns(train, refusal, tmp_path, asked, a
 def test_an_example_needs_no_reasoning(keys):
     config = load_config(**keys(examples=[{"question": "Lost parcel", "answer": "Shipping"}]))
     assert config.answer_format.answers(preamble(config)[-1]["content"]) == ["Shipping"]
+
+
+def test_no_name_of_a_column_upsets_a_run(train, tmp_path):
+    """The library's own rows use these names too."""
+    names = "context earlier chosen rejected completion text value weight source id length columns variant tools"
+    rows = [{"question": f"What is {n}?", "answer": str(n)} | dict.fromkeys(names.split(), f"x{n}") for n in range(12)]
+    keys = {"train_data_path": write_lines(tmp_path / "rows.jsonl", rows), "question_column": "question"}
+    assert (train(**keys, eval_fraction=0.3, max_steps=1) / "eval_after.json").is_file()

@@ -40,8 +40,9 @@ def lost_part(codec: PromptCodec, row: Problem) -> str | None:
     """Name the first field whose words are not all in the text that the model gets."""
     sides = [row[side] for side in ("completion", "chosen", "rejected") if row.get(side)]
     for turns in ([*row["prompt"], *side] for side in sides or [[]] if not isinstance(row["prompt"], str)):
-        first = max(1, row.get("context") or 0)
-        learnt = [n + 1 for n in range(first, len(turns)) if "completion" in row and turns[n]["role"] == "assistant"]
+        # Only a conversation has learnt turns. In a problem, a column called context is the user's own.
+        first = max(1, row.get("context") or 0) if "completion" in row else len(turns)
+        learnt = [n + 1 for n in range(first, len(turns)) if turns[n]["role"] == "assistant"]
         for end in () if _is_plain(turns) else learnt or [len(turns)]:
             text = codec.render(turns[:end], whole=bool(sides))
             for place, turn in enumerate(turns[:end]):

@@ -44,6 +44,12 @@ _COMMA_DECIMAL = re.compile(r"-?(\d{1,3}(?:[. ]\d{3})+|\d+)(,\d+)?")
 _ENGLISH_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+")
 
 
+def _is_taken(name: str, value: object) -> bool:
+    """Say whether a column needs the prefix. The two sides of a pair keep their names only if they are messages."""
+    is_messages = isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)
+    return name in _TAKEN or (name in ("chosen", "rejected") and not is_messages)
+
+
 def _options(cells: Cells, columns: Columns) -> Any:
     """Return the row's choices, where its question has some."""
     return next((cells[name] for name in columns.question if _holds_choices(name, cells[name])), None)
@@ -198,7 +204,7 @@ def make_problem(
     taken = (*read, *image_columns(cells, config), *(name for name in cells if images and is_embedded(cells[name])))
     for name, value in cells.items():
         if name not in taken and not (name == "question" and value == question):
-            problem[f"data_{name}" if name in _TAKEN else name] = value
+            problem[f"data_{name}" if _is_taken(name, value) else name] = value
     as_written = {
         name: cells[name] for name in read if name and name not in _TAKEN and not (images and name == columns.messages)
     }

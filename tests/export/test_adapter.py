@@ -14,9 +14,9 @@ from tests.tiny import read_lines
 PROMPT = {"system_prompt": "Count {{ well }}.", "examples": [{"question": "One?", "answer": "1"}]}
 
 
-@pytest.mark.parametrize("keys", [{}, {"full_finetuning": True}])
-def test_the_code_on_its_card_gives_the_replies_of_chat(train, monkeypatch, capsys, keys):
-    run = train(**PROMPT, **keys, eval_fraction=0.1)
+@pytest.mark.parametrize("more", [{}, {"full_finetuning": True}])
+def test_the_code_on_its_card_gives_the_replies_of_chat(train, monkeypatch, capsys, more):
+    run = train(**PROMPT, **more, eval_fraction=0.1)
     card = (run / "adapter/README.md").read_text()
     assert "held-out" in card
     assert "More Information Needed" not in card
@@ -35,11 +35,11 @@ def test_the_code_on_its_card_gives_the_replies_of_chat(train, monkeypatch, caps
         assert scope["reply"].startswith(said)  # this model has end tokens that are text, and PEFT shows the last
 
 
-@pytest.mark.parametrize("keys", [{}, {"full_finetuning": True}])
-def test_a_run_that_goes_on_from_it_has_only_its_own_prompt(train, tmp_path, keys):
-    saved = str(train(**PROMPT, **keys) / "adapter")
-    start = {"model_name" if keys else "init_adapter": saved}
-    later = train(**start, **keys, system_prompt="Add.", output_dir=str(tmp_path / "later"))
+@pytest.mark.parametrize("more", [{}, {"full_finetuning": True}])
+def test_a_run_that_goes_on_from_it_has_only_its_own_prompt(train, tmp_path, more):
+    saved = str(train(**PROMPT, **more) / "adapter")
+    start = {"model_name" if more else "init_adapter": saved}
+    later = train(**start, **more, system_prompt="Add.", output_dir=str(tmp_path / "later"))
     assert read_lines(later / "samples.jsonl")[0]["prompt"][0]["content"] == "Add."
     template = (later / "adapter/chat_template.jinja").read_text()
     assert ("Add." in template, "Count" in template) == (True, False)

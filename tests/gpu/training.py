@@ -51,6 +51,7 @@ def learn(folder, task=None, **keys):
             "learning_rate": 5e-3,
             "lr_scheduler_type": "constant",
             "warmup_ratio": 0,
+            "validation_rows": 0,
         }
         | task_keys(task, folder)
         | keys

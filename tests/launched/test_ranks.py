@@ -17,11 +17,12 @@ from transformers import AutoModelForCausalLM
 
 from conf_train import load_config
 from grpokit import GroupTrainer, InputError
+from grpokit.evaluation import held_out
 from grpokit.files import digest
 from grpokit.training.loop import StepTrainer
 from tests import processes
 from tests.rollout.scripted import Dialogue
-from tests.tiny import ROOT, assert_same_weights, colour_keys, read_lines, save_model, saved_weights
+from tests.tiny import ROOT, assert_same_weights, colour_keys, read_lines, save_model, saved_weights, write_lines
 from train_grpo import ModelTrainer
 
 TOYS = ROOT / "tests/toy_rewards.py"
@@ -193,6 +194,7 @@ def test_what_cannot_work_is_refused_by_the_config(keys, overrides, message):
 
 def train_and_record_the_peak(keys):
     """Beyond what the libraries take once they have trained a tiny model."""
+    held_out.ORDINARY_TOKENS[False] = 2  # each token gathers the whole model once
     processes.train(
         keys | {"model_name": keys["model_name"].with_name("tiny"), "output_dir": f"{keys['output_dir']}-0"}
     )
@@ -218,6 +220,10 @@ def test_no_rank_ever_holds_the_whole_model(keys, large_model, tmp_path, shardin
     short = {"max_steps": 1, "max_completion_length": 2, "gradient_accumulation_steps": 1, "num_generations": 2}
     config = keys(model_name=large_model, sharding=sharding, **short, per_device_train_batch_size=2, eval_fraction=0.01)
     config |= {"gradient_checkpointing": True, "lora_target_modules": ["q_proj"], "rollout_engine": "hf"}
+    config |= {
+        "validation_rows": 2,
+        "retain_data_path": write_lines(tmp_path / "own.jsonl", [{"question": "A?"}, {"question": "B?"}]),
+    }
     processes.finished(train_and_record_the_peak, config, log=tmp_path / "log", ranks=2)
     whole = (large_model / "model.safetensors").stat().st_size
     shares = [int(file.read_text()) / whole for file in (tmp_path / "run").glob("peak-*")]

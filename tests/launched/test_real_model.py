@@ -49,6 +49,7 @@ def test_the_python_example_saves_an_adapter_that_plain_peft_loads(tmp_path, mon
         output_dir=tmp_path,
         eval_data_path=None,
         max_steps=1,
+        validation_rows=0,
         warmup_ratio=0,
         gradient_accumulation_steps=2,
     )

@@ -51,22 +51,21 @@ def llm(monkeypatch):
 
 
 def test_our_settings_arrive_under_vllms_names_and_weights_are_synced_first(llm, train):
-    run = train(gpu_memory_utilization=0.37, temperature=0.6, suppress_tokens=[9], eval_fraction=0.02)
+    run = train(
+        gpu_memory_utilization=0.37, temperature=0.6, suppress_tokens=[9], eval_fraction=0.02, validation_rows=0
+    )
     assert llm.call_args.kwargs["gpu_memory_utilization"] == 0.37
     assert set(llm.call_args.kwargs) <= fields("engine/arg_utils.py", "EngineArgs")
 
     calls = [call.kwargs["sampling_params"] for call in llm.return_value.generate.call_args_list]
-    assert [params["temperature"] for params in calls] == [0, 0.6, 0.6, 0]
+    scores = [(0, 12), (0, 48)]  # the held-out rows, and the ordinary questions
+    assert [(each["temperature"], each["max_tokens"]) for each in calls] == [*scores, (0.6, 12), (0.6, 12), *scores]
     for params in calls:
         assert set(params) <= fields("sampling_params.py", "SamplingParams")
-        assert (params["max_tokens"], params["logit_bias"], params["stop_token_ids"]) == (
-            12,
-            {9: -100},
-            [2, *range(100, 130)],
-        )
+        assert (params["logit_bias"], params["stop_token_ids"]) == ({9: -100}, [2, *range(100, 130)])
     order = [call[0] for call in llm.return_value.mock_calls if call[0] in ("generate", "reset_prefix_cache")]
     sync = "reset_prefix_cache"  # with which it ends
-    assert order == [sync, "generate", "generate", sync, "generate", sync, "generate"]  # once for each version
+    assert order == [sync, *["generate"] * 3, sync, "generate", sync, *["generate"] * 2]  # once for each version
     assert "sampling/sampling_logp_difference/mean" not in read_lines(run / "metrics.jsonl")[0]  # it filtered them
 
 
@@ -99,14 +98,14 @@ def test_with_staleness_a_server_samples_during_the_update_and_gets_weights_outs
 
     server.update_named_params.side_effect = lambda *_: log("weights")
     server.generate.side_effect = lambda prompts, **options: log("sample") or generate(prompts)
-    train(vllm_server_base_url="http://127.0.0.1:9", max_staleness=1, beta=0.1)
+    train(vllm_server_base_url="http://127.0.0.1:9", max_staleness=1, beta=0.1, validation_rows=0)
     assert calls == [("weights", True), ("sample", True), ("sample", False), ("weights", True), ("sample", False)]
 
 
 def test_a_separate_server_gets_fresh_weights_and_our_settings(llm, train, client):
     server, synced = client.return_value, []
     server.update_named_params.side_effect = lambda metadata, weights: synced.append(dict(weights))
-    run = train(vllm_server_base_url="http://127.0.0.1:9", temperature=0.6)
+    run = train(vllm_server_base_url="http://127.0.0.1:9", temperature=0.6, validation_rows=0)
     assert read_lines(run / "metrics.jsonl")[0]["sampling/importance_sampling_ratio/max"] <= 3
     assert (client.call_args.kwargs["base_url"], llm.called) == ("http://127.0.0.1:9", False)
     assert server.generate.call_args.kwargs["generation_kwargs"]["temperature"] == 0.6
