@@ -81,7 +81,7 @@ class Task:
 
 STEP_BY_STEP = "Please reason step by step, and put your final answer within \\boxed{}."
 TASKS = {
-    "svamp": Task(svamp),
+    "svamp": Task(svamp, LARGER),
     "gsm8k": Task(gsm8k, keys={"system_prompt": STEP_BY_STEP, "answer_tag": "boxed"}),
     "banking77": Task(banking77),
     "xquad": Task(xquad),
