@@ -40,5 +40,5 @@ def test_a_long_score_shows_its_progress_and_the_time_left(train, monkeypatch, c
     monkeypatch.setattr(timing, "SECONDS_BETWEEN_LINES", 0.02)
     monkeypatch.setattr(greedy, "CPU_BATCH", 8)
     monkeypatch.setattr(greedy, "_answers", lambda *arguments: (time.sleep(0.1), answers(*arguments))[1])
-    train(eval_fraction=0.3, max_eval_rows=24, validation_rows=0, max_steps=1)
+    train(eval_fraction=0.3, max_eval_rows=24, max_steps=1)
     assert re.search(r"Answering: \d+ of 24, about 0:00:\d\d left", capsys.readouterr().err)

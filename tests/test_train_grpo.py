@@ -34,6 +34,7 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
         eval_fraction=0.05,
         eval_split="shuffle",
         save_steps=10,
+        validation_rows=None,
     )
     output = capsys.readouterr()
     names = "adapter checkpoint-20 checkpoint-24 config.yaml eval_after.json eval_before.json "
@@ -58,7 +59,7 @@ def test_a_run_learns_and_fills_its_folder(train, capsys):
     record = json.loads((run / "run.json").read_text())
     assert (record["format_version"], record["state"], record["chosen"]["rollout_engine"]) == (3, "finished", "native")
     assert "No better than guessing: the model now gets 0.0%" in output.out
-    assert record["verdict"] == "no_clear_change"
+    assert record["verdict"] == "no_better_than_guessing"
     assert re.search(r"step 24/24 .* left  reward .* accuracy .* format ", output.err)
     assert "Sample at step 1," in output.err
     assert "\x1b" not in output.err

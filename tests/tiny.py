@@ -98,8 +98,13 @@ def save_model(folder, architecture="llama", **options):
 
 
 def settings(model, folder, **overrides):
-    """The keys of a run that takes a moment, with a reward that differs within groups."""
+    """The keys of a run that takes a moment, with a reward that differs within groups.
+
+    It has no validation rows unless a key needs them, because their scores would be a good part of its time.
+    """
+    validates = overrides.keys() & {"eval_steps", "early_stopping_patience", "load_best_model_at_end"}
     return {
+        "validation_rows": None if validates else 0,
         "model_name": model,
         "backend": "transformers",
         "dtype": "float32",
@@ -155,4 +160,5 @@ def colour_keys(folder):
         "lora_alpha": 4,  # the rules then take a rate that suits so small a model
         "learning_rate": 1e-4,
         "max_steps": 9,
+        "validation_rows": None,
     }

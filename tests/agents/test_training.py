@@ -117,7 +117,7 @@ def raises_after_a_call(client):
     ("agent", "words"),
     [
         (raises_at_once, ["before it has any reply", "Traceback", "in raises_at_once", "OSError: no database"]),
-        (raises_after_a_call, ["all 25 attempts", "Traceback", "in raises_after_a_call"]),
+        (raises_after_a_call, ["all 8 attempts", "Traceback", "in raises_after_a_call"]),
         (lambda: 1.0, ["made no call"]),
         (lambda client: said(client, "Hello.") and None, ["returns None"]),
         (lambda client: said(client, "Hello.") + "!", ["Return a finite number"]),

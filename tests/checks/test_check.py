@@ -85,7 +85,8 @@ def test_the_demo_passes(monkeypatch, tmp_path, capsys):
     words = capsys.readouterr().out
     assert "134,515,008 parameters, and 4,884,480 to train" in words
     assert "<|im_start|>assistant" in words
-    assert words.endswith("Nothing found would spoil this run.\n")
+    assert words.startswith("Nothing found would spoil this run.\n")
+    assert len(words.splitlines()) <= 40
 
 
 @pytest.mark.parametrize("keys", [{}, {"reasoning_tag": "think", "answer_tag": "boxed"}])

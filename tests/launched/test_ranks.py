@@ -258,7 +258,9 @@ def train_until_killed(keys, trainer_name, step):
     processes.train(keys)
 
 
-@pytest.mark.parametrize("sharding", ["ddp", "fsdp2", pytest.param("zero2", marks=pytest.mark.slow), "zero3"])
+@pytest.mark.parametrize(
+    "sharding", ["ddp", "fsdp2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("zero2", "zero3"))]
+)
 def test_two_ranks_that_are_killed_in_each_stage_end_as_unbroken_ones(keys, tmp_path, sharding):
     """GRPO's rate ruins the model, so the run goes back to the weights of its warm start."""
     config = keys(**colour_keys(tmp_path), sharding=sharding, warm_start_steps=24, save_steps=2, beta=0.1)

@@ -27,6 +27,7 @@ def test_a_config_from_an_unsloth_script_trains_unchanged(shared, tmp_path):
         "--max_completion_length",
         "24",
         "--warm_start=false",  # it would take minutes here
+        "--validation_rows=2",
     ]
     done = subprocess.run(command, cwd=tmp_path / "work", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -55,7 +55,7 @@ def stopped_at(trainer, step):
 
 
 def test_a_long_run_ends_in_its_time_with_its_rate_run_down_and_a_verdict(train, now, capsys):
-    folder = train(eval_fraction=0.5, max_steps=1000, max_minutes=8)
+    folder = train(eval_fraction=0.5, max_steps=1000, max_minutes=8, validation_rows=None)
     record, metrics = read(folder), read_lines(folder / "metrics.jsonl")
     assert 0.8 * 480 < now[0] <= 480
     assert (record["state"], "verdict" in record, bool(saved_weights(folder))) == ("finished", True, True)
@@ -91,7 +91,7 @@ def test_the_budget_and_the_account_of_time_span_a_stop(train, now):
 def test_finish_keeps_the_weights_of_the_stop_and_can_be_compared(train, tmp_path, capsys, refusal):
     folder = tmp_path / "run"
     with stopped_at(RecipeTrainer, 3):
-        train(eval_fraction=0.1, max_steps=9, validation_rows=0)
+        train(eval_fraction=0.1, max_steps=9)
     capsys.readouterr()
     config = (folder / "config.yaml").read_text()
     moved = folder.rename(tmp_path / "moved")

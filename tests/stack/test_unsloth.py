@@ -55,6 +55,7 @@ def test_a_4bit_model_trains_on_gsm8k_under_torchrun_and_plain_peft_loads_the_ad
         "max_completion_length": 24,
         "max_steps": 2,
         "warm_start": False,
+        "validation_rows": 0,
     }
     done = run("train_grpo.py", tmp_path, config, ranks=2)
     assert "backend unsloth, dtype float32, a 4-bit base and rollout_engine native" in done.stderr

@@ -67,8 +67,8 @@ def test_vllm_gets_the_trained_adapter_alone_once_for_each_version_and_sleeps_in
     calls = seen(folder, "dpo")["vllm_calls"]
     asked = [call for call in calls if isinstance(call, dict)]
     assert all(call["tensors"] == sorted(saved_weights(folder / "dpo")) for call in asked)
-    # A score and a rollout for each of the first two versions, and a score for the last.
-    assert [call["adapter"] - asked[0]["adapter"] for call in asked] == [0, 0, 1, 1, 2]
+    # Each version has a validation score, and the first two a rollout. The first and last have two held-out scores.
+    assert [call["adapter"] - asked[0]["adapter"] for call in asked] == [0, 0, 0, 0, 1, 1, 2, 2, 2]
     assert all(calls[n - 1] == "wake" and calls[n + 1] == "sleep" for n, call in enumerate(calls) if call in asked)
     assert seen(folder, "dpo")["standby"] == "1"
     assert not list(folder.glob("*lora*"))

@@ -51,9 +51,7 @@ def llm(monkeypatch):
 
 
 def test_our_settings_arrive_under_vllms_names_and_weights_are_synced_first(llm, train):
-    run = train(
-        gpu_memory_utilization=0.37, temperature=0.6, suppress_tokens=[9], eval_fraction=0.02, validation_rows=0
-    )
+    run = train(gpu_memory_utilization=0.37, temperature=0.6, suppress_tokens=[9], eval_fraction=0.02)
     assert llm.call_args.kwargs["gpu_memory_utilization"] == 0.37
     assert set(llm.call_args.kwargs) <= fields("engine/arg_utils.py", "EngineArgs")
 
@@ -98,14 +96,14 @@ def test_with_staleness_a_server_samples_during_the_update_and_gets_weights_outs
 
     server.update_named_params.side_effect = lambda *_: log("weights")
     server.generate.side_effect = lambda prompts, **options: log("sample") or generate(prompts)
-    train(vllm_server_base_url="http://127.0.0.1:9", max_staleness=1, beta=0.1, validation_rows=0)
+    train(vllm_server_base_url="http://127.0.0.1:9", max_staleness=1, beta=0.1)
     assert calls == [("weights", True), ("sample", True), ("sample", False), ("weights", True), ("sample", False)]
 
 
 def test_a_separate_server_gets_fresh_weights_and_our_settings(llm, train, client):
     server, synced = client.return_value, []
     server.update_named_params.side_effect = lambda metadata, weights: synced.append(dict(weights))
-    run = train(vllm_server_base_url="http://127.0.0.1:9", temperature=0.6, validation_rows=0)
+    run = train(vllm_server_base_url="http://127.0.0.1:9", temperature=0.6)
     assert read_lines(run / "metrics.jsonl")[0]["sampling/importance_sampling_ratio/max"] <= 3
     assert (client.call_args.kwargs["base_url"], llm.called) == ("http://127.0.0.1:9", False)
     assert server.generate.call_args.kwargs["generation_kwargs"]["temperature"] == 0.6

@@ -129,7 +129,7 @@ def test_check_shows_the_column_and_a_taught_reply(tiny_model, colours, tmp_path
     ]
     main(["check", *map(str, flags)])
     said = capsys.readouterr().out
-    assert "from the column answer, such as:\n  | <reasoning>\n  | \n  | </reasoning>\n  | <answer>" in said
+    assert "from the column answer, such as:\n    | <reasoning>\n    | \n    | </reasoning>\n    | <answer>" in said
 
 
 @given(st.lists(st.integers(1, 999), min_size=2, max_size=4), st.integers(0, 2000))
