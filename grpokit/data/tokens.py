@@ -1,5 +1,6 @@
 """Prompts to tokens and tokens to text, the same way for training and evaluation."""
 
+import inspect
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -71,6 +72,15 @@ class PromptCodec:
         """Return a codec whose prompts offer these tools."""
         other = copy(self)
         other.tools = tools
+        return other
+
+    def with_template_options(self, options: dict[str, Any]) -> Self:
+        """Return a codec that gives the chat template these variables too. The library's own arguments are refused."""
+        arguments = inspect.signature((self.processor or self.tokenizer).apply_chat_template).parameters
+        for name in options.keys() & {*arguments, "messages"}:
+            raise InputError(f"chat_template_kwargs: {name} is no variable of a chat template. Leave it out.")
+        other = copy(self)
+        other._template_options = self._template_options | options
         return other
 
     @property

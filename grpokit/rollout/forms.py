@@ -10,7 +10,7 @@ from grpokit.data.turns import CLOSE, OPEN
 
 FOR_LLGUIDANCE = 'UNUSED: "::="'  # with this rule vLLM's xgrammar, which reads Lark otherwise, leaves a grammar alone
 # With free whitespace, a weak model can write blanks until it is cut off.
-_SPACING = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,17 @@ class Form:
     tools: Sequence[Message] = ()  # each has a `name`, and may have `parameters`
     has_one_call: bool = False
     allows_text: bool = False  # before the calls, or in their place
+    is_strict: bool = False  # whether the schema must be enforced whole; a tool says that in its own `strict`
+
+
+def _json_rule(schema: Message, is_strict: bool) -> str:
+    """Write a schema as a rule. Unless it is strict, what cannot be enforced is left out, at worst all but its type."""
+    from llguidance import LLMatcher
+
+    rule = f"%json {json.dumps(schema | {'x-guidance': _OPTIONS | {'lenient': not is_strict}})}"
+    if is_strict or not LLMatcher.validate_grammar(f"start: {rule}"):
+        return rule
+    return _json_rule({"type": "object"} if schema.get("type") == "object" else {}, is_strict=True)
 
 
 def write_grammar(form: Form, codec: PromptCodec, is_thinking: bool) -> str:
@@ -37,12 +48,13 @@ def write_grammar(form: Form, codec: PromptCodec, is_thinking: bool) -> str:
 
     rules, bodies = ["TEXT: /(.|\\n)*/", "BLANKS: /\\n{1,2}/"], ["TEXT"] * form.allows_text
     if form.schema is not None:
-        rules.append(f"value: %json {json.dumps(form.schema | _SPACING)}")
+        rules.append(f"value: {_json_rule(form.schema, form.is_strict)}")
         bodies.append("value")
     for number, tool in enumerate(form.tools):
         start = json.dumps(f'\n{{"name": {json.dumps(tool["name"])}, "arguments": ')
         rules.append(f'call_{number}: {start} arguments_{number} "}}\\n" {tag(CLOSE)}')
-        rules.append(f"arguments_{number}: %json {json.dumps((tool.get('parameters') or {'const': {}}) | _SPACING)}")
+        arguments = _json_rule(tool.get("parameters") or {"const": {}}, bool(tool.get("strict")))
+        rules.append(f"arguments_{number}: {arguments}")
     if form.tools:
         rules += [text_until("lead", OPEN), "call: " + " | ".join(f"call_{n}" for n in range(len(form.tools)))]
         more = "" if form.has_one_call else f' ("\\n" {tag(OPEN)} call)*'
@@ -51,5 +63,7 @@ def write_grammar(form: Form, codec: PromptCodec, is_thinking: bool) -> str:
     text = "\n".join([f"start: {thinking} ({' | '.join(bodies)})", text_until("thought", "</think>"), *rules])
     text += f"\n{FOR_LLGUIDANCE}"
     if fault := LLMatcher.validate_grammar(text):
-        raise ValueError(f"its JSON schema cannot be enforced ({fault.splitlines()[0][:200]}). Simplify the schema")
+        raise ValueError(
+            f"its JSON schema cannot be enforced ({fault.splitlines()[0][:200]}). Simplify it, or drop strict"
+        )
     return text

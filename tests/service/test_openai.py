@@ -97,18 +97,22 @@ def test_a_stream_comes_in_pieces(tmp_path):
     [
         ({"model": "gpt2"}, openai.NotFoundError, "no model 'gpt2'"),
         ({"model": "../run"}, openai.NotFoundError, "no model"),
-        ({"max_tokens": 300}, openai.BadRequestError, "pass the limit of 300"),
+        ({"max_tokens": 300}, openai.BadRequestError, "maximum context length is 300"),
         ({"temperature": -1}, openai.BadRequestError, "temperature"),
         ({"tools": [{"type": "function"}]}, openai.BadRequestError, "tools: .*has no name"),
         ({"tool_choice": "required"}, openai.BadRequestError, "a tool that is not in tools"),
         ({"logprobs": True, "top_logprobs": 3}, openai.BadRequestError, "top_logprobs: .*does not support"),
         (
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}, "strict": True}}},
             openai.BadRequestError,
             "cannot be enforced",
         ),
         ({"messages": [{"role": "user"}]}, openai.BadRequestError, "lacks its text"),
-        ({"messages": [{"role": "user", "content": "a" * 99_999}]}, openai.BadRequestError, "past the limit of 300"),
+        (
+            {"messages": [{"role": "user", "content": "a" * 99_999}]},
+            openai.BadRequestError,
+            "maximum context length is 300",
+        ),
     ],
 )
 def test_a_bad_request_is_explained(server, api, changes, error, message):

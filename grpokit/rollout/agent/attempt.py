@@ -27,6 +27,7 @@ from grpokit.rollout.server.asked import Asked, Reply, codec_for, encode, params
 from grpokit.rollout.server.calls import Call, ChatCall
 from grpokit.rollout.server.guard import Entrance, Guard
 from grpokit.rollout.server.routes import Watch
+from grpokit.rollout.server.sampling import TooLongError
 from grpokit.waiting import Worker, started
 
 HOST, MAX_BODY_BYTES, MAX_CHOICES = "127.0.0.1", 64 * 2**20, 64
@@ -140,13 +141,12 @@ class Attempt:
         else:
             raise InputError("In training, a completion's prompt is a text that is not empty. Send one.")
         if len(prompt) > setting.longest_context:
-            raise InputError(
-                f"The conversation has {len(prompt):,} tokens, which is past the maximum context length of "
-                f"{setting.longest_context:,} before a reply. Shorten it, or raise max_seq_length."
-            )
+            raise TooLongError(setting.longest_context, f"it has {len(prompt):,} tokens, before a reply")
         if not 1 <= call.count <= MAX_CHOICES:
             raise InputError(f"In training, n is 1 to {MAX_CHOICES}. Change it.")
-        params = params_of(call.model_copy(update=dict.fromkeys(("temperature", "top_p", "seed"))), codec, prompt)
+        params = params_of(
+            call.model_copy(update=dict.fromkeys(("temperature", "top_p", "top_k", "seed"))), codec, prompt
+        )
         tokens = min(filter(None, [params.max_tokens, setting.sampling.max_tokens]))
         return Request(
             call, codec, prompt, params.model_copy(update={"max_tokens": tokens}), images_of(turns), turns, earlier

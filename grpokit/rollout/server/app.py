@@ -33,7 +33,9 @@ def openai_app(more_statuses: Mapping[type[Exception], int], **options: Any) -> 
             unknown = "This server does not support that call. /docs lists its calls."
             return refusal(error.status_code, unknown if error.status_code in (404, 405) else error.detail)
         status = next((status for kind, status in statuses.items() if isinstance(error, kind)), None)
-        return refusal(status, str(error)) if status else refusal(422, f"The server failed ({first_line(error)}).")
+        if not status:
+            return refusal(422, f"The server failed ({first_line(error)}).")
+        return refusal(status, str(error), getattr(error, "code", None))
 
     app = FastAPI(redoc_url=None, **options)
     app.include_router(router)

@@ -17,7 +17,7 @@ from grpokit.rollout.engine import Completion, Sampling
 from grpokit.rollout.forms import write_grammar
 from grpokit.rollout.grammar import Grammar
 from grpokit.rollout.server.calls import Call, ChatCall
-from grpokit.rollout.server.sampling import SamplingParams
+from grpokit.rollout.server.sampling import SamplingParams, TooLongError
 
 MAX_CHARS_PER_TOKEN = 32  # a longer text is refused without being tokenised
 
@@ -31,7 +31,10 @@ def _explained() -> Iterator[None]:
 
 
 def codec_for(call: Call, codec: PromptCodec) -> PromptCodec:
-    return codec.offering(call.offered_tools if isinstance(call, ChatCall) else [])
+    if not isinstance(call, ChatCall):
+        return codec.offering([])
+    codec = codec.offering(call.offered_tools)
+    return codec.with_template_options(call.chat_template_kwargs) if call.chat_template_kwargs else codec
 
 
 def _embedded_images(message: Message, marks: int) -> list[str]:
@@ -70,9 +73,9 @@ def encode(prompt: str | list[Any], codec: PromptCodec, limit: int) -> list[int]
     if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], dict)):
         return prompt
     with _explained():
-        if len(text := codec.render(prompt)) > limit * MAX_CHARS_PER_TOKEN:
-            raise ValueError(f"it is past the limit of {limit:,} tokens. Shorten it")
-        check_text(text)
+        check_text(text := codec.render(prompt))
+    if len(text) > limit * MAX_CHARS_PER_TOKEN:
+        raise TooLongError(limit, f"it has {len(text):,} characters")
     return codec.encode([prompt])[0]
 
 
@@ -98,7 +101,7 @@ class CallParams(SamplingParams):
 def params_of(call: Call, codec: PromptCodec, prompt: list[int]) -> CallParams:
     if call.stream and call.count != 1:
         raise InputError("A stream has one choice here. Leave n out.")
-    given = call.model_dump(include={"temperature", "top_p", "seed", "max_tokens"}, exclude_none=True)
+    given = call.model_dump(include={"temperature", "top_p", "top_k", "seed", "max_tokens"}, exclude_none=True)
     if isinstance(call, ChatCall):
         given["max_tokens"] = call.max_completion_tokens or call.max_tokens
         given["ends_with_calls"] = bool(Dialect(codec, ()).early_stop)

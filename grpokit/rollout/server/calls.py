@@ -1,8 +1,8 @@
 """The bodies of OpenAI's completions and chat completions."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StrictInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, model_validator
 
 from grpokit.data.prompts import Message
 from grpokit.data.turns import as_functions
@@ -29,11 +29,30 @@ def _functions(tools: list[Message]) -> list[Message]:
 Unsupported = Annotated[None, BeforeValidator(_unsupported)]
 
 
-class _Call(BaseModel):
+# These fields are for a provider's own records, billing and caches. None of them could change a reply.
+_BOOKKEEPING = {"user", "metadata", "store", "service_tier", "safety_identifier", "cache_control"}
+_BOOKKEEPING |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+
+
+class Body(BaseModel):
+    """The body of a request, or a part of one. A field that it does not declare is refused, unless it is empty."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="after")
+    def _refuse_other_fields(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if name not in _BOOKKEEPING and value not in (None, [], {}):
+                raise ValueError(f"this server does not support {name[:80]}. Leave it out")
+        return self
+
+
+class _Call(Body):
     model: str
     max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = None
     top_p: float | None = None
+    top_k: int | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
     n: int | None = None
@@ -66,6 +85,7 @@ class _ChosenTool(BaseModel):
 
 class _Schema(BaseModel):
     body: Message = Field(alias="schema")
+    strict: bool | None = None
 
 
 class _ResponseFormat(BaseModel):
@@ -82,7 +102,7 @@ class ChatCall(_Call):
     response_format: _ResponseFormat | None = None
     logprobs: bool | None = None
     top_logprobs: Unsupported = None
-    functions: Unsupported = None
+    chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
 
     @property
     def offered_tools(self) -> list[Message]:
@@ -109,7 +129,8 @@ class ChatCall(_Call):
                 raise ValueError("tool_choice asks for a tool that is not in tools. Add it")
             return Form(None, tools, has_one_call)
         if (schema := self.json_schema) is not None:
-            return Form(schema, tools, has_one_call)
+            asked = self.response_format and self.response_format.json_schema
+            return Form(schema, tools, has_one_call, is_strict=bool(asked and asked.strict))
         is_strict = calls_in_json and any(tool.get("strict") for tool in tools)
         return Form(None, tools, has_one_call, allows_text=True) if is_strict else None
 

@@ -10,12 +10,15 @@ from fastapi.datastructures import Headers
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+_KINDS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 429: "rate_limit_error"}
 
-def refusal(status: int, message: str) -> JSONResponse:
-    """Return an error in a form that both clients show. Neither tries again, unless the queue was full."""
+
+def refusal(status: int, message: str, code: str | None = None) -> JSONResponse:
+    """Return an error in a form that every client shows. None tries again, unless the queue was full."""
     headers = {"x-should-retry": str(status == 429).lower()}
     headers |= {"www-authenticate": 'Basic realm="any name, and the key as the password"'} if status == 401 else {}
-    return JSONResponse({"error": {"message": message.encode(errors="replace").decode()}}, status, headers)
+    error = {"type": _KINDS.get(status, "invalid_request_error"), "message": message.encode(errors="replace").decode()}
+    return JSONResponse({"type": "error", "error": error | {"code": code}}, status, headers)
 
 
 def _given_key(headers: Headers, method: str) -> bytes:

@@ -38,7 +38,7 @@ async def _host(request: Request) -> Host:
 Hosted = Annotated[Host, Depends(_host)]
 
 
-def _message(asked: Asked, reply: Reply) -> Json:
+def as_message(asked: Asked, reply: Reply) -> Json:
     """Return a reply as OpenAI writes it. A call's id follows from its tokens, so that a run can be repeated."""
     calls = []
     for index, call in enumerate(reply.message.get("tool_calls", ())):
@@ -72,10 +72,7 @@ def _said(asked: Asked, message: Json) -> Json:
     return {"delta" if asked.call.stream else "message": message}
 
 
-def _choice(asked: Asked, index: int, reply: Reply, sent: int = 0) -> Json:
-    """Return a finished choice, without the characters that a stream has `sent`."""
-    message = _message(asked, reply)
-    message |= {"content": message["content"][sent:]} if sent else {}
+def _choice(asked: Asked, index: int, reply: Reply, message: Json) -> Json:
     ending = {"index": index, "finish_reason": reply.finish_reason, "logprobs": _logprobs(asked, reply)}
     return ending | _said(asked, message)
 
@@ -85,8 +82,11 @@ def _usage(asked: Asked, replies: list[Reply]) -> Json:
     return {"prompt_tokens": given, "completion_tokens": written, "total_tokens": given + written}
 
 
-def _stream(host: Host, asked: Asked, head: Json) -> AsyncIterator[str]:
-    """Stream a reply. The call is queued at once, so that a full queue is an error, and not an empty stream."""
+def pieces(host: Host, asked: Asked) -> AsyncIterator[str | Reply]:
+    """Yield a reply's text as it grows, with nothing left out, and then the whole reply.
+
+    The call is queued at once, so that a full queue is an error, and not an empty stream.
+    """
     latest: list[int] | None = []  # None once the client has gone
 
     def watch(token_ids: list[int]) -> None:
@@ -95,40 +95,56 @@ def _stream(host: Host, asked: Asked, head: Json) -> AsyncIterator[str]:
             raise RunError("The client has gone.")
         latest = token_ids
 
-    def event(**body: object) -> str:
-        return f"data: {json.dumps(head | body)}\n\n"
-
-    async def events(result: "asyncio.Future[list[Reply]]") -> AsyncIterator[str]:
+    async def follow(result: "asyncio.Future[list[Reply]]") -> AsyncIterator[str | Reply]:
         nonlocal latest
         sent = 0
         try:
             while not (await asyncio.wait([result], timeout=0.02))[0]:
                 if latest and len(text := asked.settled_text(latest)) > sent:
-                    piece = _said(asked, {"role": "assistant", "content": text[sent:]})
-                    yield event(choices=[{"index": 0, "finish_reason": None} | piece])
+                    yield text[sent:]
                     sent = len(text)
             (reply,) = result.result()
-        except (InputError, RunError) as error:
-            yield event(error={"message": str(error)})
-            return
         finally:
             latest = None
             result.cancel()
-        yield event(choices=[_choice(asked, 0, reply, sent)])
-        if (asked.call.stream_options or {}).get("include_usage"):
-            yield event(choices=[], usage=_usage(asked, [reply]))
-        yield "data: [DONE]\n\n"
+        if rest := reply.message["content"][sent:]:
+            yield rest
+        yield reply
 
-    return events(asyncio.ensure_future(host.submit(asked, watch)))
+    return follow(asyncio.ensure_future(host.submit(asked, watch)))
+
+
+async def _chunks(asked: Asked, stream: AsyncIterator[str | Reply], head: Json) -> AsyncIterator[str]:
+    """Write a stream as OpenAI's chunks. Clients join what the chunks hold, so only the first has the role."""
+
+    def event(**body: object) -> str:
+        return f"data: {json.dumps(head | body)}\n\n"
+
+    first: Json = {"role": "assistant"}
+    try:
+        async for piece in stream:
+            if isinstance(piece, str):
+                yield event(choices=[{"index": 0, "finish_reason": None} | _said(asked, first | {"content": piece})])
+                first = {}
+                continue
+            rest = {key: value for key, value in as_message(asked, piece).items() if key not in ("role", "content")}
+            rest |= {} if "tool_calls" in rest else {"content": ""}
+            yield event(choices=[_choice(asked, 0, piece, first | rest)])
+            if (asked.call.stream_options or {}).get("include_usage"):
+                yield event(choices=[], usage=_usage(asked, [piece]))
+    except (InputError, RunError) as error:
+        yield event(error={"message": str(error)})
+        return
+    yield "data: [DONE]\n\n"
 
 
 async def _answer(host: Host, call: Call, kind: str) -> Response:
     asked = await run_in_threadpool(host.read, call)
     head = {"id": uuid.uuid4().hex, "object": kind, "created": int(time.time()), "model": call.model}
     if call.stream:
-        return StreamingResponse(_stream(host, asked, head), media_type="text/event-stream")
+        return StreamingResponse(_chunks(asked, pieces(host, asked), head), media_type="text/event-stream")
     replies = await host.submit(asked, None)
-    choices = [_choice(asked, index, reply) for index, reply in enumerate(replies)]
+    choices = [_choice(asked, index, reply, as_message(asked, reply)) for index, reply in enumerate(replies)]
     return JSONResponse(head | {"choices": choices, "usage": _usage(asked, replies)})
 
 

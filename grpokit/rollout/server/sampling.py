@@ -18,6 +18,18 @@ MAX_SAMPLES, MAX_STOPS, MAX_STOP_BYTES = 1024, 32, 64
 _Stops = tuple[Annotated[bytes, Field(min_length=1, max_length=MAX_STOP_BYTES)] | StrictInt, ...]
 
 
+class TooLongError(InputError):
+    """A prompt is too long. Clients know that by OpenAI's code and words, or by Anthropic's, so it has them all."""
+
+    code = "context_length_exceeded"
+
+    def __init__(self, limit: int, cause: str) -> None:
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens, and the prompt is too long: {cause}. "
+            "Shorten it, or raise max_seq_length."
+        )
+
+
 class SamplingParams(BaseModel):
     """Equal for the calls that can share a batch."""
 
@@ -42,10 +54,7 @@ class SamplingParams(BaseModel):
         """Return the settings with `max_tokens` set, and refuse a call that is past a limit."""
         tokens = self.max_tokens or max(1, max_length - len(prompt))
         if len(prompt) + tokens > max_length + (tokens == 1):  # one token more needs no further position
-            raise InputError(
-                f"The prompt's {len(prompt):,} tokens and max_tokens ({tokens:,}) pass the limit of {max_length:,}. "
-                "Shorten one, or raise the server's max_seq_length."
-            )
+            raise TooLongError(max_length, f"it has {len(prompt):,} tokens, and max_tokens is {tokens:,}")
         if (
             not 1 <= count <= MAX_SAMPLES
             or count * (len(prompt) + tokens) > max_call_tokens
