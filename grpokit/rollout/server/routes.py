@@ -5,14 +5,15 @@ import hashlib
 import json
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Protocol
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from grpokit.errors import InputError, RunError
+from grpokit.errors import InputError, RunError, first_line
 from grpokit.rollout.server.asked import Asked, Reply
 from grpokit.rollout.server.calls import Call, ChatCall, CompletionCall
 
@@ -36,6 +37,22 @@ async def _host(request: Request) -> Host:
 
 
 Hosted = Annotated[Host, Depends(_host)]
+
+
+@contextmanager
+def explained_fields() -> Iterator[None]:
+    """Turn a part of a request that lacks a field, or has one of the wrong type, into a refusal."""
+    try:
+        yield
+    except KeyError as error:
+        raise InputError(f"A part of the request lacks the field {error}. Give it one.") from None
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"A part of the request has the wrong type ({first_line(error)}). Mend it.") from None
+
+
+def named_event(kind: str, body: Json) -> str:
+    """Write a server-sent event that has its type both as its name and in its data."""
+    return f"event: {kind}\ndata: {json.dumps({'type': kind} | body)}\n\n"
 
 
 def as_message(asked: Asked, reply: Reply) -> Json:
@@ -162,11 +179,3 @@ async def complete(host: Hosted, call: CompletionCall) -> Response:
 @router.post("/chat/completions")
 async def chat(host: Hosted, call: ChatCall) -> Response:
     return await _answer(host, call, "chat.completion.chunk" if call.stream else "chat.completion")
-
-
-@router.post("/responses", include_in_schema=False)
-async def refuse_responses() -> None:
-    raise InputError(
-        "This server has no Responses API. Have the client use chat completions, as the Agents SDK does with "
-        "OpenAIChatCompletionsModel."
-    )
