@@ -122,7 +122,7 @@ def raises_after_a_call(client):
         (lambda client: said(client, "Hello.") and None, ["returns None"]),
         (lambda client: said(client, "Hello.") + "!", ["Return a finite number"]),
         (lambda client: said(client, "Hello.", presence_penalty=1), ["presence_penalty", "does not support"]),
-        (lambda client: client.responses.create(model="any", input="Hello."), ["OpenAIChatCompletionsModel"]),
+        (lambda client: client.responses.create(model="-", input="Hi", tools=[{"type": "web_search"}]), ["web_search"]),
         (lambda rows: 1.0, ["needs the argument rows. Did you mean row?"]),
     ],
 )

@@ -12,8 +12,8 @@ from pydantic import ValidationError
 from starlette.types import ASGIApp
 
 from grpokit.errors import InputError, RunError, first_line
+from grpokit.rollout.server import anthropic, responses, routes
 from grpokit.rollout.server.guard import refusal
-from grpokit.rollout.server.routes import router
 
 
 def explain(errors: Any) -> str:
@@ -23,7 +23,7 @@ def explain(errors: Any) -> str:
 
 
 def openai_app(more_statuses: Mapping[type[Exception], int], **options: Any) -> FastAPI:
-    """Return an app with OpenAI's routes. No error has status 500, which a client would try again for minutes."""
+    """Return an app with OpenAI's routes and Anthropic's. No error has status 500, which a client would try again for minutes."""
     statuses = {**more_statuses, InputError: 400, RunError: 422}
 
     async def refuse(request: object, error: Exception) -> Response:
@@ -38,7 +38,8 @@ def openai_app(more_statuses: Mapping[type[Exception], int], **options: Any) -> 
         return refusal(status, str(error), getattr(error, "code", None))
 
     app = FastAPI(redoc_url=None, **options)
-    app.include_router(router)
+    for module in (routes, responses, anthropic):
+        app.include_router(module.router)
     for kind in (*statuses, RequestValidationError, ValidationError, StarletteHTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     return app
