@@ -10,6 +10,7 @@ from typing import Self
 from grpokit.console import note
 
 SECONDS_BETWEEN_LINES = 10
+LEAST_DONE = 32  # items, or a tenth of them, before the time left can be told
 
 
 def clock(seconds: float) -> str:
@@ -79,7 +80,7 @@ class ProgressLines:
             return f"{self._label}: {clock(seconds)} so far"
         done = min(self.done, self._total)
         count = f"{self._label}: {done:,} of {self._total:,}"
-        if not self._first < done < self._total:
+        if not self._first + min(LEAST_DONE, self._total / 10) <= done < self._total:
             return f"{count}, {clock(seconds)} so far"
         return f"{count}, about {clock(seconds * (self._total - done) / (done - self._first))} left"
 

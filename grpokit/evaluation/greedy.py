@@ -11,7 +11,7 @@ from grpokit.rollout.sampler import Sampler
 from grpokit.timing import ProgressLines
 
 FIRST_TRY = 256  # tokens
-CPU_BATCH, GPU_BATCH = 128, 1024  # rows for each rank
+CPU_BATCH, GPU_BATCH = 512, 2048  # rows for each rank; a batch waits for its longest reply, so small ones are slow
 
 
 def is_looping(tokens: list[int]) -> bool:
