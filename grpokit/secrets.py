@@ -15,10 +15,12 @@ _SURE_NAME = re.compile(
 )
 _LIKELY_NAME = re.compile(r"(?i)(^|[_-])(key|token|auth|credentials?)$")  # sort_key and stop_token are no secrets
 _LOOKS_RANDOM = re.compile(r"[\w+/=.-]{20,}|(?=.*\d)[\w+/=.-]{8,}")
+_KEY = r"\b(?:sk-|hf_|gh[pos]_|tml-|xox[bp]-|AKIA|AIza)[\w-]{12,}|(?<=Bearer )[\w.+/=-]{8,}"
 _SHAPES = re.compile(
-    r"\b(?:sk-|hf_|gh[pos]_|tml-|xox[bp]-|AKIA|AIza)[\w-]{12,}|(?<=Bearer )[\w.+/=-]{8,}|(?<=://)[^\s/@]+(?=@)"
-    r"|(?i:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=))[\w.%+/-]{8,}"
+    rf"{_KEY}|(?<=://)[^\s/@]+(?=@)|(?i:(?<=key=)|(?<=token=)|(?<=secret=)|(?<=password=))[\w.%+/-]{{8,}}"
 )
+# These are narrower, because a tool's result may be code or prose that the task needs.
+_CREDENTIALS = re.compile(rf"{_KEY}|(?<=://)[^\s/@:]*:[^\s/@]+(?=@)")
 _known: set[str] = set()  # the secrets of the configs that this process has read
 
 
@@ -75,3 +77,8 @@ def without_known(text: str) -> str:
 def scrubbed(message: str) -> str:
     """Hide the known secrets in an error's message, and whatever has the shape of a key."""
     return _SHAPES.sub(HIDDEN, without_known(message))
+
+
+def without_credentials(text: str) -> str:
+    """Hide the known secrets in what a tool or an environment says, any API key, and the password in an address."""
+    return _CREDENTIALS.sub(lambda found: HIDDEN if re.search(r"[\d:]", found[0]) else found[0], without_known(text))

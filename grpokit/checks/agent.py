@@ -34,7 +34,11 @@ def rehearse_agent(config: SharedConfig, codec: PromptCodec, row: Problem) -> li
     if rollout.fault:
         return [Finding("agent_fault", f"{name} fails on a stock reply. {agent.describe(rollout)}")] if is_fair else []
     if not rollout.length:
-        return [Finding("agent_fault", f"{name} made no call to the model. Have it use client, or base_url.", True)]
+        return [
+            Finding(
+                "agent_fault", f"{name} made no call to the model. Have it use client or base_url, and no cache.", True
+            )
+        ]
     if rollout.environment_reward is None and not (keys.reward_funcs or keys.reward_model_name):
         cure = "Return a number, such as 0 for a bad attempt, or set reward_funcs."
         return [Finding("agent_fault", f"{name} returns None, so nothing gives a reward. {cure}", True)]

@@ -115,13 +115,14 @@ def _matched(before: Scores, after: Scores) -> list[Pair]:
 def _with_every_value(pairs: list[Pair], metric: str) -> list[Pair]:
     """Count an unscored completion as the lowest score, so that a model cannot choose what it is judged on.
 
-    A row that is not the metric's business is left out. So is one whose call failed before, which would flatter.
+    A row that is not the metric's business is left out. So is one whose call failed before, which would flatter,
+    and one where an agent failed on either side before the model had said anything.
     """
     floor = lowest_score(each["value"] for pair in pairs for each in pair)
 
     def is_counted(old: Result, new: Result) -> bool:
         is_its_business = any(each["value"] is not None or each.get("why_none") == "completion" for each in (old, new))
-        return is_its_business and old.get("why_none") != "call"
+        return is_its_business and old.get("why_none") not in ("call", "agent") and new.get("why_none") != "agent"
 
     def filled(result: Result) -> Result:
         return result | {"unscored": result["value"] is None} | ({"value": floor} if result["value"] is None else {})

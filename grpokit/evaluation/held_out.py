@@ -16,7 +16,7 @@ from grpokit.data.lengths import fitting
 from grpokit.data.mixing import source_weights
 from grpokit.data.problems import Problem, has_gold
 from grpokit.data.retain import retain_rows
-from grpokit.errors import InputError, suggest
+from grpokit.errors import InputError, UserCodeError, suggest
 from grpokit.evaluation.answers import answer_results, summarise_answers
 from grpokit.evaluation.estimates import mean_interval, share_interval
 from grpokit.evaluation.file import Scores
@@ -34,6 +34,7 @@ from grpokit.scoring.reward_model import reward_model
 from grpokit.scoring.scorer import Scorer
 from grpokit.storage.migrations import SCORES_VERSION
 
+MAX_LOST_SHARE = 0.2  # of an agent's attempts, through faults of its own, beyond which the rest make no score
 ORDINARY_TOKENS = {False: 48, True: 256}  # of a reply, by whether the model thinks
 
 
@@ -100,6 +101,11 @@ def _reply_scores(
     trained = trained or (_named_scorer(config) if measure == "score" else Scorer([]))
     set_seed(config.seed + PartialState().process_index)
     rollouts = rollouts_of(greedy := greedy_groups(sampler, rows))
+    if (lost := sum(rollout.never_began for rollout in rollouts)) > MAX_LOST_SHARE * len(rollouts):
+        raise UserCodeError(
+            f"agent: {lost} of {len(rollouts)} attempts failed before the model had said anything, so there is no "
+            "score. Mend what the agent depends on, and run the same command to score again."
+        )
     results = described(rows, config, [] if sampler.agent else [rollout.prompt for rollout in rollouts])
     _add(
         results,

@@ -62,7 +62,7 @@ def metric_results(groups: list[Group], metric: Reward | None, trained: Scorer) 
         total = None if rollout.failed else weighted_total(rollout.rewards[: len(rewards)], trained.weights)
         value = None if row in blamed else total if own is None else weighted_total([rollout.rewards[own]], None)
         why = None if value is not None else "call" if rollout.failed else "completion" if row in blamed else "row"
-        results.append({"value": value, "why_none": why, "reward": total})
+        results.append({"value": value, "why_none": "agent" if rollout.never_began else why, "reward": total})
     return results
 
 

@@ -19,7 +19,7 @@ from grpokit.data.prompts import Message, Messages, as_turns
 from grpokit.data.toolbox import Toolbox, can_close
 from grpokit.data.turns import IMAGE, images_of
 from grpokit.errors import UserCodeError, quoted
-from grpokit.secrets import map_texts, scrubbed, without_known
+from grpokit.secrets import map_texts, scrubbed, without_credentials
 from grpokit.user_code import user_line
 from grpokit.waiting import Worker, started
 
@@ -72,12 +72,14 @@ class Actor:
             takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
             row = {key: value for key, value in problem.items() if key != ADDED and (takes_any or key in parameters)}
             if more := await self._said(".reset", lambda: self.environment.reset(**deepcopy(row))):
-                last = _with_images(last | {"content": last["content"] + more[0]}, [*images_of([last]), *more[1]])
+                last = _with_images(
+                    last | {"content": last["content"] + without_credentials(more[0])}, [*images_of([last]), *more[1]]
+                )
         return [*earlier, last]
 
     def _cut(self, value: object) -> str:
         text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
-        text, limit = without_known(text.encode(errors="replace").decode()), self._keys.max_tool_result_length
+        text, limit = without_credentials(text.encode(errors="replace").decode()), self._keys.max_tool_result_length
         return text if len(text) <= limit else f"{text[:limit]} [{len(text) - limit:,} more characters are cut]"
 
     def _cut_around_images(self, text: str, images: list[str]) -> str:
@@ -99,7 +101,7 @@ class Actor:
                 text, failed = self._cut(value), False
             if isinstance(value, list) and not images:
                 plain = json.loads(json.dumps(value[:MAX_ITEMS], default=str))
-                items = map_texts(plain, lambda _, each: without_known(each.encode(errors="replace").decode()))
+                items = map_texts(plain, lambda _, each: without_credentials(each.encode(errors="replace").decode()))
         except UserCodeError:  # there is no sandbox
             raise
         except Exception as error:

@@ -156,7 +156,7 @@ def collect(sampler: Sampler, problems: list[Problem], size: int, sampling: Samp
     first = PartialState().process_index * len(own)
     rollouts[first : first + len(own)] = own
     if sampler.agent and rollouts:
-        sampler.agent.review(rollouts)
+        sampler.agent.review([problem for problem in problems for _ in range(size)], rollouts[: len(problems) * size])
     return [Group(problem, rollouts[index * size : (index + 1) * size]) for index, problem in enumerate(problems)]
 
 

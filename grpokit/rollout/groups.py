@@ -105,6 +105,11 @@ class Rollout:
         return len(self.sampled_ids)
 
     @property
+    def never_began(self) -> bool:
+        """Whether an agent failed before the model had said anything, so that the model cannot be to blame."""
+        return bool(self.fault) and not self.length
+
+    @property
     def is_scored(self) -> bool:
         """Whether it has a total to compare with its group's. One that has none is left out, and is not a 0."""
         return not all(map(math.isnan, self.counted))

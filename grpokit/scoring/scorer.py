@@ -134,7 +134,8 @@ class Scorer:
             log_metric(name, sum(values) if name.startswith(SUMMED) else fmean(values))
 
         scored = [
-            replace(rollout, rewards=[math.nan] * len(self.rewards), extras={}, failed=False) for rollout in rollouts
+            replace(rollout, rewards=[math.nan] * len(self.rewards), extras={}, failed=rollout.never_began)
+            for rollout in rollouts
         ]
         for call in calls:
             for place, rollout in enumerate(scored[row] for row in call.rows):

@@ -14,7 +14,7 @@ from typing import Any
 
 from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.data.problems import Problem
-from grpokit.data.prompts import Messages, as_turns
+from grpokit.data.prompts import Message, Messages, as_turns
 from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError
@@ -28,6 +28,7 @@ from grpokit.rollout.server.calls import Call, ChatCall
 from grpokit.rollout.server.guard import Entrance, Guard
 from grpokit.rollout.server.routes import Watch
 from grpokit.rollout.server.sampling import TooLongError
+from grpokit.secrets import without_credentials
 from grpokit.waiting import Worker, started
 
 HOST, MAX_BODY_BYTES, MAX_CHOICES = "127.0.0.1", 64 * 2**20, 64
@@ -47,6 +48,11 @@ def _address() -> str:
     )
     run_in_thread(guard, listener)
     return f"http://{HOST}:{listener.getsockname()[1]}"
+
+
+def _without_secrets(turn: Message) -> Message:
+    """Hide any secret in a tool's result before the model reads it, because a checkpoint may hold those tokens."""
+    return turn | {"content": without_credentials(turn["content"])} if turn["role"] == "tool" else turn
 
 
 @dataclass(frozen=True)
@@ -133,7 +139,7 @@ class Attempt:
                 self.fail("too_many_calls", message := f"The agent made more calls than max_turns, which is {limit}.")
                 raise InputError(message)
         if isinstance(call, ChatCall):
-            turns = read_messages(call.messages, codec)
+            turns = list(map(_without_secrets, read_messages(call.messages, codec)))
             earlier, prompt = self._transcript.continued(turns, codec) or (None, [])
             prompt = prompt or encode(turns, codec, setting.longest_context)
         elif isinstance(call.prompt, str) and call.prompt:

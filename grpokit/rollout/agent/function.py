@@ -5,7 +5,7 @@ import math
 import traceback
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -58,6 +58,7 @@ class Agent:
     model: str  # the name under which `grpokit serve` lists the finished run
     _failed_batches: int = MAX_FAILED_BATCHES  # one that has never worked has no benefit of the doubt
     _told: frozenset[str] = frozenset()  # the kinds of fault that a warning has shown
+    _asked: set[int] = field(default_factory=set)  # a hash of each problem about which it has asked the model
 
     def call(self, problem: Problem, base_url: str, api_key: str) -> object:
         """Make one attempt. For an async function, return what is to be awaited."""
@@ -87,8 +88,21 @@ class Agent:
     def describe(self, rollout: "Rollout") -> str:
         return f"{FAULTS[str(rollout.fault)]}. It ended with: “\n{rollout.trace}\n”"
 
-    def review(self, rollouts: list["Rollout"]) -> None:
-        """Warn of each new kind of fault in a batch, and stop the run if the agent always fails."""
+    def _refuse_cache(self, problems: list[Problem], rollouts: list["Rollout"]) -> None:
+        """Stop if most attempts at problems that the model has been asked about before no longer ask it."""
+        attempts = [(hash(str(problem)), each) for problem, each in zip(problems, rollouts, strict=True)]
+        self._asked |= {key for key, each in attempts if each.length}
+        silent = [not each.length for key, each in attempts if key in self._asked and not each.fault]
+        if sum(silent) > max(1, len(silent) / 2):
+            raise UserCodeError(
+                f"agent: {sum(silent)} of {len(silent)} attempts of {name_of(self.function)} ended with no call to the "
+                "model, on problems for which it had made calls. So it answers from a cache, and its scores say "
+                "nothing of the model. Turn that off, as dspy.LM(..., cache=False) does."
+            )
+
+    def review(self, problems: list[Problem], rollouts: list["Rollout"]) -> None:
+        """Warn of each new kind of fault in a batch. Stop the run if the agent always fails, or uses a cache."""
+        self._refuse_cache(problems, rollouts)
         failed, name = [each for each in rollouts if each.fault], name_of(self.function)
         self._failed_batches = self._failed_batches + 1 if len(failed) == len(rollouts) else 0
         if self._failed_batches >= MAX_FAILED_BATCHES:
@@ -96,7 +110,8 @@ class Agent:
         for rollout in failed:
             if rollout.fault not in self._told:
                 self._told |= {str(rollout.fault)}
-                warn(f"agent: an attempt of {name} failed, and counts as its group's worst. {self.describe(rollout)}")
+                fate = "before any reply, twice, and is left out" if rollout.never_began else "and counts as the worst"
+                warn(f"agent: an attempt of {name} failed {fate}. {self.describe(rollout)}")
             rollout.trace = ""  # it may hold a secret, and a checkpoint may hold the rollout
 
 

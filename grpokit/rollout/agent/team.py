@@ -59,8 +59,7 @@ def _answer(sampler: Sampler, team: Team, sampling: Sampling) -> bool:
     return bool(kinds)
 
 
-def play_agents(sampler: Sampler, problems: list[Problem], sampling: Sampling) -> list[Rollout]:
-    """Return a rollout for each problem. Every rank calls this."""
+def _attempts(sampler: Sampler, problems: list[Problem], sampling: Sampling) -> list[Rollout]:
     assert sampler.agent
     sampling = replace(sampling, memory=Memory())
     team = Team(Setting(sampler.agent, sampler.codec, sampler.keys, sampling, sampler.longest_context), problems)
@@ -69,4 +68,14 @@ def play_agents(sampler: Sampler, problems: list[Problem], sampling: Sampling) -
             pass
     finally:
         rollouts = team.close()
+    return rollouts
+
+
+def play_agents(sampler: Sampler, problems: list[Problem], sampling: Sampling) -> list[Rollout]:
+    """Return a rollout for each problem. One that fails before any reply is tried again. Every rank calls this."""
+    rollouts = _attempts(sampler, problems, sampling)
+    failed = [index for index, rollout in enumerate(rollouts) if rollout.never_began]
+    if any(gather_object([bool(failed)])):
+        for index, rollout in zip(failed, _attempts(sampler, [problems[n] for n in failed], sampling), strict=True):
+            rollouts[index] = rollout
     return rollouts

@@ -12,7 +12,7 @@ from grpokit.rollout.dialect import Dialect
 from grpokit.rollout.engine import Sampling
 from grpokit.rollout.groups import Prompt, Rollout, Sequence, Turn
 from grpokit.rollout.server.asked import Reply
-from grpokit.secrets import map_texts, without_known
+from grpokit.secrets import map_texts, without_credentials
 
 
 def _gist(turn: Message) -> str:
@@ -90,11 +90,13 @@ class Transcript:
 
     def rollout(self, unasked: Messages) -> Rollout:
         """Return the rollout. One with no call has the prompt `unasked`, and a sequence that teaches nothing."""
-        prompt, messages = map_texts([self._prompt or unasked, self._messages], lambda _, text: without_known(text))
+        prompt, messages = map_texts(
+            [self._prompt or unasked, self._messages], lambda _, text: without_credentials(text)
+        )
         is_long = self._last and len(self._last.completion.token_ids) >= self._max_tokens  # not the call's own limit
         return Rollout(
             self._sequences or [Sequence(Prompt([0]), [Turn([0], sampled=False)])],
-            self._last.message["content"] if self._last else "",
+            without_credentials(self._last.message["content"]) if self._last else "",
             cut_off=bool(is_long and self._last and self._last.finish_reason == "length"),
             prompt=prompt,
             messages=messages,
