@@ -1,51 +1,34 @@
 """A run in progress: it holds the run folder, and has the stages that every recipe shares."""
 
-import os
-import re
 import time
-import uuid
 from contextlib import ExitStack, suppress
-from dataclasses import asdict
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
-import torch
-import yaml
 from accelerate.utils import gather_object
 from transformers import TrainerState
 
 from grpokit.config.code import is_needed, relies_on_gold
 from grpokit.config.keys import SharedConfig
 from grpokit.config.recipe_keys import AutoKeys
-from grpokit.config.start import earlier_split
-from grpokit.config.variables import resolved_variables, stored_keys
-from grpokit.console import is_main_rank, note, printable, warn
-from grpokit.data.copies import problem_hash
+from grpokit.console import is_main_rank, note, printable
 from grpokit.data.dataset import to_problems
-from grpokit.data.new_rows import how_read
 from grpokit.data.problems import Problem
-from grpokit.data.prompts import shared_turns
 from grpokit.data.sampling import sample_rows
 from grpokit.data.validation import MIN_ROWS
-from grpokit.errors import InputError, RunError, UserCodeError, first_line, without_quotes
+from grpokit.errors import InputError, RunError, UserCodeError
 from grpokit.evaluation.file import Scores, describe
 from grpokit.evaluation.held_out import ordinary_results, score_rows, usable_rows
-from grpokit.files import write_text
-from grpokit.models.hardware import describe_hardware
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
-from grpokit.models.source import base_revision
 from grpokit.models.weights import load_weights, save_trained
 from grpokit.rollout.actor import close_environments
 from grpokit.runs.budget import Budget, Deadline, is_trial
 from grpokit.runs.continuation import (
-    changed_rewards,
-    continues_run,
-    has_other_rows,
     locked,
-    lowered_rate,
-    run_facts,
 )
+from grpokit.runs.record import explained, new_record, open_folder, split_of, stored_cause
 from grpokit.runs.recorder import Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
@@ -53,46 +36,13 @@ from grpokit.runs.time_spent import HELD_OUT_SCORES, OTHER, STEPS, VALIDATION_SC
 from grpokit.runs.trainer import Trainer
 from grpokit.runs.validation import TRAINING, Validation, Validator, train_or_continue
 from grpokit.scoring.written import scored_replies
-from grpokit.secrets import scrubbed
-from grpokit.signals import Stopped, deferred_signals
-from grpokit.storage.folder import SPLIT, UNTOUCHED, WARM_START, RunFolder
-from grpokit.storage.migrations import RUN_VERSION, SPLIT_VERSION, Stored
-from grpokit.storage.weights import saved_weights
+from grpokit.signals import deferred_signals
+from grpokit.storage.folder import UNTOUCHED, WARM_START, RunFolder
 from grpokit.timing import Stopwatch
 from grpokit.types import Dataset, Progress
 from grpokit.user_code import auto_rules
-from grpokit.versions import installed_versions
 
 LAST_CLOSE_SECONDS = 10  # a run that is asked to stop waits no longer for an environment
-_AS_TRAINED = {"chosen", "notes", "variables", "hardware", "directory", "ranks"}
-
-
-def _explained(error: BaseException | None) -> BaseException | None:
-    is_full = isinstance(error, RuntimeError) and re.search(r"(?i)out of memory|can't allocate memory", str(error))
-    if error is None or not (is_full or isinstance(error, MemoryError | torch.OutOfMemoryError)):
-        return error
-    return RunError(
-        f"Memory ran out ({first_line(error)}). Lower max_tokens_per_pass or gpu_memory_utilization, or set "
-        "gradient_checkpointing; a run continues with those changed. For a new run, lower max_completion_length."
-    )
-
-
-def _storable(message: str) -> str:
-    """Return a message of ours as a run's folder may hold it: without what the user's code said, and any secret."""
-    return scrubbed(without_quotes(message))[:1000]
-
-
-def _cause(fault: BaseException) -> str:
-    """Return the cause to store. Only our own messages are kept, because any other exception may quote a secret."""
-    return _storable(str(fault)) if isinstance(fault, InputError | RunError | Stopped) else type(fault).__name__
-
-
-def _split(config: SharedConfig, train: list[Problem], held_out: list[Problem]) -> Stored:
-    """Return the contents of split.json, by which a run that begins from this one knows what is new to it."""
-    trained, kept_out = earlier_split(config)
-    trained |= set(map(problem_hash, train))
-    kept_out = {*kept_out, *map(problem_hash, held_out)} - trained
-    return {"format_version": SPLIT_VERSION, "trained": sorted(trained), "held_out": sorted(kept_out)}
 
 
 class Run:
@@ -115,34 +65,14 @@ class Run:
         self.folder = RunFolder(config.output_dir)
         self.stopwatch, self.budget, self._progress = stopwatch, Budget(config, stopwatch), progress
         with stopwatch.phase(OTHER):
-            self._describe(to_problems(train_dataset), held_out)
-
-    def _describe(self, rows: list[Problem], held_out: list[Problem]) -> None:
-        """Make the contents of run.json and split.json."""
-        config, plan, trainer = self.config, self.plan, self.trainer
-        self._held_out = usable_rows(trainer.sampler, held_out, config)
-        self._left_out = len(held_out) - len(self._held_out)
-        self._split = _split(config, rows, held_out)
-        chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
-        self._record: dict[str, Any] = {
-            "format_version": RUN_VERSION,
-            "state": "running",
-            "chosen": {key: value for key, value in chosen.items() if key != "notes"},
-            "notes": plan.notes,
-            "waived": {name: _storable(message) for name, message in config.waived.items()},
-            "variables": resolved_variables(config),
-            "versions": installed_versions(),
-            "hardware": describe_hardware(plan.torch_device),
-            "save_path": os.path.abspath(config.save_path or ""),
-            "directory": os.getcwd(),
-            "base_revision": base_revision(config),
-            "start_id": uuid.uuid4().hex,
-            "preamble": shared_turns([row["prompt"] for row in rows]),
-            "reading": how_read(rows, config),
-            "held_out": {"scored": len(self._held_out), "left_out": self._left_out},
-            "auto": {},
-            **run_facts(config, rows, held_out, trainer.scorer.rewards),
-        }
+            rows = to_problems(train_dataset)
+            self._held_out = usable_rows(trainer.sampler, held_out, config)
+            self._left_out = len(held_out) - len(self._held_out)
+            self._split, self._record = (
+                split_of(config, rows, held_out),
+                new_record(config, plan, trainer, rows, held_out),
+            )
+            self._record["held_out"] = {"scored": len(self._held_out), "left_out": self._left_out}
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -162,52 +92,11 @@ class Run:
             stack.pop_all()
         return self
 
-    def _open(self) -> tuple[object, str]:
-        """Make the folder ready, and return the checkpoint to go on from."""
-        folder, checkpoint = self.folder, None
-        if continues_run(folder, self.config, self._record):
-            earlier = folder.record()
-            step, checkpoint = folder.continue_from_checkpoint()
-            doing = "Finishing" if self.config.is_finishing else "Continuing"
-            note(f"{doing} the run in {folder.path} from step {step}.")
-            for name in changed_rewards(earlier, self._record):
-                warn(f"The code of {name} has changed. The run goes on with the new code.")
-            for key in ("backend", "dtype"):
-                if earlier["chosen"][key] != self._record["chosen"][key]:
-                    warn(f"{key}: auto chose {earlier['chosen'][key]} before, and {self._record['chosen'][key]} now.")
-            stored, changes = folder.keys(), earlier.get("changes", [])
-            if lowered_rate(earlier, stored, self.config):
-                rates = {"from": stored["learning_rate"], "to": self.config.learning_rate}
-                changes.append({"step": step, "key": "learning_rate", **rates})
-                note("It goes on with learning_rate {to:g} in place of {from}.".format(**rates))
-            self._record |= {"changes": changes} if changes else {}
-            folder.prune(self.config.save_total_limit)
-            self._record["waived"] |= earlier.get("waived", {})
-            self._record |= {"first_version": earlier["first_version"]} if "first_version" in earlier else {}
-            if earlier.get("was_read_otherwise"):
-                rows = (
-                    "Its rows read otherwise now, or have changed, and answers"
-                    if has_other_rows(earlier, self._record)
-                    else "Answers"
-                )
-                warn(
-                    f"An earlier release began this run. {rows} are graded by today's rules, so the run scores the "
-                    "untouched model again. To begin afresh instead, pass --overwrite."
-                )
-            self._record["steps"], self._record["auto"] = earlier.get("steps", 0), earlier.get("auto", {})
-            self.stopwatch.add(earlier.get("seconds", {}))
-            self.budget.pace |= earlier.get("pace", {})
-            if self.config.is_finishing:  # these say how the run was trained
-                self._record |= {key: earlier[key] for key in earlier.keys() & _AS_TRAINED}
-        else:
-            folder.clear()
-        self._record["outdated_weights"] = saved_weights(self._record["save_path"])
-        folder.write("run.json", self._record)  # first: it marks the other files as a run's
-        if not self.config.is_finishing:
-            keys = yaml.safe_dump(stored_keys(self.config), sort_keys=False, allow_unicode=True)
-            write_text(folder.path / "config.yaml", keys)
-        folder.write(SPLIT, self._split)
-        (folder.path / "eval_after.json").unlink(missing_ok=True)
+    def _open(self) -> tuple[Path | None, str]:
+        """Make the folder ready. Return the checkpoint to go on from, and the mark of this start."""
+        checkpoint = open_folder(self.folder, self.config, self._record, self._split)
+        self.stopwatch.add(self._record.get("seconds", {}))
+        self.budget.pace |= self._record.get("pace", {})
         return checkpoint, self._record["start_id"]
 
     def remember(self, **choices: object) -> None:
@@ -369,11 +258,11 @@ class Run:
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         close_environments(LAST_CLOSE_SECONDS)
-        fault = _explained(error)
+        fault = explained(error)
         ending: dict[str, object] = {"state": "finished"}
         if fault:
             state = "interrupted" if isinstance(fault, KeyboardInterrupt) else "failed"
-            ending = {"state": state, "cause": _cause(fault), "reward_fault": isinstance(fault, UserCodeError)}
+            ending = {"state": state, "cause": stored_cause(fault), "reward_fault": isinstance(fault, UserCodeError)}
         with self._held, suppress(*([RunError] if fault else [])):  # a full disk must not hide the first cause
             if is_main_rank():
                 self.remember()
