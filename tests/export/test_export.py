@@ -86,7 +86,7 @@ def test_an_export_that_is_another_model_fails_and_is_not_kept(train, tiny_model
 
 
 def test_whoever_can_read_a_config_can_read_the_weights_beside_it(train, capsys, tmp_path):
-    export(train(), capsys)
+    export(train(validation_rows=None), capsys)
     files = list(tmp_path.rglob("*.safetensors"))
     assert len(files) == 4
     assert {file.stat().st_mode for file in files} == {(tmp_path / "run/config.yaml").stat().st_mode}

@@ -33,7 +33,7 @@ def pairs(count=12, start=0):
 
 
 def recipe_keys(variant, model, folder, **overrides):
-    keys = settings(model, folder)
+    keys = settings(model, folder, **overrides)
     del keys["reward_funcs"], keys["num_generations"]
     keys |= VARIANTS[variant]
     if variant == "dpo":
