@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Literal
 
 from fastapi import APIRouter, Response
@@ -13,7 +13,8 @@ from grpokit.data.prompts import Messages
 from grpokit.errors import InputError, RunError
 from grpokit.rollout.server.asked import Asked, Reply
 from grpokit.rollout.server.calls import Body, ChatCall
-from grpokit.rollout.server.routes import Hosted, Json, as_message, explained_fields, named_event, pieces
+from grpokit.rollout.server.routes import Host, Hosted, Json, as_message, explained_fields, named_event, pieces
+from grpokit.rollout.server.stored import store, stored_conversation
 
 router = APIRouter(prefix="/v1", tags=["Anthropic"])
 _CHOICES = {"auto": "auto", "none": "none", "any": "required"}
@@ -26,6 +27,11 @@ class _NoThinking(Body):
 
 class _Output(Body):
     format: Json | None = None
+
+
+class _Thread(Body):
+    type: Literal["create", "continue"]
+    previous_message_id: str = ""
 
 
 class MessagesCall(Body):
@@ -42,6 +48,7 @@ class MessagesCall(Body):
     top_k: int | None = None
     stream: bool | None = None
     thinking: _NoThinking | None = None
+    thread: _Thread | None = None
     chat_template_kwargs: Json | None = None
 
 
@@ -86,6 +93,15 @@ def _function(tool: Json) -> Json:
         "type": "function",
         "function": {ours: tool[key] for key, ours in fields.items() if tool.get(key) is not None},
     }
+
+
+def _with_history(host: Host, call: MessagesCall) -> MessagesCall:
+    """Return a call that continues a thread with the thread's messages, system prompt and tools."""
+    if not call.thread or call.thread.type == "create":
+        return call
+    earlier = stored_conversation(host, call.thread.previous_message_id, "previous_message_id", "msg_")
+    inherited = {key: getattr(call, key) or earlier[key] for key in ("system", "tools")}
+    return call.model_copy(update=inherited | {"messages": earlier["messages"] + call.messages})
 
 
 def _as_chat(call: MessagesCall) -> ChatCall:
@@ -136,7 +152,9 @@ def _block_events(index: int, block: Json) -> Iterator[str]:
     yield named_event("content_block_stop", {"index": index})
 
 
-async def _events(asked: Asked, stream: AsyncIterator[str | Reply], head: Json) -> AsyncIterator[str]:
+async def _events(
+    stream: AsyncIterator[str | Reply], head: Json, finish: Callable[[Reply], Json]
+) -> AsyncIterator[str]:
     yield named_event("message_start", {"message": head})
     has_begun = False
     try:
@@ -149,7 +167,7 @@ async def _events(asked: Asked, stream: AsyncIterator[str | Reply], head: Json) 
                 has_begun = True
                 yield named_event("content_block_delta", {"index": 0, "delta": {"type": "text_delta", "text": piece}})
                 continue
-            whole = _finished(head, asked, piece)
+            whole = finish(piece)
             for each in (each for pair in enumerate(whole["content"]) for each in _block_events(*pair)):
                 yield each
             ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
@@ -162,10 +180,19 @@ async def _events(asked: Asked, stream: AsyncIterator[str | Reply], head: Json) 
 @router.post("/messages")
 @router.post("/v1/messages", include_in_schema=False)  # Anthropic's client adds /v1 to a base URL that has it already
 async def create_message(host: Hosted, call: MessagesCall) -> Response:
+    call = _with_history(host, call)
     asked = await run_in_threadpool(host.read, _as_chat(call))
     head: Json = {"id": f"msg_{uuid.uuid4().hex}", "type": "message", "role": "assistant", "model": call.model}
     head |= {"content": [], "stop_reason": None, "stop_sequence": None}
     head["usage"] = {"input_tokens": len(asked.prompt), "output_tokens": 0}
+
+    def finish(reply: Reply) -> Json:
+        message = _finished(head, asked, reply)
+        if call.thread:
+            messages = [*call.messages, {"role": "assistant", "content": message["content"]}]
+            store(host, head["id"], {"system": call.system, "tools": call.tools, "messages": messages})
+        return message
+
     if call.stream:
-        return StreamingResponse(_events(asked, pieces(host, asked), head), media_type="text/event-stream")
-    return JSONResponse(_finished(head, asked, (await host.submit(asked, None))[0]))
+        return StreamingResponse(_events(pieces(host, asked), head, finish), media_type="text/event-stream")
+    return JSONResponse(finish((await host.submit(asked, None))[0]))

@@ -1,13 +1,10 @@
 """OpenAI's Responses API, as a translation into a chat call and back."""
 
-import json
 import time
 import uuid
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator
 from itertools import count
 from typing import Literal
-from weakref import WeakKeyDictionary
 
 from fastapi import APIRouter, Response
 from fastapi.concurrency import run_in_threadpool
@@ -17,11 +14,10 @@ from grpokit.data.prompts import Messages
 from grpokit.errors import InputError, RunError
 from grpokit.rollout.server.asked import Asked, Reply
 from grpokit.rollout.server.calls import Body, ChatCall
-from grpokit.rollout.server.routes import Host, Hosted, Json, as_message, explained_fields, named_event, pieces
+from grpokit.rollout.server.routes import Hosted, Json, as_message, explained_fields, named_event, pieces
+from grpokit.rollout.server.stored import store, stored_conversation
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
-MAX_STORED_BYTES = 64 * 2**20  # of each host's conversations; the oldest go first
-_stored: WeakKeyDictionary[Host, OrderedDict[str, str]] = WeakKeyDictionary()  # each response's items, as JSON
 
 
 class _Text(Body):
@@ -130,19 +126,6 @@ def _output(name: str, message: Json) -> list[Json]:
     return items
 
 
-def _remember(host: Host, name: str, items: list[Json]) -> None:
-    stored = _stored.setdefault(host, OrderedDict())
-    stored[name] = json.dumps(items)
-    while len(stored) > 1 and sum(map(len, stored.values())) > MAX_STORED_BYTES:
-        stored.popitem(last=False)
-
-
-def _earlier_items(host: Host, name: str | None) -> list[Json]:
-    if name and name not in _stored.get(host, ()):
-        raise InputError("previous_response_id names no response that is stored here. Send the whole conversation.")
-    return json.loads(_stored[host][name]) if name else []
-
-
 def _finished(head: Json, asked: Asked, reply: Reply) -> Json:
     given, written, is_cut = len(asked.prompt), len(reply.completion.token_ids), reply.finish_reason == "length"
     usage: Json = {"input_tokens": given, "output_tokens": written, "total_tokens": given + written}
@@ -202,7 +185,8 @@ async def _events(
 
 @router.post("/responses")
 async def respond(host: Hosted, call: ResponsesCall) -> Response:
-    items = _earlier_items(host, call.previous_response_id)
+    earlier = call.previous_response_id
+    items = stored_conversation(host, earlier, "previous_response_id", "resp_") if earlier else []
     items += [{"role": "user", "content": call.input}] if isinstance(call.input, str) else call.input
     asked = await run_in_threadpool(host.read, _as_chat(call, items))
     head: Json = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time())}
@@ -212,7 +196,7 @@ async def respond(host: Hosted, call: ResponsesCall) -> Response:
     def finish(reply: Reply) -> Json:
         response = _finished(head, asked, reply)
         if call.store is not False:
-            _remember(host, head["id"], items + response["output"])
+            store(host, head["id"], items + response["output"])
         return response
 
     if call.stream:
