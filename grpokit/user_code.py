@@ -142,6 +142,13 @@ def function_in_file(spec: str, key: str) -> Callable[..., object]:
     return functions[name]
 
 
+def function_named(spec: str, key: str) -> Callable[..., object]:
+    """Return the function or class that a key names, by its file or by its name in rewards/ or tools/."""
+    if ":" in spec:
+        return function_in_file(spec, key)
+    return function_in_folder(spec, "tools" if key in ("tools", "environment", "agent") else "rewards", key)
+
+
 def code_fingerprint(function: Callable[..., object]) -> str | None:
     """Return a hash of the function's file without its comments and layout, or None if there is no such file."""
     try:

@@ -3,13 +3,14 @@
 import inspect
 import re
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import chdir, suppress
+from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
 from grpokit.config.groups import BaseKeys, DataKeys
 from grpokit.errors import InputError
 from grpokit.secrets import REFERENCE
-from grpokit.user_code import function_in_file, function_in_folder
+from grpokit.user_code import function_named
 
 Need = Literal["gold", "format", "tests", "gym", "sandbox"]
 Function = Callable[..., object]
@@ -48,11 +49,10 @@ def find_code(config: BaseKeys, key: str, spec: str | Function) -> Function:
     """Return the function or class that one entry of a key stands for."""
     if callable(spec):
         return spec
-    if ":" not in spec:
-        return function_in_folder(spec, "tools" if key in ("tools", "environment", "agent") else "rewards", key)
-    if key in config.untrusted_keys:
+    if ":" in spec and key in config.untrusted_keys:
         raise InputError(f"{key}: a run's folder asks to run {spec}. Read that file, and pass --trust_remote_code.")
-    return function_in_file(spec, key)
+    with chdir(Path.cwd()):  # a file that changes the directory as it is imported must not move the run
+        return function_named(spec, key)
 
 
 def check_options(config: BaseKeys, name: str, options: dict[str, object]) -> None:

@@ -1,13 +1,13 @@
 """One run of the agent's function, with the address and the key through which it reaches the policy."""
 
 import asyncio
-import math
-import os
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Awaitable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -17,9 +17,11 @@ from grpokit.data.problems import Problem
 from grpokit.data.prompts import Message, Messages, as_turns
 from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import images_of
-from grpokit.errors import InputError
-from grpokit.rollout.agent.function import Agent, read_reward, traceback_of
+from grpokit.errors import InputError, first_line
+from grpokit.rollout.agent.function import Agent
+from grpokit.rollout.agent.pool import HOST, AgentWorker
 from grpokit.rollout.agent.transcript import Exchange, Transcript
+from grpokit.rollout.agent.worker import Outcome
 from grpokit.rollout.engine import Completion, Sampling
 from grpokit.rollout.groups import Rollout
 from grpokit.rollout.server.app import openai_app, run_in_thread
@@ -29,9 +31,9 @@ from grpokit.rollout.server.guard import Entrance, Guard
 from grpokit.rollout.server.routes import Watch
 from grpokit.rollout.server.sampling import TooLongError
 from grpokit.secrets import without_credentials
-from grpokit.waiting import Worker, started
+from grpokit.waiting import in_background
 
-HOST, MAX_BODY_BYTES, MAX_CHOICES = "127.0.0.1", 64 * 2**20, 64
+MAX_BODY_BYTES, MAX_CHOICES = 64 * 2**20, 64
 _entrances: dict[str, Entrance] = {}  # of the attempts that are under way, by the first part of their path
 
 
@@ -40,8 +42,6 @@ def _address() -> str:
     """Start the process's one server, on a free port."""
     listener = socket.create_server((HOST, 0), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
-    spared = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-    os.environ["no_proxy"] = ",".join(filter(None, [spared, HOST]))
     key_hint = "Use the api_key that came with this base_url, and only until the function returns"
     guard = Guard(
         openai_app({}), lambda path: _entrances.get(path[1:].partition("/")[0]), key_hint, MAX_BODY_BYTES, "Shorten it"
@@ -76,22 +76,28 @@ class Request(Asked):
 class Attempt:
     """The host of one rollout's calls. `changed` guards its state, and is notified when it calls or ends."""
 
-    def __init__(self, setting: Setting, problem: Problem, changed: threading.Condition) -> None:
+    def __init__(self, setting: Setting, problem: Problem, worker: AgentWorker, changed: threading.Condition) -> None:
         self._setting, self._agent, self._problem, self._changed = setting, setting.agent, problem, changed
         self._calls, self._transcript = 0, Transcript(setting.sampling)
         self._ending: dict[str, Any] | None = None  # the fields of the rollout that its end decides
         self.waiting: list[Request] = []
 
-        self._name, key, self._worker = secrets.token_hex(8), secrets.token_urlsafe(24), Worker(math.inf)
+        self._name, key, self._worker = secrets.token_hex(8), secrets.token_urlsafe(24), worker
         _entrances[self._name] = Entrance([key], self, f"/{self._name}")
-        self._running = started(self._run(f"{_address()}/{self._name}/v1", key), None)
+        arguments = self._agent.arguments(problem, f"{_address()}/{self._name}/v1", key)
+        self._running = in_background(partial(self._run, arguments))
 
-    async def _run(self, base_url: str, key: str) -> None:
+    def _run(self, arguments: dict[str, object]) -> bool:
+        """Have the worker make the attempt, and say whether it can make another."""
         try:
-            total, parts = read_reward(await self._worker.call(partial(self._agent.call, self._problem, base_url, key)))
-            self.end(environment_reward=total, reward_parts=parts)
-        except BaseException as error:  # even a cancellation that the function let out
-            self.fail("error", traceback_of(error))
+            outcome = self._worker.attempt(arguments)
+        except Exception as error:  # the row cannot be pickled
+            outcome = Outcome(trace=first_line(error))
+        if outcome.trace:
+            self.fail("error", outcome.trace)
+        else:
+            self.end(environment_reward=outcome.reward, reward_parts=outcome.reward_parts)
+        return outcome.is_reusable
 
     @property
     def is_over(self) -> bool:
@@ -110,11 +116,15 @@ class Attempt:
     def fail(self, fault: str, trace: str) -> None:
         self.end(fault=fault, trace=trace, text="", out_of_turns=fault == "too_many_calls")
 
-    def close(self) -> Rollout:
-        """Return the rollout. An async function that still runs is cancelled, and a plain one is left behind."""
-        self.end()
-        self._running.cancel()
-        self._worker.close()
+    def release_worker(self, deadline: float) -> list[AgentWorker]:
+        """Return the worker if the function has ended by the deadline, and kill it otherwise."""
+        with suppress(TimeoutError):
+            if self._running.result(max(0, deadline - time.monotonic())):
+                return [self._worker]
+        self._worker.kill()
+        return []
+
+    def rollout(self) -> Rollout:
         return replace(self._transcript.rollout(as_turns(self._problem["prompt"])), **self._ending or {})
 
     def answer(self, request: Request, completions: list[Completion]) -> None:

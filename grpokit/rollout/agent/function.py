@@ -1,16 +1,12 @@
-"""The user's agent: how it is called, what it may return, and when its faults stop the run."""
+"""The user's agent: what it is given, and when its faults stop the run."""
 
 import inspect
-import math
-import traceback
-from collections.abc import Mapping
-from copy import deepcopy
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from grpokit.config.code import Function, find_code, is_async
+from grpokit.config.code import Function, find_code
 from grpokit.config.given import name_of
 from grpokit.config.groups import BaseKeys
 from grpokit.console import warn
@@ -18,7 +14,7 @@ from grpokit.data.images import as_openai_parts
 from grpokit.data.mixing import ADDED
 from grpokit.data.problems import Problem
 from grpokit.errors import InputError, UserCodeError, suggest
-from grpokit.secrets import scrubbed
+from grpokit.rollout.agent.pool import AgentPool
 from grpokit.waiting import MAX_FAILED_BATCHES
 
 if TYPE_CHECKING:  # it loads torch, which finding a config's rewards must not
@@ -33,57 +29,20 @@ FAULTS = {
 }
 
 
-def traceback_of(error: BaseException) -> str:
-    """Return the traceback from the agent's own frame on."""
-    report = traceback.TracebackException.from_exception(error)
-    ours = str(Path(__file__).parents[2])
-    report.stack[:] = [
-        each for each in report.stack if not each.filename.startswith(ours) and "asyncio" not in each.filename
-    ]
-    return scrubbed("".join(report.format())).strip()
-
-
-def read_reward(value: Any) -> tuple[float | None, dict[str, float]]:
-    """Return the total of what an agent returned, and its named parts."""
-    numbers = [] if value is None else list(value.values()) if isinstance(value, Mapping) else [value]
-    if not all(hasattr(each, "__float__") and math.isfinite(each) for each in numbers):
-        raise TypeError(f"it returned {value!r:.200}. Return a finite number, a dict of named numbers, or None")
-    parts = {str(name): float(each) for name, each in value.items()} if isinstance(value, Mapping) else {}
-    return sum(map(float, numbers)) if numbers else None, parts
-
-
 @dataclass
 class Agent:
     function: Function
+    pool: AgentPool
     model: str  # the name under which `grpokit serve` lists the finished run
     _failed_batches: int = MAX_FAILED_BATCHES  # one that has never worked has no benefit of the doubt
     _told: frozenset[str] = frozenset()  # the kinds of fault that a warning has shown
     _asked: set[int] = field(default_factory=set)  # a hash of each problem about which it has asked the model
 
-    def call(self, problem: Problem, base_url: str, api_key: str) -> object:
-        """Make one attempt. For an async function, return what is to be awaited."""
-        row = deepcopy({name: value for name, value in problem.items() if name != ADDED})
+    def arguments(self, problem: Problem, base_url: str, api_key: str) -> dict[str, object]:
+        """Return what the function is offered for one attempt."""
+        row = {name: value for name, value in problem.items() if name != ADDED}
         row["prompt"] = row["prompt"] if isinstance(row["prompt"], str) else list(map(as_openai_parts, row["prompt"]))
-        named = inspect.signature(self.function).parameters
-        given = {"row": row, "base_url": base_url, "api_key": api_key, "model": self.model}
-        given = {name: value for name, value in given.items() if name in named}
-        if "client" not in named:
-            return self.function(**given)
-
-        import openai
-
-        # A call waits for its whole batch. The address is plain HTTP, so no certificates need loading.
-        options: Any = {"base_url": base_url, "api_key": api_key, "timeout": None, "max_retries": 0}
-        http: Any = {"verify": False, "trust_env": False}
-
-        async def with_async_client(function: Any) -> object:
-            async with openai.AsyncOpenAI(**options, http_client=openai.DefaultAsyncHttpxClient(**http)) as client:
-                return await function(**given, client=client)
-
-        if is_async(self.function):
-            return with_async_client(self.function)
-        with openai.OpenAI(**options, http_client=openai.DefaultHttpxClient(**http)) as client:
-            return self.function(**given, client=client)
+        return {"row": row, "base_url": base_url, "api_key": api_key, "model": self.model}
 
     def describe(self, rollout: "Rollout") -> str:
         return f"{FAULTS[str(rollout.fault)]}. It ended with: “\n{rollout.trace}\n”"
@@ -131,4 +90,4 @@ def load_agent(config: BaseKeys) -> Agent | None:
                 f"agent: {name_of(function)} needs the argument {name}.{suggest(name, ARGUMENTS)} "
                 f"It can get {', '.join(ARGUMENTS)}, and the problem's columns are in row."
             )
-    return Agent(function, Path(config.option("output_dir")).resolve().name)
+    return Agent(function, AgentPool(spec), Path(config.option("output_dir")).resolve().name)

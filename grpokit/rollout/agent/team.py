@@ -1,6 +1,7 @@
 """Run many attempts at once. When all are waiting for the policy, their calls are sampled together."""
 
 import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -16,12 +17,15 @@ from grpokit.rollout.sampler import Sampler
 from grpokit.signals import Stopped, interruptible, stop_together
 
 PATIENCE = 5.0  # seconds in which no agent calls or ends, after which the slow ones miss the batch
+CLEANUP_SECONDS = 1.0  # that an agent gets to return once its attempt is over, before its process is killed
 
 
 class Team:
     def __init__(self, setting: Setting, problems: list[Problem]) -> None:
         self._changed, self._timeout = threading.Condition(), setting.keys.tool_timeout
-        self._attempts = [Attempt(setting, problem, self._changed) for problem in problems]
+        self._pool = setting.agent.pool
+        pairs = zip(problems, self._pool.take(len(problems)), strict=True)
+        self._attempts = [Attempt(setting, problem, worker, self._changed) for problem, worker in pairs]
 
     def requests(self) -> list[tuple[Attempt, Request]]:
         """Wait for the next batch of calls, and return it in a fixed order. It is empty once all have ended.
@@ -39,7 +43,12 @@ class Team:
             return [(each, call) for each in self._attempts for call in sorted(each.waiting, key=lambda c: c.prompt)]
 
     def close(self) -> list[Rollout]:
-        return [attempt.close() for attempt in self._attempts]
+        """End every attempt, and return the rollouts."""
+        for attempt in self._attempts:
+            attempt.end()
+        deadline = time.monotonic() + CLEANUP_SECONDS
+        self._pool.put_back([worker for attempt in self._attempts for worker in attempt.release_worker(deadline)])
+        return [attempt.rollout() for attempt in self._attempts]
 
 
 def _answer(sampler: Sampler, team: Team, sampling: Sampling) -> bool:
