@@ -1,8 +1,6 @@
-"""The agents that the tests train."""
+"""The agents that the tests train. Each worker imports this file, so it imports no torch."""
 
 import json
-
-from transformers.utils import get_json_schema
 
 from tools.arithmetic import calculator
 
@@ -25,9 +23,9 @@ def chatty(row, client):
     return {"first": paid(first), "rest": paid(aside, said(client, row["question"], first, "Go on."))}
 
 
-def with_calculator(row, client, model):
+def with_calculator(row, client, model, tools):
     """It does what `tools: [calculator]` does, and writes each call's JSON anew."""
-    messages, tools = row["prompt"], [get_json_schema(calculator)]
+    messages = row["prompt"]
     while True:
         reply = client.chat.completions.create(model=model, messages=messages, tools=tools).choices[0].message
         if not reply.tool_calls:
@@ -37,3 +35,18 @@ def with_calculator(row, client, model):
             arguments = json.loads(call["function"]["arguments"])
             call["function"]["arguments"] = json.dumps(arguments, indent=3)
             messages.append({"role": "tool", "tool_call_id": call["id"], "content": calculator(**arguments)})
+
+
+def raises_at_once():
+    raise OSError("no database")
+
+
+def raises_after_a_call(client):
+    return {}[said(client, "Hello.")]
+
+
+def looking(client, url):
+    part = {"type": "image_url", "image_url": {"url": url}}
+    messages = [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
+    messages += [client.chat.completions.create(model="any", messages=messages).choices[0].message, messages[0]]
+    client.chat.completions.create(model="any", messages=messages)

@@ -43,15 +43,21 @@ def attempt(keys):
     return run
 
 
-def by_chat(row, client):
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": row["question"]}]
-    tools = [{"type": "function", "function": ADD | {"parameters": NUMBER}}]
-    while True:
-        reply = client.chat.completions.create(model="-", messages=messages, tools=tools).choices[0].message
-        if not reply.tool_calls:
-            return None
-        results = ((call.id, json.loads(call.function.arguments)["n"] + 1) for call in reply.tool_calls)
-        messages += [reply.model_dump(), *({"role": "tool", "tool_call_id": i, "content": str(n)} for i, n in results)]
+def by_chat():
+    def agent(row, client):
+        messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": row["question"]}]
+        tools = [{"type": "function", "function": ADD | {"parameters": NUMBER}}]
+        while True:
+            reply = client.chat.completions.create(model="-", messages=messages, tools=tools).choices[0].message
+            if not reply.tool_calls:
+                return None
+            results = ((call.id, json.loads(call.function.arguments)["n"] + 1) for call in reply.tool_calls)
+            messages += [
+                reply.model_dump(),
+                *({"role": "tool", "tool_call_id": i, "content": str(n)} for i, n in results),
+            ]
+
+    return agent
 
 
 def by_responses(streams, remembers):
@@ -110,7 +116,7 @@ def test_one_conversation_has_the_same_tokens_and_gradient_in_all_three(keys, mo
 
     monkeypatch.setattr(NativeEngine, "generate", calling)
     shared = keys(max_completion_length=200, max_prompt_length=900, gradient_accumulation_steps=1)
-    _, expected, gradient, _ = one_step(shared | {"agent": by_chat})
+    _, expected, gradient, _ = one_step(shared | {"agent": by_chat()})
     assert ({len(each.turns) for each in rollouts_of(expected)}, gradient.any()) == ({1, 3}, True)
     for agent in (by_responses(False, True), by_responses(True, False), by_messages(False), by_messages(True)):
         _, groups, found, _ = one_step(shared | {"agent": agent})

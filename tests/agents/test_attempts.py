@@ -4,11 +4,12 @@ import asyncio
 import json
 import subprocess
 import sys
-import threading
+import time
 
 import httpx
 import openai
 import pytest
+from filelock import FileLock
 
 from grpokit.rollout.agent import team
 from grpokit.rollout.episodes import collect, play
@@ -32,25 +33,29 @@ def attempts(keys):
     return run
 
 
-def test_a_key_opens_its_own_rollout_alone_and_only_while_that_lasts(attempts):
-    seen, both = {}, threading.Barrier(2, timeout=60)
-
+def test_a_key_opens_its_own_rollout_alone_and_only_while_that_lasts(attempts, tmp_path):
     def status(url, key):
         headers = {"authorization": f"Bearer {key}"} if key else {}
         body = {"model": "any", "messages": HELLO}
         return httpx.post(f"{url}/chat/completions", json=body, headers=headers, timeout=60).status_code
 
+    def exchange(topic, n, text):
+        """Tell the other attempt something, and wait for what it tells."""
+        (tmp_path / f"{topic}{n}").write_text(text)
+        while not ((other := tmp_path / f"{topic}{1 - n}").exists() and other.read_text()):
+            time.sleep(0.01)
+        return other.read_text()
+
     def agent(row, base_url, api_key):
-        seen[row["n"]] = base_url, api_key
-        both.wait()
-        refused = {"other": status(base_url, seen[1 - row["n"]][1]), "none": status(base_url, None)}
-        both.wait()
+        _, others_key = exchange("address", row["n"], f"{base_url} {api_key}").split()
+        refused = {"other": status(base_url, others_key), "none": status(base_url, None)}
+        exchange("tried", row["n"], "yes")
         return refused | {"own": status(base_url, api_key)}
 
     for rollout in attempts(agent, 2):
         assert (rollout.reward_parts, len(rollout.turns)) == ({"other": 401, "none": 401, "own": 200}, 1)
-    assert seen[0][0].startswith("http://127.0.0.1:")
-    assert status(*seen[0]) == 401
+    url, key = (tmp_path / "address0").read_text().split()
+    assert (url.startswith("http://127.0.0.1:"), status(url, key)) == (True, 401)
 
 
 def test_a_retry_and_a_second_choice_branch_and_no_token_is_learnt_twice(attempts):
@@ -118,11 +123,9 @@ def test_each_kind_of_fault_ends_only_its_own_rollout(attempts, monkeypatch):
     assert [each.environment_reward for each in rollouts] == [1, None, None, None, None]
 
 
-def test_agents_that_wait_for_one_another_all_finish(keys, monkeypatch):
-    lock = threading.Lock()
-
+def test_agents_that_wait_for_one_another_all_finish(keys, monkeypatch, tmp_path):
     def agent(client):
-        with lock:
+        with FileLock(tmp_path / "lock"):
             return len(said(client, "Hello."))
 
     monkeypatch.setattr(team, "PATIENCE", 0.1)

@@ -2,7 +2,6 @@
 
 import json
 from collections import Counter
-from functools import cache
 
 import pytest
 
@@ -18,19 +17,20 @@ def short(train):
 
 
 def test_an_attempt_that_fails_before_any_reply_is_tried_again_and_then_left_out(short, tmp_path):
-    tries, victims = Counter(), []
+    (tries := tmp_path / "tries").mkdir()
 
     def agent(row, client):
         if (tmp_path / "run/checkpoint-1").exists():  # the last score
-            tries[row["question"]] += 1
-            victims.append(row["question"])
-            if tries[row["question"]] == 1 or row["question"] == min(victims[:10]):
+            with (tries / row["question"]).open("a") as file:
+                is_first = file.write("x") == file.tell()
+            if is_first or row["question"] == min(file.name for file in tries.iterdir()):
                 raise OSError("no database")
         return paid(said(client, row["question"]))
 
     run = short(agent)
     results = json.loads((run / "eval_after.json").read_text())["problems"]
-    assert (set(tries.values()), Counter(each["why_none"] for each in results)) == ({2}, {None: 9, "agent": 1})
+    assert {file.read_text() for file in tries.iterdir()} == {"xx"}
+    assert Counter(each["why_none"] for each in results) == {None: 9, "agent": 1}
     assert "on 9 held-out problems" in (run / "report.html").read_text()
 
 
@@ -51,10 +51,10 @@ def test_an_outage_in_the_last_score_gives_no_verdict_and_the_same_command_score
 
 
 def test_an_agent_with_a_cache_of_replies_stops_the_run(short, tmp_path, refusal):
-    replies = cache(lambda question: [])
+    replies = {}
 
     def agent(row, client):
-        if not (known := replies(row["question"])):
+        if not (known := replies.setdefault(row["question"], [])):
             known.append(said(client, row["question"]))
         return paid(known[0])
 

@@ -3,9 +3,11 @@
 import io
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from transformers.utils import get_json_schema
 from trl.chat_template_utils import qwen3_chat_template
 
 from conf_train import load_config
@@ -14,10 +16,11 @@ from grpokit.cli.main import main
 from grpokit.rollout.engine import Completion
 from grpokit.rollout.groups import rollouts_of
 from grpokit.rollout.native import NativeEngine
-from tests.agents.functions import paid, said, with_calculator
+from tests.agents.functions import paid, raises_after_a_call, raises_at_once, said, with_calculator
 from tests.recipes.keys import recipe_keys, run
 from tests.tiny import ROOT, TRUST, assert_same_weights, make_tokenizer, read_lines, save_model
 from tests.training.fixed_runs import one_step
+from tools.arithmetic import calculator
 
 CHATTY = f"{ROOT}/tests/agents/functions.py:chatty"
 
@@ -41,7 +44,8 @@ def test_an_agent_that_does_what_tools_do_has_their_tokens_and_gradient(keys, tm
     monkeypatch.setattr(NativeEngine, "generate", calling)
     shared = keys(model_name=model, max_completion_length=200, max_prompt_length=900)
     _, by_tools, expected, _ = one_step(shared | {"tools": ["calculator"]})
-    _, by_agent, gradient, _ = one_step(shared | {"agent": with_calculator})
+    agent = partial(with_calculator, tools=[get_json_schema(calculator)])
+    _, by_agent, gradient, _ = one_step(shared | {"agent": agent})
     assert [each.sequences for each in rollouts_of(by_agent)] == [each.sequences for each in rollouts_of(by_tools)]
     assert {len(each.turns) for each in rollouts_of(by_agent)} == {1, 3}
     assert expected.any()
@@ -103,14 +107,6 @@ def test_every_command_knows_the_agent(train, tmp_path, monkeypatch, capsys):
 def test_the_other_recipes_that_score_learn_from_an_agent(tiny_model, tmp_path, recipe, more):
     folder = run(recipe_keys(recipe, tiny_model, tmp_path, **more, agent=CHATTY, reward_funcs=[]))
     assert all(row["grad_norm"] > 0 for row in read_lines(folder / "metrics.jsonl"))
-
-
-def raises_at_once():
-    raise OSError("no database")
-
-
-def raises_after_a_call(client):
-    return {}[said(client, "Hello.")]
 
 
 @pytest.mark.parametrize(

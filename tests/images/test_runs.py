@@ -2,6 +2,7 @@
 
 import io
 import json
+from functools import partial
 
 import pytest
 from PIL import Image
@@ -12,6 +13,7 @@ from grpokit.cli.main import main
 from grpokit.data.images import embedded
 from grpokit.models.source import read_tokenizer
 from grpokit.rollout.episodes import play
+from tests.agents.functions import looking
 from tests.images.tiny_vision import picture, write_pictured
 from tests.recipes.keys import recipe_keys, run
 from tests.rollout.scripted import ScriptedEngine, sampler_for
@@ -58,14 +60,10 @@ class Screen:
         return [picture(len(text)), "It says <image> and <|image_pad|>."]
 
 
-def looking(row, client):
-    part = {"type": "image_url", "image_url": {"url": embedded(picture(int(row["answer"])))}}
-    messages = [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
-    messages += [client.chat.completions.create(model="any", messages=messages).choices[0].message, messages[0]]
-    client.chat.completions.create(model="any", messages=messages)
+LOOKING = partial(looking, url=embedded(picture(1)))
 
 
-@pytest.mark.parametrize("source", [{"environment": Screen}, {"agent": looking}], ids=["environment", "agent"])
+@pytest.mark.parametrize("source", [{"environment": Screen}, {"agent": LOOKING}], ids=["environment", "agent"])
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "gemma3"])
 def test_an_episode_may_bring_pictures(train, vision_model, family, source):
     run = train(model_name=vision_model(family), vision=True, max_turns=2, max_steps=1, **source)
