@@ -75,7 +75,7 @@ bench: .venv/installed $(STOCK_TRL) .venv/peers/trl-newest $(if $(findstring uns
 
 # Apart, because only tests need them, and one of the gym's dependencies needs a compiler.
 .venv/test-extras: .venv/installed
-	.venv/bin/python $(INSTALL) -c constraints.txt -e '.[gym,agent-examples]'
+	.venv/bin/python $(INSTALL) -c constraints.txt -e '.[gym,agent-examples]' dspy 'pydantic-ai-slim[openai]'
 	touch $@
 
 # Stock TRL, as the reference for the gradient tests and the benchmark. It runs on .venv's other packages.

@@ -87,7 +87,7 @@ class Server:
 
 
 @contextmanager
-def serving(model, folder, key=KEY, port=0, **flags):
+def serving(model, folder, key=KEY, port=0, main=serve, **flags):
     (losses := folder / "losses.py").write_text(OWNERS_LOSSES)
     flags = {
         "model_name": model,
@@ -97,7 +97,7 @@ def serving(model, folder, key=KEY, port=0, **flags):
         "losses": losses,
     } | flags
     log = folder / "log"
-    with processes.started(serve, [f"--{name}={value}" for name, value in flags.items()], key, log=log) as (process,):
+    with processes.started(main, [f"--{name}={value}" for name, value in flags.items()], key, log=log) as (process,):
         wait_for(lambda: "Serving" in log.read_text() or not process.is_alive())
         url = re.search(r"http://[\d.:]+", log.read_text())
         assert url, log.read_text()

@@ -90,6 +90,8 @@ def test_a_stream_comes_in_pieces(tmp_path):
             api.chat.completions.create(**call).choices[0].message.content,
             True,
         )
+        with api.chat.completions.stream(**call) as stream:
+            assert stream.get_final_completion().choices[0].message.role == "assistant"
 
 
 @pytest.mark.parametrize(
