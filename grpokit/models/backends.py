@@ -117,6 +117,10 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
     options = lora_options(model, config)
     if isinstance(targets := options["target_modules"], list) and any("." in name for name in targets):
         options["target_modules"] = "|".join(map(re.escape, targets))  # it would take paths for bare names
+    if use_vllm and config.recipe_keys.vision:  # it would refuse vLLM, and then filter a list of targets again
+        options["finetune_vision_layers"] = False
+        if isinstance(targets := options["target_modules"], list):
+            options["target_modules"] = rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
     model = loader.get_peft_model(model, use_gradient_checkpointing=checkpointing, random_state=config.seed, **options)
     return model, tokenizer
 

@@ -73,7 +73,7 @@ def _why_no_vllm_for_model(config: ModelKeys) -> str | None:
     from grpokit.models.source import read_model_config
     from grpokit.upstream.workarounds import why_unsloth_refuses_vllm
 
-    return why_unsloth_refuses_vllm(read_model_config(config))
+    return why_unsloth_refuses_vllm(read_model_config(config), config.load_in_4bit)
 
 
 def prepare_for_gpu() -> None:
@@ -98,6 +98,7 @@ def import_backend(config: BaseKeys, plan: Plan) -> None:
     if plan.rollout_engine == "vllm":  # it frees vLLM's cache during the update, and would choose its own share
         os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "1")
         os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")
+        os.environ.setdefault("UNSLOTH_VLLM_MERGED_ROLLOUT", "0")  # a merge into 16 bits rounds an adapter away
     if "unsloth" not in sys.modules and "trl" in sys.modules:
         warn("trl was imported before Unsloth, which may miss its speed-ups. Import trl after loading the model.")
     os.environ.setdefault("UNSLOTH_COMPILE_LOCATION", str(cache_folder() / "unsloth_compiled_cache"))

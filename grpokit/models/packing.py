@@ -183,6 +183,7 @@ class PackedRow:
                 self._masks[window].append(additive_mask(visible, dtype))
         return self._masks[window]
 
+    @torch.compiler.disable  # Unsloth compiles each layer, and every row has other blocks
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:

@@ -153,6 +153,12 @@ def _choose_engine(config: SharedConfig, device: str, backend: str, samples: boo
         if config.use_vllm is False or not samples:
             return "native"
     reason = _why_no_vllm(config, device, backend)
+    if not reason and backend == "transformers" and not config.full_finetuning and config.dtype != "float32":
+        rounding = "vLLM on the transformers backend gets the adapter merged into 16 bits, which rounds much of it away"
+        if _demands_vllm(config):
+            notes.append(f"rollout_engine: {rounding}. Watch the sampler's gap, or set dtype: float32.")
+        else:
+            reason = rounding
     return without_vllm(config, reason, notes if device == "cuda" else []) if reason else "vllm"
 
 

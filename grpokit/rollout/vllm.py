@@ -104,7 +104,8 @@ class VllmEngine:
             self._send_weights()
         # vLLM reports log-probabilities after its filters, and the trainer's know of none.
         unfilters = sampling.filters and sampling.temperature > 0 and can_report_unfiltered(self._llm)
-        if (is_unknown := sampling.filters and not unfilters) and sampling.temperature:
+        is_unknown = sampling.grammar or (sampling.filters and not unfilters)  # a grammar's mask comes before all else
+        if is_unknown and sampling.temperature:
             _note_no_gap()
         self._generation.generation_kwargs = {  # these override TRL's own sampling parameters
             "max_tokens": sampling.max_tokens,
@@ -129,4 +130,4 @@ class VllmEngine:
 
 @cache
 def _note_no_gap() -> None:
-    note("This vLLM reports log-probabilities only after top_k and its kin, so no gap is logged or corrected.")
+    note("This vLLM reports log-probabilities only after a grammar, top_k and its kin, so no gap is corrected there.")

@@ -176,7 +176,7 @@ def layout_arguments(model: Model, layout: object) -> dict[str, object]:
     return {"prefix_seg_info": layout}
 
 
-def why_unsloth_refuses_vllm(model_config: ModelConfig) -> str | None:
+def why_unsloth_refuses_vllm(model_config: ModelConfig, is_4bit: bool) -> str | None:
     """Ask Unsloth 2026.10 early whether it refuses vLLM. It says so only as it loads, and then raises or goes on."""
     from unsloth.models import loader, vision
 
@@ -185,6 +185,11 @@ def why_unsloth_refuses_vllm(model_config: ModelConfig) -> str | None:
         hasattr(model_config, "vision_config") and not set(types) & set(vision.VLLM_SUPPORTED_VLM)
     ):
         return f"Unsloth cannot run {types[0]} models in vLLM"
+    if is_4bit and vision._is_sparse_moe_config(model_config):
+        return "Unsloth cannot run a 4-bit mixture of experts in vLLM"
+    # Without FlashInfer, it forces a kernel on vLLM that cannot attend both ways within an image.
+    if types[0] == "gemma3" and os.environ.get("UNSLOTH_VLLM_NO_FLASHINFER") == "1":
+        return "Unsloth's vLLM runs Gemma 3 with a vision tower only on FlashInfer"
     return f"vLLM runs {types[0]} models only on newer GPUs" if loader._vllm_needs_newer_gpu(types) else None
 
 

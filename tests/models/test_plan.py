@@ -42,7 +42,10 @@ def choose(monkeypatch):
         ("gb10 gpu unsloth vllm", {}, "unsloth bfloat16 native"),
         ("old pascal gpu unsloth vllm", {}, "unsloth float16 native"),
         ("gpu unsloth vllm", {"use_vllm": False}, "unsloth bfloat16 native"),
-        ("old gpu vllm", {}, "transformers float16 vllm"),
+        ("old gpu vllm", {"use_vllm": True}, "transformers float16 vllm"),
+        ("gpu vllm", {}, "transformers bfloat16 native"),  # a merge would round the adapter away
+        ("gpu vllm", {"dtype": "float32"}, "transformers float32 vllm"),
+        ("gpu vllm", {"full_finetuning": True}, "transformers bfloat16 vllm"),
         ("gpu vllm", {"load_in_4bit": True}, "transformers bfloat16 native"),
         ("gpu vllm", {"rollout_engine": "hf"}, "transformers bfloat16 hf"),
     ],

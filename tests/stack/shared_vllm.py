@@ -3,6 +3,7 @@
 import inspect
 import sys
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,7 +14,7 @@ class Engine:
     def __init__(self, context):
         self.calls = []
         settings = SimpleNamespace(max_model_len=context, enable_sleep_mode=True)
-        self.llm_engine = SimpleNamespace(vllm_config=SimpleNamespace(model_config=settings))
+        self.llm_engine = SimpleNamespace(vllm_config=SimpleNamespace(model_config=settings, lora_config=True))
 
     def generate(self, prompts, sampling_params, use_tqdm, lora_request):
         self.calls.append({"adapter": lora_request.id, "tensors": sorted(lora_request.lora_tensors)})
@@ -33,19 +34,20 @@ class Engine:
 @contextmanager
 def shared_vllm(context):
     from trl.generation import vllm_generation
-    from unsloth import FastLanguageModel
+    from unsloth import FastLanguageModel, FastVisionModel
     from unsloth_zoo import vllm_utils  # it must not find the module below
 
     vllm_utils.LORA_REQUEST_ID = 1  # as it does when it starts vLLM
-    engine, load = Engine(context), FastLanguageModel.from_pretrained
+    engine = Engine(context)
 
-    def with_engine(**arguments):
+    def with_engine(load, **arguments):
         sequences = arguments.pop("max_num_seqs", None)  # only a real start of vLLM takes it
         model, tokenizer = load(**arguments | {"fast_inference": False})
         if arguments["fast_inference"]:
             assert sequences == 64
             assert "max_num_seqs" in inspect.signature(vllm_utils.load_vllm).parameters
             assert "UNSLOTH_VLLM_NO_FLASHINFER" in inspect.getsource(vllm_utils)
+            assert vllm_utils._merged_rollout_mode() is None
             model.generation_config.eos_token_id = 2  # a model that is rebuilt from vLLM's knows config.json alone
             model.vllm_engine, model.fast_generate, model.fast_generate_batches = engine, None, None
         return model, tokenizer
@@ -54,7 +56,10 @@ def shared_vllm(context):
     sys.modules["vllm.lora.request"] = request
     with (
         mock.patch("grpokit.models.plan._why_no_vllm", return_value=None),
-        mock.patch.object(FastLanguageModel, "from_pretrained", with_engine),
+        mock.patch.object(
+            FastLanguageModel, "from_pretrained", partial(with_engine, FastLanguageModel.from_pretrained)
+        ),
+        mock.patch.object(FastVisionModel, "from_pretrained", partial(with_engine, FastVisionModel.from_pretrained)),
         mock.patch.multiple(vllm_generation, is_vllm_available=lambda: True, SamplingParams=dict, create=True),
     ):
         yield engine

@@ -37,6 +37,8 @@ def folder(tmp_path_factory):
         *(keys(name, name, **{"simulate": 4096} if name == "gpt_oss" else {}) for name in ENGINES),
         keys("images", "llama")
         | {"model_name": save_vision_model(folder / "vlm", "qwen2_5_vl"), "train_data_path": pictured},
+        keys("images-short", "llama", simulate=256) | {"model_name": str(folder / "vlm"), "train_data_path": pictured},
+        keys("experts", "qwen3_moe", use_vllm=True, load_in_4bit=True, simulate=4096),
         keys("demanded", "gpt_oss", use_vllm=True, simulate=4096),
     ]
     (folder / "log").write_text(launch([sys.executable], configs, folder))
@@ -98,3 +100,9 @@ def test_a_context_that_unsloth_has_shortened_is_refused(folder):
 def test_a_model_that_unsloth_cannot_run_in_vllm_goes_without_unless_vllm_is_demanded(folder):
     assert "cannot run gpt_oss models in vLLM, so auto leaves it out" in (folder / "log").read_text()
     assert "cannot run gpt_oss models in vLLM. To train without" in seen(folder, "demanded")["refusal"]
+    assert "cannot run a 4-bit mixture of experts" in seen(folder, "experts")["refusal"]
+
+
+def test_its_vision_loader_takes_our_adapter_beside_vllm(folder):
+    """The run gets as far as starting the engine, whose stand-in knows no images."""
+    assert "room for 256 tokens a sequence" in seen(folder, "images-short")["refusal"]

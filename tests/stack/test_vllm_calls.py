@@ -158,3 +158,14 @@ def test_vllm_takes_our_grammar_to_llguidance(tiny_model):
     with pytest.raises(Exception, match="rammar"):  # upon which vLLM's `auto` goes on to llguidance
         validate_xgrammar_grammar(params)
     validate_guidance_grammar(params)
+
+
+def test_log_probabilities_under_a_grammar_are_not_taken_for_the_models(llm, train, monkeypatch):
+    def agent(client):
+        form = {"type": "json_object"}
+        client.chat.completions.create(model="-", messages=[{"role": "user", "content": "Hi"}], response_format=form)
+
+    monkeypatch.setattr(vllm_generation, "StructuredOutputsParams", dict, raising=False)
+    (metrics,) = read_lines(train(agent=agent, max_steps=1) / "metrics.jsonl")
+    assert "grammar" in llm.return_value.generate.call_args.kwargs["sampling_params"]["structured_outputs"]
+    assert (metrics["grad_norm"] > 0, "sampling/sampling_logp_difference/mean" in metrics) == (True, False)
