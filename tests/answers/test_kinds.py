@@ -149,3 +149,9 @@ def test_a_box_counts_where_the_rows_own_prompt_asks_for_one():
 
 def test_words_are_counted_in_chinese_too():
     assert (count_words("Add 1,200 + 3."), count_words("她一共有十八个鸡蛋")) == (4, 5)
+
+
+@given(st.lists(st.integers(1, 255).map(str), min_size=3, max_size=4, unique=True), st.sampled_from(".:/- "))
+def test_groups_of_digits_are_no_sum_or_product_and_keep_their_order(groups, mark):
+    gold, swapped = mark.join(groups), mark.join([*groups[:-2], groups[-1], groups[-2]])
+    assert (pays(gold, gold), pays(swapped, gold)) == (True, False)

@@ -8,7 +8,11 @@ from grpokit.answers.rules import is_formula, may_be_the_range, names_another_sy
 from grpokit.answers.units import quantity, units_differ, words_differ
 from grpokit.answers.wording import is_hedged, without_lead_in
 
-_DIGITS_AND_DASHES = re.compile(r"\+?\d[\d.,:/() ]*(?:-[\d.,:/() ]*\d)+%?(?: ?[^\W\d]{2,}| [^\W\d]+)*|\d+(?:/\d+){2,}")
+# A range, a telephone number, a version or an address, which math-verify would work out as a sum or a product.
+_DIGIT_GROUPS = re.compile(
+    r"\+?\d[\d.,:/() ]*(?:-[\d.,:/() ]*\d)+%?(?: ?[^\W\d]{2,}| [^\W\d]+)*"
+    r"|\d+(?:[./:]\d+){2,}|\+?(?:\(\d+\) ?|\d+ )+\d+"
+)
 _CODE = re.compile(r"(?!-?[\d.]+[eE]-?\d)(?=.*(?:[A-Za-z]\d|[A-Z]{2}|\d0s))[A-Za-z\d .-]+")  # such as A4, 4x3 or AB-123
 _NAMES = "sqrt|frac|pi|ln|log|exp|sin|cos|tan|cot|sec|csc|inf|infinity"
 _SHORT_WORD = re.compile(r"(?i)(?<!\S)(?:to|on|no|up|of|in|at|by|and)(?!\S)")
@@ -18,7 +22,7 @@ def fits(gold: str) -> bool:
     """Say whether it is made of numbers, symbols and operators. 18-24 is a range or a code, and no subtraction."""
     value = quantity(gold).value
     plain = normalise(value)
-    if _DIGITS_AND_DASHES.fullmatch(plain) or _CODE.fullmatch(plain) or re.fullmatch(r"[€£¥₹].*|\$\d[^$]*", gold):
+    if _DIGIT_GROUPS.fullmatch(plain) or _CODE.fullmatch(plain) or re.fullmatch(r"[€£¥₹].*|\$\d[^$]*", gold):
         return False
     if re.search(r"\\[a-zA-Z]|[\^√π∞]", plain):
         return True
@@ -41,6 +45,6 @@ def same(answer: str, gold: str) -> bool:
         return True
     if is_hedged(text) and not is_hedged(gold_text) and not may_be_the_range(text, gold_text):
         return False
-    if _CODE.fullmatch(text) or _DIGITS_AND_DASHES.fullmatch(text):
+    if _CODE.fullmatch(text) or _DIGIT_GROUPS.fullmatch(text):
         return False
     return same_expression(given.value, due.value) or (given.value != answer and same_expression(answer, due.value))
