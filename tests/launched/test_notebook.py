@@ -33,5 +33,6 @@ def test_an_agent_from_a_cell_trains_and_its_traceback_shows_its_line(keys, tmp_
     cells = [AGENT, f"train_grpo.main(load_config(**{keys(reward_funcs=[])!r}, agent=solve))"]
     notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
     NotebookClient(notebook, timeout=240, resources={"metadata": {"path": ROOT}}).execute()
-    assert "return 1 / (sum(" in str(notebook.cells[-1].outputs)
+    printed = "".join(output.get("text", "") for output in notebook.cells[-1].outputs)
+    assert "return 1 / (sum(" in printed, printed
     assert json.loads((tmp_path / "run/run.json").read_text())["state"] == "finished"

@@ -1,16 +1,20 @@
 """The worker processes that make an agent's attempts. The run kills and replaces one that hangs or dies."""
 
+import io
 import linecache
+import marshal
 import os
 import subprocess
 import sys
 import threading
+from collections import ChainMap
 from contextlib import suppress
 from functools import cache, cached_property
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from pathlib import Path
+from types import CodeType
 
 import cloudpickle
 import psutil
@@ -23,6 +27,14 @@ from grpokit.secrets import scrubbed
 HOST = "127.0.0.1"
 LOAD_SECONDS = 300
 DIED = "The agent's process ended with no result, as it does after os._exit, a crash or a lack of memory."
+
+
+class _Pickler(cloudpickle.Pickler):
+    """cloudpickle 3.1.3 drops the name of a function's file, without which a traceback shows no lines."""
+
+    dispatch_table = ChainMap(
+        {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}, cloudpickle.Pickler.dispatch_table
+    )
 
 
 class ForkServer:
@@ -112,7 +124,8 @@ class AgentPool:
     @cached_property
     def _pickled(self) -> bytes:
         try:
-            return cloudpickle.dumps(self._agent)
+            _Pickler(file := io.BytesIO()).dump(self._agent)
+            return file.getvalue()
         except Exception as error:
             raise InputError(
                 "agent: the function runs in worker processes, and uses something that cannot be copied to them. Make "
