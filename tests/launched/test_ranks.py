@@ -220,10 +220,8 @@ def test_no_rank_ever_holds_the_whole_model(keys, large_model, tmp_path, shardin
     short = {"max_steps": 1, "max_completion_length": 2, "gradient_accumulation_steps": 1, "num_generations": 2}
     config = keys(model_name=large_model, sharding=sharding, **short, per_device_train_batch_size=2, eval_fraction=0.01)
     config |= {"gradient_checkpointing": True, "lora_target_modules": ["q_proj"], "rollout_engine": "hf"}
-    config |= {
-        "validation_rows": 2,
-        "retain_data_path": write_lines(tmp_path / "own.jsonl", [{"question": "A?"}, {"question": "B?"}]),
-    }
+    prompts = write_lines(tmp_path / "own.jsonl", [{"question": f"{letter}?"} for letter in "ABCDEFGH"])
+    config |= {"validation_rows": 2, "retain_data_path": prompts}
     processes.finished(train_and_record_the_peak, config, log=tmp_path / "log", ranks=2)
     whole = (large_model / "model.safetensors").stat().st_size
     shares = [int(file.read_text()) / whole for file in (tmp_path / "run").glob("peak-*")]

@@ -161,7 +161,9 @@ def test_limits_refuse_and_health_answers_during_a_long_step(tiny_model, tmp_pat
                 "limited to 100 tokens": lambda: run.forward([datum(0, 60)] * 2, "cross_entropy"),
                 "limit of 10,485 bytes": lambda: run.forward([datum(0, 60)] * 99, "cross_entropy"),
                 "100 tokens in all": lambda: sampler.sample(prompt, 20, types.SamplingParams(max_tokens=5)),
-                "pass the limit of 2,048": lambda: sampler.sample(prompt, 1, types.SamplingParams(max_tokens=2048)),
+                "maximum context length is 2048 tokens": lambda: sampler.sample(
+                    prompt, 1, types.SamplingParams(max_tokens=2048)
+                ),
                 "topk_prompt_logprobs": lambda: sampler.sample(
                     prompt, 1, types.SamplingParams(), topk_prompt_logprobs=2
                 ),

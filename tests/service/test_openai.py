@@ -91,7 +91,8 @@ def test_a_stream_comes_in_pieces(tmp_path):
             True,
         )
         with api.chat.completions.stream(**call) as stream:
-            assert stream.get_final_completion().choices[0].message.role == "assistant"
+            *_, last = (event.snapshot for event in stream if event.type == "chunk")
+        assert last.choices[0].message.role == "assistant"
 
 
 @pytest.mark.parametrize(
