@@ -17,7 +17,7 @@ from tests.tiny import ROOT, read_lines, save_model
 GAP = "sampling/sampling_logp_difference/mean"
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", MASTER_ADDR="127.0.0.1")
-pytestmark = pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vllm-cpu needs AVX-512")
+pytestmark = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="vllm-cpu needs AVX2")
 
 
 @pytest.fixture
