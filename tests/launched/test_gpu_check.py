@@ -24,7 +24,8 @@ def results(*arguments, **environment):
 @pytest.mark.parametrize(
     "names",
     [
-        ["engines", "packed gradient", "fused head", "GRPO", "speed", "PPO, 4-bit"],
+        ["engines", "packed gradient", "fused head", "GRPO"],
+        pytest.param(["speed", "PPO, 4-bit"], marks=pytest.mark.slow),
         pytest.param(["auto", "agent", "images"], marks=pytest.mark.slow),
     ],
 )

@@ -257,7 +257,7 @@ def train_until_killed(keys, trainer_name, step):
 
 
 @pytest.mark.parametrize(
-    "sharding", ["ddp", "fsdp2", *(pytest.param(n, marks=pytest.mark.slow) for n in ("zero2", "zero3"))]
+    "sharding", ["ddp", *(pytest.param(n, marks=pytest.mark.slow) for n in ("fsdp2", "zero2", "zero3"))]
 )
 def test_two_ranks_that_are_killed_in_each_stage_end_as_unbroken_ones(keys, tmp_path, sharding):
     """GRPO's rate ruins the model, so the run goes back to the weights of its warm start."""
