@@ -36,7 +36,9 @@ def test_a_label_that_is_lost_makes_a_gain_mixed():
 
 def test_in_simulation_a_drift_to_the_commonest_label_is_not_better_and_a_gain_of_ten_points_is():
     assert labelled_verdicts([0.8, 0.2], None, 200)["better"] <= 0.01
-    assert labelled_verdicts([0.8, 0.2], 0.1, 100)["better"] >= 0.8  # docs/performance.md has the harder mixes
+    assert labelled_verdicts([0.8, 0.2], 0.1, 100)["better"] >= 0.8
+    # This holds for these 100 seeded trials, and guards against a fall. Over 1,000 trials the share is 76%.
+    assert labelled_verdicts([0.6, 0.3, 0.1], 0.1, 100)["better"] >= 0.8
 
 
 @pytest.fixture
