@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpokit.models.packing import additive_mask, common_length
+from grpokit.models.packing import common_length
+from grpokit.models.tree_attention import additive_mask
 from grpokit.rollout.kernels import load_kernels
 from grpokit.rollout.memory import Layers, Prefill
 

@@ -115,6 +115,3 @@ class Prefill(PackedRow):
         if self._new_places:
             self._memory.write(layer, key[0], value[0])
         return joined[:1], joined[1:]
-
-    def _block_queries(self) -> list[Tensor]:
-        return [slots[torch.isin(slots, self.fresh)] for slots in super()._block_queries()]

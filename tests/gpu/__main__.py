@@ -41,6 +41,7 @@ AGENT = ("fastapi", "uvicorn", "llguidance", "openai")
 CHECKS = {  # the most telling first
     "engines": Check("arithmetic:engines"),
     "packed gradient": Check("arithmetic:gradient"),
+    "FlashAttention": Check("arithmetic:attention", gpus=1),
     "fused head": Check("arithmetic:gradient", ("trl", "datasets"), {"fused": True}),
     "GRPO": training(),
     "speed": Check("training:speed", RECIPES),

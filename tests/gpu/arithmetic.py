@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from grpokit.models.forward import IGNORED, label_logits, pad, token_logprobs
 from grpokit.models.head import ChunkedLogProbs
 from grpokit.models.packing import PackedRow, layout_attention
+from grpokit.models.tree_attention import BlockAttention, FlashAttention
 from grpokit.rollout.engine import Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
@@ -84,6 +85,25 @@ def gradient(folder, fused=False):
     ours, theirs = (((each - exact).norm() / exact.norm()).item() for each in (packed, plain(model)))
     found = f"{ours:.1%} from float32's gradient, where the plain pass is {theirs:.1%} from it"
     assert ours <= 2 * theirs, found
+    return found
+
+
+def attention(folder):
+    """The kernel for packed rows against masked blocks: with a sliding window, and with tokens that are not run."""
+    row = PackedRow([prompt + RANDOM.choices(range(3, 259), k=RANDOM.randint(1, TOKENS)) for prompt in PROMPTS], DEVICE)
+    tokens, gaps = row.input_ids[0], []
+    for window, queries in ((None, row.fresh), (50, row.fresh), (None, row.fresh[40:])):
+        shapes = [(1, 14, len(queries), 64), (1, 2, len(tokens), 64), (1, 2, len(tokens), 64)]
+        inputs = [torch.randn(shape, device=DEVICE).bfloat16().requires_grad_() for shape in shapes]
+        ours = FlashAttention(row._branches, queries)(*inputs, 0.2, window)
+        exact = BlockAttention(row._branches, queries, tokens, None)(*(x.float() for x in inputs), 0.2, window)
+        weights = torch.randn_like(exact)
+        found = [(output, *torch.autograd.grad((output * weights).sum(), inputs)) for output in (ours, exact)]
+        gaps += [
+            ((one - other).float().norm() / other.float().norm()).item() for one, other in zip(*found, strict=True)
+        ]
+    found = f"outputs and gradients are within {max(gaps):.2%} of float32's"
+    assert all(gap < 0.02 for gap in gaps), found
     return found
 
 
