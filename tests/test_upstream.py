@@ -1,6 +1,5 @@
 """Each test shows that a workaround in grpokit/upstream/ is still needed. When one fails, remove the workaround."""
 
-import copy
 import inspect
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,12 +13,10 @@ from accelerate.utils import extract_model_from_parallel
 from datasets import Dataset
 from peft import get_peft_model
 from trl import GRPOConfig, GRPOTrainer
-from trl.generation.vllm_generation import VLLMGeneration
 from trl.trainer import utils
 
 from conf_train import load_config
 from grpokit.models.adalora import adalora_config
-from grpokit.models.weights import checkpoint_weights
 from grpokit.upstream.workarounds import stock_trainer as trls_own
 from tests.tiny import make_model
 from tests.toy_rewards import constant
@@ -51,22 +48,6 @@ def test_trl_gathers_one_value_a_row_inside_its_loss():
 
 def test_trl_refuses_one_process_on_several_gpus():
     assert "if args.n_gpu > 1:" in inspect.getsource(GRPOTrainer.__init__)
-
-
-def test_weights_for_vllm_are_merged_without_the_drift_of_trls_way(keys):
-    model, _ = ModelTrainer(load_config(**keys(dtype="bfloat16"))).load_model()
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(std=0.1)
-    before = copy.deepcopy(model)
-    ours = dict(checkpoint_weights(model))
-    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
-    torch.testing.assert_close(ours, dict(copy.deepcopy(model).merge_and_unload().named_parameters()), rtol=0, atol=0)
-
-    assert "model.unmerge_adapter()" in inspect.getsource(VLLMGeneration._iter_named_params)
-    model.merge_adapter()
-    model.unmerge_adapter()
-    assert not all(map(torch.equal, model.parameters(), before.parameters()))
 
 
 def test_torch_cannot_load_onto_a_numbered_cpu():

@@ -3,12 +3,23 @@
 from pathlib import Path
 from typing import Any
 
+from tabulate import tabulate
+
 from grpokit.checks.machine import describe_choices
 from grpokit.checks.random_model import odd_tokens, write_random_model
 from grpokit.errors import RunError
+from grpokit.models.proofs import Proofs
 from grpokit.runs.alarms import MAX_SAMPLER_GAP, SAMPLER_GAP
 from grpokit.scoring.rewards import Reward
 from grpokit.storage.folder import RunFolder
+
+
+def proofs_table(proofs: Proofs) -> str:
+    rows = [
+        (name, "passed" if each.passed else "FAILED", each.finding, each.seconds)
+        for name, each in proofs.results.items()
+    ]
+    return tabulate(rows, ("proof", "result", "found", "seconds"), "github")
 
 
 def take_steps(recipe: Any) -> str:

@@ -29,17 +29,22 @@ def main(arguments: list[str]) -> None:
             )
         recipe = import_script("train_grpo").ModelTrainer(read_config(cls, None, keys | overrides))
         facts = describe_machine() | {"keys": " ".join(arguments) or "the defaults"}
+        table: list[str] = []
         try:
             plan = make_plan(recipe.config)
             facts["auto"] = " ".join([f"{describe_choices(vars(plan))}.", *plan.notes])
             import_backend(recipe.config, plan)
 
-            from grpokit.checks.doctor import take_steps  # after Unsloth
+            from grpokit.checks.doctor import proofs_table, take_steps  # after Unsloth
 
-            facts["two steps"] = take_steps(recipe)
+            proofs = recipe.plan.proofs
+            try:
+                facts["two steps"] = take_steps(recipe)
+            finally:
+                table = ["", proofs_table(proofs)]
         except BaseException as error:
             facts["two steps"] = f"FAILED: {first_line(error)}"
             raise
         finally:
             lines = (f"{name + ':':11}{text}" for name, text in facts.items())
-            print(printable("\n".join(["Paste this into a bug report:", "```", *lines, "```"])))
+            print(printable("\n".join(["Paste this into a bug report:", "```", *lines, *table, "```"])))

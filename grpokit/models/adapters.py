@@ -16,6 +16,7 @@ from grpokit.config.groups import DEFAULT_TARGET_MODULES, BaseKeys, ModelKeys, R
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.errors import InputError, first_line, suggest
+from grpokit.models.plan import MAX_VLLM_RANK
 from grpokit.models.shards import set_weight
 from grpokit.models.sight import image_parts
 from grpokit.storage.checkpoints import Checkpoints
@@ -202,3 +203,9 @@ def load_adapter_weights(model: Model, folder: Path) -> None:
             raise InputError(f"{folder} is an adapter for another model ({name} differs). Set model_name to its base.")
     for name, parameter in expected.items():
         set_weight(parameter, weights[name])
+
+
+def vllm_rank(config: ModelKeys) -> int:
+    """Return the adapter's rank, rounded up to one of the few that vLLM reserves room for."""
+    rank = saved_options(config.init_adapter)["r"] if config.init_adapter else config.lora_rank
+    return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), MAX_VLLM_RANK)

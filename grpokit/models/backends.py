@@ -1,6 +1,8 @@
 """Load a model to train, through Unsloth or through transformers and PEFT."""
 
+import gc
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,13 @@ from grpokit.config.groups import ModelKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.errors import InputError
 from grpokit.models.adalora import adalora_config
-from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, saved_options
+from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, vllm_rank
 from grpokit.models.deferred import load_deferred
 from grpokit.models.halved import halve_frozen_layers
 from grpokit.models.libraries import captured_output
-from grpokit.models.plan import MAX_VLLM_RANK, WITHOUT_VLLM, Plan
+from grpokit.models.plan import Plan
+from grpokit.models.proofs import ProofError, failure
 from grpokit.models.source import (
-    explained_vllm_start,
     load_pretrained,
     loading_weights,
     model_class,
@@ -32,6 +34,7 @@ from grpokit.models.source import (
 from grpokit.storage.weights import find_adapter
 from grpokit.timing import ProgressLines
 from grpokit.types import Model, Tokenizer
+from grpokit.upstream.overrides import taking_several_images
 from grpokit.upstream.workarounds import keep_4bit_weights_trainable, leave_deepspeed_unimported, unsharded_loading
 
 
@@ -81,12 +84,25 @@ def _for_vllm(config: SharedConfig) -> dict[str, Any]:
 
 
 def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
+    """Unsloth starts vLLM as it loads the model. If that fails, vLLM has failed its proof, and it loads again."""
+    if plan.rollout_engine == "vllm" and not plan.proofs.has_failed("vllm"):
+        try:
+            return _unsloth_model(config, plan, use_vllm=True)
+        except InputError:
+            raise
+        except Exception as error:
+            plan.proofs.results["vllm"] = failure(error)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return _unsloth_model(config, plan, use_vllm=False)
+
+
+def _unsloth_model(config: SharedConfig, plan: Plan, use_vllm: bool) -> tuple[Model, Tokenizer]:
     from unsloth import FastLanguageModel, FastVisionModel
 
     loader = FastVisionModel if config.recipe_keys.vision else FastLanguageModel
-    use_vllm = plan.rollout_engine == "vllm"
     checkpointing = "unsloth" if plan.gradient_checkpointing else False
-    with loading_weights(config), explained_vllm_start():
+    with loading_weights(config), taking_several_images() if use_vllm else nullcontext():
         model, tokenizer = loader.from_pretrained(
             **(_for_vllm(config) if use_vllm else {"model_name": config.model_name, "revision": config.revision}),
             use_exact_model_name=True,
@@ -95,7 +111,7 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
             load_in_4bit=config.load_in_4bit,
             fast_inference=use_vllm,
             gpu_memory_utilization=config.gpu_memory_utilization,
-            max_lora_rank=_vllm_rank(config),
+            max_lora_rank=vllm_rank(config),
             use_gradient_checkpointing=checkpointing,
             random_state=config.seed,
             trust_remote_code=config.trust_remote_code,
@@ -104,7 +120,7 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
         )
     # Unsloth drops what it cannot do, and only prints a line about it.
     if use_vllm and not hasattr(model, "vllm_engine"):
-        raise InputError(f"Unsloth could not start vLLM on this GPU. {WITHOUT_VLLM}")
+        raise ProofError("Unsloth does not start it on this GPU")
     if use_vllm:
         restore_description(model, config)
     if config.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
@@ -115,20 +131,14 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
         tokenizer.pad_token = tokenizer.eos_token
     tokenizer = read_tokenizer(config) if config.recipe_keys.vision else tokenizer  # with processor_options
     options = lora_options(model, config)
-    if isinstance(targets := options["target_modules"], list) and any("." in name for name in targets):
-        options["target_modules"] = "|".join(map(re.escape, targets))  # it would take paths for bare names
-    if use_vllm and config.recipe_keys.vision:  # it would refuse vLLM, and then filter a list of targets again
+    targets, freezes_vision = options["target_modules"], use_vllm and config.recipe_keys.vision
+    if freezes_vision:  # it would refuse vLLM
         options["finetune_vision_layers"] = False
-        if isinstance(targets := options["target_modules"], list):
-            options["target_modules"] = rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
+    # It would take paths for bare names, and filter a list again once the vision layers are left out.
+    if isinstance(targets, list) and (freezes_vision or any("." in name for name in targets)):
+        options["target_modules"] = rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
     model = loader.get_peft_model(model, use_gradient_checkpointing=checkpointing, random_state=config.seed, **options)
     return model, tokenizer
-
-
-def _vllm_rank(config: ModelKeys) -> int:
-    """Round a rank up to one of the few that vLLM reserves room for."""
-    rank = saved_options(config.init_adapter)["r"] if config.init_adapter else config.lora_rank
-    return next((allowed for allowed in (8, 16, 32, 64, 128, 256, 320) if allowed >= rank), MAX_VLLM_RANK)
 
 
 def make_trainable(model: Model) -> None:

@@ -21,7 +21,7 @@ from grpokit.errors import InputError, first_line
 from grpokit.files import cache_folder
 from grpokit.models.hardware import require_compiler
 from grpokit.models.heap import keep_freed_memory
-from grpokit.models.plan import Plan, make_plan, without_vllm
+from grpokit.models.plan import Plan, keep_failed_proofs, make_plan, without_vllm
 
 _LIBRARIES = "transformers|trl|peft|torch|torchao|accelerate|datasets|bitsandbytes|huggingface_hub|unsloth|unsloth_zoo"
 
@@ -118,7 +118,8 @@ def set_up(config: SharedConfig) -> Plan:
     """Choose the backend, type and engine for this machine, and import the libraries that they need."""
     if (plan := make_plan(config)).device == "cuda":
         require_compiler()
-    return carry_out(plan, config)
+    keep_failed_proofs(carry_out(plan, config), config)
+    return plan
 
 
 def carry_out(plan: Plan, config: SharedConfig) -> Plan:

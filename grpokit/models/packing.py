@@ -15,16 +15,13 @@ from transformers import AttentionInterface
 from transformers.utils import ModelOutput
 
 from grpokit.models.image_tokens import is_image
+from grpokit.models.proofs import ProofError
 from grpokit.models.sight import Sight
 from grpokit.models.tree_attention import BlockAttention, Branch, FlashAttention, suits_flash_attention
 from grpokit.types import Model
 from grpokit.upstream.workarounds import layout_arguments
 
 ATTENTION_NAME = "grpokit"
-
-
-class UnsupportedModelError(Exception):
-    """The model does something that our attention cannot reproduce."""
 
 
 class Layout(Protocol):
@@ -50,7 +47,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     for feature in ("softcap", "s_aux", "position_bias"):
         if kwargs.get(feature) is not None:
-            raise UnsupportedModelError(f"its attention uses {feature}")
+            raise ProofError(f"its attention uses {feature}")
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     return grpokit_layout.attend(module, query, key.to(query.dtype), value.to(query.dtype), scale, sliding_window), None
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -10,7 +11,10 @@ from grpokit.config.groups import ModelKeys, SamplingKeys, UpdateKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
 from grpokit.errors import InputError
-from grpokit.models.hardware import find_device
+from grpokit.models.hardware import describe_hardware, find_device
+from grpokit.models.proofs import Proof, Proofs
+from grpokit.storage.folder import RunFolder
+from grpokit.versions import installed_versions
 
 WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine auto."
 MAX_VLLM_RANK = 512
@@ -29,6 +33,7 @@ class Plan:
     sharding: str = "ddp"
     halves_frozen_layers: bool = False  # a float32 model on a CPU holds them in bfloat16, and multiplies in that
     notes: list[str] = field(default_factory=list)  # each replaced setting, in a line
+    proofs: Proofs = field(default_factory=Proofs)
 
     @property
     def shards_weights(self) -> bool:
@@ -56,7 +61,8 @@ def _fastest_dtype(device: str) -> str:
 def _cpu_has_fast_bfloat16() -> bool:
     """Say whether bfloat16 pays on this CPU. Intel's AVX-512 has it too, but without AMX it takes twice as long."""
     cpu = torch.cpu.get_capabilities()
-    return bool(cpu.get("amx_bf16") or (cpu.get("avx512_bf16") and "AMD" in cpu["cpu_name"]))
+    has_amx = cpu.get("amx_bf16") and torch.cpu._init_amx()  # the system must grant it too
+    return bool(has_amx or (cpu.get("avx512_bf16") and "AMD" in cpu["cpu_name"]))
 
 
 def _choose_backend(config: SharedConfig) -> str:
@@ -107,62 +113,58 @@ def _why_no_fast_inference(config: ModelKeys) -> str | None:
     """Return why Unsloth would refuse vLLM whatever the model. `set_up` asks it about the model."""
     if config.trust_remote_code:
         return "Unsloth runs no vLLM with trust_remote_code"
-    if config.recipe_keys.vision and not config.recipe_keys.freeze_vision:
-        return "Unsloth's vLLM takes no adapter on a vision tower"
     if config.dtype == "float32":
         return "Unsloth runs vLLM only in 16 bits"
-    if config.load_in_4bit and not _installed("vllm_bnb_plugin"):
-        return "vLLM needs vllm-bnb-plugin for a 4-bit base (pip install '.[vllm]' adds it)"
-    if config.lora_rank > MAX_VLLM_RANK:
-        return f"vLLM takes no adapter of a rank above {MAX_VLLM_RANK}"
     return "Unsloth runs no vLLM on a DGX Spark" if "GB10" in torch.cuda.get_device_name().upper() else None
 
 
-def _why_no_vllm(config: ModelKeys, device: str, backend: str) -> str | None:
-    if device == "cpu":
+def _why_no_vllm(config: SharedConfig, device: str, backend: str) -> str | None:
+    if device == "cpu" and not config.vllm_server_base_url:
         return "vLLM needs a GPU, and none was found"
     if not _installed("vllm"):
         return "vLLM is not installed (pip install '.[vllm]' adds it)"
-    if torch.cuda.get_device_capability()[0] < 7:
+    if device == "cuda" and torch.cuda.get_device_capability()[0] < 7:
         return "vLLM needs a GPU of compute capability 7.0 or more"
     if backend == "unsloth" and (reason := _why_no_fast_inference(config)):
         return reason
-    if backend == "transformers" and config.load_in_4bit:
-        return "vLLM on the transformers backend would merge the adapter into the 4-bit base (Unsloth does not)"
+    if config.load_in_4bit and not _installed("vllm_bnb_plugin"):
+        return "vLLM needs vllm-bnb-plugin for a 4-bit base (pip install '.[vllm]' adds it)"
     if config.load_in_8bit:
-        return "vLLM would merge the adapter into the 8-bit base"
-    return None
+        return "vLLM cannot load an 8-bit base"
+    return None if config.full_finetuning else _why_no_adapter(config)
 
 
-def _demands_vllm(config: SamplingKeys) -> bool:
+def _why_no_adapter(config: ModelKeys) -> str | None:
+    if config.use_adalora:
+        return "vLLM takes no AdaLoRA adapter"
+    if config.recipe_keys.vision and not config.recipe_keys.freeze_vision:
+        return "vLLM takes no adapter on a vision tower"
+    return f"vLLM takes no adapter of a rank above {MAX_VLLM_RANK}" if config.lora_rank > MAX_VLLM_RANK else None
+
+
+def demands_vllm(config: SamplingKeys) -> bool:
     return bool(config.use_vllm or config.rollout_engine == "vllm" or config.vllm_server_base_url)
 
 
 def without_vllm(config: SamplingKeys, reason: str, notes: list[str]) -> str:
     """Return the engine to use where there is a reason not to use vLLM."""
-    if _demands_vllm(config):
+    if demands_vllm(config):
         raise InputError(f"{reason}. {WITHOUT_VLLM}")
     notes.append(f"rollout_engine: {reason}, so auto leaves it out.")
     return "native"
 
 
 def _choose_engine(config: SharedConfig, device: str, backend: str, samples: bool, notes: list[str]) -> str:
-    if not _demands_vllm(config):
+    if not demands_vllm(config):
         if config.rollout_engine != "auto":
             return config.rollout_engine
         if config.use_vllm is False or not samples:
             return "native"
     reason = _why_no_vllm(config, device, backend)
-    if not reason and backend == "transformers" and not config.full_finetuning and config.dtype != "float32":
-        rounding = "vLLM on the transformers backend gets the adapter merged into 16 bits, which rounds much of it away"
-        if _demands_vllm(config):
-            notes.append(f"rollout_engine: {rounding}. Watch the sampler's gap, or set dtype: float32.")
-        else:
-            reason = rounding
     return without_vllm(config, reason, notes if device == "cuda" else []) if reason else "vllm"
 
 
-def _token_budget(config: SharedConfig, device: str) -> int:
+def token_budget(config: SharedConfig, device: str) -> int:
     allowed = config.per_device_train_batch_size * (config.max_seq_length or 0)  # TRL's largest pass
     return config.max_tokens_per_pass or (min(allowed, CPU_TOKEN_BUDGET) if device == "cpu" else allowed)
 
@@ -189,7 +191,18 @@ def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
         gradient_checkpointing=device == "cuda"
         if config.gradient_checkpointing is None
         else config.gradient_checkpointing,
-        token_budget=_token_budget(config, device),
+        token_budget=token_budget(config, device),
         sharding=_choose_sharding(config, notes),
         notes=notes,
     )
+
+
+def keep_failed_proofs(plan: Plan, config: SharedConfig) -> None:
+    """Have a run that continues on the same machine and libraries stay off the paths that `auto` left before."""
+    with suppress(InputError):
+        record = {} if config.overwrite else RunFolder(config.output_dir).record()
+        setting = describe_hardware(plan.torch_device), installed_versions()
+        if (record.get("hardware"), record.get("versions")) == setting:
+            retried = {config.rollout_engine, "vllm" if demands_vllm(config) else None}
+            stored = {name: Proof(**proof) for name, proof in record.get("proofs", {}).items() if name not in retried}
+            plan.proofs.results |= {name: proof for name, proof in stored.items() if not proof.passed}

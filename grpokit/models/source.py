@@ -1,7 +1,6 @@
 """Read a model's description without its weights, and explain a model that will not load."""
 
 import sys
-import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,7 +21,6 @@ from transformers import (
 
 from grpokit.config.groups import LengthKeys, ModelKeys
 from grpokit.errors import InputError, first_line, suggest
-from grpokit.models.plan import WITHOUT_VLLM
 from grpokit.types import Model, ModelConfig, Tokenizer
 from grpokit.upstream.processors import processors_without_torchvision
 from grpokit.upstream.workarounds import made_up_weights, unsharded_loading
@@ -81,21 +79,6 @@ def loading_weights(config: ModelKeys, key: str = "model_name") -> Iterator[None
             f"{key}: {config.model_name} lacks {len(missing):,} of its weights, or holds them in another shape, such "
             f"as {min(missing)}. They would be random. Download or save the whole model again."
         )
-
-
-@contextmanager
-def explained_vllm_start() -> Iterator[None]:
-    """Name the ways out of a failure that came from vLLM, or from the code that starts it."""
-    try:
-        yield
-    except Exception as error:
-        files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
-        if isinstance(error, InputError) or not any("vllm" in text.lower() for text in [str(error), *files]):
-            raise
-        raise InputError(
-            f"vLLM failed to start ({first_line(error)}). If memory is the cause, change gpu_memory_utilization "
-            f"or lower max_seq_length. {WITHOUT_VLLM}"
-        ) from error
 
 
 def read_model_config(config: ModelKeys, key: str = "model_name") -> ModelConfig:

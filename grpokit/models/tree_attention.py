@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -54,7 +55,7 @@ class FlashAttention:
         # The copies pass through float32, so that the gradients of a shared token are summed in that.
         keys, values = (x[0].transpose(0, 1).float().index_select(0, self._key_slots).to(x.dtype) for x in (key, value))
         (query_starts, key_starts), (most_queries, most_keys) = self._starts, self._longest
-        return varlen_attn(
+        output: Any = varlen_attn(
             query[0].transpose(0, 1).contiguous(),
             keys,
             values,
@@ -65,7 +66,8 @@ class FlashAttention:
             scale=scale,
             window_size=(-1 if window is None else window - 1, 0),  # its causal mask aligns the last query and key
             enable_gqa=True,
-        )[None]
+        )
+        return output[None]
 
 
 class BlockAttention:

@@ -7,7 +7,6 @@ from typing import Any, cast
 
 import torch
 from accelerate import PartialState
-from peft.tuners.lora import LoraLayer
 from safetensors import safe_open
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
@@ -19,11 +18,9 @@ from grpokit.errors import InputError
 from grpokit.files import explained_writing, flush, share_weights
 from grpokit.models.adapters import load_adapter_weights
 from grpokit.models.deferred import read_whole
-from grpokit.models.shards import base_of, gathered, has_float32_copy, parts_of, set_weight
+from grpokit.models.shards import gathered, has_float32_copy, parts_of, set_weight
 from grpokit.storage.weights import WEIGHT_FILES
 from grpokit.types import Model
-
-_NOT_THE_MODELS = ("lora_", "original_module", "ranknum", "modules_to_save")
 
 
 def _whole(parameter: Any) -> Tensor:
@@ -39,8 +36,8 @@ def _whole(parameter: Any) -> Tensor:
     return parameter.detach()
 
 
-def gather_trained(model: Model) -> dict[str, Tensor]:
-    """Gather the trained weights on the first rank. Every rank takes part."""
+def gather_trained(model: Model, on_every_rank: bool = False) -> dict[str, Tensor]:
+    """Gather the trained weights on the first rank, or on each. Every rank takes part."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # the shards are in full precision, and a gathered copy may not be
@@ -48,7 +45,7 @@ def gather_trained(model: Model) -> dict[str, Tensor]:
     if not is_adapter:
         read_whole(model)
     whole = ((name, _whole(value)) for name, value in model.named_parameters() if value.requires_grad or not is_adapter)
-    return {name: value for name, value in whole if is_main_rank()}
+    return {name: value for name, value in whole if on_every_rank or is_main_rank()}
 
 
 def write_weights(model: Model, weights: dict[str, Tensor], folder: Path) -> None:
@@ -112,34 +109,18 @@ def weights_version(model: Model) -> list[int]:
     return torch.stack([each.sum(dtype=each.dtype).long() for each in bits]).tolist()
 
 
-def _merged(layer: LoraLayer) -> Tensor:
-    """Return a weight with its adapter merged in. TRL 1.15.0 merges in and out again, so a 16-bit base drifts."""
-    weight = layer.get_base_layer().weight
-    original = weight.data.clone()
-    layer.merge()
-    merged = weight.data.clone()
-    layer.unmerge()
-    weight.data.copy_(original)
-    return merged
-
-
 def checkpoint_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
-    """Yield the weights with the adapter merged in, under the names in the model's files, which vLLM knows."""
-    base = base_of(model)
-    paths, seen = {module: path for path, module in base.named_modules()}, set()
-    for modules in parts_of(base):
+    """Yield the weights of a model that has no adapter, under the names in its files, which vLLM knows."""
+    paths, seen = {module: path for path, module in model.named_modules()}, set()
+    for modules in parts_of(model):
         with gathered(modules):
-            adapted = {module.base_layer: module for module in modules if hasattr(module, "base_layer")}
             weights = {}
             for module in modules:
                 for leaf, parameter in module.named_parameters(recurse=False):
-                    name = f"{paths[module]}.{leaf}".replace(".base_layer", "").replace("modules_to_save.default.", "")
-                    if parameter not in seen and not any(part in name for part in _NOT_THE_MODELS):
-                        seen.add(parameter)  # a tied head is sent once
-                        weights[name] = (
-                            _merged(adapted[module]) if module in adapted and leaf == "weight" else parameter.data
-                        )
-            for name, value in revert_weight_conversion(base, weights).items():
+                    if parameter not in seen:  # a tied head is sent once
+                        seen.add(parameter)
+                        weights[f"{paths[module]}.{leaf}"] = parameter.data
+            for name, value in revert_weight_conversion(model, weights).items():
                 yield name, value.clone()  # a server's client holds several layers, and FSDP2 frees each as we go on
 
 

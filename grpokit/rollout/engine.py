@@ -36,6 +36,7 @@ class Sampling:
     watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
     on_finished: Callable[[int], None] | None = None  # gets the number of completions that have just ended, on a CPU
     holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
+    stop_texts: tuple[str, ...] = ()  # those strings, for an engine that can look for them itself
     album: "Album | None" = None  # the images among the prompts' tokens
     memory: Memory | None = None  # where our engine keeps its cache from one call to the next
 

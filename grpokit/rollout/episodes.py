@@ -22,6 +22,7 @@ from grpokit.rollout.engine import Completion, Sampling
 from grpokit.rollout.groups import Group, Prompt, Rollout, Sequence, Turn
 from grpokit.rollout.memory import Memory
 from grpokit.rollout.sampler import Sampler
+from grpokit.rollout.vllm import awake
 from grpokit.signals import Stopped, interruptible, stop_together
 from grpokit.timing import ProgressLines
 from grpokit.waiting import started
@@ -150,8 +151,9 @@ def collect(sampler: Sampler, problems: list[Problem], size: int, sampling: Samp
     require_images(problem["prompt"] for problem in problems)
     rows, own = rank_slice([problem for problem in problems for _ in range(size)]), []
     step = sampler.keys.max_agents if sampler.agent else MAX_EPISODES if sampler.codec.toolbox else max(1, len(rows))
-    for start in range(0, len(rows), step):
-        own += play(sampler, rows[start : start + step], sampling or sampler.sampling)
+    with awake(sampler.engine):
+        for start in range(0, len(rows), step):
+            own += play(sampler, rows[start : start + step], sampling or sampler.sampling)
     rollouts = gather_object([replace(each, environment=None) for each in own])  # an environment stays on its rank
     first = PartialState().process_index * len(own)
     rollouts[first : first + len(own)] = own

@@ -17,12 +17,17 @@ class Grammar:
     text: str
     tokenizer: Tokenizer
 
+    def ending_in(self, end_tokens: Sequence[int]) -> str:
+        """Return the text for an engine that knows only the tokenizer's end token, and would forbid the others."""
+        others = " | ".join(f"<[{token}]>" for token in end_tokens if token != self.tokenizer.eos_token_id)
+        return f"start: reply ({others})?\n{self.text.replace('start:', 'reply:', 1)}" if others else self.text
+
 
 @lru_cache(4)
 def _vocabulary(tokenizer: Tokenizer, width: int, end_tokens: tuple[int, ...]) -> Any:
     from llguidance.hf import from_tokenizer
 
-    return from_tokenizer(tokenizer, max(width, len(tokenizer)), list(end_tokens))
+    return from_tokenizer(tokenizer, max(width, len(tokenizer)), list(end_tokens) or None)
 
 
 class Guide:

@@ -1,9 +1,12 @@
 """Prompts in, text out: an engine with its tokenizer and its settings."""
 
+import gc
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+import torch
 from accelerate.utils import gather_object
 
 from grpokit.config.groups import SamplingKeys
@@ -12,18 +15,24 @@ from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.console import note
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
-from grpokit.models.plan import Plan
+from grpokit.models.plan import Plan, without_vllm
 from grpokit.models.shards import base_of, sharded_inference
 from grpokit.models.source import sequence_limit
 from grpokit.rollout.agent.function import Agent, load_agent
-from grpokit.rollout.agreement import probe_tokens, why_not_packable
+from grpokit.rollout.agreement import (
+    make_probes,
+    probe_grammar,
+    prove_engine,
+    prove_packing,
+    require_own_attention_to_fit,
+)
 from grpokit.rollout.decoder import runs_layer_by_layer
 from grpokit.rollout.engine import Completion, Engine, Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.grammar import Grammar
 from grpokit.rollout.labels import LabelSet
 from grpokit.rollout.native import NativeEngine
-from grpokit.rollout.vllm import VllmEngine
+from grpokit.rollout.vllm import VllmEngine, awake
 from grpokit.signals import Stopped, stop_together
 from grpokit.types import Model, Tokenizer
 
@@ -122,32 +131,53 @@ class Sampler:
         return not completion_ids or completion_ids[-1] not in self.sampling.end_tokens
 
 
-def make_sampler(
-    config: SharedConfig, plan: Plan, model: Model, tokenizer: Tokenizer, vllm_generation: object = None
-) -> Sampler:
-    """Settle the engine, now that the model can be tried."""
+def _choose_engine(
+    config: SharedConfig, plan: Plan, model: Model, prove: Callable[[Engine, bool], str], why_not_native: str | None
+) -> Engine | None:
+    """Return the first engine in the plan that passes its proof, or None where only the model's `generate` is left."""
+    started: list[Engine] = []
+
+    def start_vllm() -> str:
+        started.append(VllmEngine(config, model))
+        return prove(started[0], True)
+
+    if plan.rollout_engine == "vllm":
+        if not (reason := plan.proofs.prove("vllm", start_vllm)):
+            return started[0]
+        plan.rollout_engine = without_vllm(config, f"vLLM fails here ({reason})", plan.notes)
+        note(plan.notes[-1])
+        started.clear()
+        gc.collect()
+        torch.cuda.empty_cache()
+    if plan.rollout_engine == "hf":
+        return None
+    if not (reason := why_not_native or plan.proofs.prove("native", lambda: prove(NativeEngine(model), False))):
+        return NativeEngine(model)
+    if config.rollout_engine == "native":
+        raise InputError(f"rollout_engine: our engine cannot serve this run: {reason}. Set rollout_engine: hf.")
+    note(f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {reason}.")
+    return None
+
+
+def make_sampler(config: SharedConfig, plan: Plan, model: Model, tokenizer: Tokenizer, trains: bool = False) -> Sampler:
+    """Settle the engine, now that the model can be tried. With `trains`, the weights will change under it."""
     codec = PromptCodec(tokenizer, config)
     sampling, tokenizer = make_sampling(config, model, tokenizer), codec.tokenizer
-    probe, why_not_native = partial(why_not_packable, model, probe_tokens(tokenizer), codec=codec), None
-    if hasattr(model, "vllm_engine"):  # inside Unsloth, so our engine is not needed
-        reason = probe("packed")
-    elif runs_layer_by_layer(base_of(model)):  # the two then share no code, so either may work alone
-        reason, why_not_native = probe("packed"), probe("engine")
-    else:
-        reason = why_not_native = probe("both")
-    refusal = why_not_native or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
-    engine: Engine = GenerateEngine(model, tokenizer.pad_token_id)
-    if vllm_generation is not None:
-        engine = VllmEngine(vllm_generation, sequence_limit(config, model.config), config.recipe_keys.processor_options)
-    elif plan.rollout_engine != "hf" and not refusal:
-        engine = NativeEngine(model)
-    elif config.rollout_engine == "native":
-        raise InputError(f"rollout_engine: our engine cannot serve this run: {refusal}. Set rollout_engine: hf.")
-    elif plan.rollout_engine != "hf":
-        note(
-            f"rollout_engine: auto falls back to hf, the model's generate. Our engine cannot serve this run: {refusal}."
-        )
-    room = sequence_limit(config, model.config) - config.max_completion_length
     names = () if config.recipe_keys.has_episodes else tuple(config.label_names)
+    probes, grammar = make_probes(model, codec), probe_grammar(codec) if names or config.recipe_keys.agent else None
+    why_not_packed = plan.proofs.prove("packed pass", partial(prove_packing, model, probes))
+
+    def prove(engine: Engine, has_own_copy: bool) -> str:
+        if not has_own_copy:
+            require_own_attention_to_fit(model, probes)
+        with awake(engine):
+            follows = has_own_copy or (trains and config.samples_in_training)
+            return prove_engine(engine, model, probes, sampling, grammar, follows)
+
+    # Where our engine calls the layers one by one, it shares no code with a packed pass, and may work alone.
+    why_not_native = None if runs_layer_by_layer(base_of(model)) else why_not_packed
+    why_not_native = why_not_native or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
+    engine = _choose_engine(config, plan, model, prove, why_not_native) or GenerateEngine(model, tokenizer.pad_token_id)
+    room = sequence_limit(config, model.config) - config.max_completion_length
     labels = LabelSet(names, config.answer_format, config.has_sets) if names else None
-    return Sampler(model, engine, sampling, codec, reason, config.recipe_keys, room, load_agent(config), labels)
+    return Sampler(model, engine, sampling, codec, why_not_packed, config.recipe_keys, room, load_agent(config), labels)

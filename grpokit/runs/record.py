@@ -37,7 +37,7 @@ from grpokit.storage.migrations import RUN_VERSION, SPLIT_VERSION, Stored
 from grpokit.storage.weights import saved_weights
 from grpokit.versions import installed_versions
 
-_AS_TRAINED = {"chosen", "notes", "variables", "hardware", "directory", "ranks"}
+_AS_TRAINED = {"chosen", "proofs", "notes", "variables", "hardware", "directory", "ranks"}
 
 
 def explained(error: BaseException | None) -> BaseException | None:
@@ -77,7 +77,10 @@ def new_record(
     return {
         "format_version": RUN_VERSION,
         "state": "running",
-        "chosen": {key: value for key, value in chosen.items() if key != "notes"},
+        "chosen": {key: value for key, value in chosen.items() if key not in ("notes", "proofs")},
+        "proofs": {
+            name: asdict(proof) | {"finding": _storable(proof.finding)} for name, proof in plan.proofs.results.items()
+        },
         "notes": plan.notes,
         "waived": {name: _storable(message) for name, message in config.waived.items()},
         "variables": resolved_variables(config),

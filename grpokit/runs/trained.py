@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from accelerate import Accelerator
+from accelerate import PartialState
 
 from grpokit.config.keys import SharedConfig
 from grpokit.config.start import resolve_model
@@ -65,16 +65,15 @@ def load_sampler(config: SharedConfig, samples_much: bool = False, room_for: Seq
     from grpokit.data.lengths import make_room_for  # these come after Unsloth
     from grpokit.models.backends import load_model
     from grpokit.rollout.sampler import make_sampler
-    from grpokit.rollout.vllm import start_vllm
 
     for each in (given, config) if room_for else ():
         make_room_for(list(room_for), each)
-    accelerator = Accelerator(cpu=plan.device == "cpu")
+    PartialState(cpu=plan.device == "cpu")
     model, tokenizer = load_model(config, plan)
-    if plan.rollout_engine == "vllm":
+    sampler = make_sampler(config, plan, model, tokenizer)
+    if sampler.engine.name == "vllm":
         note(f"Sampling with vLLM, on backend {plan.backend}.")
-    vllm = start_vllm(config, accelerator, model, tokenizer) if plan.rollout_engine == "vllm" else None
-    return make_sampler(config, plan, model, tokenizer, vllm)
+    return sampler
 
 
 def was_chosen_on(run: RunFolder, scores: Scores) -> bool:

@@ -141,17 +141,13 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
 
 
 def grpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: object) -> TrlConfig:
-    """Build TRL's `GRPOConfig`. The sampling and vLLM options come from the shared keys."""
+    """Build TRL's `GRPOConfig`. The sampling options come from the shared keys."""
     from trl import GRPOConfig
 
     rollout = {
         "max_completion_length": config.max_completion_length,
         "temperature": config.temperature,
-        "use_vllm": plan.rollout_engine == "vllm",
-        "vllm_mode": "server" if config.vllm_server_base_url else "colocate",
-        "vllm_server_base_url": config.vllm_server_base_url,
-        "vllm_gpu_memory_utilization": config.gpu_memory_utilization,
-        "vllm_max_model_length": config.max_seq_length,
+        "use_vllm": False,  # the sampler starts it, as in every other recipe
         "vllm_importance_sampling_mode": "token_truncate",  # TRL's default drops whole sequences
         "router_aux_loss_coef": 0.0,  # TRL would take the weight that the model was pre-trained with
     }

@@ -26,12 +26,9 @@ from grpokit.models.forward import token_logprobs
 from grpokit.models.head import ChunkedLogProbs
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
-from grpokit.models.source import explained_vllm_start
 from grpokit.rollout.groups import Group, Rollout
 from grpokit.rollout.linear import why_no_cpu_kernels
 from grpokit.rollout.sampler import make_sampler
-from grpokit.rollout.vllm import start_vllm
-from grpokit.rollout.vllm_server import require_server
 from grpokit.scoring.loading import environment_reward
 from grpokit.scoring.reward_model import reward_model
 from grpokit.scoring.rewards import Reward
@@ -40,6 +37,7 @@ from grpokit.training.feeds import Feed, RoundFeed, RowFeed, TextFeed
 from grpokit.training.group_feed import GroupFeed
 from grpokit.training.loop import StepTrainer
 from grpokit.training.metrics import kept_rows
+from grpokit.training.pass_proofs import settle_layout
 from grpokit.training.selection import Selector, shuffled
 from grpokit.types import Dataset, Model, State
 from grpokit.upstream.workarounds import (
@@ -80,10 +78,8 @@ class RecipeTrainer(StepTrainer):
         self.run_config, self.plan, self._choose = config, plan, choose
         self.latest_samples: list[dict[str, object]] = []  # these two are of the step in hand, for the run folder
         self.latest_kept: list[dict[str, object]] = []
-        if config.vllm_server_base_url:
-            require_server(config.vllm_server_base_url, config.trl_options.get("vllm_server_timeout", 240))
         supply_logprob_function(plan.torch_device, ChunkedLogProbs)
-        with captured_output(config.verbose), explained_vllm_start(), adapter_kept_as_it_is(model):
+        with captured_output(config.verbose), adapter_kept_as_it_is(model):
             drop_reference_adapter(model)
             self.before_trl(model)
             trl |= {"reward_funcs": reward_funcs} if hasattr(trl["args"], "reward_weights") else {}  # GRPO's needs them
@@ -94,20 +90,17 @@ class RecipeTrainer(StepTrainer):
         self._pruner = Pruner(model) if config.use_adalora else None
         if self._pruner:
             self.add_callback(self._pruner)
-        vllm = getattr(self, "vllm_generation", None)
-        if plan.rollout_engine == "vllm" and not vllm:
-            vllm = start_vllm(config, self.accelerator, self.model, self.processing_class)
-        self.sampler = make_sampler(config, plan, self.model, self.processing_class, vllm)
+        self.sampler = make_sampler(config, plan, self.model, self.processing_class, trains=True)
         self.codec = self.sampler.codec
         if config.full_finetuning:  # it is saved with the model, which must stop where it learnt to
             model.generation_config.eos_token_id = list(self.sampler.sampling.end_tokens)
         self._announce()
         self.scorer = self.make_scorer(reward_funcs)
-        self.token_budget = self._packed_budget()
         self.groups: GroupFeed | None = None
         self.train_rows: list[Problem] = []  # the feed's, without those that are set aside for validation
         self.validation_rows: list[Problem] = []
         self.feed = self.make_feed(train_dataset)
+        settle_layout(self)
 
     def _announce(self) -> None:
         config, plan, engine = self.run_config, self.plan, self.sampler.engine.name
@@ -176,12 +169,6 @@ class RecipeTrainer(StepTrainer):
                 part.set_state(state.get(name, {}))
 
     # What it may use
-
-    def _packed_budget(self) -> int | None:
-        reason = self.sampler.why_not_packed or (not self.regroups and "the loss has an entropy or router term")
-        if reason and self.run_config.option("packing", True):
-            note(f"The update takes the plain, padded path, because {reason}.")
-        return self.plan.token_budget if self.run_config.option("packing", True) and not reason else None
 
     def usable_rows(self, dataset: Dataset) -> list[Problem]:
         """Return the rows of one epoch: those that fit, each as often as its source's weight says."""

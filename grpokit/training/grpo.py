@@ -1,6 +1,6 @@
 """TRL's `GRPOTrainer`, running the recipe's algorithm on our rollouts.
 
-TRL supplies the config, the loop, the optimiser, the reference model, vLLM and the logging. A step is:
+TRL supplies the config, the loop, the optimiser, the reference model and the logging. A step is:
 problems, scored groups, `keep`, `advantages`, examples, passes, log-probabilities, `loss`, gradient.
 """
 
@@ -19,7 +19,6 @@ from grpokit.console import note
 from grpokit.data.examples import OLD, REFERENCE, SAMPLER, Example, learnt_tokens
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
-from grpokit.models.source import sequence_limit
 from grpokit.rollout.groups import Group, rollouts_of
 from grpokit.scoring.loading import environment_reward
 from grpokit.scoring.reward_model import RewardModel
@@ -63,8 +62,6 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         columns: Mapping[str, str] | None = None,
         **trl: Any,
     ) -> None:
-        if args.vllm_max_model_length == config.max_seq_length:  # vLLM refuses more than the model has
-            args.vllm_max_model_length = sequence_limit(config, model.config)
         own = environment_reward(config)
         args.reward_weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
         rewards = [*(reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs]), *own]

@@ -6,7 +6,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 from grpokit.errors import InputError
 from grpokit.models.frozen import check_vocabulary, load_frozen
-from grpokit.rollout.agreement import probe_tokens, why_not_packable
+from grpokit.rollout.agreement import make_probes, prove_packing
 from grpokit.types import Model
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ def load_teacher(trainer: "RecipeTrainer", name: str, key: str = "teacher_model_
     check_vocabulary(config, name, key)
     model = load_frozen(config, name, key, plan.torch_device, plan.torch_dtype)
     add_fused_lm_head(model, config.temperature)
-    probe = probe_tokens(trainer.sampler.codec.tokenizer)
-    return Teacher(
-        model, not why_not_packable(model, probe, codec=trainer.sampler.codec) and bool(trainer.token_budget)
-    )
+    probes = make_probes(model, trainer.sampler.codec)
+    reason = plan.proofs.prove(f"packed pass of {name}", lambda: prove_packing(model, probes))
+    return Teacher(model, not reason and bool(trainer.token_budget))

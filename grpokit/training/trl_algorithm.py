@@ -74,7 +74,7 @@ def trl_loss(
     }
     if args.vllm_importance_sampling_correction:
         inputs["importance_sampling_ratio"] = weights = _sampler_weights(rows, args)
-        if not args.use_vllm and args.loss_type != "vespo":  # where TRL would not look at them
+        if args.loss_type != "vespo":  # in any other, TRL looks at them only under its own vLLM
             inputs["advantages"] = rows.advantages[:, None] * weights
     output = SimpleNamespace(log_probs=logprobs, entropy=rows.entropy, aux_loss=router_loss)
     loss = compute_loss(lambda **_: output, inputs) * batches  # the forward pass that it asks for has been made

@@ -4,7 +4,7 @@ Each hands over to a method of ours with a plain name, so that no other file dep
 """
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,6 @@ from grpokit.upstream.workarounds import without_pickled_code
 
 if TYPE_CHECKING:
     from transformers import Trainer
-    from trl.generation.vllm_generation import VLLMGeneration
 else:
     Trainer = object
 
@@ -95,17 +94,6 @@ class TrainerOverrides(Trainer):
         return grad_norm
 
 
-def send_weights_from(generation: "VLLMGeneration", weights: Callable[[], Iterator[tuple[str, Tensor]]]) -> None:
-    """Have TRL's next `sync_weights` send these to vLLM."""
-    generation._iter_named_params = weights
-    generation._weight_metadata = None  # TRL keeps the types, which change once mixed precision starts
-
-
-def send_lora_request(generation: "VLLMGeneration", request: object) -> None:
-    """Have Unsloth's vLLM sample with this adapter. It would load the adapter anew for each call."""
-    generation._unsloth_load_lora = lambda *args, **kwargs: request
-
-
 def _model_runner(llm: Any) -> Any:
     return llm.llm_engine.model_executor.driver_worker.model_runner
 
@@ -143,15 +131,17 @@ def shard_on_cpus() -> None:
 
 
 @contextmanager
-def passing_processor_options(llm: Any, options: Mapping[str, object]) -> Iterator[None]:
-    """TRL 1.15.0 has no way to tell vLLM how to process an image. A server is told when it starts."""
-    if llm is None or not options:
-        yield
-        return
-    generate = llm.generate
+def taking_several_images() -> Iterator[None]:
+    """Unsloth 2026.10 starts vLLM with a limit of one image for each prompt, and has no option for it."""
+    from unsloth_zoo import vllm_utils
 
-    def with_options(prompts: list[dict[str, object]], **kwargs: object) -> object:
-        return generate([prompt | {"mm_processor_kwargs": dict(options)} for prompt in prompts], **kwargs)
+    own = vllm_utils._get_multimodal_engine_args
 
-    with mock.patch.object(llm, "generate", with_options):
+    def without_limit(config: object, is_vision_model: bool) -> dict[str, Any]:
+        arguments = own(config, is_vision_model)
+        if is_vision_model:
+            del arguments["limit_mm_per_prompt"]["image"]
+        return arguments
+
+    with mock.patch.object(vllm_utils, "_get_multimodal_engine_args", without_limit):
         yield

@@ -1,19 +1,20 @@
 """Workarounds for upstream libraries. Most have a test in tests/test_upstream.py that fails once it is needless."""
 
+import gc
 import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from unittest import mock
+from weakref import WeakSet
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.utils import other
 from torch import Tensor
 
@@ -193,7 +194,7 @@ def why_unsloth_refuses_vllm(model_config: ModelConfig, is_4bit: bool) -> str | 
     return f"vLLM runs {types[0]} models only on newer GPUs" if loader._vllm_needs_newer_gpu(types) else None
 
 
-def lora_request(model: Model) -> object:
+def lora_request(model: Model, folder: str) -> object:
     """Return the trained adapter, for the vLLM inside Unsloth 2026.10.
 
     It would send every adapter's tensors, the KL reference's too, and write a folder into the working directory.
@@ -204,12 +205,37 @@ def lora_request(model: Model) -> object:
             del state[name]
 
     with model.register_state_dict_post_hook(drop_others):
-        return model.load_lora(_lora_folder().name, load_tensors=True)
+        return model.load_lora(folder, load_tensors=True)
 
 
-@cache
-def _lora_folder() -> TemporaryDirectory[str]:
-    return TemporaryDirectory(prefix="grpokit-", ignore_cleanup_errors=True)
+_started: WeakSet[object] = WeakSet()
+_kept: list[object] = []
+
+
+def start_on_this_rank(start: Callable[[], Any]) -> Any:
+    """Start vLLM 0.31 in this process. It reads its rank from the environment, where accelerate must not find it later.
+
+    Once it is collected, it destroys every process group. So it is kept for good where other ranks, or a later vLLM,
+    need those.
+    """
+    from trl.trainer.utils import ensure_master_addr_port
+
+    state = PartialState()
+    ranks = {"RANK": state.process_index, "LOCAL_RANK": state.local_process_index, "WORLD_SIZE": state.num_processes}
+    added = {name: str(value) for name, value in ranks.items() if name not in os.environ}
+    gc.collect()
+    _kept.extend(_started)
+    os.environ.update(added)
+    ensure_master_addr_port()
+    try:
+        llm = start()
+    finally:
+        for name in added:
+            del os.environ[name]
+    _started.add(llm)
+    if state.num_processes > 1:
+        _kept.append(llm)
+    return llm
 
 
 def back_to_training(model: Model, checkpointing: bool) -> None:

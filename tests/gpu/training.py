@@ -62,6 +62,10 @@ def learn(folder, task=None, **keys):
         import_module(f"train_{config.recipe}").ModelTrainer(config).main()
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     first, last = (fmean(row["reward"] for row in rows) for rows in (metrics[:3], metrics[-3:]))
+    proofs = json.loads((run / "run.json").read_text())["proofs"]
+    print(json.dumps(proofs, indent=1), file=sys.stderr)
+    failed = {name: each["finding"] for name, each in proofs.items() if not each["passed"] and name != "packed speed"}
+    assert not failed, f"a fast path failed its proof: {failed}"
     gaps = [row[GAP] for row in metrics if GAP in row]
     found = f"reward {first:.2f} to {last:.2f}" + (f", largest gap {max(gaps):.2g}" if gaps else "")
     assert [row["step"] for row in metrics] == list(range(1, steps + 1))

@@ -68,7 +68,10 @@ def test_it_trains_resumes_evaluates_and_exports_as_the_manual_says(family, trai
 @pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "qwen3_5", "gemma3_with_vision", "gpt_oss"])
 def test_vllm_gets_the_weights_under_the_names_of_the_models_files(architecture, keys, tmp_path):
     model = save_model(tmp_path / "model", architecture)
-    sent, saved = dict(checkpoint_weights(load(keys, model))), load_file(tmp_path / "model/model.safetensors")
+    sent, saved = (
+        dict(checkpoint_weights(load(keys, model, full_finetuning=True))),
+        load_file(tmp_path / "model/model.safetensors"),
+    )
     assert [name for name in saved.keys() - sent.keys() if "visual" not in name] == []
     torch.testing.assert_close(sent, {name: saved[name] for name in sent}, rtol=0, atol=0)
 
@@ -82,7 +85,7 @@ def test_a_model_that_is_read_in_parts_has_the_same_name_and_sends_the_same_weig
     sent = dict(checkpoint_weights(deferred))
     for parameter in deferred.parameters():
         parameter.data.zero_()  # what was sent outlives the model's own memory, which FSDP2 frees
-    torch.testing.assert_close(sent, dict(checkpoint_weights(load(keys, model))), rtol=0, atol=0)
+    torch.testing.assert_close(sent, dict(checkpoint_weights(load(keys, model, full_finetuning=True))), rtol=0, atol=0)
 
 
 def test_an_adapter_on_the_experts_as_unsloth_makes_it_loads(tmp_path):

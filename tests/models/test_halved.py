@@ -37,6 +37,7 @@ def test_only_the_frozen_matrices_are_halved():
     ("dtype", "cpu", "expected"),
     [
         ("auto", AMX, True),
+        ("auto", AMX | {"refused": "by the system"}, False),
         ("auto", AMX | {"amx_bf16": False}, False),
         ("auto", {"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, True),
         ("auto", {"cpu_name": "Apple M2"}, False),
@@ -45,6 +46,7 @@ def test_only_the_frozen_matrices_are_halved():
 )
 def test_auto_takes_them_where_they_are_faster_and_logs_the_gap(train, monkeypatch, dtype, cpu, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: "refused" not in cpu)
     run = train(dtype=dtype)
     chosen = json.loads((run / "run.json").read_text())["chosen"]
     assert (chosen["halves_frozen_layers"], chosen["rollout_engine"]) == (expected, "native")

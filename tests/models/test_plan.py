@@ -43,7 +43,8 @@ def choose(monkeypatch):
         ("old pascal gpu unsloth vllm", {}, "unsloth float16 native"),
         ("gpu unsloth vllm", {"use_vllm": False}, "unsloth bfloat16 native"),
         ("old gpu vllm", {"use_vllm": True}, "transformers float16 vllm"),
-        ("gpu vllm", {}, "transformers bfloat16 native"),  # a merge would round the adapter away
+        ("gpu vllm", {}, "transformers bfloat16 vllm"),
+        ("gpu vllm_bnb_plugin", {"load_in_4bit": True}, "transformers bfloat16 vllm"),
         ("gpu vllm", {"dtype": "float32"}, "transformers float32 vllm"),
         ("gpu vllm", {"full_finetuning": True}, "transformers bfloat16 vllm"),
         ("gpu vllm", {"load_in_4bit": True}, "transformers bfloat16 native"),
@@ -59,7 +60,8 @@ def test_what_auto_means(choose, machine, keys, expected):
     [
         ("cpu vllm", {"use_vllm": True}, "needs a GPU.*--use_vllm false"),
         ("gpu", {"rollout_engine": "vllm"}, "not installed"),
-        ("gpu vllm", {"use_vllm": True, "load_in_4bit": True}, "would merge the adapter into the 4-bit base"),
+        ("gpu vllm", {"use_vllm": True, "load_in_4bit": True}, "needs vllm-bnb-plugin"),
+        ("gpu vllm", {"use_vllm": True, "use_adalora": True}, "takes no AdaLoRA"),
         ("gpu", {"backend": "unsloth"}, "set backend: transformers"),
         ("gpu unsloth vllm", {"use_vllm": True, "dtype": "float32"}, "only in 16 bits.*--use_vllm false"),
         ("pascal gpu cuda13", {}, "compute capability 6.1, and this build of torch starts at 7.5"),

@@ -8,8 +8,9 @@ from scipy.stats import chisquare
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.models.plan import make_plan
+from grpokit.models.proofs import ProofError
 from grpokit.rollout import cache, linear, native
-from grpokit.rollout.agreement import why_not_packable
+from grpokit.rollout.agreement import Probe, prove_packing
 from grpokit.rollout.engine import Sampling
 from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.native import NativeEngine
@@ -19,6 +20,7 @@ from tests.tiny import make_model, make_tokenizer
 ENDS = tuple(range(100, 130))
 PREFIX = [1, 40, 41, 42]
 UNEQUAL = [[*PREFIX, *range(start, start + length)] for start, length in [(50, 1), (60, 9), (200, 20), (300, 4)]]
+PROBES = [Probe([[1, 40, 41, 42, 43, 44], [1, 40, 50, 51, 52, 53]])]
 BATCHES = {
     "a common prefix": UNEQUAL,
     "groups": [UNEQUAL[0]] * 3 + [UNEQUAL[2]] * 2 + [UNEQUAL[1], UNEQUAL[0]],
@@ -66,7 +68,7 @@ def either_path(request, monkeypatch):
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "mistral", "gemma3", "gpt2"])
 def test_greedy_tokens_equal_generates(architecture):
     model = with_adapter(make_model(architecture), fan_in_fan_out=architecture == "gpt2")
-    assert why_not_packable(model, UNEQUAL[1]) is None
+    prove_packing(model, PROBES)
     for prompts in BATCHES.values():
         expected = [stock_greedy(model, prompt) for prompt in prompts]
         for engine in (NativeEngine(model), NativeEngine(model, static=True)):
@@ -220,4 +222,5 @@ def test_the_start_up_check_catches_a_patch_that_drops_positions():
     model = make_model()
     forward = model.model.forward
     model.model.forward = lambda **arguments: forward(**arguments | {"position_ids": None})
-    assert "differ" in why_not_packable(model, UNEQUAL[1])
+    with pytest.raises(ProofError, match="differ"):
+        prove_packing(model, PROBES)

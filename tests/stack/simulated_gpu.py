@@ -91,7 +91,7 @@ def main(configs):
 
         for keys in configs:
             simulate, seen = keys.pop("simulate", None), {"trls_trainer_is": trl.GRPOTrainer.__name__}
-            padding = mock.patch("grpokit.rollout.sampler.why_not_packable", return_value="the test says so")
+            padding = mock.patch("grpokit.rollout.sampler.prove_packing", side_effect=ValueError("the test says so"))
             padding = padding if keys.pop("padded", False) else nullcontext()
             config = load_config(**keys | {"backend": "unsloth"})
             recipe = import_module(f"train_{config.recipe}").ModelTrainer(config)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from grpokit.cli.main import main
 from tests.images.tiny_vision import save_vision_model, write_pictured
 from tests.recipes.keys import write_rows
+from tests.stack.shared_vllm import BROKEN
 from tests.stack.test_unsloth_gpu import launch
 from tests.tiny import WRAPPERS, make_tokenizer, read_lines, save_model, saved_weights, settings
 
@@ -33,11 +34,13 @@ def folder(tmp_path_factory):
     dpo = {"recipe": "dpo", "pair_source": "rollouts", "max_steps": 2, "eval_data_path": rows, "eval_steps": 1}
     configs = [  # Unsloth goes back to its own Llama code only in a new process, so those come first
         keys("dpo", "llama", **dpo, ignore_checks="overlap", simulate=4096),
-        keys("short", "llama", simulate=256),
+        keys("short", "llama", simulate=256, use_vllm=True),
+        keys("broken", "llama", simulate=BROKEN),
         *(keys(name, name, **{"simulate": 4096} if name == "gpt_oss" else {}) for name in ENGINES),
         keys("images", "llama")
         | {"model_name": save_vision_model(folder / "vlm", "qwen2_5_vl"), "train_data_path": pictured},
-        keys("images-short", "llama", simulate=256) | {"model_name": str(folder / "vlm"), "train_data_path": pictured},
+        keys("images-short", "llama", simulate=256, use_vllm=True)
+        | {"model_name": str(folder / "vlm"), "train_data_path": pictured},
         keys("experts", "qwen3_moe", use_vllm=True, load_in_4bit=True, simulate=4096),
         keys("demanded", "gpt_oss", use_vllm=True, simulate=4096),
     ]
@@ -94,7 +97,12 @@ def test_a_limit_past_the_models_context_does_not_rescale_its_positions(folder):
 
 
 def test_a_context_that_unsloth_has_shortened_is_refused(folder):
-    assert "room for 256 tokens a sequence, and this run needs 515" in seen(folder, "short")["refusal"]
+    assert "room for 256 tokens a sequence, and needs 515" in seen(folder, "short")["refusal"]
+
+
+def test_the_model_loads_again_without_a_vllm_that_does_not_start(folder):
+    assert "vLLM fails here (RuntimeError: No available memory" in (folder / "log").read_text()
+    assert json.loads((folder / "broken/run.json").read_text())["chosen"]["rollout_engine"] == "native"
 
 
 def test_a_model_that_unsloth_cannot_run_in_vllm_goes_without_unless_vllm_is_demanded(folder):

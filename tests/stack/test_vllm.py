@@ -1,8 +1,12 @@
-"""Real vLLM, in its CPU build, colocated through TRL."""
+"""Real vLLM, in its CPU build, in this process and as a server."""
 
 import json
 import os
+import socket
+import subprocess
+import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,6 +19,7 @@ from tests.recipes.keys import recipe_keys, run
 from tests.tiny import ROOT, read_lines, save_model
 
 GAP = "sampling/sampling_logp_difference/mean"
+SMALL = {"gpu_memory_utilization": 0.1, "lr_scheduler_type": "constant"}
 os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_KVCACHE_SPACE="1", VLLM_CPU_OMP_THREADS_BIND="nobind")
 os.environ.update(VLLM_HOST_IP="127.0.0.1", VLLM_NO_USAGE_STATS="1", MASTER_ADDR="127.0.0.1")
 pytestmark = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capability(), reason="vllm-cpu needs AVX2")
@@ -23,8 +28,7 @@ pytestmark = pytest.mark.skipif("AVX" not in torch.backends.cpu.get_cpu_capabili
 @pytest.fixture
 def samplers(monkeypatch):
     """Let vLLM run here, and collect the sampler of each run."""
-    from trl.generation import vllm_generation
-    from vllm import LLM
+    import vllm
     from vllm.model_executor.layers import utils
 
     def keep_plain_weights(layer, remove_weight):  # the CPU build would pack them once, and never see an update
@@ -32,10 +36,56 @@ def samplers(monkeypatch):
 
     made, make_sampler = [], base.make_sampler
     monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", keep_plain_weights)
-    monkeypatch.setattr(vllm_generation, "LLM", lambda **options: LLM(**options, enforce_eager=True, dtype="float32"))
+    monkeypatch.setattr(vllm, "LLM", partial(vllm.LLM, enforce_eager=True))
     monkeypatch.setattr(plan, "_why_no_vllm", lambda *arguments: None)
-    monkeypatch.setattr(base, "make_sampler", lambda *arguments: made.append(make_sampler(*arguments)) or made[-1])
+    monkeypatch.setattr(
+        base, "make_sampler", lambda *args, **kwargs: made.append(make_sampler(*args, **kwargs)) or made[-1]
+    )
     return made
+
+
+def gaps_of(run):
+    assert json.loads((run / "run.json").read_text())["chosen"]["rollout_engine"] == "vllm"
+    return [row[GAP] for row in read_lines(run / "metrics.jsonl")]
+
+
+@pytest.mark.slow
+def test_a_small_adapter_on_a_bfloat16_base_is_not_rounded_away(samplers, train, tmp_path):
+    model = save_model(tmp_path / "model", head_dim=32)
+    run = train(model_name=model, use_vllm=True, dtype="bfloat16", learning_rate=1e-4, max_steps=20, **SMALL)
+    assert max(gaps_of(run)) < 0.05
+
+
+@pytest.mark.slow
+def test_full_fine_tuning_sends_the_weights(samplers, train, tmp_path):
+    model = save_model(tmp_path / "model", head_dim=32)
+    assert max(gaps_of(train(model_name=model, use_vllm=True, full_finetuning=True, **SMALL))) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_real_server_gets_the_adapter_alone(train, tmp_path):
+    model = save_model(tmp_path / "model", head_dim=32)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [
+        sys.executable,
+        "-m",
+        "vllm.entrypoints.openai.api_server",
+        "--model",
+        model,
+        "--host=127.0.0.1",
+        f"--port={port}",
+    ]
+    command += ["--logprobs-mode=processed_logprobs", "--enable-lora", "--max-lora-rank=8"]
+    command += ["--enforce-eager", "--dtype=float32", "--gpu-memory-utilization=0.1"]
+    switches = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with subprocess.Popen(command, env=os.environ | switches | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}) as server:
+        try:
+            keys = {"model_name": model, "vllm_server_base_url": f"http://127.0.0.1:{port}", "temperature": 0.7}
+            keys["trl_options"] = {"vllm_server_timeout": 120}
+            assert max(gaps_of(train(**keys, max_steps=3))) < 1e-3
+        finally:
+            server.terminate()
 
 
 def test_it_samples_as_told_from_fresh_weights_after_a_step_and_a_resume(samplers, train, tmp_path, capsys):

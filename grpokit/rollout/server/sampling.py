@@ -79,6 +79,7 @@ class SamplingParams(BaseModel):
             max_tokens=self.max_tokens or sampling.max_tokens,
             end_tokens=() if self.stop == () else (*sampling.end_tokens, *tokens),
             holds_stop=holds_stop if texts else None,
+            stop_texts=tuple(texts),
         )
 
 
