@@ -4,6 +4,7 @@ The adapter, the norms, attention, the sums between layers and the optimiser sta
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,12 @@ from grpokit.models.shards import base_of
 from grpokit.types import Context, Model
 
 DECODED_ROWS = 16  # the number of rows for which oneDNN lays a weight out
+
+
+@cache
+def has_amx() -> bool:
+    """Say whether this CPU has Intel's matrix unit, and the system grants it. oneDNN uses it, and our kernel cannot."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16") and torch.cpu._init_amx())
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
 // The two loops that decoding on a CPU spends its time in. kernels.py compiles this for the machine that it runs on.
-// All arithmetic is float32, all arrays are contiguous, and the threads are those of torch's OpenMP pool.
+// All sums are float32, all arrays are contiguous, and the threads are those of torch's OpenMP pool.
 
 #include <math.h>
 #include <stdint.h>
@@ -26,9 +26,33 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES), aligned(4), may_al
 typedef struct {
     const Words *words;
     int64_t panels, depth, paired;
+    int64_t rounds;  // whether the input is rounded to bfloat16 too, which doubles the speed. It needs `paired`.
 } Matrix;
 
 #define INLINE static inline __attribute__((always_inline))
+
+#if defined(__AVX512BF16__)
+#include <immintrin.h>
+const int has_bfloat16 = 1;
+
+// Add the products of a pair of inputs with each lane's pair of weights.
+INLINE Floats add_pairs(Floats sums, Words weights, const float *pair) {
+    return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)_mm512_set1_ps(*pair));
+}
+
+// Round an even number of values to bfloat16, two to a word.
+INLINE void round_pairs(const float *x, int64_t count, float *pairs) {
+    for (int64_t done = 0; done < count; done += LANES) {
+        __mmask16 used = count - done < LANES ? (1 << (count - done)) - 1 : 0xFFFF;
+        __m256bh rounded = _mm512_cvtneps_pbh(_mm512_maskz_loadu_ps(used, x + done));
+        _mm256_mask_storeu_epi16(pairs + done / 2, used, (__m256i)rounded);
+    }
+}
+#else
+const int has_bfloat16 = 0;
+#define add_pairs(sums, weights, pair) sums
+#define round_pairs(x, count, pairs)
+#endif
 
 INLINE void prefetch(const void *start, int64_t bytes) {
     for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch((const char *)start + line, 0, 2);
@@ -45,9 +69,9 @@ INLINE float dot(const float *a, const float *b, int64_t count) {
     return sum;
 }
 
-// Inlining makes `paired` and `rows` constants, which keeps the sums in registers.
+// Inlining makes `paired`, `rounds` and `rows` constants, which keeps the sums in registers.
 INLINE void add_tile(const Matrix *m, const Words *w, const float *x, float *out, const char *next, int step,
-                     int paired, int rows) {
+                     int paired, int rounds, int rows) {
     int64_t inputs = m->depth << paired;
     Floats sums[TILE_ROWS][VECTORS], weights[VECTORS];
     for (int r = 0; r < rows; r++)
@@ -60,7 +84,9 @@ INLINE void add_tile(const Matrix *m, const Words *w, const float *x, float *out
                 weights[v] = half ? (Floats)(w[v] & 0xFFFF0000) : (Floats)(w[v] << 16 * paired);
 #pragma GCC unroll 8
             for (int r = 0; r < rows; r++)
-                for (int v = 0; v < VECTORS; v++) sums[r][v] += weights[v] * x[r * inputs];
+                for (int v = 0; v < VECTORS; v++)
+                    if (rounds) sums[r][v] = add_pairs(sums[r][v], w[v], x + r * inputs);
+                    else sums[r][v] += weights[v] * x[r * inputs];
         }
     }
     for (int r = 0; r < rows; r++)
@@ -76,12 +102,12 @@ static void multiply(const Matrix *m, const float *x, int64_t rows, float *out, 
         for (int tile = 0; tile < tiles; tile++) {
             int64_t first = rows * tile / tiles, count = rows * (tile + 1) / tiles - first;
             const char *next = (const char *)(w + VECTORS * m->depth) + tile * m->depth * step;
-            const float *from = x + first * (m->depth << m->paired);
+            const float *from = x + first * (m->depth << (m->paired && !m->rounds));
             float *to = out + (first * m->panels + panel) * PANEL;
             for (int r = 0; r < count && !adds; r++) memset(to + r * m->panels * PANEL, 0, 4 * PANEL);
-#define TILE(n)                       \
-    if (n <= TILE_ROWS && count == n) \
-    m->paired ? add_tile(m, w, from, to, next, step, 1, n) : add_tile(m, w, from, to, next, step, 0, n)
+#define ADD(paired, rounds, n) add_tile(m, w, from, to, next, step, paired, rounds, n)
+#define TILE(n) \
+    if (n <= TILE_ROWS && count == n) has_bfloat16 && m->rounds ? ADD(0, 1, n) : m->paired ? ADD(1, 0, n) : ADD(0, 0, n)
             TILE(1); TILE(2); TILE(3); TILE(4); TILE(5); TILE(6); TILE(7); TILE(8);
         }
     }
@@ -91,14 +117,18 @@ static void multiply(const Matrix *m, const float *x, int64_t rows, float *out, 
 void linear(const Matrix *base, const float *down, const Matrix *up, const float *x, int64_t rows, float *out,
             int threads) {
     int64_t inputs = base->depth << base->paired, rank = up->depth << up->paired, outputs = base->panels * PANEL;
-    float *low = malloc(BLOCK_ROWS * rank * sizeof(float));
+    float *low = malloc(BLOCK_ROWS * (rank + base->depth) * sizeof(float)), *pairs = low + BLOCK_ROWS * rank;
 #pragma omp parallel num_threads(threads) firstprivate(x, rows, out)
     for (; rows > 0; rows -= BLOCK_ROWS, x += BLOCK_ROWS * inputs, out += BLOCK_ROWS * outputs) {
         int64_t count = rows < BLOCK_ROWS ? rows : BLOCK_ROWS;
+        if (base->rounds) {
+#pragma omp for
+            for (int64_t r = 0; r < count; r++) round_pairs(x + r * inputs, inputs, pairs + r * base->depth);
+        }
 #pragma omp for nowait
         for (int64_t k = 0; k < rank; k++)
             for (int64_t r = 0; r < count; r++) low[r * rank + k] = dot(x + r * inputs, down + k * inputs, inputs);
-        multiply(base, x, count, out, 0);
+        multiply(base, base->rounds ? pairs : x, count, out, 0);
         if (rank) multiply(up, low, count, out, 1);
     }
     free(low);

@@ -25,7 +25,12 @@ FLAGS = ("-O3", "-march=native", "-fopenmp", "-fPIC", "-shared")
 class Matrix(ctypes.Structure):
     """A weight as the kernel reads it. See kernels.c."""
 
-    _fields_ = [("words", c_void_p), ("panels", c_int64), ("depth", c_int64), ("paired", c_int64)]
+    _fields_ = [("words", c_void_p), *((name, c_int64) for name in ("panels", "depth", "paired", "rounds"))]
+
+
+def _fits_bfloat16(weight: Tensor) -> bool:
+    # Every rollout does this for every weight, and NumPy looks at the low bits several times faster than torch.
+    return not np.bitwise_or.reduce(weight.detach().float().numpy().view(np.uint32), axis=None) & 0xFFFF
 
 
 class Kernels:
@@ -34,17 +39,21 @@ class Kernels:
         library.linear.argtypes = [POINTER(Matrix), c_void_p, POINTER(Matrix), c_void_p, c_int64, c_void_p, c_int]
         library.attend.argtypes = [*[c_void_p] * 9, *[c_int64] * 6, c_float, c_int]
         self._panel_width = c_int.in_dll(library, "panel_width").value
+        self.has_bfloat16 = bool(c_int.in_dll(library, "has_bfloat16").value)
 
     def pack(self, weight: Tensor) -> Matrix:
-        """Take (outputs, inputs). Most checkpoints hold bfloat16, which halves what is read and loses nothing."""
-        # Every rollout does this for every weight, and NumPy looks at the low bits several times faster than torch.
-        low_bits = np.bitwise_or.reduce(weight.detach().float().numpy().view(np.uint32), axis=None) & 0xFFFF
-        paired = weight.shape[1] > 0 and weight.shape[1] % 2 == 0 and not low_bits
+        """Lay an (outputs, inputs) matrix out for `linear`. One of type bfloat16 is multiplied in that type.
+
+        Most checkpoints hold bfloat16 values. Those are stored in 16 bits, which halves what is read and loses nothing.
+        """
+        is_bfloat16 = weight.dtype == torch.bfloat16
+        paired = weight.shape[1] > 0 and weight.shape[1] % 2 == 0 and (is_bfloat16 or _fits_bfloat16(weight))
         words = (weight.bfloat16().contiguous() if paired else weight.float()).view(torch.int32)
         if missing := -len(words) % self._panel_width:
             words = torch.cat([words, words.new_zeros(missing, words.shape[1])])
         panels = words.unflatten(0, (len(words) // self._panel_width, self._panel_width)).mT.contiguous()
-        matrix = Matrix(panels.data_ptr(), len(panels), words.shape[1], paired)
+        rounds = paired and is_bfloat16 and self.has_bfloat16
+        matrix = Matrix(panels.data_ptr(), len(panels), words.shape[1], paired, rounds)
         matrix.owner = panels  # keeps the memory alive
         return matrix
 

@@ -9,7 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from grpokit.models.halved import packed_product
+from grpokit.models.halved import has_amx, packed_product
 from grpokit.models.linear import is_plain, swappable_layers
 from grpokit.models.shards import is_sharded
 from grpokit.rollout.kernels import load_kernels
@@ -80,9 +80,10 @@ def _halved_product(layer: Factors) -> Callable[[Tensor], Tensor]:
 
 def _quickest_product(layer: Factors) -> Callable[[Tensor], Tensor]:
     """Choose the quickest product. Our kernel keeps the adapter apart, because a merged weight needs 32 bits."""
-    if layer.weight.dtype == torch.bfloat16:
+    kernels = load_kernels()
+    if layer.weight.dtype == torch.bfloat16 and (has_amx() or not (kernels and kernels.has_bfloat16)):
         return _halved_product(layer)
-    if not (kernels := load_kernels()):
+    if not kernels:
         return _merged_product(layer)
     base, down, up = kernels.pack(layer.weight), layer.down.float().contiguous(), kernels.pack(layer.up)
     outputs = len(layer.weight)
