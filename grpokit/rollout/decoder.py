@@ -20,6 +20,8 @@ from grpokit.rollout.memory import Memory
 from grpokit.types import Model
 from grpokit.upstream.workarounds import has_unsloths_forward
 
+MLP_ROWS = 192  # of a long prefill at a time, so that the MLP's wide tensors stay in the CPU's cache
+
 # Takes ids and positions shaped (batch, tokens), a layout, and the tokens to score. Returns their logits.
 Decoder = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
 
@@ -72,8 +74,9 @@ class _Block:
         heads.narrow(1, 0, sum(self._heads[:2])).view(torch.complex64).mul_(rotation)
         attended = layout.attend(self, query, key, value, self._scale, self._window)
         hidden += self._o(attended.reshape(batch * tokens, -1))
-        gate, up = self._gate_up(self._norms[1](hidden)).chunk(2, 1)
-        hidden += self._down(silu(gate).mul_(up))
+        for rows in hidden.split(MLP_ROWS):
+            gate, up = self._gate_up(self._norms[1](rows)).chunk(2, 1)
+            rows.add_(self._down(silu(gate).mul_(up)))
 
 
 def _can_fuse(model: Model) -> bool:
