@@ -18,6 +18,7 @@ from grpokit.models.adalora import adalora_config
 from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, vllm_rank
 from grpokit.models.deferred import load_deferred
 from grpokit.models.halved import halve_frozen_layers
+from grpokit.models.heap import release_freed_memory
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.models.proofs import ProofError, failure
@@ -164,4 +165,5 @@ def load_model(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
     make_trainable(model)
     if plan.halves_frozen_layers:
         halve_frozen_layers(model)
+        release_freed_memory()
     return model, tokenizer

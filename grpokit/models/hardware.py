@@ -5,7 +5,9 @@ import platform
 import shutil
 import subprocess
 import sysconfig
+import timeit
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -66,6 +68,21 @@ def require_compiler() -> None:
     if not any(Path(folder, "Python.h").is_file() for folder in folders):
         package = f"python{sysconfig.get_python_version()}-dev"
         raise InputError(f"Training on a GPU needs Python's headers, for Triton. Run apt install {package}.")
+
+
+@cache
+def bfloat16_speedup() -> float:
+    """Time a product of a layer's size in both types, and return how many times as fast bfloat16 is on this CPU."""
+    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # torch's fallback is so slow that timing it takes seconds
+        return 0.0
+    rows, weight = torch.ones(256, 768), torch.ones(2048, 768)
+
+    def seconds(weight: torch.Tensor) -> float:
+        return min(
+            timeit.repeat(lambda: torch.nn.functional.linear(rows.to(weight.dtype), weight).float(), number=1, repeat=8)
+        )
+
+    return seconds(weight) / seconds(weight.bfloat16())
 
 
 def free_memory(device: torch.device) -> int:

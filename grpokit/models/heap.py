@@ -21,6 +21,11 @@ def keep_freed_memory(keep: bool = True) -> None:
         mallopt(m_mmap_threshold, 2**30 if keep else 2**20)
 
 
+def release_freed_memory() -> None:
+    if malloc_trim := getattr(_LIBC, "malloc_trim", None):
+        malloc_trim(0)
+
+
 @contextmanager
 def releasing_freed_memory() -> Iterator[None]:
     """Give freed memory back to the system meanwhile, because large tensors do not fit the gaps that others left.
@@ -30,10 +35,9 @@ def releasing_freed_memory() -> Iterator[None]:
     done = Event()
 
     def release() -> None:
-        while malloc_trim := getattr(_LIBC, "malloc_trim", None):
-            malloc_trim(0)
-            if done.wait(RELEASE_EVERY):
-                return
+        release_freed_memory()
+        while not done.wait(RELEASE_EVERY):
+            release_freed_memory()
 
     (thread := Thread(target=release, daemon=True)).start()
     try:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -11,13 +12,15 @@ from grpokit.config.groups import ModelKeys, SamplingKeys, UpdateKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.console import world_size
 from grpokit.errors import InputError
-from grpokit.models.hardware import describe_hardware, find_device
+from grpokit.models.hardware import bfloat16_speedup, describe_hardware, find_device
 from grpokit.models.proofs import Proof, Proofs
 from grpokit.storage.folder import RunFolder
 from grpokit.versions import installed_versions
 
 WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine auto."
 MAX_VLLM_RANK = 512
+BFLOAT16_SPEED = "bfloat16 speed"
+MIN_BFLOAT16_SPEEDUP = 1.4  # so that noise does not choose it
 CPU_TOKEN_BUDGET = 1024  # a larger pass is hardly faster on a CPU, and takes more memory
 
 
@@ -58,11 +61,11 @@ def _fastest_dtype(device: str) -> str:
     return "float32"  # where bfloat16 pays, only the frozen layers take it
 
 
-def _cpu_has_fast_bfloat16() -> bool:
-    """Say whether bfloat16 pays on this CPU. Intel's AVX-512 has it too, but without AMX it takes twice as long."""
-    cpu = torch.cpu.get_capabilities()
-    has_amx = cpu.get("amx_bf16") and torch.cpu._init_amx()  # the system must grant it too
-    return bool(has_amx or (cpu.get("avx512_bf16") and "AMD" in cpu["cpu_name"]))
+def _prove_bfloat16() -> Proof:
+    """Time bfloat16 against float32 on this CPU. Some CPUs have its instructions, and are still slower with them."""
+    started, speedup = time.monotonic(), bfloat16_speedup()
+    finding = f"a product is {speedup:.1f} times as fast as in float32" if speedup else "this CPU does not have it"
+    return Proof(speedup >= MIN_BFLOAT16_SPEEDUP, finding, round(time.monotonic() - started, 2))
 
 
 def _choose_backend(config: SharedConfig) -> str:
@@ -104,7 +107,7 @@ def _choose_dtype(config: SharedConfig, device: str, notes: list[str]) -> str:
         return fastest
     if config.dtype == "bfloat16" and fastest == "float16":
         raise InputError("dtype: this GPU has no bfloat16. Set dtype: auto.")
-    if config.dtype == "bfloat16" and device == "cpu" and not _cpu_has_fast_bfloat16():
+    if config.dtype == "bfloat16" and device == "cpu" and not _prove_bfloat16().passed:
         notes.append("dtype: bfloat16 may be far slower than float32 on this CPU.")
     return fastest if config.dtype == "auto" else config.dtype
 
@@ -181,11 +184,12 @@ def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
     dtype = _choose_dtype(config, device, notes)
     has_plain_base = not (config.full_finetuning or config.load_in_4bit or config.load_in_8bit)
     is_left_to_us = (config.dtype, device, config.sharding) == ("auto", "cpu", "ddp") and has_plain_base
+    proofs = Proofs({BFLOAT16_SPEED: _prove_bfloat16()} if is_left_to_us else {})
     return Plan(
         device=device,
         backend=backend,
         dtype=dtype,
-        halves_frozen_layers=is_left_to_us and _cpu_has_fast_bfloat16(),
+        halves_frozen_layers=is_left_to_us and not proofs.has_failed(BFLOAT16_SPEED),
         rollout_engine=_choose_engine(config, device, backend, samples or config.samples_in_training, notes),
         optim=_choose_optimiser(config, device, notes),
         gradient_checkpointing=device == "cuda"
@@ -194,6 +198,7 @@ def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
         token_budget=token_budget(config, device),
         sharding=_choose_sharding(config, notes),
         notes=notes,
+        proofs=proofs,
     )
 
 
@@ -206,3 +211,6 @@ def keep_failed_proofs(plan: Plan, config: SharedConfig) -> None:
             retried = {config.rollout_engine, "vllm" if demands_vllm(config) else None}
             stored = {name: Proof(**proof) for name, proof in record.get("proofs", {}).items() if name not in retried}
             plan.proofs.results |= {name: proof for name, proof in stored.items() if not proof.passed}
+            if BFLOAT16_SPEED in stored and BFLOAT16_SPEED in plan.proofs.results:
+                plan.proofs.results[BFLOAT16_SPEED] = stored[BFLOAT16_SPEED]
+                plan.halves_frozen_layers = stored[BFLOAT16_SPEED].passed

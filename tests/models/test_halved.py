@@ -5,16 +5,10 @@ import json
 import pytest
 import torch
 
+from grpokit.models import plan
 from grpokit.models.halved import halve_frozen_layers, packed_product, product
 from tests.tiny import assert_same_weights, read_lines, save_model
 from tests.training.stock_gradients import lora_model
-
-AMX = {"cpu_name": "Intel Xeon", "avx512_bf16": True, "amx_bf16": True}
-
-
-@pytest.fixture
-def with_amx(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: AMX)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -34,19 +28,11 @@ def test_only_the_frozen_matrices_are_halved():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "cpu", "expected"),
-    [
-        ("auto", AMX, True),
-        ("auto", AMX | {"refused": "by the system"}, False),
-        ("auto", AMX | {"amx_bf16": False}, False),
-        ("auto", {"cpu_name": "AMD EPYC", "avx512_bf16": True, "amx_bf16": False}, True),
-        ("auto", {"cpu_name": "Apple M2"}, False),
-        ("float32", AMX, False),
-    ],
+    ("dtype", "speedup", "expected"),
+    [("auto", 3.0, True), ("auto", 1.1, False), ("auto", 0.0, False), ("float32", 3.0, False)],
 )
-def test_auto_takes_them_where_they_are_faster_and_logs_the_gap(train, monkeypatch, dtype, cpu, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
-    monkeypatch.setattr(torch.cpu, "_init_amx", lambda: "refused" not in cpu)
+def test_auto_takes_them_where_they_are_faster_and_logs_the_gap(train, monkeypatch, dtype, speedup, expected):
+    monkeypatch.setattr(plan, "bfloat16_speedup", lambda: speedup)
     run = train(dtype=dtype)
     chosen = json.loads((run / "run.json").read_text())["chosen"]
     assert (chosen["halves_frozen_layers"], chosen["rollout_engine"]) == (expected, "native")
@@ -55,8 +41,11 @@ def test_auto_takes_them_where_they_are_faster_and_logs_the_gap(train, monkeypat
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "mixtral"])
-def test_a_run_resumes_bit_for_bit_and_starts_at_no_kl(with_amx, train, tmp_path, architecture):
+def test_a_run_resumes_bit_for_bit_and_starts_at_no_kl(train, monkeypatch, tmp_path, architecture):
+    monkeypatch.setattr(plan, "bfloat16_speedup", lambda: 3.0)
     config = {"model_name": save_model(tmp_path / "m", architecture, tie_word_embeddings=True), "dtype": "auto"}
     config |= {"lr_scheduler_type": "constant", "beta": 0.1}
     assert read_lines(train(**config, max_steps=1) / "metrics.jsonl")[0]["kl"] < 1e-4
-    assert_same_weights(train(**config), train(**config, output_dir=tmp_path / "unbroken"))
+    unbroken = train(**config, output_dir=tmp_path / "unbroken")
+    monkeypatch.setattr(plan, "bfloat16_speedup", lambda: 1.0)  # a timing on a busy machine changes no run's type
+    assert_same_weights(train(**config), unbroken)

@@ -19,7 +19,7 @@ def choose(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda: machine)
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a"] if "cuda13" in machine else [])
-        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": "amx" in machine})
+        monkeypatch.setattr(plan, "bfloat16_speedup", lambda: 3.0 * ("amx" in machine))
         monkeypatch.setattr(plan, "_installed", lambda package: package in machine)
         chosen = plan.make_plan(load_config(model_name="m", train_data_path="d", **keys))
         return f"{chosen.backend} {chosen.dtype} {chosen.rollout_engine}"

@@ -35,6 +35,18 @@ def test_a_product_is_exact_whatever_the_shapes_and_the_checkpoints_type(built, 
     torch.testing.assert_close(output, expected.float(), rtol=0, atol=5e-5)
 
 
+@settings(max_examples=40)
+@given(rows=st.integers(1, 20) | st.just(131), pairs=st.integers(1, 40), outputs=st.integers(1, 100))
+def test_a_bfloat16_matrix_rounds_the_input_of_its_own_product_and_not_the_adapters(built, rows, pairs, outputs):
+    torch.manual_seed(0)
+    x, weight = torch.randn(rows, 2 * pairs), torch.randn(outputs, 2 * pairs).bfloat16()
+    down, up = torch.randn(4, 2 * pairs), torch.randn(outputs, 4)
+    rounded = x.bfloat16() if built.has_bfloat16 else x
+    expected = rounded.double() @ weight.double().T + x.double() @ (up.double() @ down.double()).T
+    output = built.linear(x, built.pack(weight), down, built.pack(up))[:, :outputs]
+    torch.testing.assert_close(output, expected.float(), rtol=0, atol=1e-4)
+
+
 def test_only_weights_that_lose_nothing_are_halved(built):
     weight = torch.randn(64, 64).bfloat16().float()
     assert built.pack(weight).paired
