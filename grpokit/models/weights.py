@@ -1,7 +1,7 @@
 """Gather, save and reload the trained weights, whether each rank holds them whole or in shards."""
 
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -102,10 +102,15 @@ def copy_to_reference(model: Model) -> None:
 
 
 def weights_version(model: Model) -> list[int]:
-    """Return a checksum of this rank's part of each trained weight, which changes when any bit does."""
-    parts = (getattr(each, "ds_tensor", each) for each in model.parameters() if each.requires_grad)
+    """Return a checksum of each trained weight."""
+    return checksums(each for each in model.parameters() if each.requires_grad)
+
+
+def checksums(weights: Iterable[Tensor]) -> list[int]:
+    """Return a checksum of this rank's part of each weight, which changes when any bit does."""
+    parts = (getattr(each, "ds_tensor", each) for each in weights)
     local = (each.to_local() if isinstance(each, DTensor) else each for each in parts)
-    bits = (each.detach().view(torch.int32 if each.element_size() == 4 else torch.int16) for each in local)
+    bits = (each.detach().view(getattr(torch, f"int{8 * each.element_size()}")) for each in local)
     return torch.stack([each.sum(dtype=each.dtype).long() for each in bits]).tolist()
 
 

@@ -1,8 +1,8 @@
 """Prompts in, text out: an engine with its tokenizer and its settings."""
 
 import gc
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -16,7 +16,7 @@ from grpokit.console import note
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan, without_vllm
-from grpokit.models.shards import base_of, sharded_inference
+from grpokit.models.shards import base_of, is_sharded, sharded_inference
 from grpokit.models.source import sequence_limit
 from grpokit.rollout.agent.function import Agent, load_agent
 from grpokit.rollout.agreement import (
@@ -26,6 +26,7 @@ from grpokit.rollout.agreement import (
     prove_packing,
     require_own_attention_to_fit,
 )
+from grpokit.rollout.completion_cache import CompletionCache
 from grpokit.rollout.decoder import runs_layer_by_layer
 from grpokit.rollout.engine import Completion, Engine, Sampling
 from grpokit.rollout.generate import GenerateEngine
@@ -78,6 +79,16 @@ class Sampler:
     longest_context: int  # that leaves room for one more turn
     agent: Agent | None = None
     labels: LabelSet | None = None
+    _cache: CompletionCache | None = None
+
+    @contextmanager
+    def cached(self) -> Iterator[None]:
+        """Take greedy completions from the disk where it has them. The weights must not change meanwhile."""
+        self._cache = None if is_sharded(self.model) else CompletionCache(self.model, self.engine.name)
+        try:
+            yield
+        finally:
+            self._cache = None
 
     def generate(self, prompts: list[list[int]], sampling: Sampling | None = None) -> list[Completion]:
         """Sample a completion for each prompt. Every rank calls this at the same time, with as many as it has."""
@@ -119,10 +130,14 @@ class Sampler:
         if not most:
             return []
         prompts = prompts + (prompts[:1] or [[0]]) * (most - own)  # a vLLM server needs as many of each rank
-        with nullcontext() if self.engine.name == "vllm" else sharded_inference(self.model), suppress(Stopped):
-            completions = self.engine.generate(prompts, sampling)
-        stop_together()
-        return completions[:own]
+
+        def generate() -> list[Completion]:
+            with nullcontext() if self.engine.name == "vllm" else sharded_inference(self.model), suppress(Stopped):
+                completions = self.engine.generate(prompts, sampling)
+            stop_together()
+            return completions
+
+        return (self._cache.completions(prompts, sampling, generate) if self._cache else generate())[:own]
 
     def text(self, prompt_ids: list[int], completion_ids: list[int]) -> str:
         return self.codec.decode(prompt_ids, completion_ids if self.is_cut_off(completion_ids) else completion_ids[:-1])

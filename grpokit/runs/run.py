@@ -1,7 +1,7 @@
 """A run in progress: it holds the run folder, and has the stages that every recipe shares."""
 
 import time
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
@@ -152,6 +152,10 @@ class Run:
         # A reward of the user's own may be meant to shorten the replies.
         return scores | {"guards_working": relies_on_gold(self.config) if is_required is None else is_required}
 
+    def _untouched(self) -> AbstractContextManager[None]:
+        """Reuse the completions of an earlier try, unless a budget needs to know how long they take."""
+        return nullcontext() if self.config.max_minutes else self.trainer.sampler.cached()
+
     def score(self, when: str) -> None:
         """Score the held-out rows, `before` training, after the `warm_start`, or `after` it all, with the verdict."""
         is_scored = is_main_rank() and "ordinary" in (self.folder.read(f"eval_{when}.json") or {})
@@ -159,7 +163,7 @@ class Run:
             return
         moment = "after the warm start" if when == WARM_START else f"{when} training"
         note(f"Scoring {len(self._held_out):,} held-out rows {moment}...")
-        with self.stopwatch.phase(HELD_OUT_SCORES):
+        with self.stopwatch.phase(HELD_OUT_SCORES), self._untouched() if when == "before" else nullcontext():
             scores = self._scores(self._held_out, self.config, tries_constant=True)
             scores |= {"left_out": self._left_out, "waived": list(self._record["waived"])}
             started = time.monotonic()
@@ -182,7 +186,8 @@ class Run:
         """Score the untouched model on the validation rows, and keep its weights to go back to."""
         if self.trainer.validation_rows and not self.validation.has(UNTOUCHED):
             save_trained(self.trainer.model, self.folder.path / UNTOUCHED)
-            self.validation.take(UNTOUCHED)
+            with self._untouched():
+                self.validation.take(UNTOUCHED)
             count, score = len(self.trainer.validation_rows), self.validation.history[-1]
             note(f"{count:,} of the training rows decide when to stop and what to keep. On them it has {score.shown}.")
 
