@@ -78,6 +78,9 @@ def first_conflict(config: "SharedConfig") -> str | None:
         "max_train_rows and max_eval_rows cannot sample streamed text. Set max_steps and max_eval_documents": (
             config.data_kind == "text" and (config.max_train_rows or config.max_eval_rows)
         ),
+        "max_rows_read is for one source of problems, and no eval_split: shuffle. Set max_train_rows instead": (
+            isinstance(config.max_rows_read, int) and not config.can_sample_source
+        ),
         "max_eval_rows needs held-out rows. Set eval_data_path or eval_fraction": (
             config.max_eval_rows and not (config.eval_data_path or config.eval_fraction)
         ),

@@ -188,6 +188,8 @@ class DataKeys(PromptKeys, LengthKeys):
     """Hold out this share of the training data instead."""
     eval_split: Literal["grouped", "hash", "shuffle"] = "grouped"
     """grouped: by a hash, with near copies on one side. hash: each problem by itself. shuffle: the share is exact."""
+    max_rows_read: Count | Literal["auto"] | None = "auto"
+    """Of a larger source of problems, read a seeded sample. auto: 50,000, or more if the run needs them. null: all."""
     max_train_rows: Count | None = None
     """Train on a seeded sample of so many rows, which keeps every label."""
     max_eval_rows: Count | None = None
@@ -225,6 +227,18 @@ class DataKeys(PromptKeys, LengthKeys):
     eval_columns: List[Name] | None = None
     """The columns to break accuracy down by. Unset: those with few values."""
     _layouts: list[dict[str, Any]] = []
+
+    @property
+    def row_limit(self) -> int | None:
+        """The most training rows that are read."""
+        return self.max_rows_read if isinstance(self.max_rows_read, int) else None
+
+    @property
+    def can_sample_source(self) -> bool:
+        """Whether a sample of the training rows keeps the weights of the sources, and each row's side of the split."""
+        return (
+            self.data_kind == "problems" and self.eval_split != "shuffle" and not isinstance(self.train_data_path, list)
+        )
 
     @property
     def layouts(self) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ from grpokit.secrets import Place
 
 PATH_KEYS_READ = """init_adapter model_name teacher_model_name reward_model_name train_data_path eval_data_path
 retain_data_path""".split()
+LEAST_ROWS_READ = 50_000
 LEAST_PROMPT_ROOM = 512  # where no limit is set; it leaves room for what an environment adds to a prompt
 
 
@@ -67,7 +68,21 @@ class SharedConfig(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
         if self.system_prompt == AnswerFormat().instruction:
             self.system_prompt = self.answer_format.instruction
         self.save_path = self.save_path or str(self.default_save_path)
+        if self.max_rows_read == "auto":
+            vars(self)["max_rows_read"] = self._rows_in_reach()
         return self
+
+    def _rows_in_reach(self) -> int | None:
+        """Return how many rows are enough for this run, or None if it is to go through all of them."""
+        has_length = self.max_steps > 0 or self.max_minutes or self.max_train_rows
+        ends_by_itself = (
+            self.option("auto_steps", False) is not False and "num_train_epochs" not in self.model_fields_set
+        )
+        if not (self.can_sample_source and (has_length or ends_by_itself)):
+            return None
+        # A step may grow to four times its size, once the rows are counted.
+        needed = self.max_train_rows or 4 * self.max_steps * self.rows_per_step
+        return max(LEAST_ROWS_READ, math.ceil(needed / (1 - self.eval_fraction) * 1.1))
 
     @property
     def written_variables(self) -> dict[Place, str]:

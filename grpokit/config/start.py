@@ -118,6 +118,8 @@ def read_data_as(run: RunFolder | None, config: SharedConfig, is_same_run: bool)
             followed = {"eval_split"} if is_same_run or not run.split() else set()  # a run's own list is more exact
             followed |= {"answer_lists", "ignore_fields"} if is_same_run or has_same_data else set()
             followed |= {"keep_prompts", "labels", "list_labels"} if is_same_run else set()
+            if (is_same_run or has_same_data) and config.can_sample_source:
+                followed |= {"max_rows_read"} if is_same_run or not run.split() else set()
             for key in (followed & type(config).model_fields.keys() & stored.keys()) - config.model_fields_set:
                 setattr(config, key, stored[key])
             if has_same_data and ignored_images(stored) and config.option("vision", False) is None:

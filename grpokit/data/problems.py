@@ -30,6 +30,7 @@ from grpokit.data.layouts import as_list
 from grpokit.data.mixing import ADDED, with_added
 from grpokit.data.prompts import Messages, prompt_builders
 from grpokit.data.reading import Convert, Source, converted_rows, describe_source
+from grpokit.data.reservoir import Reservoir
 from grpokit.data.roles import ColumnSample
 from grpokit.data.sources import Table
 from grpokit.data.turns import IMAGE, as_messages, tools_text
@@ -257,7 +258,11 @@ def read_problems(
 
     def read() -> list[Problem]:
         reading.sample.values.clear()
-        return list(converted_rows(source, config, held_out, reading.converter, reading.sample))
+        reservoir = Reservoir(None if held_out else config.row_limit, config.seed)
+        for row in converted_rows(source, config, held_out, reading.converter, reading.sample, reservoir.wants_next):
+            reservoir.add(row)
+        reading.sample.rows_seen = reservoir.seen
+        return reservoir.rows()
 
     problems = read()
     if reading.undecided:

@@ -45,13 +45,19 @@ def converted_rows(
     held_out: bool,
     converter: Callable[[Table], Convert],
     sample: ColumnSample | None = None,
+    wants_next: Callable[[], bool] = lambda: True,
 ) -> Iterator[Cells]:
-    """Read a file, a folder, a list of files or a hub data set. `sample` collects some values of each column."""
+    """Read a file, a folder, a list of files or a hub data set. `sample` collects some values of each column.
+
+    `wants_next` is asked before each row, and one that it declines is passed over.
+    """
     source = RowsInMemory(source) if holds_rows(source) else source
     good, bad, first_fault = 0, 0, ""
     for table, name in _tables(source, config, held_out):
         convert, paths = converter(table), dotted_paths(config)
         for place, cells, fault in table.rows if config.data_kind == "text" else in_our_layout(table.rows):
+            if not (fault or wants_next()):
+                continue
             try:
                 if fault:
                     raise ValueError(fault)

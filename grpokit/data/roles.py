@@ -62,6 +62,7 @@ class ColumnSample:
     places: dict[str, str] = field(default_factory=dict)  # of each column's first value
     roles: dict[str, str] = field(default_factory=dict)  # as far as the reader knows them
     layouts: list[Columns] = field(default_factory=list)  # each way in which rows hold their question
+    rows_seen: int = 0  # in the source, whether or not they were converted
 
     def assign(self, columns: Columns) -> None:
         """Note the columns that the reader takes for the question and for the answer."""

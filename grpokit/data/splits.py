@@ -33,8 +33,16 @@ def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> A
     if config.data_kind == "text":
         return Documents(source, config, held_out)
     read, sample = read_problems if config.data_kind == "problems" else read_conversations, ColumnSample()
-    with ProgressLines("Reading the rows"):
-        rows = read(source, config, held_out, sample)
+    try:
+        with ProgressLines("Reading the rows"):
+            rows = read(source, config, held_out, sample)
+    except MemoryError:
+        raise InputError(
+            f"{describe_source(source)}: memory ran out while reading the rows. Use a smaller file, or for problems to "
+            "train on, lower max_rows_read."
+        ) from None
+    if not held_out and config.row_limit and sample.rows_seen > config.row_limit:
+        note(f"max_rows_read: taking a sample of {len(rows):,} of the {sample.rows_seen:,} rows. null takes all.")
     roles, system_text = column_roles(sample, config), config.system_text
     labels = _settle_labels(rows, config, held_out)
     if config.system_text != system_text:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, Self
 
 from jinja2 import TemplateError
@@ -41,6 +41,12 @@ def response_template(tokenizer: Tokenizer) -> dict[str, Any] | None:
         pattern = reading["tag_pattern"].replace(r"\s*(?P<value>.*?)\s*", r"\n?(?P<value>.*?)\n?")
         reading.update(tag_pattern=pattern, value_parser=None)
     return template
+
+
+@lru_cache(maxsize=4)
+def _known_lengths(tokenizer_name: str, vocabulary: int, setting: str) -> dict[int, int]:
+    """Return the counts of tokens that were found with this tokenizer and template, by the hash of each prompt."""
+    return {}
 
 
 class PromptCodec:
@@ -205,8 +211,15 @@ class PromptCodec:
         return [self.imager.token_id if self.imager and is_image(token) else token for token in token_ids]
 
     def lengths(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[int]:
-        starts = range(0, len(prompts), _BATCH)
-        return [len(ids) for start in starts for ids in self.encode(prompts[start : start + _BATCH], whole)]
+        """Count the tokens of each prompt. The checks and the trainer all ask this, and each is tokenised once."""
+        setting = repr([self._template, self._template_options, self.tools, self._continues, whole])
+        known = {} if self.imager else _known_lengths(self.tokenizer.name_or_path, len(self.tokenizer), setting)
+        keys = [hash(repr(prompt)) for prompt in prompts]
+        unknown = list({key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in known}.items())
+        for start in range(0, len(unknown), _BATCH):
+            batch = dict(unknown[start : start + _BATCH])
+            known.update(zip(batch, map(len, self.encode(list(batch.values()), whole)), strict=True))
+        return [known[key] for key in keys]
 
     def decode(self, prompt_ids: Sequence[int], completion_ids: Sequence[int]) -> str:
         """Return a completion's text, with special tokens such as <think>. A tag that the prompt opened comes first."""

@@ -180,7 +180,7 @@ def _other_settings(
     stored = without_variable_names(stored)
     for key, value in without_variable_names(stored_keys(config) | resolved_variables(config)).items():
         was = stored.get(key, type(config).model_fields[key].default)  # an earlier release did not have the key
-        is_unused = key == "list_labels" and not config.label_names
+        is_unused = (key == "list_labels" and not config.label_names) or (key == "max_rows_read" and was == "auto")
         if (
             key not in free and not is_unused and was != value and (key != "vision" or was or value)
         ):  # unset and false are both off

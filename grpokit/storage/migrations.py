@@ -43,6 +43,7 @@ def current_config(keys: Stored, known: Container[str] | None = None) -> Stored:
         as_then = {"eval_split": "shuffle", "keep_prompts": True} | (_GRPO_IN_VERSION_1 if is_grpo else {})
     elif version == "2":
         as_then = {"eval_split": "hash"} | ({"list_labels": True} if isinstance(keys.get("labels"), list) else {})
+    as_then |= {"max_rows_read": None} if version in ("1", "2") else {}
     current = {key: value for key, value in as_then.items() if known is None or key in known} | current
     if version in ("1", "2"):
         lists = "by_type" if keys.get("answer_lists", "auto") == "auto" else keys["answer_lists"]

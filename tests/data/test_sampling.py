@@ -41,3 +41,38 @@ def test_a_limit_on_the_training_rows_moves_no_row_to_the_other_side(tmp_path):
 def test_a_limit_that_would_lose_a_label_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"max_train_rows: 3 rows cannot hold every label.*Raise it to 4"):
         sides(config_for(tmp_path, max_train_rows=3))
+
+
+def test_a_large_source_is_read_as_an_even_seeded_sample_in_its_own_order(tmp_path, capsys):
+    def numbers(**keys):
+        config = config_for(tmp_path, max_rows_read=100, **keys)
+        questions = [row["question"] for row in ROWS]
+        return [questions.index(row["question"]) for row in load_dataset(config.train_data_path, config)]
+
+    assert numbers() == sorted(set(numbers())) != numbers(seed=1)
+    assert len(numbers()) == 100
+    assert 35 <= sum(number < len(ROWS) / 2 for number in numbers()) <= 65
+    assert "a sample of 100 of the 385 rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, 50_000),
+        ({"max_steps": 100_000}, 880_001),
+        ({"max_train_rows": 100_000, "eval_fraction": 0.5}, 220_001),
+        ({"num_train_epochs": 1}, None),
+        ({"recipe": "rejection"}, None),
+        ({"recipe": "sft", "max_steps": 2}, None),
+        ({"max_rows_read": None}, None),
+        ({"config_version": 2}, None),
+    ],
+)
+def test_a_run_reads_at_least_the_rows_that_it_can_reach(tmp_path, keys, expected):
+    assert config_for(tmp_path, **keys).max_rows_read == pytest.approx(expected, abs=1)
+
+
+def test_a_lack_of_memory_while_reading_names_the_file_and_the_fix(tmp_path, monkeypatch):
+    monkeypatch.setattr("grpokit.data.problems.make_problem", lambda *_: bytearray(1 << 60))
+    with pytest.raises(InputError, match=r"rows.jsonl: memory ran out.*max_rows_read"):
+        sides(config_for(tmp_path))

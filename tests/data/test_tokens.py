@@ -36,3 +36,16 @@ def test_a_template_that_opens_think_is_taken_into_account():
         CONFIG, codec, [], [{"prompt": [{"role": "user", "content": CONFIG.answer_format.instruction}], "answer": "1"}]
     )
     assert "Set reasoning_tag: think" in finding.message
+
+
+def test_a_run_tokenises_each_row_once_before_its_first_step(train, monkeypatch, tmp_path):
+    from tests.tiny import write_lines
+
+    rendered, render = [], PromptCodec.render
+    monkeypatch.setattr(PromptCodec, "render", lambda *args: rendered.append(render(*args)) or rendered[-1])
+    train(
+        train_data_path=write_lines(
+            tmp_path / "rows.jsonl", [{"question": f"Once {n}", "answer": n} for n in range(300)]
+        )
+    )
+    assert 300 <= sum("Once" in text for text in rendered) < 400
