@@ -1,7 +1,6 @@
-# One-step word problems on a CPU, in about ten minutes or less. `make demo` runs this.
+# One-step word problems on a CPU. `make demo` runs this.
 model_name: HuggingFaceTB/SmolLM2-135M-Instruct
-backend: transformers  # these three keep the demo the same on every machine
-dtype: float32
+backend: transformers  # these two keep the demo alike on every machine
 use_vllm: false
 train_data_path: data/train.jsonl
 eval_data_path: data/test.jsonl
@@ -35,7 +34,7 @@ num_generations: 8
 per_device_train_batch_size: 8
 gradient_accumulation_steps: 8
 max_tokens_per_pass: 1536
-max_steps: 16
+max_steps: 32
 
 # The demo shows what GRPO alone does, in a run that is too short for a warm-up.
 warm_start: false
