@@ -2,11 +2,11 @@
 
 The standard workload: GSM8K, the format instruction as system prompt, 2 prompts x 8 completions a step,
 at most 200 new tokens, LoRA rank 16 and beta 0. The long-prompt one has 1,000-token prompts and 64 new tokens.
+Then the peer with the fastest step does each whole job of benchmarks/job.py.
 """
 
 import argparse
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -17,10 +17,12 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from tabulate import tabulate
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from benchmarks.job import TARGETS, job_rows
 from benchmarks.limits import limit_line
-from benchmarks.speed_worker import GROUP, PROMPTS, WORKLOADS, fastest_dtype
+from benchmarks.speed_worker import GROUP, PROMPTS, WORKLOADS, fastest_dtype, peer_command
 from grpokit.export.gguf_file import write_gguf
 
 ROOT = Path(__file__).parents[1]
@@ -33,12 +35,10 @@ HEADER = (
 
 
 def run_worker(trainer: str, options: dict[str, Any], timeout: float | None = None) -> dict[str, Any] | None:
-    needs_stack = trainer == "unsloth" and not find_spec("unsloth")  # with a GPU, set-up installs it here
-    python = ROOT / ".venv-stack/bin/python" if needs_stack else Path(sys.executable)
+    python, env = peer_command(trainer)
     if not python.exists():
         print("unsloth is left out: `make bench` installs it.", file=sys.stderr)
         return None
-    env = os.environ | ({"PYTHONPATH": f"{sys.prefix}/peers/{trainer}"} if trainer.startswith("trl") else {})
     command = [str(python), "-m", "benchmarks.speed_worker", json.dumps(options | {"trainer": trainer})]
     try:
         done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=timeout)
@@ -109,6 +109,7 @@ def main() -> None:
     parser.add_argument("--data", default="../shared/data/gsm8k/train.jsonl", help="GSM8K's train.jsonl")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--jobs", nargs="*", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--mode", choices=(*MODES, "vllm"), help="how the peers sample (default: the fastest)")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="the peers' (default: the fastest)")
@@ -121,6 +122,7 @@ def main() -> None:
         parser.error(f"{given['data']} is missing: pass GSM8K's train.jsonl as --data")
     given["dtype"] = given["dtype"] or fastest_dtype()
 
+    rival = None  # the peer whose step was fastest in the first workload, with its options
     for workload in given["workloads"]:
         options: dict[str, Any] = given | {"workload": workload, **WORKLOADS[workload]}
         # All the peers sample through the same release of transformers, so one trial serves them all.
@@ -134,12 +136,16 @@ def main() -> None:
                 results[peer] = per_token(result, "step") / per_token(ours, "step")
                 print(table_row(peer, result, ours), flush=True)
         if fastest := min(results, key=results.__getitem__, default=None):
+            rival = rival or (fastest, options)
             print(
                 f"\nThe fastest peer is {fastest}, and grpokit is {results[fastest]:.1f} times as fast for each token."
             )
         if not torch.cuda.is_available():
             print(f"\n{limit_line(options['model'], fastest_dtype(), ours)}")
         print(f"\n{llama_cpp_line(options, ours)}", flush=True)
+    if rival and given["jobs"]:
+        rows = [row for task in given["jobs"] for row in job_rows(task, *rival)]
+        print("\n" + tabulate(rows, "keys", "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -2,11 +2,14 @@
 
 import argparse
 import json
+import os
 import resource
+import sys
 import tempfile
 import time
 import timeit
 from collections import defaultdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -72,34 +75,52 @@ def grpokit_trainer(options: argparse.Namespace) -> Any:
         return recipe.make_trainer(model, tokenizer, make_dataset(options, tokenizer))
 
 
-def stock_trainer(options: argparse.Namespace) -> Any:
+def peer_command(trainer: str) -> tuple[Path, dict[str, str]]:
+    """Return the Python that has this trainer, and its environment variables."""
+    needs_stack = trainer == "unsloth" and not find_spec("unsloth")  # with a GPU, set-up installs it here
+    python = Path(sys.prefix).with_name(".venv-stack") / "bin/python" if needs_stack else Path(sys.executable)
+    return python, os.environ | ({"PYTHONPATH": f"{sys.prefix}/peers/{trainer}"} if trainer.startswith("trl") else {})
+
+
+def peer_model(trainer: str, name: str, dtype_name: str, mode: str, checkpointing: bool) -> tuple[Any, Tokenizer]:
     import torch
 
-    dtype, on_gpu = getattr(torch, options.dtype), torch.cuda.is_available()
-    lora = {"r": RANK, "lora_alpha": 16, "target_modules": [f"{name}_proj" for name in "q k v o gate up down".split()]}
-    if options.trainer == "unsloth":
+    dtype = getattr(torch, dtype_name)
+    lora = {"r": RANK, "lora_alpha": 16, "target_modules": [f"{part}_proj" for part in "q k v o gate up down".split()]}
+    if trainer == "unsloth":
         from unsloth import FastLanguageModel
 
-        checkpointing = {"use_gradient_checkpointing": options.checkpointing and "unsloth"}
-        loading = {"dtype": dtype, "load_in_4bit": False, "fast_inference": options.mode == "vllm"}
-        model, tokenizer = FastLanguageModel.from_pretrained(options.model, **loading, **checkpointing)
-        model = FastLanguageModel.get_peft_model(model, **lora, **checkpointing)
-    else:
-        from peft import LoraConfig, get_peft_model
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        recomputing = {"use_gradient_checkpointing": checkpointing and "unsloth"}
+        loading = {"dtype": dtype, "load_in_4bit": False, "fast_inference": mode == "vllm"}
+        model, tokenizer = FastLanguageModel.from_pretrained(name, **loading, **recomputing)
+        return FastLanguageModel.get_peft_model(model, **lora, **recomputing), tokenizer
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        model = get_peft_model(AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype), LoraConfig(**lora))
-        tokenizer = AutoTokenizer.from_pretrained(options.model)
-    from trl import GRPOConfig, GRPOTrainer
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(name, dtype=dtype), LoraConfig(**lora))
+    return model, AutoTokenizer.from_pretrained(name)
 
-    mode: Any = {
+
+def peer_options(dtype: str, mode: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return TRL's options for this machine and type, and those for this way to sample."""
+    import torch
+
+    modes: dict[str, dict[str, Any]] = {
         "generate": {},
         "static": {"cache_implementation": "static"},
         "continuous": {"use_transformers_continuous_batching": True},
         "vllm": {"use_vllm": True},
-    }[options.mode]
-    hardware = {"use_cpu": not on_gpu, "bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
-    args = GRPOConfig(**shared_settings(options) | mode | hardware, beta=0.0, shuffle_dataset=False, report_to=[])
+    }
+    hardware = {"use_cpu": not torch.cuda.is_available(), "bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
+    return hardware, modes[mode]
+
+
+def stock_trainer(options: argparse.Namespace) -> Any:
+    model, tokenizer = peer_model(options.trainer, options.model, options.dtype, options.mode, options.checkpointing)
+    from trl import GRPOConfig, GRPOTrainer
+
+    hardware, sampling = peer_options(options.dtype, options.mode)
+    args = GRPOConfig(**shared_settings(options) | sampling | hardware, beta=0.0, shuffle_dataset=False, report_to=[])
     return GRPOTrainer(model, [spread], args, make_dataset(options, tokenizer), processing_class=tokenizer)
 
 
