@@ -88,7 +88,7 @@ def job_for_peer(folder: Path) -> dict[str, Any]:
     return {
         "model": config.model_name,
         "train": plain(rows),
-        "held_out": plain(read_held_out(config)),
+        "held_out": plain(read_held_out(config)[0]),
         "taught": [
             {"prompt": rows[index]["prompt"], "completion": [{"role": "assistant", "content": text}]}
             for index, text in replies.taught

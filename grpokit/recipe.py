@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from grpokit.config.batch import size_step
 from grpokit.config.keys import SharedConfig
-from grpokit.data.dataset import load_dataset, split_dataset
+from grpokit.data.dataset import load_dataset, with_keys_of
 from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError
 from grpokit.scoring.loading import load_rewards
+from grpokit.settings import resolve
 from grpokit.timing import Stopwatch
 from grpokit.types import Dataset, Model, Progress, Tokenizer, TrlConfig
 
@@ -41,10 +41,11 @@ class Recipe:
                 f"recipe: this config is for {config.recipe}, and this is train_{self.name}.py. "
                 f"Run train_{config.recipe}.py, or grpokit train."
             )
-        self.config = config.with_whole_groups(config.group_size)
+        self.config = config.with_whole_groups(config.group_size).with_keys(_is_frozen=True)
         if token := config.trl_options.get("hub_token"):
             os.environ["HF_TOKEN"] = str(token)  # every download reads it from there
         self._checked: tuple[Dataset, Dataset, list[Problem]] | None = None
+        self._waived: dict[str, str] = {}
         self._stopwatch, self._checked_at = Stopwatch(), time.monotonic()
 
     @cached_property
@@ -61,31 +62,36 @@ class Recipe:
 
     def _load_model(self) -> tuple[Model, Tokenizer]:
         plan = self.plan  # first: Unsloth must be imported before transformers
-        from grpokit.data.lengths import make_room_for
         from grpokit.models.backends import load_model
         from grpokit.models.source import read_model_config
 
         # The data decides whether a vision tower is loaded, and the lengths that Unsloth fixes now.
-        may_see = self.config.option("vision", False) is None and hasattr(
-            read_model_config(self.config), "vision_config"
-        )
+        may_see = self.config.vision is None and hasattr(read_model_config(self.config), "vision_config")
         if (may_see or (plan.backend == "unsloth" and self.config.is_sized_by_data)) and not self._checked:
             with suppress(InputError):  # a program may bring its data later
-                train_set, held_out = split_dataset(self.load_data(self.config.train_data_path), self.config)
-                make_room_for([*train_set, *held_out], self.config)
+                self.config = resolve(self.config, self.load_data(self.config.train_data_path), self._prepare).config
         return load_model(self.config, plan)
+
+    def _prepare(self, config: SharedConfig) -> None:
+        """Take the config as it is resolved so far, and import the libraries that it needs."""
+        self.config = config
+        self.load_rewards()  # a fault in one shows before torch loads
+        with self._stopwatch.phase(LOADING):
+            _ = self.plan
 
     def load_data(self, path: Source) -> Dataset:
         """Load a data set of the rows that `grpokit data` prints."""
         with self._stopwatch.phase(READING):
-            return load_dataset(path, self.config)
+            dataset = load_dataset(path, self.config)
+        self.config = with_keys_of(dataset, self.config)
+        return dataset
 
     def load_rewards(self) -> list[Reward]:
         """Load the reward functions. A completion's reward is their sum, weighted by `reward_weights`."""
-        config, keys = self.config, self.config.recipe_keys
-        if not (config.samples_in_training and keys.reward_funcs):
+        config = self.config
+        if not (config.samples_in_training and config.reward_funcs):
             return []
-        return load_rewards(keys.reward_funcs, keys.reward_options, config)
+        return load_rewards(config.reward_funcs, config.reward_options, config)
 
     def trl_config(self) -> TrlConfig:
         """Return TRL's config. The library fills in the optimiser, the schedule and `trl_options`."""
@@ -111,16 +117,15 @@ class Recipe:
         is_raw = (
             isinstance(dataset, list) or "prompt" not in names or (names & {"image", "images"} and ADDED not in names)
         )
-        train_set, held_out = split_dataset(self.load_data(dataset) if is_raw else dataset, self.config)
-        if self.config.data_kind == "problems":
-            size_step(self.config, len(train_set))
-        rewards = self.load_rewards()
+        self.config, train_set, held_out = resolve(
+            self.config, self.load_data(dataset) if is_raw else dataset, self._prepare
+        )
         with self._stopwatch.phase(LOADING):
             arguments = self.trl_config()  # TRL checks its options here
             from grpokit.checks.preflight import preflight
 
-        weights = getattr(arguments, "reward_weights", self.config.recipe_keys.reward_weights)
-        preflight(self.config, train_set, held_out, rewards, weights)
+        weights = getattr(arguments, "reward_weights", self.config.reward_weights)
+        self._waived = preflight(self.config, train_set, held_out, self.load_rewards(), weights)
         return train_set, held_out
 
     def start(
@@ -131,7 +136,7 @@ class Recipe:
 
         self._stopwatch.add({LOADING: time.monotonic() - self._checked_at})
         stopwatch, self._stopwatch = self._stopwatch, Stopwatch()
-        return Run(self.config, self.plan, trainer, train_set, held_out, stopwatch, progress)
+        return Run(self.config, self.plan, trainer, train_set, held_out, self._waived, stopwatch, progress)
 
     def run(
         self, trainer: RecipeTrainer, train_set: Dataset, held_out: list[Problem], progress: Progress | None = None

@@ -29,7 +29,7 @@ def advise(config: SharedConfig, problems: list[Problem]) -> list[Finding]:
 
 def foreseen_warm_start(config: SharedConfig, scorer: Scorer, train: list[Problem]) -> str | None:
     """Say what a warm start would teach, as far as that can be told without the model."""
-    if not config.option("warm_start"):
+    if not config.warm_start:
         return None
     tokenizer, rows = (
         PromptCodec(read_tokenizer(config), config).tokenizer,

@@ -12,13 +12,13 @@ from grpokit.rollout.engine import Completion, Sampling
 
 
 def rehearse_agent(config: SharedConfig, codec: PromptCodec, row: Problem) -> list[Finding]:
-    agent, keys, end = load_agent(config), config.recipe_keys, codec.tokenizer.eos_token_id
+    agent, end = load_agent(config), codec.tokenizer.eos_token_id
     assert agent
     from grpokit.rollout.agent.attempt import Setting  # after load_agent has found the server's packages
     from grpokit.rollout.agent.team import Team
 
     room = sequence_limit(config, read_model_config(config)) - config.max_completion_length
-    team = Team(Setting(agent, codec, keys, Sampling(config.max_completion_length, (end,)), room), [row])
+    team = Team(Setting(agent, codec, config.episode_keys, Sampling(config.max_completion_length, (end,)), room), [row])
     stock, is_fair = Completion([*codec.tokenizer.encode(LINES, add_special_tokens=False), end]), True
     try:
         while requests := team.requests():
@@ -39,7 +39,7 @@ def rehearse_agent(config: SharedConfig, codec: PromptCodec, row: Problem) -> li
                 "agent_fault", f"{name} made no call to the model. Have it use client or base_url, and no cache.", True
             )
         ]
-    if rollout.environment_reward is None and not (keys.reward_funcs or keys.reward_model_name):
+    if rollout.environment_reward is None and not (config.reward_funcs or config.reward_model_name):
         cure = "Return a number, such as 0 for a bad attempt, or set reward_funcs."
         return [Finding("agent_fault", f"{name} returns None, so nothing gives a reward. {cure}", True)]
     return []

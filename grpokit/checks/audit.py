@@ -107,7 +107,7 @@ class _Auditor:
     def _as_played(self, problem: Problem) -> Problem:
         if not (toolbox := load_toolbox(self.config)):
             return problem
-        return problem | {"environments": started_environment(toolbox, self.config.recipe_keys, problem)}
+        return problem | {"environments": started_environment(toolbox, self.config.episode_keys, problem)}
 
     def _is_slow(self) -> bool:
         """Say whether a reward is slow, by a second call, because the first may load something."""
@@ -158,14 +158,14 @@ def _mean(column: list[float | None]) -> float | None:
 
 
 def _audit(tool: _Auditor, problems: Sequence[Problem]) -> Audit:
-    config, keys = tool.config, tool.config.recipe_keys
+    config = tool.config
     graded = [problem for problem in problems if has_gold(problem)]
     coded = list(islice(filter(_has_tests, problems), CODE_ROWS))
     auditor = tool.on(graded or problems)
     count, found = len(auditor.problems), auditor.layout() if graded else None
     other_layout, write = found or (None, config.answer_format.write)
     # Without a gold answer that the rewards pay for, nothing says what a right completion is.
-    is_graded = bool(found or (graded and not (config.eval_metric or keys.own_judge or coded)))
+    is_graded = bool(found or (graded and not (config.eval_metric or config.own_judge or coded)))
     built = [
         _completions(write, gold, _wrong_answer(gold, auditor.golds), config.max_completion_length)
         if is_graded
@@ -185,12 +185,12 @@ def _audit(tool: _Auditor, problems: Sequence[Problem]) -> Audit:
         other = tool.on(ungraded)
         paid["filler, no gold answer"] = other.score([LINES] * len(other.problems))
     if is_graded:
-        is_told = tells_format(graded[0]["prompt"], config.answer_format) and not keys.has_episodes
+        is_told = tells_format(graded[0]["prompt"], config.answer_format) and not config.has_episodes
         questions = [problem["question"] for problem in auditor.problems]
         payroll = Payroll(paid, questions, bool(found), is_told, auditor.is_noisy)
         is_own = "reward_funcs" in config.model_fields_set  # one default pays for integers, which few tasks have
         findings += [each for each in payroll.findings() if is_own or each.name != "constant_reward"]
-        if (threshold := config.option("min_reward")) is not None and not keys.reward_model_name:
+        if (threshold := config.min_reward) is not None and not config.reward_model_name:
             findings += payroll.check_threshold(threshold, all(each.needs is not None for each in tool.rewards))
     if other_layout and not config.eval_metric:
         cure = "Set reasoning_tag and answer_tag to match, or the format rate will look for another layout."

@@ -55,9 +55,9 @@ def check_splits(
             f"{leaked[0][:80]!r}, so the score would flatter the model. Remove them from one side."
         )
         # Where all rows are alike, an environment must be drawing the problems itself.
-        findings.append(Finding("overlap", message, not (config.recipe_keys.environment and len(questions) == 1)))
+        findings.append(Finding("overlap", message, not (config.environment and len(questions) == 1)))
     seen = [row["question"] for row in held_out if earlier and problem_hash(row) in earlier]
-    if seen and not config.recipe_keys.environment:
+    if seen and not config.environment:
         message = (
             f"The run that this one begins from trained on {len(seen):,} of the {len(held_out):,} held-out problems, "
             f"such as {seen[0][:80]!r}, so the score would flatter the model. Hold out problems that are new to it."
@@ -71,7 +71,7 @@ def check_splits(
 def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Problem], held_out: list[Problem]) -> None:
     """Refuse rewards, tools and environments that cannot work on these rows, or on this machine."""
     require_columns(rewards, train, "the training data")
-    if config.recipe_keys.max_staleness:
+    if config.max_staleness:
         refuse_environments_ahead(rewards)
     for reward in rewards:
         if "tests" in (reward.needs or ()) and not any(map(tests_of, train)):
@@ -89,7 +89,7 @@ def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Probl
         if not (rewards or environment_reward(config)):
             raise InputError("The environment has no get_reward, so nothing gives a reward. Set reward_funcs.")
         for problem in [*train[:1], *held_out[:1]]:
-            started_environment(toolbox, config.recipe_keys, problem)
+            started_environment(toolbox, config.episode_keys, problem)
         close_environments()
     if choose_measure(held_out, config) == "score":
         require_columns([metric] if (metric := load_metric(config)) else rewards, held_out, "the held-out data")
@@ -98,7 +98,7 @@ def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Probl
 def check_format(config: DataKeys, codec: PromptCodec, rewards: list[Reward], train: list[Problem]) -> list[Finding]:
     """Find what keeps a model from writing the format that it is asked for, or that it is paid for."""
     layout, prompt = config.answer_format, train[0]["prompt"]
-    if config.recipe_keys.agent:  # it writes its own prompts
+    if config.agent:  # it writes its own prompts
         return []
     if asks_for_box(prompt) and "reward_funcs" not in config.model_fields_set and not tells_format(prompt, layout):
         return []  # its box is paid, and the default rewards for our format are the same for all

@@ -8,7 +8,6 @@ from grpokit.checks.survey import survey
 from grpokit.config.keys import SharedConfig
 from grpokit.console import is_main_rank, warn
 from grpokit.data.dataset import to_problems
-from grpokit.data.lengths import make_room_for
 from grpokit.data.problems import Problem
 from grpokit.errors import InputError
 from grpokit.models.plan import make_plan
@@ -26,23 +25,24 @@ def preflight(
     held_out: list[Problem],
     rewards: list[Reward],
     weights: Sequence[float] | None,
-) -> None:
-    """Refuse a run that would destroy another, or in which the checks find an error. Warn of their other findings."""
+) -> dict[str, str]:
+    """Refuse a run that would destroy another, or in which the checks find an error. Warn of their other findings.
+
+    Return the message of each error that `ignore_checks` lets pass, by its name.
+    """
     problems, folder = to_problems(dataset), RunFolder(config.output_dir)
-    make_room_for([*problems, *held_out], config)
     if is_main_rank():
         with locked(folder) if (folder.path / "run.json").exists() else nullcontext():
             continues = continues_run(folder, config, run_facts(config, problems, held_out, rewards))
     with ProgressLines("Checking the run"):
         _, findings = survey(config, make_plan(config), rewards, weights, problems, held_out)
     if not is_main_rank():  # the first rank decides, and the launcher ends the others with it
-        return
+        return {}
     if continues and began_with_fewer_checks(folder.record()):
         findings = waive(findings, ["all"])
     if errors := [finding for finding in findings if finding.is_error]:
         names = ", ".join(dict.fromkeys(finding.name for finding in errors))
         raise InputError("\n".join([*map(str, errors), f"To train all the same, set ignore_checks: [{names}]."]))
-    config.waived.clear()
-    config.waived.update({finding.name: finding.message for finding in findings if finding.is_waived})
     for finding in findings:
         warn(str(finding))
+    return {finding.name: finding.message for finding in findings if finding.is_waived}

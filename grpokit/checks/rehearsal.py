@@ -21,12 +21,12 @@ def rehearse(
         return []
     row, own, metric = (held_out or train)[0], environment_reward(config), load_metric(config)
     is_audited, findings = place_among(rewards, metric) is not None, []
-    if config.recipe_keys.agent:  # its own reward comes only from running it
+    if config.agent:  # its own reward comes only from running it
         is_audited |= place_among(own, metric) is not None
         findings, own = rehearse_agent(config, codec, row), []
     try:
         if toolbox := load_toolbox(config):
-            environment, paid = scripted_episode(toolbox, config.recipe_keys, row, LINES)
+            environment, paid = scripted_episode(toolbox, config.episode_keys, row, LINES)
             row = row | {"environments": environment, "environment_reward": paid}
         row = {name: None for each in held_out for name in each} | row  # as in a batch of several sources
         tried = [*own, metric] if metric and held_out and not is_audited else own

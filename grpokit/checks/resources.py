@@ -32,7 +32,7 @@ def model_size(config: SharedConfig, model_config: ModelConfig, frozen: list[Mod
     with torch.device("meta"), set_zero3_state():  # or ZeRO 3 would share out weights that do not exist
         model = model_class(config).from_config(model_config, **trust)
         others = sum(AutoModel.from_config(each, **trust).num_parameters() for each in frozen)
-    needs_copy = config.full_finetuning and (config.option("beta") or config.option("kl_coef"))  # as the KL reference
+    needs_copy = config.full_finetuning and (config.beta or config.kl_coef)  # as the KL reference
     with redirect_stderr(io.StringIO()):  # loading the model prints the same notes
         options = lora_options(model, config)
     options["r"] *= 2 if config.use_adalora else 1
@@ -66,13 +66,13 @@ def _peak_memory(
     widths, mlp_widths = KEPT_WHEN_FUSED if is_fused else KEPT
     per_layer = widths * width + mlp_widths * (getattr(shape, "intermediate_size", None) or 4 * width)
     per_token = layers * width + 2 * per_layer if plan.gradient_checkpointing else layers * per_layer
-    keys, reply = config.recipe_keys, config.max_completion_length
-    if keys.has_episodes:
+    reply = config.max_completion_length
+    if config.has_episodes:
         reply = min(reply, LONG_TURN)
-    after = min(config.max_episode_length, keys.turn_limit * 2 * reply)
+    after = min(config.max_episode_length, config.turn_limit * 2 * reply)
     sequence = longest_prompt + (after if config.samples_in_training else 0)
     tokens = min(max(plan.token_budget, sequence, 2 * longest_prompt), rows * sequence)
-    if config.option("teacher_model_name"):
+    if config.teacher_model_name:
         per_token += 4 * shape.vocab_size  # both models' logits, and gradients
     update = tokens * per_token * value_bytes
 

@@ -35,9 +35,9 @@ def _batch(config: SharedConfig, usable_rows: int) -> tuple[dict[str, int], list
     if rollout := config.trl_options.get("generation_batch_size"):
         prompts = max(1, rollout // config.group_size)
     usable_rows = max(usable_rows - rows_set_aside(usable_rows, config), min(usable_rows, prompts))
-    per_round = config.recipe_keys.steps_per_round
+    per_round = config.steps_per_round
     rounds = usable_rows // prompts if is_grpo else math.ceil(usable_rows / (prompts * per_round))
-    per_epoch = rounds * per_round * config.recipe_keys.num_iterations
+    per_epoch = rounds * per_round * config.num_iterations
     steps = config.max_steps if config.max_steps > 0 else math.ceil(per_epoch * planned_epochs(config, per_epoch))
     completions = prompts * config.group_size
     facts = {"ranks": world_size(), "completions_per_step": completions, "prompts_per_step": prompts, "steps": steps}

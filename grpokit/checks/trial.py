@@ -55,13 +55,13 @@ def trial(
             "report_to": [],
             "ignore_checks": ["all"],  # the caller has reported them
         }
-        one_step |= {"auto_steps": True} if config.option("warm_start") else {}  # so that the warm start is whole
+        one_step |= {"auto_steps": True} if config.warm_start else {}  # so that the warm start is whole
         trainer = recipe(config.model_copy(update=one_step))
         trainer.train(*trainer.load_model(), dataset)
         (metrics,) = RunFolder(folder).read_lines("metrics.jsonl")
     rollout = metrics.get("time/rollout", 0)
     step_seconds = (
-        (metrics["step_time"] - rollout + rollout / config.recipe_keys.num_iterations)
+        (metrics["step_time"] - rollout + rollout / config.num_iterations)
         * batch["prompts_per_step"]
         / batch["ranks"]
         / groups

@@ -84,7 +84,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--max_completion_length", metavar="N", type=count, help="default: the run's")
     options = parser.parse_args(arguments)
     run, config = open_run(options.run, options.trust_remote_code, runs_tools=True)
-    config.max_completion_length = options.max_completion_length or config.max_completion_length
+    config = config.with_keys(max_completion_length=options.max_completion_length or config.max_completion_length)
 
     from grpokit.models.source import prompt_limit  # these load torch
     from grpokit.runs.results import trained_preamble

@@ -4,11 +4,12 @@ import sys
 
 from grpokit.checks.wording import describe
 from grpokit.cli.project import parse_with_keys
-from grpokit.config.batch import size_step
 from grpokit.config.command_line import Parser, count
+from grpokit.config.keys import SharedConfig
 from grpokit.config.reading import read_config
 from grpokit.console import print_json, printable
-from grpokit.data.dataset import split_dataset, to_problems
+from grpokit.data.dataset import to_problems
+from grpokit.settings import resolve
 from grpokit.user_code import import_script
 
 
@@ -21,27 +22,24 @@ def main(arguments: list[str]) -> None:
     config, groups = read_config(cls, options.config, options.overrides), options.sample
     recipe_class = import_script(f"train_{config.recipe}").ModelTrainer
     recipe = recipe_class(config)
-    config = recipe.config
     rewards = recipe.load_rewards()
-    dataset, held_out = split_dataset(recipe.load_data(config.train_data_path), config)
-    train = to_problems(dataset)
-    size_step(config, len(train))
 
-    # These load torch, so they come after everything that can fail at once.
-    from grpokit.models.libraries import quieten, set_up
+    def import_libraries(config: SharedConfig) -> None:
+        """Load torch, after everything that can fail at once. Only a trial needs Unsloth, which is slow to import."""
+        from grpokit.models.libraries import quieten, set_up
 
-    prepare = set_up if groups else quieten  # only a trial needs Unsloth, which is slow to import
-    prepare(config)
+        (set_up if groups else quieten)(config)
+
+    config, dataset, held_out = resolve(recipe.config, recipe.load_data(config.train_data_path), import_libraries)
+    recipe.config, train = config, to_problems(dataset)
     from grpokit.checks.advice import advise, foreseen_warm_start
     from grpokit.checks.survey import survey
     from grpokit.checks.trial import trial
-    from grpokit.data.lengths import make_room_for
     from grpokit.models.plan import make_plan
     from grpokit.scoring.scorer import Scorer
 
-    make_room_for([*train, *held_out], config)
     recipe.plan = make_plan(config)  # without importing Unsloth
-    weights = getattr(recipe.trl_config(), "reward_weights", config.recipe_keys.reward_weights)
+    weights = getattr(recipe.trl_config(), "reward_weights", config.reward_weights)
     facts, findings = survey(config, recipe.plan, rewards, weights, train, held_out)
     findings += advise(config, [*train, *held_out])
     if not any(finding.is_error for finding in findings):

@@ -6,7 +6,7 @@ from tabulate import tabulate
 
 from grpokit.cli.project import parse_with_keys, read_as_data
 from grpokit.config.command_line import Parser, count
-from grpokit.config.start import image_keys, read_data_as, run_holding
+from grpokit.config.start import following_run, image_keys, run_holding
 from grpokit.console import is_main_rank, note, printable
 from grpokit.data.splits import read_held_out
 from grpokit.errors import InputError
@@ -38,16 +38,17 @@ def main(arguments: list[str]) -> None:
         overrides.setdefault("eval_fraction", 0)
     _check_target(out := Path(options.out).expanduser(), options.overwrite)
     config = read_as_data(cls, path, overrides, fallback={"train_data_path": "-"})
-    read_data_as(run := run_holding(adapter) if adapter else None, config, is_same_run=True)
+    run = run_holding(adapter) if adapter else None
+    config = following_run(run, config, is_same_run=True)
     if run:
-        given = {key for key in config.model_fields_set if config.option(key)}
+        given = {key for key in config.model_fields_set if getattr(config, key)}
         config = config.model_copy(update={k: value for k, value in image_keys(run.keys()).items() if k not in given})
-    problems = read_held_out(config)
+    problems, config = read_held_out(config)
 
-    from grpokit.runs.trained import load_sampler, was_chosen_on, with_weights  # this loads torch
+    from grpokit.runs.trained import load_sampler_for, was_chosen_on, with_weights  # this loads torch
 
     config = with_weights(config, adapter, "--adapter")
-    sampler = load_sampler(config, config.data_kind not in ("pairs", "text"), room_for=problems)
+    sampler, config = load_sampler_for(problems, config, samples_much=config.data_kind not in ("pairs", "text"))
     from grpokit.evaluation.held_out import ordinary_results, score_rows, usable_rows  # after Unsloth, if it is used
 
     usable = usable_rows(sampler, problems, config)

@@ -34,5 +34,4 @@ def main(arguments: list[str]) -> None:
         }
         | ({"sharding": "ddp", "offload": False} if world_size() == 1 else {})
     )
-    config._is_finishing = True
-    import_script(f"train_{config.recipe}").main(config)
+    import_script(f"train_{config.recipe}").main(config.with_keys(_is_finishing=True))

@@ -48,7 +48,7 @@ def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[
                 text = completion_text(as_messages(completion) if isinstance(completion, list) else completion)
             except ValueError as error:
                 raise InputError(f"{place}: {error}.") from None
-            if config.option("vision", False) is False:
+            if config.vision is False:
                 cells = {f"data_{name}" if name in IMAGE_ARGUMENTS else name: value for name, value in cells.items()}
             listed = as_list_means(given, lists, None) if isinstance(given, list) else gold
             read = {"answer": listed, "data_answer": given} if gold else {}
@@ -72,9 +72,9 @@ def _token_ids(rewards: list[Reward], rows: list[Cells], texts: list[str], confi
 
 def main(arguments: list[str]) -> None:
     file, config = file_and_config(Parser("score", __doc__), arguments)
-    if not config.recipe_keys.reward_funcs:
+    if not config.reward_funcs:
         raise InputError(f"This {config.recipe} config has no reward_funcs to run. Pass one that does.")
-    rewards = load_rewards(config.recipe_keys.reward_funcs, config.recipe_keys.reward_options, config)
+    rewards = load_rewards(config.reward_funcs, config.reward_options, config)
     pairs = list(_read(Path(file), config, relies_on_gold(config) and any("answer" in r.required for r in rewards)))
     if not pairs:
         raise InputError(f"{file} holds no rows. Give one JSON object a line.")

@@ -2,7 +2,7 @@
 
 import math
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.keys import C
 from grpokit.config.recipe_keys import AutoKeys
 from grpokit.console import world_size
 from grpokit.user_code import auto_rules
@@ -15,10 +15,11 @@ _BATCH_KEYS = {
 }
 
 
-def size_step(config: SharedConfig, rows: int) -> None:
-    """Raise the accumulation until a step has as many groups as the rules ask for."""
+def with_step_size(config: C, rows: int) -> C:
+    """Return a copy whose accumulation gives a step as many groups as the rules ask for."""
     if isinstance(config, AutoKeys) and not _BATCH_KEYS & {*config.model_fields_set, *config.trl_options}:
         per_pass = config.per_device_train_batch_size * world_size()
         unit = config.group_size // math.gcd(config.group_size, per_pass)  # passes that make whole groups
         passes = math.ceil(auto_rules().groups_per_step(rows) * config.group_size / per_pass / unit) * unit
-        config.gradient_accumulation_steps = max(passes, config.gradient_accumulation_steps)
+        return config.with_keys(gradient_accumulation_steps=max(passes, config.gradient_accumulation_steps))
+    return config

@@ -7,7 +7,8 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
-from grpokit.config.groups import BaseKeys, DataKeys
+from grpokit.config.base_keys import BaseKeys
+from grpokit.config.groups import DataKeys
 from grpokit.errors import InputError
 from grpokit.secrets import REFERENCE
 from grpokit.user_code import function_named
@@ -72,7 +73,7 @@ def check_options(config: BaseKeys, name: str, options: dict[str, object]) -> No
 
 def named_rewards(config: DataKeys) -> list[Function | None]:
     """Return each reward that the config names, and then its metric. One that cannot be loaded is None."""
-    named = [("reward_funcs", spec) for spec in config.recipe_keys.reward_funcs]
+    named = [("reward_funcs", spec) for spec in config.reward_funcs]
     found: list[Function | None] = []
     for key, spec in named + ([("eval_metric", config.eval_metric)] if config.eval_metric else []):
         found.append(None)
@@ -92,7 +93,7 @@ def is_needed(config: DataKeys, need: Need) -> bool:
 def relies_on_gold(config: DataKeys) -> bool:
     """Say whether a row that lacks a gold answer is a mistake, because no reward could tell what is right in it."""
     is_about_answers = all(each is not None and each <= {"gold", "format"} for each in declared_needs(config))
-    return is_about_answers and not (config.eval_metric or config.recipe_keys.own_judge)
+    return is_about_answers and not (config.eval_metric or config.own_judge)
 
 
 def wants_gold(config: DataKeys) -> bool:

@@ -1,14 +1,11 @@
 """The shared keys that cannot be set together, each with its cause and its fix."""
 
-from typing import TYPE_CHECKING
-
 from grpokit.config.given import sources_of
+from grpokit.config.groups import SharedKeys
+from grpokit.config.recipe_keys import AutoKeys
 
-if TYPE_CHECKING:
-    from grpokit.config.keys import SharedConfig
 
-
-def first_conflict(config: "SharedConfig") -> str | None:
+def first_conflict(config: SharedKeys) -> str | None:
     shards_weights = config.sharding in ("fsdp2", "zero3")
     bits = 4 if config.load_in_4bit else 8 if config.load_in_8bit else None
     conflicts = {
@@ -33,7 +30,7 @@ def first_conflict(config: "SharedConfig") -> str | None:
         ),
         "min_learning_rate is above learning_rate. Lower it": config.min_learning_rate > config.stated_rate,
         "learning_rate: auto is for the GRPO recipe of this release. Give a number": (
-            config.learning_rate == "auto" and config.option("warm_start") is None
+            config.learning_rate == "auto" and not isinstance(config, AutoKeys)
         ),
         "full_finetuning has no adapter for init_adapter. Merge it with grpokit export, and set model_name": (
             config.full_finetuning and config.init_adapter
@@ -60,10 +57,10 @@ def first_conflict(config: "SharedConfig") -> str | None:
             config.choice_answer != "auto" and config.data_kind not in ("problems", "prompts")
         ),
         "A run with images cannot be sharded, because not every pass runs the encoder. Set sharding: ddp": (
-            config.option("vision") and config.sharding != "ddp"
+            config.vision and config.sharding != "ddp"
         ),
         "A reward model would not see the images. Remove reward_model_name, and write a reward": (
-            config.option("vision") and config.option("reward_model_name")
+            config.vision and config.reward_model_name
         ),
         "offload needs something to offload. Set sharding, such as zero2": config.offload and config.sharding == "ddp",
         "vllm_server_base_url needs rollout_engine: auto or vllm, and no use_vllm: false. Mend those": (

@@ -1,22 +1,20 @@
 """The keys that all recipes share, in groups. A part of the library takes only the group that it needs."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PrivateAttr, field_validator
 
 from grpokit.answers.format import AnswerFormat
 from grpokit.answers.kinds import Kind
+from grpokit.config.base_keys import BaseKeys
 from grpokit.config.given import DataPath, Name, RewardSpec
-from grpokit.config.recipe_keys import RecipeKeys
-from grpokit.config.types import CheckName, Count, DataKind, Fraction, Keys, List, NonNegative, Positive, Tag, as_list
-from grpokit.storage.migrations import CONFIG_VERSION
+from grpokit.config.recipe_keys import AutoKeys
+from grpokit.config.types import CheckName, Count, Fraction, Keys, List, NonNegative, Positive, Tag, as_list
+from grpokit.console import world_size
 
 DEFAULT_TARGET_MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 AGENT_PROMPT_ROOM = 4096  # tokens, for the instructions and tools that an agent adds to a row
-
-
-_RECIPE_KEYS = RecipeKeys.model_fields.keys()
 
 
 class WorkedExample(Keys):
@@ -25,44 +23,6 @@ class WorkedExample(Keys):
     question: Name
     reasoning: str = ""
     answer: Name
-
-
-class BaseKeys(Keys):
-    """The keys that say which recipe a config is for, and that every part of a run may need."""
-
-    config_version: int = Field(CONFIG_VERSION, ge=CONFIG_VERSION, le=CONFIG_VERSION)
-    """The version of this file format."""
-    recipe: str = ""
-    """The recipe that this config is for."""
-    seed: int = Field(3407, ge=0, lt=2**31)
-    """Seeds the adapter, the data order, the held-out split and sampling."""
-    verbose: bool = False
-    """Show the libraries' own logs and warnings."""
-    trl_options: dict[str, Any] = {}
-    """Further options of TRL's config. One that the run would not honour is refused."""
-    _untrusted: frozenset[str] = frozenset()
-
-    @property
-    def untrusted_keys(self) -> frozenset[str]:
-        """The keys that came from a run's folder, which may be someone else's. They may not name code to run."""
-        return self._untrusted
-
-    @property
-    def data_kind(self) -> DataKind:
-        return "problems"
-
-    @property
-    def samples_in_training(self) -> bool:
-        return self.data_kind in ("problems", "prompts")
-
-    def option(self, key: str, default: object = None) -> Any:
-        """Return the value of any key by its name, where this recipe has it."""
-        return getattr(self, key, default)
-
-    @property
-    def recipe_keys(self) -> RecipeKeys:
-        """The keys that only some recipes have."""
-        return RecipeKeys.model_construct(**{key: vars(self)[key] for key in vars(self).keys() & _RECIPE_KEYS})
 
 
 class LengthKeys(BaseKeys):
@@ -83,16 +43,16 @@ class LengthKeys(BaseKeys):
     @property
     def max_episode_length(self) -> int:
         """The tokens after the prompt, reckoning two characters a token in what answers each turn."""
-        keys = self.recipe_keys
-        answers = (keys.turn_limit - 1) * keys.max_tool_result_length // 2 + AGENT_PROMPT_ROOM * bool(keys.agent)
-        return keys.turn_limit * self.max_completion_length + answers
+        answers = (self.turn_limit - 1) * self.max_tool_result_length // 2 + AGENT_PROMPT_ROOM * bool(self.agent)
+        return self.turn_limit * self.max_completion_length + answers
 
-    def make_room(self, prompt: int, sequence: int = 0, is_final: bool = False) -> None:
-        """Raise the limits on length to so many tokens, unless the user set one or an earlier call was final."""
-        if self._is_sized_by_data and self.max_prompt_length and self.max_seq_length:
-            self.max_prompt_length = max(self.max_prompt_length, prompt)
-            self.max_seq_length = max(self.max_seq_length, sequence, self.max_prompt_length + self.max_episode_length)
-            self._is_sized_by_data = not is_final
+    def with_room(self, prompt: int, sequence: int = 0, is_final: bool = False) -> Self:
+        """Return a copy with room for so many tokens, unless the user set a limit or an earlier call was final."""
+        if not (self._is_sized_by_data and self.max_prompt_length and self.max_seq_length):
+            return self
+        prompt = max(self.max_prompt_length, prompt)
+        sequence = max(self.max_seq_length, sequence, prompt + self.max_episode_length)
+        return self.with_keys(max_prompt_length=prompt, max_seq_length=sequence, _is_sized_by_data=not is_final)
 
 
 class ModelKeys(BaseKeys):
@@ -161,18 +121,17 @@ class PromptKeys(BaseKeys):
     @property
     def label_names(self) -> list[str]:
         """The labels that exist, where the answers are a closed set."""
-        labels = self.option("labels", [])
-        return [] if labels == "auto" else labels
+        return [] if self.labels == "auto" else self.labels
 
     @property
     def has_sets(self) -> bool:
-        return "set" in (self.option("answer_lists"), self.option("answer_kind"))
+        return "set" in (getattr(self, "answer_lists", None), getattr(self, "answer_kind", None))
 
     @property
     def system_text(self) -> str:
         """The system prompt as the model sees it, with any labels."""
         amount = "a list of some of" if self.has_sets else "one of"
-        is_listed = self.label_names and self.option("list_labels") is not False
+        is_listed = self.label_names and self.list_labels is not False
         told = f"The answer is {amount}: {', '.join(self.label_names)}." if is_listed else ""
         return "\n".join(filter(None, [self.system_prompt, told]))
 
@@ -388,8 +347,29 @@ class RunKeys(BaseKeys):
         """Whether there are validation rows. GRPO has them by default, and another recipe where a key needs them."""
         if self.validation_rows is not None:
             return self.validation_rows > 0
-        return self.asks_for_validation or self.option("warm_start") is not None
+        return self.asks_for_validation or isinstance(self, AutoKeys)
 
     @property
     def default_save_path(self) -> Path:
         return Path(self.output_dir) / "adapter"
+
+
+class SharedKeys(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
+    """All the groups above, with the values that follow from several of them."""
+
+    @property
+    def group_size(self) -> int:
+        """How many of a step's completions come from one row."""
+        return self.num_generations if self.samples_in_training else 1
+
+    @property
+    def needs_transformers(self) -> str | None:
+        """A key that is set, and that we do not run on Unsloth."""
+        keys = "full_finetuning load_in_8bit use_adalora vllm_server_base_url teacher_model_name reward_model_name"
+        return "sharding" if self.sharding != "ddp" else next((key for key in keys.split() if getattr(self, key)), None)
+
+    @property
+    def rows_per_step(self) -> int:
+        """The number of rows of the data that a step takes, over all ranks."""
+        completions = self.per_device_train_batch_size * self.gradient_accumulation_steps * world_size()
+        return max(1, completions // self.group_size)

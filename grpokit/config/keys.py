@@ -1,13 +1,13 @@
 """The whole config that all recipes share, and the rules that span its groups of keys."""
 
 import math
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from pydantic import model_validator
 
 from grpokit.answers.format import AnswerFormat
 from grpokit.config.conflicts import first_conflict
-from grpokit.config.groups import ModelKeys, RunKeys, SamplingKeys, ScoringKeys, UpdateKeys
+from grpokit.config.groups import SharedKeys
 from grpokit.console import note, world_size
 from grpokit.errors import InputError
 from grpokit.secrets import Place
@@ -18,9 +18,10 @@ LEAST_ROWS_READ = 50_000
 LEAST_PROMPT_ROOM = 512  # where no limit is set; it leaves room for what an environment adds to a prompt
 
 
-class SharedConfig(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
+class SharedConfig(SharedKeys):
+    """The base class of every recipe's config. It checks the keys against each other, and fills in the lengths."""
+
     _written: dict[Place, str] = {}
-    _waived: dict[str, str] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -75,9 +76,7 @@ class SharedConfig(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
     def _rows_in_reach(self) -> int | None:
         """Return how many rows are enough for this run, or None if it is to go through all of them."""
         has_length = self.max_steps > 0 or self.max_minutes or self.max_train_rows
-        ends_by_itself = (
-            self.option("auto_steps", False) is not False and "num_train_epochs" not in self.model_fields_set
-        )
+        ends_by_itself = self.auto_steps is not False and "num_train_epochs" not in self.model_fields_set
         if not (self.can_sample_source and (has_length or ends_by_itself)):
             return None
         # A step may grow to four times its size, once the rows are counted.
@@ -89,35 +88,14 @@ class SharedConfig(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
         """What was written in each place that reads an environment variable."""
         return self._written
 
-    @property
-    def waived(self) -> dict[str, str]:
-        """The message of each error that the checks found and let pass, by its name."""
-        return self._waived
-
-    @property
-    def group_size(self) -> int:
-        """How many of a step's completions come from one row."""
-        return self.recipe_keys.num_generations if self.samples_in_training else 1
-
-    @property
-    def needs_transformers(self) -> str | None:
-        """A key that is set, and that we do not run on Unsloth."""
-        keys = "full_finetuning load_in_8bit use_adalora vllm_server_base_url teacher_model_name reward_model_name"
-        return "sharding" if self.sharding != "ddp" else next(filter(self.option, keys.split()), None)
-
-    @property
-    def rows_per_step(self) -> int:
-        """The number of rows of the data that a step takes, over all ranks."""
-        completions = self.per_device_train_batch_size * self.gradient_accumulation_steps * world_size()
-        return max(1, completions // self.group_size)
-
-    def take_images(self) -> bool:
-        """Turn `vision` on for rows that have images, unless it is off or the recipe lacks it. Say whether it is on."""
-        if self.option("vision", False) is None:
-            vars(self)["vision"] = True
-            if message := first_conflict(self):
-                raise InputError(f"{message}.")
-        return bool(self.option("vision"))
+    def with_vision(self) -> Self:
+        """Return the config for rows that have images: with `vision` on, if that was unset."""
+        if self.vision is not None:
+            return self
+        config = self.with_keys(vision=True)
+        if message := first_conflict(config):
+            raise InputError(f"{message}.")
+        return config
 
     def with_whole_groups(self, group_size: int) -> Self:
         """Return a copy whose accumulation is raised, if need be, so that every step holds whole groups."""
@@ -133,3 +111,6 @@ class SharedConfig(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
             f"so that a step's {per_pass * steps} completions make whole groups of {group_size}."
         )
         return self.model_copy(update={"gradient_accumulation_steps": steps})
+
+
+C = TypeVar("C", bound=SharedConfig)

@@ -4,15 +4,15 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from grpokit.config.foreign import HINTS
 from grpokit.config.given import holds_rows
-from grpokit.config.keys import PATH_KEYS_READ, SharedConfig
-from grpokit.config.start import follow_run, pin_base, read_data_as, run_holding
+from grpokit.config.keys import PATH_KEYS_READ, C, SharedConfig
+from grpokit.config.start import follow_run, following_run, run_holding, with_pinned_base
 from grpokit.config.variables import expanded
 from grpokit.config.yaml_file import parse_yaml
 from grpokit.errors import InputError, suggest
@@ -22,8 +22,6 @@ from grpokit.text import SAVE_AS_UTF8, open_text
 
 MAX_CONFIG_BYTES = 256 << 10
 _PATH_KEYS = (*PATH_KEYS_READ, "output_dir", "save_path")
-
-C = TypeVar("C", bound=SharedConfig)
 
 
 def recipe_classes(cls: type[SharedConfig]) -> dict[str, Any]:
@@ -109,11 +107,12 @@ def _explain(cls: type[SharedConfig], error: Any, places: dict[str, str], source
 def _validated(cls: type[C], values: dict[str, object], places: dict[str, str], source: str) -> C:
     cls = class_for(cls, values, places)
     try:
-        return cls.model_validate(follow_run(_tidy(cls, current_config(values, cls.model_fields))))
+        config = cls.model_validate(follow_run(_tidy(cls, current_config(values, cls.model_fields))))
     except ValidationError as failure:
         # A misspelt key also shows up as a missing one, and the misspelling is the cause.
         errors = [error for error in failure.errors() if error["type"] == "extra_forbidden"] or failure.errors()[:1]
         raise InputError("\n".join(_explain(cls, error, places, source) for error in errors)) from None
+    return config.with_keys(_is_frozen=True)
 
 
 def read_config(
@@ -130,11 +129,11 @@ def read_config(
     values, written = expanded((fallback or {}) | values, places)
     config = _validated(cls, values, places, str(path or "config"))
     is_followed = config.init_adapter != values.get("init_adapter")  # model_name was a run, and now names its base
-    config._written = {place: text for place, text in written.items() if not (is_followed and "model_name" in place)}
+    written = {place: text for place, text in written.items() if not (is_followed and "model_name" in place)}
+    config = config.with_keys(_written=written)
     if not config.overwrite:
-        read_data_as(RunFolder(config.output_dir), config, is_same_run=True)
-    read_data_as(run_holding(config.init_adapter or config.model_name), config, is_same_run=False)
-    return config
+        config = following_run(RunFolder(config.output_dir), config, is_same_run=True)
+    return following_run(run_holding(config.init_adapter or config.model_name), config, is_same_run=False)
 
 
 def is_true(value: object) -> bool:
@@ -155,6 +154,5 @@ def read_run_config(cls: type[C], run: RunFolder, file: Path, overrides: dict[st
         with suppress(*[InputError] * (key not in overrides)):  # a command that needs the variable says so later
             values |= expanded({key: values[key]}, places)[0]
     config = _validated(cls, values, places | {key: f"--{key}" for key in overrides}, str(file))
-    pin_base(run, config)
-    config._untrusted = frozenset() if is_trusted else frozenset(values.keys() - overrides.keys())
-    return config
+    untrusted = frozenset() if is_trusted else frozenset(values.keys() - overrides.keys())
+    return with_pinned_base(run, config).with_keys(_untrusted=untrusted)

@@ -151,10 +151,6 @@ class TextKeys(Keys):
     """Perplexity is measured on this many held-out documents, at most."""
 
 
-class RecipeKeys(RoundKeys, SelectionKeys, VisionKeys, TextKeys):
-    """The groups above together. Where a recipe lacks one, its defaults turn its features off."""
-
-
 class AutoKeys(Keys):
     """The keys of a recipe that sets by itself what the user left unset. auto_rules.py has the rules."""
 
@@ -184,3 +180,17 @@ class AutoKeys(Keys):
         if self.auto_steps is None:
             vars(self)["auto_steps"] = not self.model_fields_set & {"max_steps", "num_train_epochs"}
         return self
+
+
+# The value that the library reads for a key which a recipe does not have. Each turns its feature off.
+WHERE_ABSENT: dict[str, object] = {
+    **{
+        key: field.default
+        for group in (RoundKeys, SelectionKeys, VisionKeys, TextKeys, AutoKeys)
+        for key, field in group.model_fields.items()
+    },
+    **dict.fromkeys(["vision", "warm_start", "require_working", "auto_steps", "has_episodes"], False),
+    **dict.fromkeys(["own_judge", "teacher_model_name", "min_reward"], None),
+    **{"labels": [], "turn_limit": 1, "beta": 0.0, "kl_coef": 0.0},
+    **{"packing": True, "assistant_only_loss": True, "eval_measure": "auto"},
+}

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.keys import C, SharedConfig
 from grpokit.config.recipe_keys import AutoKeys
 from grpokit.errors import InputError
 from grpokit.storage.folder import RunFolder
@@ -95,39 +95,45 @@ def earlier_split(config: SharedConfig) -> tuple[set[str], set[str]]:
     return trained, {each for split in splits for each in split.get("held_out", ())} - trained
 
 
-def pin_base(run: RunFolder, config: SharedConfig) -> None:
-    """Have the config load the run's base as it was then, even if its authors have pushed new weights since."""
+def with_pinned_base(run: RunFolder, config: C) -> C:
+    """Return a config that loads the run's base as it was then, even if its authors have pushed new weights since."""
     record = run.record()
-    if re.fullmatch("[0-9a-f]{40}", commit := str(record.get("base_revision"))):
-        name = (run.keys() | record.get("variables", {})).get("model_name")
-        config._revisions = config._revisions | {str(name): commit}
+    commit = str(record.get("base_revision"))
+    if not re.fullmatch("[0-9a-f]{40}", commit):
+        return config
+    name = (run.keys() | record.get("variables", {})).get("model_name")
+    return config.with_keys(_revisions=config._revisions | {str(name): commit})
 
 
-def read_data_as(run: RunFolder | None, config: SharedConfig, is_same_run: bool) -> None:
-    """Give a config the run's base and its way to split the data, and to the same run also its prompts and limits.
+def _with_unset(config: C, values: Stored) -> C:
+    """Return a copy with those of the values whose keys the recipe has, and the user left unset."""
+    unset = type(config).model_fields.keys() - config.model_fields_set
+    return config.with_keys(**{key: value for key, value in values.items() if key in unset})
+
+
+def following_run(run: RunFolder | None, config: C, is_same_run: bool) -> C:
+    """Return the config with a run's base and its way to split the data, and for the same run its prompts and limits.
 
     Keys that the user set stay. With another split, rows that the run was trained on would be held out.
     """
     with suppress(InputError, KeyError):  # whatever opens the run reports its damage
         if run and run.has_progress():
-            pin_base(run, config)
-            stored = run.keys()
-            has_same_data = (
-                stored["train_data_path"] == config.model_dump(include={"train_data_path"})["train_data_path"]
-            )
-            followed = {"eval_split"} if is_same_run or not run.split() else set()  # a run's own list is more exact
-            followed |= {"answer_lists", "ignore_fields"} if is_same_run or has_same_data else set()
+            config, stored = with_pinned_base(run, config), run.keys()
+            own_data = config.model_dump(include={"train_data_path"})["train_data_path"]
+            has_same_data = stored["train_data_path"] == own_data
+            follows_split = is_same_run or not run.split()  # a run's own list of its rows is more exact
+            followed = {"eval_split"} if follows_split else set()
+            if is_same_run or has_same_data:
+                followed |= {"answer_lists", "ignore_fields"}
+                followed |= {"max_rows_read"} if follows_split and config.can_sample_source else set()
             followed |= {"keep_prompts", "labels", "list_labels"} if is_same_run else set()
-            if (is_same_run or has_same_data) and config.can_sample_source:
-                followed |= {"max_rows_read"} if is_same_run or not run.split() else set()
-            for key in (followed & type(config).model_fields.keys() & stored.keys()) - config.model_fields_set:
-                setattr(config, key, stored[key])
-            if has_same_data and ignored_images(stored) and config.option("vision", False) is None:
-                vars(config)["vision"] = False
+            config = _with_unset(config, {key: stored[key] for key in followed & stored.keys()})
+            if has_same_data and ignored_images(stored) and config.vision is None:
+                config = config.with_keys(vision=False)
             if is_same_run:
                 as_begun = defaults_as_begun(run.record(), stored)
                 if isinstance(config, AutoKeys):
                     as_begun |= {key: stored[key] for key in ("max_completion_length", "gradient_accumulation_steps")}
-                for key in (as_begun.keys() & type(config).model_fields.keys()) - config.model_fields_set:
-                    setattr(config, key, as_begun[key])
-                config.make_room(int(stored["max_prompt_length"]), int(stored["max_seq_length"]), is_final=True)
+                config = _with_unset(config, as_begun)
+                config = config.with_room(int(stored["max_prompt_length"]), int(stored["max_seq_length"]), True)
+    return config

@@ -35,7 +35,7 @@ def plain_name(name: str) -> str:
 
 def header_names(config: DataKeys) -> set[str]:
     """Return the names that mark a row of a table as its header."""
-    configured = [*(config.question_column or []), config.answer_column or "", *config.recipe_keys.text_column]
+    configured = [*(config.question_column or []), config.answer_column or "", *config.text_column]
     configured += template_fields(config)
     return {*QUESTIONS, *ANSWERS, "chosen", *(plain_name(name) for name in configured if name and not name.isdigit())}
 

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.keys import C, SharedConfig
 from grpokit.data.documents import Documents
 from grpokit.data.mixing import ADDED, without_added
 from grpokit.data.problems import Problem
 from grpokit.data.reading import Source
-from grpokit.data.splits import hold_out, read_rows
+from grpokit.data.splits import hold_out, read_source
 from grpokit.types import Dataset
+
+_SETTLED = "Read by grpokit, with "
+_SETTLED_BY_READING = ("labels", "list_labels", "vision", "_layouts")
 
 
 def _as_array(values: list[object]) -> Any:
@@ -60,8 +63,21 @@ def as_fingerprinted(rows: list[Problem]) -> list[Problem]:
 
 def load_dataset(source: Source, config: SharedConfig) -> Dataset | Documents:
     """Read the recipe's rows as a data set with `prompt`, `question`, and what else they have. Text is streamed."""
-    rows = read_rows(source, config)
-    return rows if isinstance(rows, Documents) else to_dataset(rows)
+    rows, settled = read_source(source, config)
+    if isinstance(rows, Documents):
+        return rows
+    dataset = to_dataset(rows)
+    keys = {key: getattr(settled, key) for key in _SETTLED_BY_READING if getattr(settled, key) != getattr(config, key)}
+    dataset.info.description = _SETTLED + json.dumps(keys)  # it survives a program's `map` and `filter`
+    return dataset
+
+
+def with_keys_of(dataset: Dataset, config: C) -> C:
+    """Return the config with the keys that were settled as the data set was read, such as its labels."""
+    description = getattr(getattr(dataset, "info", None), "description", "").partition("\n")[0]
+    keys = json.loads(description.removeprefix(_SETTLED)) if description.startswith(_SETTLED) else {}
+    unset = [key for key in _SETTLED_BY_READING if getattr(config, key) in ("auto", None)]
+    return config.with_keys(**{key: keys[key] for key in keys if key == "_layouts" or key in unset})
 
 
 def to_problems(dataset: Iterable[dict[str, object]]) -> list[Problem]:
@@ -75,9 +91,15 @@ def to_problems(dataset: Iterable[dict[str, object]]) -> list[Problem]:
     return [{"question": question(row["prompt"]), **row} for row in dataset]
 
 
-def split_dataset(dataset: Dataset, config: SharedConfig) -> tuple[Dataset, list[Problem]]:
-    """Return the data to train on, and the problems that `eval_data_path` or `eval_fraction` holds out."""
+def split_and_settle(dataset: Dataset, config: C) -> tuple[Dataset, list[Problem], C]:
+    """Return the data to train on, the held-out problems, and the config with the keys that reading them settled."""
+    config = with_keys_of(dataset, config)
     if not (config.eval_fraction or config.max_train_rows) or isinstance(dataset, Documents):
         return hold_out(dataset, config)
-    train, held_out = hold_out(to_problems(dataset), config)
-    return to_dataset(train), held_out
+    train, held_out, config = hold_out(to_problems(dataset), config)
+    return to_dataset(train), held_out, config
+
+
+def split_dataset(dataset: Dataset, config: SharedConfig) -> tuple[Dataset, list[Problem]]:
+    """Return the data to train on, and the problems that `eval_data_path` or `eval_fraction` holds out."""
+    return split_and_settle(dataset, config)[:2]

@@ -48,7 +48,7 @@ def _filled(template: str, cells: Cells, place: str) -> str:
 def dotted_paths(config: DataKeys) -> list[str]:
     named = [*(config.question_column or ()), config.answer_column or VERL_ANSWER, *(config.eval_columns or ())]
     named += [SQUAD_ANSWER] if wants_gold(config) else []
-    return [path for path in [*named, *config.recipe_keys.text_column] if "." in path]
+    return [path for path in [*named, *config.text_column] if "." in path]
 
 
 def with_derived(cells: Cells, paths: list[str], template: str | None, place: str) -> Cells:

@@ -29,7 +29,7 @@ class Documents:
     skipped: int = 0  # the first documents, which are set aside for validation
 
     def _convert(self, cells: Cells, place: str) -> Problem:
-        named, wanted = {plain_name(name): value for name, value in cells.items()}, self.config.recipe_keys.text_column
+        named, wanted = {plain_name(name): value for name, value in cells.items()}, self.config.text_column
         parts = [named[name] for name in map(plain_name, wanted) if name in named]
         if not parts:
             raise MissingColumnError(

@@ -252,14 +252,14 @@ def attach_images(turns: Messages, images: Any, folder: Path) -> list[str]:
 
 def image_columns(cells: Cells, config: SharedConfig) -> list[str]:
     """Return the columns whose name says that they hold the row's images."""
-    is_off = config.option("vision", False) is False
+    is_off = config.vision is False
     return [] if is_off else [name for name in cells if plain_name(name) in ("images", "image")]
 
 
 def _pictures(cells: Cells, config: SharedConfig, folder: Path, read: Collection[str | None]) -> Any:
     """Return the images in the column that is named for them, or else those in any column that is not `read`."""
     named = next(filter(None, map(cells.get, image_columns(cells, config))), None)
-    if config.option("vision", False) is False or (named and not _is_missing(named, folder)):
+    if config.vision is False or (named and not _is_missing(named, folder)):
         return named
     others = [cells[name] for name in cells if name not in (*read, *config.ignore_fields) and is_picture(cells[name])]
     present = [value for value in others if not _is_missing(value, folder)]
@@ -286,11 +286,11 @@ def take_images(turns: Messages, cells: Cells, columns: Columns, config: SharedC
     read = (*columns.question, columns.messages, columns.answer)
     images = inline_images(given) if not any(map(cells.get, image_columns(cells, config))) else None
     images = images or _pictures(cells, config, folder, read)
-    if images and not config.take_images():
+    if images and config.vision is False:
         raise ImageError("a message has an image, and vision is off. Set vision: true")
     if not images and isinstance(given, list) and any(map(has_image_part, given)):
         raise ImageError("a message has a part for an image, and the row has no image. Give it one")
-    if not images and config.option("freeze_language"):
+    if not images and config.freeze_language:
         raise ImageError("the row has no image, so with freeze_language it would teach nothing. Remove it")
     if not images:
         return []

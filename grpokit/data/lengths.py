@@ -1,6 +1,6 @@
 """Measure rows in tokens, make room for them, and leave out those that the user's limit or the model's rules out."""
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.keys import C, SharedConfig
 from grpokit.config.recipe_keys import AutoKeys
 from grpokit.console import warn
 from grpokit.data.lost_parts import whole_rows
@@ -50,15 +50,15 @@ def fitting(
     return [rows[place] for place in kept]
 
 
-def make_room_for(rows: list[Problem], config: SharedConfig) -> None:
-    """Raise the limits that the user left unset, so that every row fits which the model's context can hold."""
+def with_room_for(rows: list[Problem], config: C) -> C:
+    """Return a copy whose unset limits are high enough for every row that the model's context can hold."""
     if not config.is_sized_by_data:
-        return
+        return config
     codec, context = PromptCodec(read_tokenizer(config), config), context_length(read_model_config(config))
     replied = [row for row in rows if row.get("completion") or row.get("chosen")]
     prompts, wholes = row_lengths(codec, rows, whole=False), row_lengths(codec, replied, whole=True)
     prompt = max((length for length in prompts if length <= context - config.max_completion_length), default=0)
     if isinstance(config, AutoKeys) and "max_completion_length" not in config.model_fields_set:
-        room = context - max(prompt, config.max_prompt_length or 0)
-        config.max_completion_length = max(config.max_completion_length, min(room, LONGEST_REPLY[codec.thinks]))
-    config.make_room(prompt, max((length for length in wholes if length <= context), default=0))
+        room = min(context - max(prompt, config.max_prompt_length or 0), LONGEST_REPLY[codec.thinks])
+        config = config.with_keys(max_completion_length=max(config.max_completion_length, room))
+    return config.with_room(prompt, max((length for length in wholes if length <= context), default=0))

@@ -80,7 +80,7 @@ class NewRows:
         config = self._config
         cells = with_derived(our_cells(cells), dotted_paths(config), config.question_template, place)
         columns = self._columns(cells, place)
-        if not config.recipe_keys.has_episodes:  # an environment or an agent may need the answer to set its task up
+        if not config.has_episodes:  # an environment or an agent may need the answer to set its task up
             columns = replace(columns, answer=None)
         return make_problem(cells, columns, self._asking, config, table, False, self._meaning) | {KIND: self._kind}
 

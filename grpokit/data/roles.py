@@ -87,7 +87,7 @@ def _reward_code(config: SharedConfig) -> str:
             sources.append(str(inspect.signature(function)) if function else "")
             if function and needs_of(function) is None:
                 sources.append(inspect.getsource(inspect.getmodule(function) or function))
-    return " ".join([*sources, str(config.recipe_keys.reward_options)])
+    return " ".join([*sources, str(config.reward_options)])
 
 
 def columns_named_by_rewards(
@@ -143,12 +143,12 @@ def _role(name: str, sample: Values, config: SharedConfig, is_named: bool) -> st
     if is_within("completion", "chosen", "rejected", "answer"):
         return ANSWER
     is_tested = name in ROW_COLUMNS and is_needed(config, "tests")
-    if is_tested or config.recipe_keys.own_judge or is_named:
+    if is_tested or config.own_judge or is_named:
         return REWARDS
     if name in config.ignore_fields:
         return IGNORED
     is_copy = all(_holds_question(value, row) for value, row in sample)
-    if name == config.option("reasoning_column") or _SOLUTION.search(name) or is_copy:
+    if name == config.reasoning_column or _SOLUTION.search(name) or is_copy:
         return SOLUTION
     return TAG
 
@@ -161,7 +161,7 @@ def column_roles(sample: ColumnSample, config: SharedConfig) -> dict[str, list[s
             continue
         role = sample.roles.get(name) or _role(name, values, config, name in named)
         if role == TAG and (part := _unread_part(name, values)):
-            is_off = part == "pictures" and config.option("vision", False) is False
+            is_off = part == "pictures" and config.vision is False
             if not (is_off or "all" in config.ignore_fields):
                 raise InputError(_refusal(name, part, sample, config))
             role = IGNORED

@@ -42,7 +42,7 @@ def sample_rows(rows: list[Problem], count: int, seed: int) -> list[Problem]:
 
 def limited(rows: list[Problem], key: str, config: DataKeys) -> list[Problem]:
     """Apply `max_train_rows` or `max_eval_rows`, whichever is the `key`."""
-    count = config.option(key)
+    count = getattr(config, key)
     if not count or count >= len(rows):
         return rows
     needed, _ = _by_priority(rows, config.seed)

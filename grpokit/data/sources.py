@@ -7,9 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+from grpokit.config.base_keys import BaseKeys
 from grpokit.config.code import is_needed
 from grpokit.config.given import GYM
-from grpokit.config.groups import BaseKeys, DataKeys
+from grpokit.config.groups import DataKeys
 from grpokit.console import note
 from grpokit.data.columns import header_names
 from grpokit.data.entry import MAX_FILE_BYTES, Cells, Entry
@@ -142,7 +143,7 @@ def _file_table(path: Path, config: DataKeys) -> Iterator[Table]:
         is_json = bool(suffixes & {".json", ".jsonl", ".ndjson"}) or re.match(r'\s*(\[\s*)?\{\s*"', file.read(4096))
         file.seek(0)
         if config.data_kind == "text" and (suffixes & TEXT_SUFFIXES or not (is_json or suffixes & SUFFIXES)):
-            rows = _paragraph_rows(file, path, config.recipe_keys.text_column[0], 2 * (config.max_seq_length or 1024))
+            rows = _paragraph_rows(file, path, config.text_column[0], 2 * (config.max_seq_length or 1024))
             yield Table(str(path), _guarded(rows, path, file.encoding))
         elif is_json:
             yield Table(str(path), _guarded(read_json(file, path), path, file.encoding))

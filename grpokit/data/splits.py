@@ -11,7 +11,7 @@ from grpokit.answers.kinds.label import spelling
 from grpokit.answers.kinds.sets import members
 from grpokit.config.code import wants_gold
 from grpokit.config.groups import DataKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.keys import C, SharedConfig
 from grpokit.config.start import earlier_split
 from grpokit.console import note
 from grpokit.data.conversations import read_conversations
@@ -28,10 +28,13 @@ from grpokit.errors import InputError
 from grpokit.timing import ProgressLines
 
 
-def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> Any:
-    """Return the rows of a source as a list, or as `Documents` for text. Say how its columns and answers are read."""
+def read_source(source: Source, config: C, held_out: bool = False) -> tuple[Any, C]:
+    """Return a source's rows, and the config with the keys that they settle. Say how their columns are read.
+
+    The rows are a list, or `Documents` for text.
+    """
     if config.data_kind == "text":
-        return Documents(source, config, held_out)
+        return Documents(source, config, held_out), config
     read, sample = read_problems if config.data_kind == "problems" else read_conversations, ColumnSample()
     try:
         with ProgressLines("Reading the rows"):
@@ -43,31 +46,36 @@ def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> A
         ) from None
     if not held_out and config.row_limit and sample.rows_seen > config.row_limit:
         note(f"max_rows_read: taking a sample of {len(rows):,} of the {sample.rows_seen:,} rows. null takes all.")
+    if any(row.get("images") or images_of(row["prompt"]) for row in rows):
+        config = config.with_vision()
     roles, system_text = column_roles(sample, config), config.system_text
-    labels = _settle_labels(rows, config, held_out)
+    labels, config = _find_labels(rows, config, held_out)
     if config.system_text != system_text:
         rows = read(source, config, held_out, ColumnSample())
     rows = with_kinds(rows, config, labels)
     if held_out:
         _refuse_unknown_labels(rows, config, describe_source(source))
     else:
-        config.layouts[:] = map(asdict, sample.layouts)
+        config = config.with_keys(_layouts=list(map(asdict, sample.layouts)))
         note(" ".join(filter(None, [describe_roles(roles), describe_kinds(rows)])))
     if config.data_kind == "problems":
         warn_of_sentences(rows, config)
-    return rows
+    return rows, config
 
 
-def _settle_labels(rows: list[Problem], config: Any, held_out: bool) -> list[str]:
-    """Return the labels of the rows that are trained on, and set `labels` and `list_labels` where they are unset.
+def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> Any:
+    """Return a source's rows alone."""
+    return read_source(source, config, held_out)[0]
+
+
+def _find_labels(rows: list[Problem], config: C, held_out: bool) -> tuple[list[str], C]:
+    """Return the labels of the training rows, and the config with `labels` and `list_labels` set if they were not.
 
     `rows` are those that were read first, of either side.
     """
+    is_unset = config.labels == "auto"
     if config.label_names or config.answer_kind not in ("auto", "label", "set") or not wants_gold(config):
-        if config.option("labels") == "auto":
-            config.labels = []
-        return config.label_names
-    is_unset = config.option("labels") == "auto"
+        return config.label_names, config.with_keys(labels=[]) if is_unset else config
     if held_out and is_unset:
         with suppress(InputError):  # a config that only evaluates needs no training data
             rows, held_out = read_problems(config.train_data_path, config), False
@@ -75,13 +83,15 @@ def _settle_labels(rows: list[Problem], config: Any, held_out: bool) -> list[str
         rows = [row for row, is_held in zip(rows, held_out_flags(rows, config), strict=True) if not is_held]
     labels = labels_of(rows, "set" if config.has_sets else config.answer_kind) if rows else []
     if is_unset:
-        config.labels = [] if held_out else labels
+        config = config.with_keys(labels=[] if held_out else labels)
     if is_unset and config.labels:
         if config.list_labels is None:
-            config.list_labels = bool(config.system_prompt and not config.keep_prompts and should_list(rows, labels))
+            is_listed = bool(config.system_prompt and not config.keep_prompts and should_list(rows, labels))
+            config = config.with_keys(list_labels=is_listed)
         shown = ", ".join(labels[:MAX_LISTED_LABELS]) + (" and more" if labels[MAX_LISTED_LABELS:] else "")
-        note(f"labels: auto finds {len(labels):,}{', which the system prompt lists' * config.list_labels}: {shown}.")
-    return labels
+        listing = ", which the system prompt lists" if config.list_labels else ""
+        note(f"labels: auto finds {len(labels):,}{listing}: {shown}.")
+    return labels, config
 
 
 def _refuse_unknown_labels(rows: list[Problem], config: DataKeys, name: str) -> None:
@@ -136,32 +146,34 @@ def held_out_flags(rows: list[Problem], config: SharedConfig) -> list[bool]:
     return [draw == lowest or draw < min(config.eval_fraction, highest) for draw in draws]
 
 
-def _sides(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
-    limit = config.recipe_keys.max_eval_documents if config.data_kind == "text" else None
+def _sides(rows: Any, config: C) -> tuple[Any, list[Problem], C]:
+    limit = config.max_eval_documents if config.data_kind == "text" else None
     if config.eval_data_path:
-        return rows, list(islice(read_rows(config.eval_data_path, config, held_out=True), limit))
+        held_out, config = read_source(config.eval_data_path, config, held_out=True)
+        return rows, list(islice(held_out, limit)), config
     if not config.eval_fraction:
-        return rows, []
+        return rows, [], config
     if isinstance(rows, Documents):
-        return rows.side(held_out=False), list(islice(rows.side(held_out=True), limit))
+        return rows.side(held_out=False), list(islice(rows.side(held_out=True), limit)), config
     flags = held_out_flags(rows, config)
     if all(flags):
         raise InputError(
             f"eval_fraction {config.eval_fraction} leaves no problem to train on, because copies of a problem stay on "
             "one side. Add problems, lower it, or use eval_data_path."
         )
-    return [row for row, is_held in zip(rows, flags, strict=True) if not is_held], list(compress(rows, flags))
+    return [row for row, is_held in zip(rows, flags, strict=True) if not is_held], list(compress(rows, flags)), config
 
 
-def hold_out(rows: Any, config: SharedConfig) -> tuple[Any, list[Problem]]:
-    """Return the rows to train on, and the held-out ones that the config names, each within its limit."""
-    train, held_out = _sides(rows, config)
-    return limited(train, "max_train_rows", config), limited(held_out, "max_eval_rows", config)
+def hold_out(rows: Any, config: C) -> tuple[Any, list[Problem], C]:
+    """Return the rows to train on and the held-out ones, each within its limit, and the config that they settle."""
+    train, held_out, config = _sides(rows, config)
+    return limited(train, "max_train_rows", config), limited(held_out, "max_eval_rows", config), config
 
 
-def read_held_out(config: SharedConfig) -> list[Problem]:
-    """Read only the held-out rows. The training data is read only where they are a share of it."""
+def read_held_out(config: C) -> tuple[list[Problem], C]:
+    """Return the held-out rows, and the config that they settle. Training data is read only if they are part of it."""
     if not (config.eval_data_path or config.eval_fraction):
         raise InputError("The config has no held-out problems. Set eval_data_path or eval_fraction.")
-    rows = read_rows(config.train_data_path, config) if config.eval_fraction else []
-    return limited(_sides(rows, config)[1], "max_eval_rows", config)
+    rows, config = read_source(config.train_data_path, config) if config.eval_fraction else ([], config)
+    _, held_out, config = _sides(rows, config)
+    return limited(held_out, "max_eval_rows", config), config

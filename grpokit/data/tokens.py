@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from jinja2 import TemplateError
 
-from grpokit.config.groups import BaseKeys
+from grpokit.config.base_keys import BaseKeys
 from grpokit.data.album import Album, Imager
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.toolbox import load_toolbox
@@ -71,7 +71,9 @@ class PromptCodec:
         self._continues = config.samples_in_training  # elsewhere a conversation may hold two replies in a row
         self.toolbox = load_toolbox(config)
         self.tools = self.toolbox.schemas if self.toolbox else []  # every prompt offers them
-        self.thinks = bool(re.search(r"<think>|<\|channel", template)) or config.option("reasoning_tag") == "think"
+        self.thinks = (
+            bool(re.search(r"<think>|<\|channel", template)) or getattr(config, "reasoning_tag", None) == "think"
+        )
         self._parser = cache(partial(response_template, tokenizer))
 
     def offering(self, tools: list[Message]) -> Self:

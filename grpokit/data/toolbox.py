@@ -4,9 +4,9 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from grpokit.config.base_keys import BaseKeys
 from grpokit.config.code import Function, find_code
 from grpokit.config.given import name_of
-from grpokit.config.groups import BaseKeys
 from grpokit.errors import InputError, first_line
 
 NOT_TOOLS = ("reset", "respond", "get_reward")
@@ -48,12 +48,11 @@ def _schema(function: Function, key: str) -> dict[str, Any]:
 
 def load_toolbox(config: BaseKeys) -> Toolbox | None:
     """Load the tools and the environment, or return None where there are none."""
-    keys = config.recipe_keys
-    if not (keys.tools or keys.environment):
+    if not (config.tools or config.environment):
         return None
-    functions = [find_code(config, "tools", spec) for spec in keys.tools]
+    functions = [find_code(config, "tools", spec) for spec in config.tools]
     schemas = [_schema(function, "tools") for function in functions]
-    environment, methods = keys.environment and find_code(config, "environment", keys.environment), []
+    environment, methods = config.environment and find_code(config, "environment", config.environment), []
     if isinstance(environment, type):
         members = inspect.getmembers(environment, inspect.isfunction)
         not_tools = [*NOT_TOOLS, *["close"] * can_close(environment)]

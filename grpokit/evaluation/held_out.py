@@ -56,14 +56,12 @@ def _measure(rows: list[Problem], config: DataKeys) -> Literal["accuracy", "scor
     if config.eval_metric or config.data_kind == "problems":
         # To a reward of the user's own, a list may be one answer in parts, and not several accepted ones.
         has_parts = not is_needed(config, "gold") and any(isinstance(row.get("answer"), list) for row in rows)
-        is_scored = config.eval_metric or config.recipe_keys.agent or has_parts
+        is_scored = config.eval_metric or config.agent or has_parts
         return "accuracy" if not is_scored and all(map(has_gold, rows)) else "score"
-    can_answer = config.option("eval_measure") != "perplexity" and not (
-        config.recipe_keys.vision and config.data_kind == "conversations"
-    )
+    can_answer = config.eval_measure != "perplexity" and not (config.vision and config.data_kind == "conversations")
     if can_answer and all(row.get("answer") for row in rows):
         return "accuracy"
-    if config.recipe_keys.reward_model_name:
+    if config.reward_model_name:
         return "reward"
     for row in (row for row in rows if not row.get("completion")):
         raise InputError(
@@ -83,9 +81,8 @@ def usable_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> 
 
 
 def _named_scorer(config: SharedConfig) -> Scorer:
-    keys = config.recipe_keys
-    rewards = load_rewards(keys.reward_funcs, keys.reward_options, config) + environment_reward(config)
-    return Scorer(rewards, keys.reward_weights)
+    rewards = load_rewards(config.reward_funcs, config.reward_options, config) + environment_reward(config)
+    return Scorer(rewards, config.reward_weights)
 
 
 def _add(results: list[Result], more: Iterable[Result]) -> None:

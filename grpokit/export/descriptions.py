@@ -31,7 +31,7 @@ def _results(results: Results | None) -> list[str]:
 
 def usage(config: SharedConfig, is_adapter: bool) -> str:
     """Return the section of a model card that shows how to ask the model from plain PEFT or transformers."""
-    if config.data_kind == "text" or config.recipe_keys.vision:
+    if config.data_kind == "text" or config.vision:
         return f"Load this folder with {'PEFT, on the model above' if is_adapter else 'transformers'}."
     loader = "AutoPeftModelForCausalLM" if is_adapter else "AutoModelForCausalLM"
     code = f"""from {"peft" if is_adapter else "transformers"} import {loader}
@@ -60,12 +60,12 @@ def model_card(
     is_local = Path(name).exists()  # a folder's place on this machine is nobody's business
     base = Path(name).resolve().name if is_local else name
     header = {"tags": ["grpokit", "trl"], "pipeline_tag": "text-generation"} | (
-        {} if is_local or config.recipe_keys.from_scratch else {"base_model": base}
+        {} if is_local or config.from_scratch else {"base_model": base}
     )
     header |= {"library_name": "peft"} if is_adapter else {}
     bits = "a 4" if config.load_in_4bit else "an 8" if config.load_in_8bit else None
     origin = f"It is based on the model below{f', and was trained on {bits}-bit copy of it' if bits else ''}."
-    if config.recipe_keys.from_scratch:
+    if config.from_scratch:
         origin = "It started from random weights, with the architecture and the tokenizer of the model below."
     parts = [
         f"---\n{yaml.safe_dump(header)}---",

@@ -5,7 +5,7 @@ import json
 
 from jinja2 import TemplateError
 
-from grpokit.config.groups import BaseKeys
+from grpokit.config.base_keys import BaseKeys
 from grpokit.console import warn
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec

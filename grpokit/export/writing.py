@@ -39,7 +39,7 @@ from grpokit.types import Model, Tokenizer
 def _problems(config: SharedConfig, run: RunFolder) -> list[Problem]:
     """Return the held-out problems, or those that were trained on where they cannot be read from here."""
     try:
-        return read_held_out(config)
+        return read_held_out(config)[0]
     except InputError as error:
         note(f"The check uses training prompts, because: {error}")
     if not (samples := first_samples(run)):
@@ -111,7 +111,7 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
     del sampler  # one model in memory at a time
     gc.collect()
 
-    if run_config.full_finetuning and not (is_gguf or run_config.recipe_keys.from_scratch):
+    if run_config.full_finetuning and not (is_gguf or run_config.from_scratch):
         reference.untrained_logits = reference.logits_of(load_whole(run_config.model_name, config))
     tokenizer, model = prompting_tokenizer(codec, turns, config), merged_model(options.base, config, end_tokens)
     out.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,8 @@ from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
-from grpokit.config.groups import DEFAULT_TARGET_MODULES, BaseKeys, ModelKeys, RunKeys
+from grpokit.config.base_keys import BaseKeys
+from grpokit.config.groups import DEFAULT_TARGET_MODULES, ModelKeys, RunKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.errors import InputError, first_line, suggest
@@ -96,14 +97,14 @@ def _adapted_paths(model: Model, adapter: Path) -> list[str] | None:
 
 def frozen_parts(model: Model, config: BaseKeys) -> list[Model]:
     """Return the parts of a model that takes images which the config leaves as they are."""
-    if not config.recipe_keys.vision:
+    if not config.vision:
         return []
     encoder, decoder = model.get_encoder("image"), model.get_decoder()
     if model in (encoder, decoder):
         raise InputError("vision: this model does not say which part reads images and which text. Name another.")
-    language = [decoder, model.get_output_embeddings()] if config.recipe_keys.freeze_language else []
+    language = [decoder, model.get_output_embeddings()] if config.freeze_language else []
     images = image_parts(model) if config.samples_in_training else [encoder]  # vLLM takes no adapter on any of them
-    return [*images, *language] if config.recipe_keys.freeze_vision else language
+    return [*images, *language] if config.freeze_vision else language
 
 
 def _vision_targets(model: Model, config: ModelKeys) -> list[str]:
@@ -160,7 +161,7 @@ def lora_options(model: Model, config: SharedConfig) -> dict[str, Any]:
         note(f"Rank {saved['r']}, alpha {saved['lora_alpha']} and the target modules come from {config.init_adapter}.")
         return options | saved
     wanted = config.lora_target_modules
-    paths = _vision_targets(model, config) if config.recipe_keys.vision else _language_targets(model, wanted)
+    paths = _vision_targets(model, config) if config.vision else _language_targets(model, wanted)
     if wanted == DEFAULT_TARGET_MODULES and not config.overwrite:
         paths = _paths_of_the_run(model, config) or paths
     return options | {"r": config.lora_rank, "lora_alpha": config.lora_alpha, "target_modules": _shortest(model, paths)}

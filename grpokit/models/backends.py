@@ -58,7 +58,7 @@ def load_base(config: ModelKeys, plan: Plan) -> Model:
 
 def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
     tokenizer = read_tokenizer(config)
-    if config.recipe_keys.from_scratch:
+    if config.from_scratch:
         set_seed(config.seed)
         with unsharded_loading():
             model = model_class(config).from_config(
@@ -101,7 +101,7 @@ def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokeniz
 def _unsloth_model(config: SharedConfig, plan: Plan, use_vllm: bool) -> tuple[Model, Tokenizer]:
     from unsloth import FastLanguageModel, FastVisionModel
 
-    loader = FastVisionModel if config.recipe_keys.vision else FastLanguageModel
+    loader = FastVisionModel if config.vision else FastLanguageModel
     checkpointing = "unsloth" if plan.gradient_checkpointing else False
     with loading_weights(config), taking_several_images() if use_vllm else nullcontext():
         model, tokenizer = loader.from_pretrained(
@@ -130,9 +130,9 @@ def _unsloth_model(config: SharedConfig, plan: Plan, use_vllm: bool) -> tuple[Mo
     tokenizer = without_saved_prompt(getattr(tokenizer, "tokenizer", tokenizer))
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    tokenizer = read_tokenizer(config) if config.recipe_keys.vision else tokenizer  # with processor_options
+    tokenizer = read_tokenizer(config) if config.vision else tokenizer  # with processor_options
     options = lora_options(model, config)
-    targets, freezes_vision = options["target_modules"], use_vllm and config.recipe_keys.vision
+    targets, freezes_vision = options["target_modules"], use_vllm and config.vision
     if freezes_vision:  # it would refuse vLLM
         options["finetune_vision_layers"] = False
     # It would take paths for bare names, and filter a list again once the vision layers are left out.

@@ -32,9 +32,9 @@ def check_vocabulary(config: SharedConfig, teacher: str, key: str) -> None:
 
 def frozen_model_configs(config: SharedConfig) -> list[ModelConfig]:
     """Return the configs of the teacher and the reward model, and refuse one that cannot serve."""
-    names = {key: name for key in KEYS if (name := config.option(key))}
+    names = {key: name for key in KEYS if (name := getattr(config, key))}
     found = {key: read_model_config(config_for(config, name, key), key) for key, name in names.items()}
-    if teacher := config.option("teacher_model_name"):
+    if teacher := config.teacher_model_name:
         check_vocabulary(config, teacher, "teacher_model_name")
     if (shape := found.get("reward_model_name")) and (
         shape.num_labels != 1 or not any("SequenceClassification" in name for name in shape.architectures or ())

@@ -14,7 +14,8 @@ from typing import IO
 import psutil
 import torch
 
-from grpokit.config.groups import BaseKeys, ModelKeys
+from grpokit.config.base_keys import BaseKeys
+from grpokit.config.groups import ModelKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.console import note, warn
 from grpokit.errors import InputError, first_line

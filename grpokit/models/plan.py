@@ -140,7 +140,7 @@ def _why_no_vllm(config: SharedConfig, device: str, backend: str) -> str | None:
 def _why_no_adapter(config: ModelKeys) -> str | None:
     if config.use_adalora:
         return "vLLM takes no AdaLoRA adapter"
-    if config.recipe_keys.vision and not config.recipe_keys.freeze_vision:
+    if config.vision and not config.freeze_vision:
         return "vLLM takes no adapter on a vision tower"
     return f"vLLM takes no adapter of a rank above {MAX_VLLM_RANK}" if config.lora_rank > MAX_VLLM_RANK else None
 

@@ -88,13 +88,11 @@ def read_model_config(config: ModelKeys, key: str = "model_name") -> ModelConfig
         raise InputError(f"{key}: {config.model_name} is an adapter. {fix}.")
     with explained_loading(config, (ValueError,), key):
         model_config = AutoConfig.from_pretrained(config.model_name, **_origin(config))
-    if config.recipe_keys.vision and not hasattr(model_config, "vision_config"):
+    if config.vision and not hasattr(model_config, "vision_config"):
         raise InputError(
             f"{config.model_name} takes no images. Name a model that does, or set vision: false to leave them out."
         )
-    return (
-        _reshaped(model_config, config.recipe_keys.model_options) if config.recipe_keys.model_options else model_config
-    )
+    return _reshaped(model_config, config.model_options) if config.model_options else model_config
 
 
 def _reshaped(model_config: ModelConfig, changes: Mapping[str, object]) -> ModelConfig:
@@ -115,7 +113,7 @@ def _reshaped(model_config: ModelConfig, changes: Mapping[str, object]) -> Model
 
 
 def model_class(config: ModelKeys) -> Any:
-    if config.recipe_keys.vision:
+    if config.vision:
         return AutoModelForImageTextToText
     shape = read_model_config(config)
     if (
@@ -155,7 +153,7 @@ def _read_processor(config: ModelKeys) -> Tokenizer:
     read_model_config(config)  # it refuses a model that takes no images
     with processors_without_torchvision():
         processor = AutoProcessor.from_pretrained(
-            config.model_name, **_origin(config), **(options := config.recipe_keys.processor_options)
+            config.model_name, **_origin(config), **(options := config.processor_options)
         )
     known = {*vars(processor), *processor.image_processor.valid_kwargs.__annotations__}
     for name in options.keys() - known:
@@ -175,7 +173,7 @@ def without_saved_prompt(tokenizer: Tokenizer) -> Tokenizer:
 def read_tokenizer(config: ModelKeys, key: str = "model_name") -> Tokenizer:
     """Load the tokenizer, or the processor of a model that takes images."""
     with explained_loading(config, (ValueError,), key):
-        is_processor = config.recipe_keys.vision
+        is_processor = config.vision
         loaded = (
             _read_processor(config)
             if is_processor

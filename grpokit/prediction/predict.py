@@ -109,7 +109,7 @@ def predict(
     )
     if config.data_kind == "text":
         raise InputError(f"The run in {folder.path} learnt plain text, and answers no questions. Use grpokit chat.")
-    config = config.model_copy(update={"vision": False} if config.option("vision", False) is None else {})
+    config = config.model_copy(update={"vision": False} if config.vision is None else {})
     mark = saved_weights(find_weights(weights, "RUN"))
 
     from grpokit.runs.results import trained_preamble  # this loads SciPy
@@ -118,7 +118,7 @@ def predict(
     rows = NewRows(source, config, reading, trained_preamble(folder, config) or [])
     count, longest = _survey(rows, source, skip_bad_rows)
     for key in ("max_prompt_length", "max_seq_length"):  # no text has more tokens than bytes
-        setattr(config, key, config.option(key) + longest)
+        config = config.with_keys(**{key: getattr(config, key) + longest})
 
     out.parent.mkdir(parents=True, exist_ok=True)
     inputs = [digest(path) for path in source_files(source, config)] or [source]
@@ -130,7 +130,7 @@ def predict(
             _answer(rows, count, config, weights, journal)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Stopped after row {journal.count:,}. The same command continues.") from None
-    has_labels = config.label_names and not config.recipe_keys.has_episodes
+    has_labels = config.label_names and not config.has_episodes
     _write(out, rows, journal, ["prediction", "completion", *(["confidence"] if has_labels else [])])
     faults = (result["fault"] for result in journal if "fault" in result)
     if first := next(faults, None):

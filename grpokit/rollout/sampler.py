@@ -178,8 +178,8 @@ def make_sampler(config: SharedConfig, plan: Plan, model: Model, tokenizer: Toke
     """Settle the engine, now that the model can be tried. With `trains`, the weights will change under it."""
     codec = PromptCodec(tokenizer, config)
     sampling, tokenizer = make_sampling(config, model, tokenizer), codec.tokenizer
-    names = () if config.recipe_keys.has_episodes else tuple(config.label_names)
-    probes, grammar = make_probes(model, codec), probe_grammar(codec) if names or config.recipe_keys.agent else None
+    names = () if config.has_episodes else tuple(config.label_names)
+    probes, grammar = make_probes(model, codec), probe_grammar(codec) if names or config.agent else None
     why_not_packed = plan.proofs.prove("packed pass", partial(prove_packing, model, probes))
 
     def prove(engine: Engine, has_own_copy: bool) -> str:
@@ -195,4 +195,6 @@ def make_sampler(config: SharedConfig, plan: Plan, model: Model, tokenizer: Toke
     engine = _choose_engine(config, plan, model, prove, why_not_native) or GenerateEngine(model, tokenizer.pad_token_id)
     room = sequence_limit(config, model.config) - config.max_completion_length
     labels = LabelSet(names, config.answer_format, config.has_sets) if names else None
-    return Sampler(model, engine, sampling, codec, why_not_packed, config.recipe_keys, room, load_agent(config), labels)
+    return Sampler(
+        model, engine, sampling, codec, why_not_packed, config.episode_keys, room, load_agent(config), labels
+    )

@@ -54,7 +54,7 @@ def _start(config: SharedConfig, model: Model, group_size: int) -> Any:
 class LocalVllm:
     def __init__(self, config: SharedConfig, model: Model) -> None:
         size = config.trl_options.get("vllm_tensor_parallel_size", 1)
-        self._is_unsloths, self._processor_options = hasattr(model, "vllm_engine"), config.recipe_keys.processor_options
+        self._is_unsloths, self._processor_options = hasattr(model, "vllm_engine"), config.processor_options
         if self._is_unsloths and size > 1:
             raise InputError("Unsloth's vLLM takes no vllm_tensor_parallel_size. Set backend: transformers")
         self.llm = model.vllm_engine if self._is_unsloths else start_on_this_rank(partial(_start, config, model, size))

@@ -22,7 +22,7 @@ PROBE_SHARE = 0.01  # of the budget; a probe that took less is repeated with mor
 
 def is_trial(config: SharedConfig) -> bool:
     """Say whether the run has so few steps that it can only be meant to try the config out."""
-    return 0 < config.max_steps < auto_rules().TRIAL_STEPS and not config.option("auto_steps")
+    return 0 < config.max_steps < auto_rules().TRIAL_STEPS and not config.auto_steps
 
 
 class Budget:

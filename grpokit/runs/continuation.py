@@ -103,7 +103,7 @@ def continues_run(folder: RunFolder, config: SharedConfig, facts: dict[str, obje
     check_writable("save_path", Path(config.save_path))
     if config.overwrite:
         for key in PATH_KEYS_READ:
-            names = source_names(config.option(key) or [])
+            names = source_names(getattr(config, key) or [])
             if any(_is_cleared(Path(name).resolve(), folder) for name in names):
                 raise InputError(
                     f"--overwrite would delete {key}, which lies in {folder.path}. Choose another --output_dir."

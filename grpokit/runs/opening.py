@@ -12,7 +12,7 @@ from grpokit.user_code import import_script
 
 def without_tools(config: SharedConfig) -> SharedConfig:
     """Return the config without its tools, for a command that runs none."""
-    if not config.recipe_keys.has_episodes:
+    if not config.has_episodes:
         return config
     note("This command leaves out the config's tools, environment and agent.")
     return config.model_copy(update={"tools": [], "environment": None, "agent": None, "max_turns": None})
@@ -28,5 +28,5 @@ def open_run(
     config = read_run_config(import_script("conf_train").Config, run, run.path / "config.yaml", overrides)
     for key in ("model_name", "train_data_path", "eval_data_path", "retain_data_path"):
         if isinstance(value := getattr(config, key), str):
-            setattr(config, key, run.locate(value))
+            config = config.with_keys(**{key: run.locate(value)})
     return run, config if runs_tools else without_tools(config)

@@ -27,9 +27,7 @@ from grpokit.runs.continuation import (
     continues_run,
     has_other_rows,
     lowered_rate,
-    run_facts,
 )
-from grpokit.runs.trainer import Trainer
 from grpokit.secrets import scrubbed
 from grpokit.signals import Stopped
 from grpokit.storage.folder import SPLIT, RunFolder
@@ -69,11 +67,9 @@ def split_of(config: SharedConfig, train: list[Problem], held_out: list[Problem]
     return {"format_version": SPLIT_VERSION, "trained": sorted(trained), "held_out": sorted(kept_out)}
 
 
-def new_record(
-    config: SharedConfig, plan: Plan, trainer: Trainer, rows: list[Problem], held_out: list[Problem]
-) -> Stored:
-    """Return the contents of run.json for a run that begins now."""
-    chosen = asdict(plan) | {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
+def new_record(config: SharedConfig, plan: Plan, chosen: Stored, waived: dict[str, str], rows: list[Problem]) -> Stored:
+    """Return the contents of run.json for a run that begins now. `chosen` has what the proofs made of the plan."""
+    chosen = asdict(plan) | chosen
     return {
         "format_version": RUN_VERSION,
         "state": "running",
@@ -82,7 +78,7 @@ def new_record(
             name: asdict(proof) | {"finding": _storable(proof.finding)} for name, proof in plan.proofs.results.items()
         },
         "notes": plan.notes,
-        "waived": {name: _storable(message) for name, message in config.waived.items()},
+        "waived": {name: _storable(message) for name, message in waived.items()},
         "variables": resolved_variables(config),
         "versions": installed_versions(),
         "hardware": describe_hardware(plan.torch_device),
@@ -93,7 +89,6 @@ def new_record(
         "preamble": shared_turns([row["prompt"] for row in rows]),
         "reading": how_read(rows, config),
         "auto": {},
-        **run_facts(config, rows, held_out, trainer.scorer.rewards),
     }
 
 

@@ -25,9 +25,7 @@ from grpokit.models.plan import Plan
 from grpokit.models.weights import load_weights, save_trained
 from grpokit.rollout.actor import close_environments
 from grpokit.runs.budget import Budget, Deadline, is_trial
-from grpokit.runs.continuation import (
-    locked,
-)
+from grpokit.runs.continuation import locked, run_facts
 from grpokit.runs.record import explained, new_record, open_folder, split_of, stored_cause
 from grpokit.runs.recorder import Recorder
 from grpokit.runs.report import write_report
@@ -58,6 +56,7 @@ class Run:
         trainer: Trainer,
         train_dataset: Dataset,
         held_out: list[Problem],
+        waived: dict[str, str],
         stopwatch: Stopwatch,
         progress: Progress | None = None,
     ) -> None:
@@ -68,10 +67,10 @@ class Run:
             rows = to_problems(train_dataset)
             self._held_out = usable_rows(trainer.sampler, held_out, config)
             self._left_out = len(held_out) - len(self._held_out)
-            self._split, self._record = (
-                split_of(config, rows, held_out),
-                new_record(config, plan, trainer, rows, held_out),
-            )
+            self._split = split_of(config, rows, held_out)
+            chosen = {"rollout_engine": trainer.sampler.engine.name, "token_budget": trainer.token_budget}
+            self._record = new_record(config, plan, chosen, waived, rows)
+            self._record |= run_facts(config, rows, held_out, trainer.scorer.rewards)
             self._record["held_out"] = {"scored": len(self._held_out), "left_out": self._left_out}
 
     def __enter__(self) -> Self:
@@ -148,7 +147,7 @@ class Run:
 
     def score_validation_rows(self) -> Scores:
         scores = self._plain_scores(self.trainer.validation_rows)
-        is_required = self.config.option("require_working", False)
+        is_required = self.config.require_working
         # A reward of the user's own may be meant to shorten the replies.
         return scores | {"guards_working": relies_on_gold(self.config) if is_required is None else is_required}
 
@@ -199,7 +198,7 @@ class Run:
         if accuracy and is_needed(self.config, "gold"):
             return fmean(accuracy) > 0.5
         reward = [entry["reward"] for entry in state.log_history if "reward" in entry]
-        if not reward or self.config.recipe_keys.has_episodes:
+        if not reward or self.config.has_episodes:
             return bool(reward) and min(reward) > 0
         rows = self.trainer.train_rows[:8]
         empty = scored_replies(self.trainer.sampler.codec.tokenizer, self.trainer.scorer, rows, [[""]] * len(rows))
@@ -213,7 +212,7 @@ class Run:
         )
         if is_new and patience and since_best >= patience:
             return f"Stopping early: the last {since_best} validation scores brought no new best."
-        if not self.config.option("auto_steps"):
+        if not self.config.auto_steps:
             return None
         steps = [entry for entry in state.log_history if "signal_rate" in entry]
         if auto_rules().is_solved(steps) and self._has_learnt(state):

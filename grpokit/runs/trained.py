@@ -1,13 +1,12 @@
 """Load a model to use, not to train: a base model, an adapter, a checkpoint or a finished run."""
 
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from accelerate import PartialState
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.keys import C, SharedConfig
 from grpokit.config.start import resolve_model
 from grpokit.console import note
 from grpokit.data.problems import Problem
@@ -20,8 +19,6 @@ from grpokit.storage.weights import WEIGHTS, find_weights
 
 if TYPE_CHECKING:
     from grpokit.rollout.sampler import Sampler
-
-C = TypeVar("C", bound=SharedConfig)
 
 
 def with_weights(config: C, path: str | None, key: str) -> C:
@@ -54,26 +51,27 @@ def _alone(config: C) -> C:
     return config.model_copy(update=keys | {"use_vllm": False if config.use_vllm is False else None})
 
 
-def load_sampler(config: SharedConfig, samples_much: bool = False, room_for: Sequence[Problem] = ()) -> "Sampler":
-    """Load a model to sample from. With `samples_much`, it uses vLLM wherever training would.
+def load_sampler(config: SharedConfig, samples_much: bool = False) -> "Sampler":
+    """Load a model to sample from. With `samples_much`, it uses vLLM wherever training would."""
+    return load_sampler_for([], config, samples_much)[0]
 
-    The limits on length that the config leaves unset are raised for the rows in `room_for`.
-    """
+
+def load_sampler_for(rows: list[Problem], config: C, samples_much: bool) -> tuple["Sampler", C]:
+    """Do as `load_sampler` does, and also return the config with its unset limits on length raised for these rows."""
     uses_vllm = samples_much and make_plan(_alone(config), samples=True).rollout_engine == "vllm"
-    given, config = config, _alone(config) if uses_vllm else outside_training(config)
+    config = _alone(config) if uses_vllm else outside_training(config)
     plan = carry_out(make_plan(config, samples=True), config)
-    from grpokit.data.lengths import make_room_for  # these come after Unsloth
+    from grpokit.data.lengths import with_room_for  # these come after Unsloth
     from grpokit.models.backends import load_model
     from grpokit.rollout.sampler import make_sampler
 
-    for each in (given, config) if room_for else ():
-        make_room_for(list(room_for), each)
+    config = with_room_for(rows, config) if rows else config
     PartialState(cpu=plan.device == "cpu")
     model, tokenizer = load_model(config, plan)
     sampler = make_sampler(config, plan, model, tokenizer)
     if sampler.engine.name == "vllm":
         note(f"Sampling with vLLM, on backend {plan.backend}.")
-    return sampler
+    return sampler, config
 
 
 def was_chosen_on(run: RunFolder, scores: Scores) -> bool:

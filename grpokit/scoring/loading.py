@@ -5,9 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from grpokit.config.base_keys import BaseKeys
 from grpokit.config.code import Function, check_options, find_code
 from grpokit.config.given import name_of
-from grpokit.config.groups import BaseKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError, suggest
@@ -74,9 +74,9 @@ def load_metric(config: SharedConfig) -> Reward | None:
     """Load the reward that `eval_metric` names."""
     if not config.eval_metric:
         return None
-    if config.eval_metric == config.recipe_keys.own_judge and (own := environment_reward(config)):
+    if config.eval_metric == config.own_judge and (own := environment_reward(config)):
         return own[0]
-    return _load(config.eval_metric, config.recipe_keys.reward_options, config, "eval_metric")
+    return _load(config.eval_metric, config.reward_options, config, "eval_metric")
 
 
 def place_among(rewards: Sequence[Reward], metric: Reward | None) -> int | None:

@@ -5,7 +5,7 @@ from weakref import WeakValueDictionary
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from grpokit.config.groups import BaseKeys
+from grpokit.config.base_keys import BaseKeys
 from grpokit.config.keys import SharedConfig
 from grpokit.data.prompts import Messages
 from grpokit.data.tokens import PromptCodec
@@ -47,7 +47,7 @@ _in_use: WeakValueDictionary[str, Reward] = WeakValueDictionary()
 
 def reward_model(config: SharedConfig, device: torch.device, dtype: torch.dtype) -> Reward:
     """Load the reward model that the config names. Training and its held-out scores share it."""
-    if not (reward := _in_use.get(name := str(config.recipe_keys.reward_model_name))):
+    if not (reward := _in_use.get(name := str(config.reward_model_name))):
         model = load_frozen(config, name, KEY, device, dtype, AutoModelForSequenceClassification)
         function = RewardModel(model, read_tokenizer(config_for(config, name, KEY), KEY), config)
         _in_use[name] = reward = Reward("reward_model", function)

@@ -122,7 +122,7 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
         # Unsloth's loader sets this for the families that overflow in float16, and then does the casting itself.
         "fp16": plan.dtype == "float16" and os.environ.get("UNSLOTH_FORCE_FLOAT32") != "1",
         "dataloader_pin_memory": False,  # the batches are text
-        "ddp_find_unused_parameters": bool(config.recipe_keys.vision),  # a pass of text leaves the encoder out
+        "ddp_find_unused_parameters": bool(config.vision),  # a pass of text leaves the encoder out
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
     }

@@ -118,9 +118,9 @@ class RecipeTrainer(StepTrainer):
         """Change the model before TRL sets it up, and before its weights are sharded."""
 
     def make_scorer(self, rewards: Sequence[Reward]) -> Scorer:
-        config, plan, keys = self.run_config, self.plan, self.run_config.recipe_keys
-        models = [reward_model(config, plan.torch_device, plan.torch_dtype)] if keys.reward_model_name else []
-        return Scorer([*rewards, *models, *environment_reward(config)], keys.reward_weights)
+        config, plan = self.run_config, self.plan
+        models = [reward_model(config, plan.torch_device, plan.torch_dtype)] if config.reward_model_name else []
+        return Scorer([*rewards, *models, *environment_reward(config)], config.reward_weights)
 
     def make_feed(self, dataset: Dataset) -> Feed:
         config = self.run_config
@@ -128,7 +128,7 @@ class RecipeTrainer(StepTrainer):
             self.validation_rows, dataset = dataset.without_first(validation_size(len(dataset.known_rows()), config))
             return TextFeed(self, dataset)
         size, shuffles = (
-            config.rows_per_step * config.recipe_keys.steps_per_round,
+            config.rows_per_step * config.steps_per_round,
             config.trl_options.get("shuffle_dataset", True),
         )
         selector = self.validated(

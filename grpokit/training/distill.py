@@ -31,11 +31,11 @@ class DistillTrainer(RecipeTrainer, SFTTrainer):
 
     def __init__(self, config: SharedConfig, plan: Plan, *, loss: Callable[..., Tensor], **kwargs: Any) -> None:
         super().__init__(config, plan, **kwargs)
-        self._loss, self._teacher = loss, load_teacher(self, str(config.option("teacher_model_name")))
+        self._loss, self._teacher = loss, load_teacher(self, str(config.teacher_model_name))
 
     def from_rows(self, rows: list[Problem]) -> list[Example]:
         rng = random.Random(f"{self.args.seed} {self.state.global_step}")
-        share, groups = self.run_config.option("on_policy_share"), []
+        share, groups = self.run_config.on_policy_share, []
         if self.groups and (count := int(len(rows) * share + rng.random())):  # right on average, in any batch
             self.groups.log(groups := self.groups.groups_for(rows[:count]), groups)
         given = [example for row in rows[len(groups) :] for example in conversation_examples(self.sampler.codec, row)]

@@ -76,7 +76,7 @@ class RoundFeed(Feed):
     """A round samples for `steps_per_round` steps, and is then gone through `num_iterations` times."""
 
     def __init__(self, groups: GroupFeed, convert: Callable[[list[Group]], list[Example]]) -> None:
-        keys = groups.trainer.run_config.recipe_keys
+        keys = groups.trainer.run_config
         self._groups, self._convert, self._parts = groups, convert, keys.steps_per_round
         self._steps = keys.steps_per_round * keys.num_iterations
         super().__init__(groups.trainer, groups.selector.rounds_per_epoch * self._steps)

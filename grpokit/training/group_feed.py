@@ -38,8 +38,8 @@ class GroupFeed:
         self._config = config = trainer.run_config
         self._metric = place_among(trainer.scorer.rewards, load_metric(config))
         is_graded = any("gold" in (reward.needs or ()) for reward in trainer.scorer.rewards)
-        self._pays_for_answers = is_graded and not config.recipe_keys.has_episodes  # a call is working too
-        self.ahead = Ahead(self) if config.recipe_keys.max_staleness else None
+        self._pays_for_answers = is_graded and not config.has_episodes  # a call is working too
+        self.ahead = Ahead(self) if config.max_staleness else None
 
     def sample(self, problems: list[Problem]) -> list[Group]:
         with self.trainer.timed("rollout"), captured_output(self._config.verbose):
@@ -52,7 +52,7 @@ class GroupFeed:
         return [self._with_working_first(group) for group in graded(groups, self._config)]
 
     def _with_working_first(self, group: Group) -> Group:
-        is_required = self._config.option("require_working", False)
+        is_required = self._config.require_working
         if is_required is None:
             is_required = self._pays_for_answers and is_working_asked(group.problem, self.trainer.codec.thinks)
         if not is_required:
@@ -71,7 +71,7 @@ class GroupFeed:
 
     def take(self, number: int, keep: Callable[[Group], bool] = lambda _: True) -> tuple[list[Group], list[bool]]:
         """Return a round's groups, and whether each is kept. Dynamic sampling adds groups until as many are."""
-        keys, size, ranks = self._config.recipe_keys, self.selector.size, self.trainer.args.world_size
+        keys, size, ranks = self._config, self.selector.size, self.trainer.args.world_size
         unit = ranks // math.gcd(ranks, self.group_size)  # of groups, for equal parts
 
         def verdicts(groups: list[Group]) -> list[bool]:
@@ -98,7 +98,7 @@ class GroupFeed:
         metrics = rollout_metrics(rollouts_of(used), names) | answer_metrics(groups, self._config)
         if self._metric is not None:  # for the alarms
             metrics["metric"] = rollout_metrics(rollouts_of(groups), names)[f"rewards/{names[self._metric]}/mean"]
-        if self._config.recipe_keys.has_episodes:
+        if self._config.has_episodes:
             toolbox = trainer.sampler.codec.toolbox
             metrics |= episode_metrics(groups, toolbox.names if toolbox else [], self._config)
         if trainer.sampler.agent:

@@ -90,7 +90,7 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         return Scorer(found, self.args.reward_weights)
 
     def make_feed(self, dataset: Dataset) -> Feed:
-        args, keys, rows = self.args, self.run_config.recipe_keys, self.usable_rows(dataset)
+        args, keys, rows = self.args, self.run_config, self.usable_rows(dataset)
         if len(rows) < (size := args.generation_batch_size // args.num_generations):
             raise InputError(
                 f"One round takes {size} prompts, and the data has {len(rows)}. "

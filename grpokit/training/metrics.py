@@ -27,7 +27,7 @@ from grpokit.types import State, TrlConfig
 
 def answer_metrics(groups: list[Group], config: DataKeys) -> dict[str, float]:
     """Return the metrics of answers, over the problems that have a gold one. A run that is about a score has none."""
-    is_scored = config.eval_metric or config.recipe_keys.agent
+    is_scored = config.eval_metric or config.agent
     groups = [group for group in groups if has_gold(group.problem) and not is_scored]
     if not (rollouts := rollouts_of(groups)):
         return {}
@@ -44,7 +44,7 @@ def episode_metrics(groups: list[Group], tools: list[str], config: DataKeys) -> 
 
     def is_void(group: Group, rollout: Rollout) -> bool:
         """Say whether a rollout's last turn holds neither a call nor an answer."""
-        needs_mark = has_gold(group.problem) and not (config.eval_metric or config.recipe_keys.own_judge)
+        needs_mark = has_gold(group.problem) and not (config.eval_metric or config.own_judge)
         has_answer = config.answer_format.answers(rollout.text) if needs_mark else rollout.text.strip()
         last = (rollout.messages or [{}])[-1]
         return not (has_answer or last.get("role") == "tool" or last.get("tool_calls"))

@@ -144,7 +144,7 @@ def settle_layout(trainer: "RecipeTrainer") -> None:
     """
     config, plan = trainer.run_config, trainer.plan
     plan.token_budget = token_budget(config, plan.device)  # the lengths of the rows are known by now
-    prove, packs = plan.proofs.prove, config.option("packing", True)
+    prove, packs = plan.proofs.prove, config.packing
     is_whole = not (plan.shards_weights or is_sharded(trainer.model))
     is_costly = is_whole and runs_costly_proofs(plan.device) and not config.is_finishing
     reason = trainer.sampler.why_not_packed or (None if trainer.regroups else "the loss has an entropy or router term")

@@ -46,19 +46,19 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
         self._estimate, self._policy_loss, self._value_loss = estimate, policy_loss, value_loss
         policy = self.model if config.full_finetuning else self.model.get_base_model()
         self.ref_model = None  # with an adapter, the reference is the same model
-        if config.option("kl_coef") and config.full_finetuning:
+        if config.kl_coef and config.full_finetuning:
             self.ref_model = load_frozen(config, config.model_name, "model_name", plan.torch_device, torch.float32)
         for model in filter(None, (policy, self.ref_model)):
             trl_utils.add_fused_lm_head(model, config.temperature, outputs=("log_probs", "entropy"))
         self._backbone, width = policy.base_model, policy.config.get_text_config().hidden_size
         self._head = torch.zeros(width + 1, device=self.args.device, requires_grad=True)  # its weights, then its bias
         self._head_gradient = torch.zeros_like(self._head)
-        self._head_optimiser = torch.optim.Adam([self._head], config.option("value_learning_rate"))
+        self._head_optimiser = torch.optim.Adam([self._head], config.value_learning_rate)
 
     def before_trl(self, model: Model) -> None:
         """Add the value head. The reference is a copy of the starting adapter, unless that is new and adds nothing."""
         trained = [value for name, value in model.named_parameters() if ".lora_B." in name and value.any()]
-        if self.run_config.option("kl_coef") and trained:
+        if self.run_config.kl_coef and trained:
             model.add_adapter("ref", model.peft_config["default"])
             for path, parameter in model.named_parameters():
                 if ".default." in path:
@@ -80,7 +80,7 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
     def _old_columns(self, examples: list[Example]) -> dict[str, Tensor]:
         now = self._with_values(self.model, examples)
         columns = {OLD: now["log_probs"], "old_values": now["state_values"], REFERENCE: now["log_probs"]}
-        if self.run_config.option("kl_coef"):
+        if self.run_config.kl_coef:
             with self.reference() as reference:
                 columns[REFERENCE] = forward(self, reference, examples).log_probs
         return columns
@@ -101,7 +101,7 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
             self.record({SAMPLER_GAP: ((logprobs - sampled).abs().sum() / mask.sum()).item()})
         scores, cut_off = torch.tensor([(each.reward, float(each.cut_off)) for each, _ in rollouts]).T
         advantages, returns, kl = self._estimate(scores, cut_off, logprobs - reference, values, mask)
-        if self.run_config.option("kl_coef"):
+        if self.run_config.kl_coef:
             self.record({"kl": ((kl * mask).sum() / mask.sum()).item()})
         return [
             with_columns(example, {"advantages": gains[is_learnt].tolist(), "returns": sums[is_learnt].tolist()})
@@ -115,7 +115,7 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
         value_loss = self._value_loss(now["state_values"], columns["old_values"], columns["returns"]).mean()
         # Taken apart from the model's gradient, which float16 training scales.
         self._head_gradient += torch.autograd.grad(value_loss * weight, self._head, retain_graph=True)[0]
-        clipped = ((now["log_probs"] - old_logprobs).expm1().abs() > self.run_config.option("cliprange")).float().mean()
+        clipped = ((now["log_probs"] - old_logprobs).expm1().abs() > self.run_config.cliprange).float().mean()
         metrics = {
             "loss/policy": policy_loss,
             "loss/value": value_loss,

@@ -16,7 +16,7 @@ def first_rate(model: Model, groups: int = 8) -> float:
 
 def planned_epochs(config: Any, steps_per_epoch: int) -> float:
     """Return how often a run goes through its rows at most. With `auto_steps`, a small set is repeated."""
-    least = auto_rules().least_epochs(steps_per_epoch) if steps_per_epoch and config.option("auto_steps") else 0
+    least = auto_rules().least_epochs(steps_per_epoch) if steps_per_epoch and config.auto_steps else 0
     return max(least, config.num_train_epochs)
 
 

@@ -30,7 +30,7 @@ class SupervisedTrainer(RecipeTrainer, SFTTrainer):
         self._weigh = weigh
 
     def from_rows(self, rows: list[Problem]) -> list[Example]:
-        replies_only = self.run_config.option("assistant_only_loss", True)
+        replies_only = self.run_config.assistant_only_loss
         return [example for row in rows for example in conversation_examples(self.sampler.codec, row, replies_only)]
 
     def from_groups(self, groups: list[Group]) -> list[Example]:

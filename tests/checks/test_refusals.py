@@ -64,7 +64,7 @@ def by_group(completion_ids, trainer_state):
 def test_a_sound_reward_is_not_refused(keys, reward):
     recipe = ModelTrainer(load_config(**keys(reward_funcs=[reward], ignore_checks=[], max_completion_length=64)))
     assert recipe.check(recipe.load_data(DATA))
-    assert recipe.config.waived == {}
+    assert recipe._waived == {}
 
 
 def test_the_same_last_words_after_other_turns_are_no_leak(keys):

@@ -13,7 +13,7 @@ from tests.tiny import write_lines
 
 def sides(rows, **keys):
     config = load_config(model_name="-", train_data_path=rows, **{"eval_fraction": 0.3} | keys)
-    return config, *hold_out(read_rows(config.train_data_path, config), config)
+    return config, *hold_out(read_rows(config.train_data_path, config), config)[:2]
 
 
 def assert_apart(rows):

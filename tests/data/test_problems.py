@@ -244,7 +244,7 @@ def test_skipping_bad_rows_is_counted(read, capsys):
 
 def test_the_held_out_split_is_seeded_and_shares_no_question(read):
     problems = read("d.jsonl", [{"question": f"Q{n % 50}", "answer": n} for n in range(100)])
-    train, held_out = hold_out(problems, config(eval_fraction=0.2))
+    train, held_out, _ = hold_out(problems, config(eval_fraction=0.2))
     assert 10 <= len(held_out) == 100 - len(train) <= 30
     assert not {p["question"] for p in train} & {p["question"] for p in held_out}
     assert (

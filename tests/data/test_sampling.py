@@ -28,7 +28,7 @@ def test_a_sample_keeps_every_label_and_follows_from_the_seed(tmp_path, seed):
     assert (len(train), len(held_out)) == (20, 10)
     assert {row["answer"] for row in train} == {row["answer"] for row in held_out} == set(COUNTS)
     assert sides(config_for(tmp_path, seed=seed, **keys))[0] == train != sides(config_for(tmp_path, seed=9, **keys))[0]
-    assert read_held_out(config_for(tmp_path, seed=seed, **keys)) == held_out
+    assert read_held_out(config_for(tmp_path, seed=seed, **keys))[0] == held_out
 
 
 def test_a_limit_on_the_training_rows_moves_no_row_to_the_other_side(tmp_path):

@@ -15,7 +15,7 @@ from conf_train import load_config
 from grpokit import InputError
 from grpokit.checks.data import check_splits
 from grpokit.data.images import EMBEDDED, ImageError, facts_of, open_image
-from grpokit.data.splits import hold_out, read_rows
+from grpokit.data.splits import hold_out, read_rows, read_source
 from tests.images.tiny_vision import picture
 from tests.tiny import write_lines
 
@@ -90,7 +90,7 @@ def test_each_layout_gives_the_same_problem(tmp_path):
         asking({"type": "image_url", "image_url": {"url": url(saved(image))}}),
     ]
     for source in sources:
-        (row,) = read_rows(source, config := config_of(system_prompt=None))
+        (row,), config = read_source(source, config_of(system_prompt=None))
         assert (row["question"], row["prompt"][0]["content"], config.vision) == ("What?", "<image>What?", True)
         assert facts_of(*row["images"]) == facts_of(str(tmp_path / "a.png"))
         assert len(json.dumps(row)) < 800  # it does not hold the pixels
@@ -124,6 +124,6 @@ def test_a_problem_is_its_question_and_its_picture():
     )
     (copy,) = read_rows([{"question": "what? ", "answer": 1, "image": saved(picture(3), "BMP")}], config)
     assert check_splits(config, rows[:10], [*rows[10:], copy])[0]["overlap"] == 1
-    train, held_out = hold_out([*rows, copy], config_of(eval_fraction=0.5))
+    train, held_out, _ = hold_out([*rows, copy], config_of(eval_fraction=0.5))
     assert (3 < len(train) < 18, (copy in train) == (rows[3] in train)) == (True, True)
     assert len(train) + len(held_out) == 21

@@ -8,7 +8,7 @@ import pytest
 
 from conf_train import load_config
 from grpokit import InputError
-from grpokit.data.lengths import make_room_for
+from grpokit.data.lengths import with_room_for
 from grpokit.data.validation import validation_slice
 from grpokit.evaluation.greedy import is_looping
 from grpokit.runs import run as run_module
@@ -149,7 +149,7 @@ def test_a_thinking_model_gets_room_to_think(tmp_path, template, keys, limit):
     model = save_model(tmp_path, max_position_embeddings=8192)
     make_tokenizer(chat_template=make_tokenizer().chat_template + template).save_pretrained(model)
     config = load_config(model_name=model, train_data_path="-", output_dir=str(tmp_path / "run"), **keys)
-    make_room_for([{"prompt": [{"role": "user", "content": "Why?"}]}], config)
+    config = with_room_for([{"prompt": [{"role": "user", "content": "Why?"}]}], config)
     assert (config.max_completion_length, config.max_seq_length) == (limit, 512 + limit)
 
 

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from grpokit.config.groups import RunKeys
 from grpokit.config.code import Function, find_code
 from grpokit.config.given import name_of
-from grpokit.config.groups import BaseKeys
 from grpokit.console import warn
 from grpokit.data.images import as_openai_parts
 from grpokit.data.mixing import ADDED
@@ -74,8 +74,8 @@ class Agent:
             rollout.trace = ""  # it may hold a secret, and a checkpoint may hold the rollout
 
 
-def load_agent(config: BaseKeys) -> Agent | None:
-    if not (spec := config.recipe_keys.agent):
+def load_agent(config: RunKeys) -> Agent | None:
+    if not (spec := config.agent):
         return None
     for missing in (name for name in ("fastapi", "uvicorn", "llguidance", "openai") if not find_spec(name)):
         raise InputError(f"agent needs the package {missing}. Run pip install '.[agent]'.")
@@ -90,4 +90,4 @@ def load_agent(config: BaseKeys) -> Agent | None:
                 f"agent: {name_of(function)} needs the argument {name}.{suggest(name, ARGUMENTS)} "
                 f"It can get {', '.join(ARGUMENTS)}, and the problem's columns are in row."
             )
-    return Agent(function, AgentPool(spec), Path(config.option("output_dir")).resolve().name)
+    return Agent(function, AgentPool(spec), Path(config.output_dir).resolve().name)

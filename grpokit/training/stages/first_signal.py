@@ -111,7 +111,7 @@ def _example(run: Run, problem: Problem, text: str) -> Example | None:
 def _planned_steps(run: Run, replies: Replies, steps_per_epoch: int) -> int | None:
     """Return the number of steps, or None where validation decides it."""
     rules, config = auto_rules(), run.config
-    if steps := config.option("warm_start_steps"):
+    if steps := config.warm_start_steps:
         return steps
     if not (replies.validated and run.trainer.validation_rows):
         steps = rules.fixed_warm_steps(steps_per_epoch)

@@ -138,7 +138,7 @@ def _leads_to_answer(problem: Problem, column: str, layout: AnswerFormat) -> boo
 def find_reasoning(rows: list[Problem], config: SharedConfig) -> str | None:
     """Return the column with the rows' working: the one that the config names, or one that leads to the answers."""
     columns = list(dict.fromkeys(name for row in rows[:ROWS_READ] for name in row))
-    if named := config.option("reasoning_column"):
+    if named := config.reasoning_column:
         column = f"data_{named}" if f"data_{named}" in columns else named
         if not any(working_in(row, column) for row in rows):
             raise InputError(f"reasoning_column: no training row has text in {named}.{suggest(named, columns)}")

@@ -51,9 +51,7 @@ class Replies:
 
 def is_demanded(config: SharedConfig) -> bool:
     """Say whether the config asks for a warm start, so that going without one is an error."""
-    return config.option("warm_start") is True or bool(
-        config.option("warm_start_steps") or config.option("reasoning_column")
-    )
+    return config.warm_start is True or bool(config.warm_start_steps or config.reasoning_column)
 
 
 def in_format(text: str, answer: str, layout: AnswerFormat) -> str:
@@ -127,7 +125,7 @@ def _from_data(
 def from_rows(gold: Gold, sides: Sides, config: SharedConfig, takes_solutions: bool = True) -> Replies | None:
     """Return the rows' own replies: with their solutions, or alone where the answers take no working."""
     column = find_reasoning(sides[0], config) if gold.layout and takes_solutions else None
-    if config.option("reasoning_column") and not column:
+    if config.reasoning_column and not column:
         raise NoWarmStartError("reasoning_column is set, and the prompts ask for no reasoning block to put it in")
     source = f"the column {_name_in_file(sides[0][0], gold.column)}"
     if column:
@@ -162,7 +160,7 @@ def _own_replies(
 
 
 def gold_for_warm_start(tokenizer: Tokenizer, scorer: Scorer, rows: list[Problem], config: SharedConfig) -> Gold:
-    if config.recipe_keys.has_episodes:
+    if config.has_episodes:
         raise NoWarmStartError("it does not work with tools, an environment or an agent")
     if any(as_turns(row["prompt"])[-1]["role"] == "assistant" for row in rows):
         raise NoWarmStartError("the prompts begin the reply, and a gold answer may not follow on from that")
@@ -185,7 +183,7 @@ def choose_replies(
     right, rollouts = [are_paid for _, are_paid in first], [each for group, _ in first for each in group.rollouts]
     if not (is_demanded(config) or rules.needs_warm_start(right)):
         raise NoWarmStartError(f"{fmean(map(fmean, right)):.0%} of the first rollouts are right")
-    keeps_thinking = _thinks(rollouts, config.answer_format) and not config.option("reasoning_column")
+    keeps_thinking = _thinks(rollouts, config.answer_format) and not config.reasoning_column
     replies = from_rows(gold, sides, config, takes_solutions=not keeps_thinking)
     if not (replies or keeps_thinking) and rules.prefers_calculations(fmean(each.lenient_correct for each in rollouts)):
         replies = from_calculations(gold, sides, config)
