@@ -23,6 +23,6 @@ def map_over_ranks(work: Callable[[list[T]], list[R]], items: list[T]) -> list[R
     return gather_object(work(rank_slice(items)))[: len(items)] if items else []
 
 
-def evened(passes: list[T], filler: T) -> list[T]:
-    """Add fillers until all ranks have as many items, and at least one, as each pass may have to meet the others."""
-    return passes + [filler] * (max(1, *gather_object([len(passes)])) - len(passes))
+def pad_to_longest_rank(items: list[T], filler: T) -> list[T]:
+    """Add fillers until all ranks have as many items, and at least one, as each one may have to meet the others."""
+    return items + [filler] * (max(1, *gather_object([len(items)])) - len(items))

@@ -15,7 +15,7 @@ from grpokit.runs.alarms import Alarms
 from grpokit.runs.budget import Deadline
 from grpokit.runs.progress import ProgressView
 from grpokit.runs.report import write_report
-from grpokit.runs.trainer import Trainer
+from grpokit.runs.step_log import StepLog
 from grpokit.storage.folder import RunFolder
 from grpokit.types import Progress
 
@@ -34,7 +34,8 @@ class Recorder(TrainerCallback):
         self,
         config: SharedConfig,
         folder: RunFolder,
-        trainer: Trainer,
+        log: StepLog,
+        has_rewards: bool,
         deadline: Deadline,
         progress: Progress | None,
         has_learnt: Callable[[TrainerState], bool],
@@ -42,7 +43,8 @@ class Recorder(TrainerCallback):
     ) -> None:
         """`has_learnt` says whether a run with no signal has none because there is nothing left to learn."""
         self._has_learnt, self._deadline, self._record_time = has_learnt, deadline, record_time
-        self._config, self._folder, self._trainer, self._progress = config, folder, trainer, progress
+        self._config, self._folder, self._progress = config, folder, progress
+        self._log, self._has_rewards = log, has_rewards
         self._step_times: list[float] = []
         self._view: ProgressView | None = None
         self._next_report = 0.0
@@ -53,7 +55,7 @@ class Recorder(TrainerCallback):
         if is_main_rank():
             self._folder.write("run.json", self._folder.record() | {"steps": state.max_steps})
             self._alarms = Alarms(self._folder.read_lines("metrics.jsonl"))
-            self._view = ProgressView(state.global_step, state.max_steps, bool(self._trainer.scorer.rewards))
+            self._view = ProgressView(state.global_step, state.max_steps, self._has_rewards)
 
     def on_step_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
@@ -64,8 +66,8 @@ class Recorder(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
         if self._view:
-            self._view.advance(state.global_step, self._trainer.latest_samples)
-        for name, rows in (("samples.jsonl", self._trainer.latest_samples), ("kept.jsonl", self._trainer.latest_kept)):
+            self._view.advance(state.global_step, self._log.samples)
+        for name, rows in (("samples.jsonl", self._log.samples), ("kept.jsonl", self._log.kept)):
             if self._view and rows:
                 self._folder.append(name, rows)
             rows.clear()

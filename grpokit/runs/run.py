@@ -31,12 +31,12 @@ from grpokit.runs.recorder import Recorder
 from grpokit.runs.report import write_report
 from grpokit.runs.results import read_results
 from grpokit.runs.time_spent import HELD_OUT_SCORES, OTHER, STEPS, VALIDATION_SCORES
-from grpokit.runs.trainer import Trainer
 from grpokit.runs.validation import TRAINING, Validation, Validator, train_or_continue
 from grpokit.scoring.written import scored_replies
 from grpokit.signals import deferred_signals
 from grpokit.storage.folder import UNTOUCHED, WARM_START, RunFolder
 from grpokit.timing import Stopwatch
+from grpokit.training.base import RecipeTrainer
 from grpokit.types import Dataset, Progress
 from grpokit.user_code import auto_rules
 
@@ -53,7 +53,7 @@ class Run:
         self,
         config: SharedConfig,
         plan: Plan,
-        trainer: Trainer,
+        trainer: RecipeTrainer,
         train_dataset: Dataset,
         held_out: list[Problem],
         waived: dict[str, str],
@@ -132,7 +132,7 @@ class Run:
         )
 
     def _scores(self, rows: list[Problem], config: SharedConfig, tries_constant: bool) -> Scores:
-        self.trainer.settle()
+        self.trainer.wait_for_rewards()
         started = time.monotonic()
         with captured_output(self.config.verbose):
             scores = score_rows(self.trainer.sampler, rows, config, self.trainer.scorer, tries_constant)
@@ -228,13 +228,22 @@ class Run:
         trainer, args, rows = self.trainer, self.trainer.args, len(self.trainer.validation_rows)
         batch = self.config.rows_per_step * self.config.group_size
         every = self.config.eval_steps or auto_rules().steps_between_scores(rows, batch)
-        validator = Validator(self.validation, rows, lambda step: step % every == 0, self._why_finished, trainer.record)
+        validator = Validator(
+            self.validation, rows, lambda step: step % every == 0, self._why_finished, trainer.step_log.record
+        )
         if isinstance(self.config, AutoKeys):
             chosen = ("learning_rate", "adam_beta1", "num_train_epochs")
             self.remember(**{key: getattr(args, key) for key in chosen}, validation_rows=rows, eval_steps=every)
         deadline = Deadline(self.budget, TRAINING, sets_rate=True)
         recorder = Recorder(
-            self.config, self.folder, trainer, deadline, self._progress, self._has_learnt, self.remember
+            self.config,
+            self.folder,
+            trainer.step_log,
+            bool(trainer.scorer.rewards),
+            deadline,
+            self._progress,
+            self._has_learnt,
+            self.remember,
         )
         for callback in (
             deadline,

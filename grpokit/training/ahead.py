@@ -7,12 +7,13 @@ A vLLM server needs no model of ours, so a single process lets it sample during 
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from accelerate.utils import gather_object
 from pydantic import TypeAdapter
+from transformers import TrainerState
 
+from grpokit.data.problems import Problem
 from grpokit.errors import InputError
 from grpokit.rollout.episodes import collect
 from grpokit.rollout.groups import Group, Rollout, rollouts_of
@@ -21,11 +22,10 @@ from grpokit.scoring.loading import refuse_environments_ahead
 from grpokit.scoring.rewards import RewardError
 from grpokit.scoring.scorer import Job
 from grpokit.signals import Stopped, interruptible, stop_together
-from grpokit.types import State
+from grpokit.training.collector import GroupCollector
+from grpokit.training.selection import Selector
+from grpokit.types import State, TrlConfig
 from grpokit.waiting import in_background
-
-if TYPE_CHECKING:
-    from grpokit.training.group_feed import GroupFeed
 
 
 def _plain(rollout: Rollout) -> State:
@@ -35,8 +35,8 @@ def _plain(rollout: Rollout) -> State:
 
 
 @dataclass
-class _Early:
-    """Checkpoints hold it unscored, so that a stop never waits for a reward. A resumed run calls the rewards again."""
+class _EarlyRound:
+    """A round that was sampled early. Checkpoints hold it unscored, so that a stop never waits for a reward."""
 
     rows: list[int]  # of the data
     groups: list[Group]
@@ -61,91 +61,96 @@ def _is_done_in_time(future: Future[Any], seconds: float | None) -> bool:
     return all(gather_object([is_done]))
 
 
-class Ahead:
-    """Every rank calls each method. For a round they are `take`, then `go_on`; `arrive` ends each step."""
+class RolloutPrefetcher:
+    """A sampler that stays one round ahead. Every rank calls `take` and `start` each round, and `wait` each step."""
 
-    def __init__(self, feed: "GroupFeed") -> None:
-        self._feed, self._trainer, trainer = feed, feed.trainer, feed.trainer
-        self._plan = partial(feed.selector.planned, stride=feed.stride)
+    def __init__(self, collector: GroupCollector, selector: Selector, args: TrlConfig, stride: int) -> None:
+        """`stride` is the number of batches that a round lasts."""
+        self._collector, self._selector, self._stride = collector, selector, stride
+        self._accumulation = args.gradient_accumulation_steps
         self._next_rows: list[int] = []
-        self._early: _Early | None = None
-        self._on_its_way: Future[_Early] | None = None
-        engine = trainer.sampler.engine
-        is_alone = trainer.args.world_size == 1  # ranks reach the server together, which a thread cannot do
+        self._early: _EarlyRound | None = None
+        self._on_its_way: Future[_EarlyRound] | None = None
+        engine = collector.sampler.engine
+        is_alone = args.world_size == 1  # ranks reach the server together, which a thread cannot do
         self._server = engine if is_alone and isinstance(engine, VllmEngine) and engine.is_server else None
-        refuse_environments_ahead(trainer.scorer.rewards)
+        refuse_environments_ahead(collector.scorer.rewards)
 
-    def take(self, number: int) -> list[Group]:
+    def take(self, number: int, progress: TrainerState) -> list[Group]:
         """Return the scored groups of this round."""
-        self.arrive()
-        trainer, due = self._trainer, self._early or self._sample(self._plan(number))
-        scoring = self._start(due)
-        self._next_rows = self._plan(number + 1)
-        following = None if self._server else self._sample(self._next_rows)
-        with trainer.timed("reward"):
-            self._settle(due)
-            groups = self._feed.scored(scoring.result())
+        self.wait()
+        due = self._early or self._sample(self._selector.planned(number, self._stride), progress)
+        scoring = self._start_scoring(due, progress)
+        self._next_rows = self._selector.planned(number + 1, self._stride)
+        following = None if self._server else self._sample(self._next_rows, progress)
+        with self._collector.log.timed("reward"):
+            self._wait_for_scoring(due)
+            groups = self._collector.finish_scoring(scoring.result())
             self._early = following
             return groups
 
-    def go_on(self) -> None:
+    def start(self, progress: TrainerState) -> None:
         """Start the work that overlaps with the update on this round. After the last, no reward is paid for."""
-        trainer, step = self._trainer, self._trainer.state.global_step
-        start = self._start if step + 1 < trainer.state.max_steps else lambda _: None
+        step = progress.global_step
+        is_needed = step + 1 < progress.max_steps
         if self._early:
-            start(self._early)
+            if is_needed:
+                self._start_scoring(self._early, progress)
         elif self._server:
-            sampler, rows = (
-                replace(trainer.sampler, engine=self._server.as_of_now()),
-                self._next_rows,
-            )
-            problems = self._feed.problems(rows)
+            sampler = replace(self._collector.sampler, engine=self._server.as_of_now())
+            rows = self._next_rows
 
-            def sample() -> _Early:
-                start(early := _Early(rows, collect(sampler, problems, self._feed.group_size), step))
+            def sample() -> _EarlyRound:
+                early = _EarlyRound(rows, collect(sampler, self._problems(rows), self._collector.group_size), step)
+                if is_needed:
+                    self._start_scoring(early, progress)
                 return early
 
             self._on_its_way = in_background(sample)
 
-    def arrive(self) -> None:
+    def wait(self) -> None:
         """Wait for the server, so that a checkpoint has the round."""
-        if coming := self._on_its_way:
-            with self._trainer.timed("rollout"):
-                _is_done_in_time(coming, None)
-            self._early, self._on_its_way = coming.result(), None
+        if self._on_its_way:
+            with self._collector.log.timed("rollout"):
+                _is_done_in_time(self._on_its_way, None)
+            self._early = self._on_its_way.result()
+            self._on_its_way = None
 
-    def settle(self) -> None:
+    def wait_for_rewards(self) -> None:
         """Wait for the rewards, which may not be safe to call twice at once."""
         if self._early:
-            self._settle(self._early)
+            self._wait_for_scoring(self._early)
 
     def state(self) -> State | None:
-        if not (early := self._early):
+        if not self._early:
             return None
-        rollouts = [list(map(_plain, group.rollouts)) for group in early.groups]
-        return {"rows": early.rows, "rollouts": rollouts, "step": early.step}
+        rollouts = [list(map(_plain, group.rollouts)) for group in self._early.groups]
+        return {"rows": self._early.rows, "rollouts": rollouts, "step": self._early.step}
 
     def set_state(self, state: State | None) -> None:
         self._early = self._on_its_way = None
         if state:
             rollouts = TypeAdapter(list[list[Rollout]]).validate_python(state["rollouts"])
-            groups = list(map(Group, self._feed.problems(state["rows"]), rollouts))
-            self._early = _Early(state["rows"], groups, state["step"])
+            groups = list(map(Group, self._problems(state["rows"]), rollouts))
+            self._early = _EarlyRound(state["rows"], groups, state["step"])
 
-    def _sample(self, rows: list[int]) -> _Early:
-        return _Early(rows, self._feed.sample(self._feed.problems(rows)), self._trainer.state.global_step)
+    def _problems(self, rows: list[int]) -> list[Problem]:
+        return [self._selector.rows[index] for index in rows]
 
-    def _start(self, early: _Early) -> Future[Job]:
+    def _sample(self, rows: list[int], progress: TrainerState) -> _EarlyRound:
+        return _EarlyRound(rows, self._collector.sample(self._problems(rows)), progress.global_step)
+
+    def _start_scoring(self, early: _EarlyRound, progress: TrainerState) -> Future[Job]:
         if not early.scoring:
-            scorer, state = self._trainer.scorer, self._trainer.state
-            epoch = early.step * self._trainer.args.gradient_accumulation_steps / self._trainer.feed.batches_per_epoch
-            job = scorer.job(early.groups, replace(state, global_step=early.step, epoch=epoch))
+            scorer = self._collector.scorer
+            epoch = early.step * self._accumulation / (self._selector.rounds_per_epoch * self._stride)
+            job = scorer.job(early.groups, replace(progress, global_step=early.step, epoch=epoch))
             early.scoring = in_background(lambda: scorer.work(job))
         return early.scoring
 
-    def _settle(self, early: _Early) -> None:
+    def _wait_for_scoring(self, early: _EarlyRound) -> None:
         """Wait for the rewards. A thread cannot be stopped, so their time limits are kept here."""
-        scorer = self._trainer.scorer
+        scorer = self._collector.scorer
         limits = [reward.seconds for reward in scorer.rewards]
         limit = sum(filter(None, limits)) + 1 if any(limits) else None
         if early.scoring and not _is_done_in_time(early.scoring, limit):

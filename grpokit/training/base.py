@@ -26,6 +26,7 @@ from grpokit.models.forward import token_logprobs
 from grpokit.models.head import ChunkedLogProbs
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
+from grpokit.models.source import sequence_limit
 from grpokit.rollout.groups import Group, Rollout
 from grpokit.rollout.linear import why_no_cpu_kernels
 from grpokit.rollout.sampler import make_sampler
@@ -33,11 +34,12 @@ from grpokit.scoring.loading import environment_reward
 from grpokit.scoring.reward_model import reward_model
 from grpokit.scoring.rewards import Reward
 from grpokit.scoring.scorer import Scorer
+from grpokit.training.collector import GroupCollector
 from grpokit.training.feeds import Feed, RoundFeed, RowFeed, TextFeed
 from grpokit.training.group_feed import GroupFeed
 from grpokit.training.loop import StepTrainer
 from grpokit.training.metrics import kept_rows
-from grpokit.training.pass_proofs import settle_layout
+from grpokit.training.pass_proofs import choose_layout
 from grpokit.training.selection import Selector, shuffled
 from grpokit.types import Dataset, Model, State
 from grpokit.upstream.workarounds import (
@@ -76,8 +78,6 @@ class RecipeTrainer(StepTrainer):
         for name in filter(trl.get, _REFUSED):
             raise InputError(f"{type(self).__name__} does not take {name}. {_REFUSED[name]}.")
         self.run_config, self.plan, self._choose = config, plan, choose
-        self.latest_samples: list[dict[str, object]] = []  # these two are of the step in hand, for the run folder
-        self.latest_kept: list[dict[str, object]] = []
         supply_logprob_function(plan.torch_device, ChunkedLogProbs)
         with captured_output(config.verbose), adapter_kept_as_it_is(model):
             drop_reference_adapter(model)
@@ -100,7 +100,10 @@ class RecipeTrainer(StepTrainer):
         self.train_rows: list[Problem] = []  # the feed's, without those that are set aside for validation
         self.validation_rows: list[Problem] = []
         self.feed = self.make_feed(train_dataset)
-        settle_layout(self)
+        self.token_budget = None  # until the proofs have chosen a layout
+        why_not_separable = None if self.is_separable else "the loss has an entropy or router term"
+        why_padded = self.sampler.why_not_packed or why_not_separable
+        self.token_budget = choose_layout(self.runner, config, self.train_rows, why_padded)
 
     def _announce(self) -> None:
         config, plan, engine = self.run_config, self.plan, self.sampler.engine.name
@@ -126,7 +129,8 @@ class RecipeTrainer(StepTrainer):
         config = self.run_config
         if config.data_kind == "text":
             self.validation_rows, dataset = dataset.without_first(validation_size(len(dataset.known_rows()), config))
-            return TextFeed(self, dataset)
+            max_length = sequence_limit(config, self.model.config)
+            return TextFeed(self.args, dataset, self.codec, config.rows_per_step, max_length, self.step_log)
         size, shuffles = (
             config.rows_per_step * config.steps_per_round,
             config.trl_options.get("shuffle_dataset", True),
@@ -134,10 +138,11 @@ class RecipeTrainer(StepTrainer):
         selector = self.validated(
             Selector(self.usable_rows(dataset), size, config.seed, shuffled if shuffles else None)
         )
-        self.groups = GroupFeed(self, selector, config.group_size) if config.samples_in_training else None
+        if config.samples_in_training:
+            self.groups = GroupFeed(self.make_collector(config.group_size), selector, self.args)
         if self.groups and self.scorer.rewards:
-            return RoundFeed(self.groups, self.from_groups)
-        return RowFeed(self, selector, self.from_rows)
+            return RoundFeed(self.args, self.groups, self.from_groups, self.size)
+        return RowFeed(self.args, selector, self.from_rows, self.size)
 
     def from_rows(self, rows: list[Problem]) -> list[Example]:
         raise NotImplementedError
@@ -147,16 +152,14 @@ class RecipeTrainer(StepTrainer):
 
     def take_step(self, model: Model) -> Tensor:
         loss = super().take_step(model)
-        if self.groups and self.groups.ahead:
-            self.groups.ahead.arrive()
         if self._pruner:  # the same on every rank, so it needs no averaging
             self.accelerator.backward(self._pruner.penalty())
         return loss
 
-    def settle(self) -> None:
+    def wait_for_rewards(self) -> None:
         """Wait for any reward that is at work in the background."""
-        if self.groups and self.groups.ahead:
-            self.groups.ahead.settle()
+        if self.groups and self.groups.prefetcher:
+            self.groups.prefetcher.wait_for_rewards()
 
     def loop_state(self) -> State:
         parts = {"pruner": self._pruner, "groups": self.groups}
@@ -169,6 +172,9 @@ class RecipeTrainer(StepTrainer):
                 part.set_state(state.get(name, {}))
 
     # What it may use
+
+    def make_collector(self, group_size: int) -> GroupCollector:
+        return GroupCollector(self.run_config, self.sampler, self.scorer, group_size, self.step_log)
 
     def usable_rows(self, dataset: Dataset) -> list[Problem]:
         """Return the rows of one epoch: those that fit, each as often as its source's weight says."""
@@ -206,8 +212,8 @@ class RecipeTrainer(StepTrainer):
         offered = [[each for each in group.scored if sides or not each.is_blamed] for group in groups]
         picks = [self._choose(rollouts) if rollouts else [] for rollouts in offered]
         for group, taken in zip(groups, picks, strict=True):
-            self.latest_kept += kept_rows(group, taken, sides, self.sampler.codec, self.state.global_step + 1)
-        self.record(
+            self.step_log.kept += kept_rows(group, taken, sides, self.sampler.codec, self.state.global_step + 1)
+        self.step_log.record(
             {"signal_rate": fmean(map(bool, picks)), "groups_sampled": len(groups), "kept": sum(map(len, picks))}
         )
         return list(filter(None, picks))

@@ -19,7 +19,7 @@ from grpokit.rollout.groups import rollouts_of
 from grpokit.training.base import RecipeTrainer
 from grpokit.training.sft import SFTTrainer
 from grpokit.training.teacher import load_teacher
-from grpokit.training.update import Lesson
+from grpokit.training.update import Minibatch
 from grpokit.types import Model
 
 
@@ -31,17 +31,20 @@ class DistillTrainer(RecipeTrainer, SFTTrainer):
 
     def __init__(self, config: SharedConfig, plan: Plan, *, loss: Callable[..., Tensor], **kwargs: Any) -> None:
         super().__init__(config, plan, **kwargs)
-        self._loss, self._teacher = loss, load_teacher(self, str(config.teacher_model_name))
+        keys: Any = config  # distillation's own are in conf_train.py
+        self._on_policy_share = keys.on_policy_share
+        self._loss, self._teacher = loss, load_teacher(config, self.runner, str(config.teacher_model_name))
 
     def from_rows(self, rows: list[Problem]) -> list[Example]:
         rng = random.Random(f"{self.args.seed} {self.state.global_step}")
-        share, groups = self.run_config.on_policy_share, []
+        share, groups = self._on_policy_share, []
         if self.groups and (count := int(len(rows) * share + rng.random())):  # right on average, in any batch
-            self.groups.log(groups := self.groups.groups_for(rows[:count]), groups)
+            groups = self.groups.collector.scored_groups(rows[:count], self.state)
+            self.groups.log(groups, groups, self.state.global_step)
         given = [example for row in rows[len(groups) :] for example in conversation_examples(self.sampler.codec, row)]
         return given + [example for rollout in rollouts_of(groups) for example in rollout.examples()]
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
+    def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         batch = padded(examples, self.sampler.codec, device := self.args.device)
         with torch.no_grad():
             taught, _ = label_logits(*self._teacher, **batch)
@@ -50,7 +53,7 @@ class DistillTrainer(RecipeTrainer, SFTTrainer):
             [float("columns" not in e) for e in examples for _ in range(learnt_tokens(e))], device=device
         )
         width = min(logits.shape[1], taught.shape[1])  # a family's models may pad one vocabulary differently
-        self.record({"teacher_agreement": (logits.argmax(-1) == taught.argmax(-1)).float().mean().item()})
+        self.step_log.record({"teacher_agreement": (logits.argmax(-1) == taught.argmax(-1)).float().mean().item()})
 
         def chunk_loss(own: Tensor, theirs: Tensor, chosen: Tensor, given: Tensor) -> Tensor:
             return self._loss(

@@ -11,7 +11,7 @@ from grpokit.data.problems import Problem
 from grpokit.models.forward import IGNORED
 from grpokit.rollout.groups import Group
 from grpokit.training.base import RecipeTrainer
-from grpokit.training.update import Lesson
+from grpokit.training.update import Minibatch
 from grpokit.types import Model
 from grpokit.upstream.workarounds import stock_trainer
 
@@ -52,7 +52,7 @@ class PreferenceTrainer(RecipeTrainer, DPOTrainer):
     def size(self, example: Example) -> int:
         return 1
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
+    def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         sides = [example["pair"][side] for side in (0, 1) for example in examples]
         batch = padded(sides, self.sampler.codec, self.args.device, self.args.pad_to_multiple_of or 1)
         album = batch.pop("album", None)
@@ -67,7 +67,7 @@ class PreferenceTrainer(RecipeTrainer, DPOTrainer):
             return sum(learnt_tokens(each["pair"][0]) for each in pairs) / len(pairs)
 
         # TRL's likelihood term is a mean over the pass's tokens. This makes it one over the step's.
-        correction = mean_length(examples) / mean_length(lesson.whole or examples)
+        correction = mean_length(examples) / mean_length(minibatch.global_examples or examples)
         terms = zip(self.loss_types, self.args.loss_weights or [1.0] * len(self.loss_types), strict=True)
         self.loss_weights = [share * (correction if name == "sft" else 1) for name, share in terms]
         return self.compute_loss(self.stand_in(model, album), batch) * weight

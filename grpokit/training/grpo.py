@@ -34,7 +34,7 @@ from grpokit.training.schedule import set_schedule
 from grpokit.training.selection import Selector, shuffled_as_trl
 from grpokit.training.teacher import load_teacher
 from grpokit.training.trl_algorithm import depends_on_batches, trl_loss
-from grpokit.training.update import Lesson, forward
+from grpokit.training.update import Minibatch
 from grpokit.types import Dataset, Model, State, TrlConfig
 from grpokit.upstream.workarounds import local_metrics, stock_trainer
 
@@ -67,7 +67,9 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         rewards = [*(reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs]), *own]
         self._keep, self._advantages, self._loss = keep, advantages, loss
         super().__init__(config, plan, model=model, args=args, reward_funcs=rewards, **trl)
-        self._teachers = {name: load_teacher(self, path, f"columns: {name}") for name, path in (columns or {}).items()}
+        self._teachers = {
+            name: load_teacher(config, self.runner, path, f"columns: {name}") for name, path in (columns or {}).items()
+        }
         self.has_dropout = any(isinstance(layer, torch.nn.Dropout) and layer.p for layer in self.model.modules())
         if self.has_dropout:
             note("Dropout's noise would pass for a gap between sampler and trainer, so no gap is logged or corrected.")
@@ -75,7 +77,7 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
             set_schedule(self.args, config, self.model, self.feed.batches_per_epoch)
 
     @property
-    def regroups(self) -> bool:  # type: ignore[override]
+    def is_separable(self) -> bool:  # type: ignore[override]
         return not (depends_on_batches(self.args) or self.aux_loss_enabled)
 
     def make_scorer(self, rewards: Sequence[Reward]) -> Scorer:
@@ -98,49 +100,66 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
             )
         order, exploration = shuffled_as_trl if args.shuffle_dataset else None, keys.skip_prompts_exploration
         selector = self.validated(Selector(rows, size, args.seed, order, True, exploration if keys.skip_prompts else 1))
-        self.groups = GroupFeed(self, selector, args.num_generations, args.steps_per_generation * args.num_iterations)
+        stride = args.steps_per_generation * args.num_iterations
+        self.groups = GroupFeed(self.make_collector(args.num_generations), selector, args, stride)
         # Where a round lasts beyond a step, a later update sees other weights than those that sampled.
-        self._needs_old = not self.groups.ahead and args.gradient_accumulation_steps % self.groups.stride > 0
-        return AdvantageFeed(self.groups, self._keep, self._advantages)
+        self._needs_old = not self.groups.prefetcher and args.gradient_accumulation_steps % self.groups.stride > 0
+        return AdvantageFeed(
+            args,
+            self.groups,
+            keep=self._keep,
+            advantages=self._advantages,
+            add_columns=self._add_columns,
+            log_for_trl=self._log_for_trl,
+            is_separable=self.is_separable,
+        )
 
-    @property
-    def needs_columns(self) -> bool:
-        return bool(self._needs_old or self.args.beta or self._teachers)
+    def _add_columns(self, examples: list[Example]) -> list[Example]:
+        if not (self._needs_old or self.args.beta or self._teachers):
+            return examples
+        return self.runner.compute_columns(examples, self._other_logprobs)
 
-    def measure(self, examples: list[Example]) -> dict[str, Tensor]:
+    def _other_logprobs(self, examples: list[Example]) -> dict[str, Tensor]:
         """Return the log-probabilities under each other policy that the loss compares with."""
-        columns = {OLD: forward(self, self.model, examples).log_probs} if self._needs_old else {}
+        columns = {OLD: self.runner.forward(self.model, examples).log_probs} if self._needs_old else {}
         if self.args.beta:
             with self.reference() as reference:
-                columns[REFERENCE] = forward(self, reference, examples).log_probs
+                columns[REFERENCE] = self.runner.forward(reference, examples).log_probs
         for name, teacher in self._teachers.items():
-            columns[name] = forward(self, teacher.model, examples, teacher.is_packed).log_probs
+            columns[name] = self.runner.forward(teacher.model, examples, teacher.is_packed).log_probs
         return columns
 
     def size(self, example: Example) -> int:
         return 1
 
-    def parts(self, lesson: Lesson) -> list[list[Example]]:
-        if not self.regroups:
-            return [lesson.own]
-        learnt = list(compress(lesson.own, self._has_gradient(lesson)))
-        self.record({"skipped_ratio": 1 - len(learnt) / len(lesson.own)})
-        return self.split(learnt)
+    def micro_batches(self, minibatch: Minibatch) -> list[list[Example]]:
+        if not self.is_separable:
+            return [minibatch.local_examples]
+        learnt = list(compress(minibatch.local_examples, self._has_gradient(minibatch)))
+        self.step_log.record({"skipped_ratio": 1 - len(learnt) / len(minibatch.local_examples)})
+        return self.runner.split(learnt)
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
+    def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         batch = Batch(examples, self.args.device)
-        output = forward(self, model, examples, None, **{"output_router_logits": True} if self.aux_loss_enabled else {})
+        output = self.runner.forward(
+            model, examples, None, **{"output_router_logits": True} if self.aux_loss_enabled else {}
+        )
         logprobs = batch.by_row(output.log_probs)
-        rows = self._rows(batch, lesson, logprobs, batch.by_row(output.entropy), output.aux_loss)
+        rows = self._rows(batch, minibatch, logprobs, batch.by_row(output.entropy), output.aux_loss)
         has_sampler = (
             SAMPLER in batch.columns and bool(batch.columns[SAMPLER].isfinite().any()) and not self.has_dropout
         )
-        self.record(pass_metrics(logprobs, rows, self.args, has_sampler))
+        self.step_log.record(pass_metrics(logprobs, rows, self.args, has_sampler))
         return self.mean_loss(logprobs, rows) * weight
 
-    def _rows(self, batch: Batch, lesson: Lesson, logprobs: Tensor, entropy: Tensor, router: Tensor | None) -> Rows:
+    def _rows(
+        self, batch: Batch, minibatch: Minibatch, logprobs: Tensor, entropy: Tensor, router: Tensor | None
+    ) -> Rows:
         columns = {name: batch.by_row(values) for name, values in batch.columns.items()}
-        old, numbers = columns.get(OLD, logprobs.detach()), [example["numbers"] for example in lesson.whole]
+        old, numbers = (
+            columns.get(OLD, logprobs.detach()),
+            [example["numbers"] for example in minibatch.global_examples],
+        )
         reported = old if self.has_dropout else columns.get(SAMPLER, old)
         tokens, rollouts = (
             sum(each["length"] * each["share"] for each in numbers),
@@ -172,29 +191,33 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
             )
         return loss.mean() + 0 * logprobs.sum()  # so that even a constant has a backward pass
 
-    def _has_gradient(self, lesson: Lesson) -> list[bool]:
+    def _has_gradient(self, minibatch: Minibatch) -> list[bool]:
         """Say which examples the loss may give a gradient. Those with no advantage are tried on made-up values.
 
         The values range from sure to very surprising, so that a term which acts only past a threshold shows too.
         """
-        found = torch.tensor([bool(learnt_tokens(each) and each["numbers"]["advantage"]) for each in lesson.own])
-        if doubtful := [row for row, each in enumerate(lesson.own) if learnt_tokens(each) and not found[row]]:
-            batch = Batch([lesson.own[row] for row in doubtful], self.args.device)
+        found = torch.tensor(
+            [bool(learnt_tokens(each) and each["numbers"]["advantage"]) for each in minibatch.local_examples]
+        )
+        if doubtful := [
+            row for row, each in enumerate(minibatch.local_examples) if learnt_tokens(each) and not found[row]
+        ]:
+            batch = Batch([minibatch.local_examples[row] for row in doubtful], self.args.device)
             varied = torch.rand(batch.mask.shape, generator=torch.Generator().manual_seed(0)).to(batch.device)
             for surprise in (1e-4 * varied, varied, 8 * varied, 15 + 15 * varied):
                 inputs = (-surprise * batch.mask).requires_grad_(), (surprise * batch.mask).requires_grad_()
-                with self.unrecorded(), local_metrics(self.accelerator):
-                    loss = self.mean_loss(inputs[0], self._rows(batch, lesson, *inputs, None))
+                with self.step_log.muted(), local_metrics(self.accelerator):
+                    loss = self.mean_loss(inputs[0], self._rows(batch, minibatch, *inputs, None))
                 for gradient in torch.autograd.grad(loss, inputs, materialize_grads=True):
                     found[doubtful] |= (gradient * batch.mask).ne(0).any(1).cpu()
         return found.tolist()
 
-    def log_for_trl(self, groups: list[Group], advantages: list[float | None]) -> None:
+    def _log_for_trl(self, groups: list[Group], advantages: list[float | None]) -> None:
         """Keep the counts and the table of completions that TRL's own trainer would."""
         rollouts = rollouts_of(groups)
         self.state.num_input_tokens_seen += sum(len(each.prompt_ids) + each.length for each in rollouts)
         self._metrics["train"]["num_tokens"] = [self.state.num_input_tokens_seen]
-        self.record({"frac_reward_zero_std": fmean(not group.has_signal for group in groups)})
+        self.step_log.record({"frac_reward_zero_std": fmean(not group.has_signal for group in groups)})
         if self.args.log_completions:
             prompts = [group.problem["prompt"] for group in groups for _ in group.rollouts]
             self._logs["prompt"] += prompts

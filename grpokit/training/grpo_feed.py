@@ -5,7 +5,6 @@ from collections.abc import Callable
 from itertools import compress, groupby
 from operator import itemgetter
 from statistics import fmean
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,71 +14,96 @@ from grpokit.errors import InputError
 from grpokit.models.forward import IGNORED
 from grpokit.ranks import rank_slice
 from grpokit.rollout.groups import Group, Rollout, rollouts_of
-from grpokit.training.feeds import Feed
+from grpokit.training.feeds import Feed, StepInfo
 from grpokit.training.group_feed import GroupFeed
 from grpokit.training.metrics import token_metrics
-from grpokit.training.update import Lesson, measured
-
-if TYPE_CHECKING:
-    from grpokit.training.grpo import GroupTrainer
+from grpokit.training.update import Minibatch
+from grpokit.types import State, TrlConfig
 
 Keep = Callable[[Group], bool]
 Advantages = Callable[[Tensor, Tensor], Tensor]
 
 
 class AdvantageFeed(Feed):
-    """Its state is the number of batches that were dealt, and the batches of the round in hand."""
+    """The feed of GRPO. Its state has the number of batches that were dealt, and the batches of the round in hand."""
 
-    _trainer: "GroupTrainer"
-
-    def __init__(self, groups: GroupFeed, keep: Keep, advantages: Advantages) -> None:
-        super().__init__(groups.trainer, 0)
-        self._groups, self._keep, self._advantages = groups, keep, advantages
+    def __init__(
+        self,
+        args: TrlConfig,
+        groups: GroupFeed,
+        *,
+        keep: Keep,
+        advantages: Advantages,
+        add_columns: Callable[[list[Example]], list[Example]],
+        log_for_trl: Callable[[list[Group], list[float | None]], None],
+        is_separable: bool,
+    ) -> None:
+        """`add_columns` adds the log-probabilities of the other policies that the loss compares with."""
+        super().__init__(args, 0)
         self.batches_per_epoch = groups.selector.rounds_per_epoch * groups.stride
-        self.state = {"dealt": 0, "batches": []}
+        self.first_state = {"dealt": 0, "batches": []}
+        self._groups, self._keep, self._advantages = groups, keep, advantages
+        self._add_columns, self._log_for_trl, self._is_separable = add_columns, log_for_trl, is_separable
 
-    def lessons(self, step: int) -> list[Lesson]:
-        trainer, stride, lessons = self._trainer, self._groups.stride, []
-        dealt, batches = self.state["dealt"], self.state["batches"]
-        end = dealt + trainer.current_gradient_accumulation_steps
-        total = trainer.args.per_device_train_batch_size * trainer.current_gradient_accumulation_steps
+    def minibatches(self, step: StepInfo, state: State) -> tuple[list[Minibatch], State]:
+        stride, minibatches = self._groups.stride, []
+        dealt, batches = state["dealt"], state["batches"]
+        end = dealt + step.batches
+        normaliser = self._args.per_device_train_batch_size * step.batches
         while dealt < end:  # mostly once; a step may also span several rounds, or go through one again
             if dealt % stride == 0:
-                batches = self._next_round(dealt // stride)
-            taken = batches[dealt % len(batches) :][: end - dealt if trainer.regroups else 1]
+                batches = self._next_round(dealt // stride, step)
+            taken = batches[dealt % len(batches) :][: end - dealt if self._is_separable else 1]
             examples = [example for batch in taken for example in batch]
-            lessons.append(Lesson(examples, examples, total))
+            minibatches.append(Minibatch(examples, examples, normaliser))
             dealt += len(taken)
-        self.state = {"dealt": dealt, "batches": batches if dealt % stride else []}
-        return lessons
+        return minibatches, {"dealt": dealt, "batches": batches if dealt % stride else []}
 
-    def _next_round(self, number: int) -> list[list[Example]]:
-        trainer, args, size = self._trainer, self._trainer.args, self._groups.selector.size
-        groups, is_kept = self._groups.take(number, self._keep)
-        advantages = self._weigh(groups, is_kept)
-        # Groups that were dropped make up the number where too few were kept. They count only in normalisers.
-        places = sorted(range(len(groups)), key=lambda n: len(groups) > size and not is_kept[n])[:size]
-        used, by_rollout = [groups[n] for n in places], [value for n in places for value in advantages[n]]
-        self._groups.log(groups, used, advantages)
-        trainer.log_for_trl(used, by_rollout)
-        trainer.record(token_metrics(groups, used, by_rollout, args.mask_truncated_completions))
-        signal = fmean(group.has_signal for group in groups)
-        trainer.record(
-            {"signal_rate": signal, "groups_sampled": len(groups), "prompts_skipped": self._groups.selector.skipped}
-        )
+    def end_step(self) -> None:
+        if self._groups.prefetcher:
+            self._groups.prefetcher.wait()
 
+    def _next_round(self, number: int, step: StepInfo) -> list[list[Example]]:
+        """Return this rank's batches of a new round."""
+        # Choose the problems, sample and score a group for each, and ask the recipe which groups to keep.
+        groups, is_kept = self._groups.take(number, step.progress, self._keep)
+
+        # Ask the recipe for the advantages. Where too few groups were kept, dropped ones count in the normalisers.
+        advantages = self._advantages_of(groups, is_kept, step)
+        size = self._groups.selector.size
+        indices = sorted(range(len(groups)), key=lambda index: len(groups) > size and not is_kept[index])[:size]
+        used = [groups[index] for index in indices]
+        used_advantages = [value for index in indices for value in advantages[index]]
+        self._groups.log(groups, used, step.number, advantages)
+        self._log_round(groups, used, used_advantages)
+
+        # Turn this rank's rollouts into examples.
         rollouts = rollouts_of(used)
         mean_length = max(1, sum(map(self._length, rollouts))) / len(rollouts)
-        own = [self._examples(rollouts[n], by_rollout[n], mean_length) for n in rank_slice(list(range(len(rollouts))))]
-        examples = [example | {"row": n} for n, sequences in enumerate(own) for example in sequences]
-        examples = measured(trainer, examples, trainer.measure) if trainer.needs_columns else examples
-        shuffled = torch.randperm(len(own)).split(args.per_device_train_batch_size)
-        by_row = [list(sequences) for _, sequences in groupby(examples, itemgetter("row"))]
-        return [[example for n in batch.tolist() for example in by_row[n]] for batch in shuffled]
+        local_indices = rank_slice(list(range(len(rollouts))))
+        examples = self._add_columns(
+            [
+                example | {"row": row}
+                for row, index in enumerate(local_indices)
+                for example in self._examples(rollouts[index], used_advantages[index], mean_length)
+            ]
+        )
+
+        # Shuffle the rollouts into batches, as TRL does.
+        by_rollout = [list(sequences) for _, sequences in groupby(examples, itemgetter("row"))]
+        batches = torch.randperm(len(local_indices)).split(self._args.per_device_train_batch_size)
+        return [[example for row in batch.tolist() for example in by_rollout[row]] for batch in batches]
+
+    def _log_round(self, groups: list[Group], used: list[Group], advantages: list[float | None]) -> None:
+        log = self._groups.collector.log
+        self._log_for_trl(used, advantages)
+        log.record(token_metrics(groups, used, advantages, self._args.mask_truncated_completions))
+        log.record({"signal_rate": fmean(group.has_signal for group in groups), "groups_sampled": len(groups)})
+        log.record({"prompts_skipped": self._groups.selector.skipped})
 
     def _length(self, rollout: Rollout) -> int:
         """Return the tokens that a rollout adds to a normaliser, which it does even where its group was dropped."""
-        return 0 if rollout.cut_off and self._trainer.args.mask_truncated_completions else rollout.length
+        return 0 if rollout.cut_off and self._args.mask_truncated_completions else rollout.length
 
     def _examples(self, rollout: Rollout, advantage: float | None, mean_length: float) -> list[Example]:
         """Return an example for each of a rollout's sequences. They share its advantage and its length."""
@@ -89,11 +113,11 @@ class AdvantageFeed(Feed):
             example["numbers"]["share"] = 1 / len(examples)
             if advantage is None or not length:
                 example["labels"], example["columns"] = [IGNORED] * len(example["labels"]), {SAMPLER: []}
-            if self._groups.ahead:  # the weights that sampled are gone
+            if self._groups.prefetcher:  # the weights that sampled are gone
                 example["columns"] = {OLD: [0.0 if math.isnan(v) else v for v in example["columns"][SAMPLER]]}
         return examples
 
-    def _weigh(self, groups: list[Group], is_kept: list[bool]) -> list[list[float | None]]:
+    def _advantages_of(self, groups: list[Group], is_kept: list[bool], step: StepInfo) -> list[list[float | None]]:
         """Return each rollout's advantage, and None in a group that is not kept."""
         found: list[list[float | None]] = []
         if kept := [group.rollouts for group in compress(groups, is_kept)]:
@@ -104,7 +128,7 @@ class AdvantageFeed(Feed):
             if advantages.shape != totals.shape or not advantages.isfinite().all():
                 raise InputError(
                     f"The recipe's advantages must be finite and shaped {tuple(totals.shape)}, as (groups, rollouts). "
-                    f"At step {self._trainer.state.global_step + 1} they are {advantages}. Mend that method."
+                    f"At step {step.number + 1} they are {advantages}. Mend that method."
                 )
             found = advantages.tolist()
-        return [found.pop(0) if verdict else [None] * self._groups.group_size for verdict in is_kept]
+        return [found.pop(0) if verdict else [None] * self._groups.collector.group_size for verdict in is_kept]

@@ -1,32 +1,29 @@
-"""transformers' training loop, made to take a whole step at a time, and to stop and continue at any step."""
+"""The adapter to transformers' training loop. It calls step.py for each step, and can stop and continue at any."""
 
-import time
-import zlib
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import datasets
 import torch
 from torch import Tensor
-from transformers import PrinterCallback, set_seed
+from transformers import PrinterCallback
 
 from grpokit.config.keys import SharedConfig
 from grpokit.data.examples import Example, example_of, learnt_tokens
-from grpokit.data.passes import plan_examples
 from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError, NoSignalError, RunError, UserCodeError
 from grpokit.models.plan import Plan
-from grpokit.signals import Stopped, stop_together
-from grpokit.training.saving import read_checkpoint, write_checkpoint
-from grpokit.training.update import Lesson, update
+from grpokit.runs.step_log import StepLog
+from grpokit.signals import Stopped
+from grpokit.training.feeds import Feed, StepInfo
+from grpokit.training.runner import MicroBatchRunner
+from grpokit.training.saving import CheckpointContents, read_checkpoint, write_checkpoint
+from grpokit.training.step import take_step
+from grpokit.training.update import Minibatch, Objective
 from grpokit.types import Model, State
 from grpokit.upstream.overrides import TrainerOverrides
-
-if TYPE_CHECKING:
-    from grpokit.training.feeds import Feed
 
 MAX_SCALER_SKIPS = 20  # in float16, the loss scaler skips steps until it has found its scale
 
@@ -41,18 +38,26 @@ class StepTrainer(TrainerOverrides):
     run_config: SharedConfig
     plan: Plan
     codec: PromptCodec
-    feed: "Feed"
-    token_budget: int | None  # of a packed pass; it is None where passes are padded
+    feed: Feed
+    token_budget: int | None  # of a packed micro-batch; it is None where they are padded
     filler: Example = example_of([0], [0])  # stands in where a step has no example
-    regroups = True  # whether a lesson's examples may be split into passes in any way
+    is_separable = True  # whether a minibatch may be split into micro-batches in any way
 
     def __init__(self, **arguments: object) -> None:
-        self._seconds: dict[str, float] = defaultdict(float)  # by phase, since the last log
         self._metrics: dict[str, dict[str, list[float]]] = {"train": defaultdict(list)}  # TRL's trainers log these
-        self._unlogged_steps = self._saved_step = self._bad_steps = 0
+        self._feed_state: State | None = None  # None before the first step
+        self._saved_step = self._bad_steps = 0
         # The loop insists on a data set, although a step takes its examples from `feed`.
         super().__init__(train_dataset=datasets.Dataset.from_dict({"input_ids": [[0]]}), **arguments)
         self.remove_callback(PrinterCallback)
+        self.step_log = StepLog(self._metrics)
+
+    @property
+    def runner(self) -> MicroBatchRunner:
+        is_packed = bool(self.token_budget)
+        return MicroBatchRunner(
+            self.model, self.accelerator, self.args, self.codec, self.plan, is_packed, self.step_log
+        )
 
     # What a subclass says
 
@@ -60,64 +65,41 @@ class StepTrainer(TrainerOverrides):
         """Return how many terms the example adds to the mean that is the loss."""
         return learnt_tokens(example)
 
-    def parts(self, lesson: Lesson) -> list[list[Example]]:
-        """Return the passes that this rank runs for a lesson."""
-        return self.split(lesson.own)
+    def micro_batches(self, minibatch: Minibatch) -> list[list[Example]]:
+        """Return the micro-batches that this rank runs for a minibatch."""
+        return self.runner.split(minibatch.local_examples)
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
-        """Return the mean loss of one pass, times its weight."""
+    def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
+        """Return the mean loss of one micro-batch, times its weight."""
         raise NotImplementedError
 
     def take_step(self, model: Model) -> Tensor:
         """Leave the step's gradient on the model, and return its loss."""
-        lessons = self.feed.lessons(self.state.global_step)
+
+        def micro_batch_loss(*arguments: Any) -> Tensor:
+            with self.compute_loss_context_manager():
+                return self.micro_batch_loss(*arguments)
+
+        objective = Objective(micro_batch_loss, self.size, self.micro_batches, self.filler, self.is_separable)
+        step = StepInfo(self.state, self.current_gradient_accumulation_steps)
+        state = self._feed_state or self.feed.first_state
         with getattr(self, "maybe_activation_offload_context", nullcontext()):
-            return update(self, model, lessons)
+            loss, self._feed_state = take_step(state, step, self.feed, self.runner, model, objective)
+        return loss
 
     def loop_state(self) -> State:
         """Return whatever this rank needs to go on, besides the weights and the optimiser."""
-        return {"feed": self.feed.state}
+        return {"feed": self._feed_state or self.feed.first_state}
 
     def set_loop_state(self, state: State) -> None:
-        self.feed.state = state["feed"]
-
-    # What it may use
-
-    def own_part(self, examples: list[Example]) -> list[Example]:
-        """Return this rank's share. Examples that start alike stay together."""
-        ordered = sorted(examples, key=lambda example: example["input_ids"])
-        start, end = (-(-(self.args.process_index + n) * len(ordered) // self.args.world_size) for n in (0, 1))
-        return ordered[start:end]
-
-    def split(self, examples: list[Example]) -> list[list[Example]]:
-        """Split examples into forward passes."""
-        most_rows = None if self.token_budget else self.args.per_device_train_batch_size
-        return plan_examples(examples, self.plan.token_budget, most_rows)
-
-    def record(self, metrics: dict[str, float]) -> None:
-        """Record some metrics. The next line of the log has the mean of what was recorded under each name."""
-        for name, value in metrics.items():
-            self._metrics["train"][name].append(value)
-
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        metrics, self._metrics["train"] = self._metrics["train"], defaultdict(list)
-        try:
-            yield
-        finally:
-            self._metrics["train"] = metrics
-
-    @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self._seconds[f"time/{phase}"] += time.perf_counter() - started
+        self._feed_state = state["feed"]
 
     # What the loop calls
 
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: object) -> Any:
         if resume_from_checkpoint:
-            read_checkpoint(self, folder := Path(resume_from_checkpoint))
+            folder = Path(resume_from_checkpoint)
+            self.set_loop_state(read_checkpoint(folder, self.args, self.model, self._moving_reference()))
             self._saved_step = int(folder.name.rpartition("-")[2])
         try:
             return super().train(resume_from_checkpoint, **kwargs)
@@ -139,17 +121,14 @@ class StepTrainer(TrainerOverrides):
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         begun = self.loop_state()
-        # Each step has a seed of its own, so no random state needs saving, and no two ranks sample alike.
-        set_seed(zlib.crc32(f"{self.args.seed} {self.state.global_step} {self.args.process_index}".encode()))
         if hasattr(self.optimizer, "train"):  # schedule-free optimisers
             self.optimizer.train()
         try:
-            stop_together()
             loss = self.take_step(model)
         except (Stopped, InputError):
             self.set_loop_state(begun)
             raise
-        self._unlogged_steps += 1
+        self.step_log.count_step()
         return loss
 
     def check_gradient(self, is_finite: bool) -> None:
@@ -161,11 +140,23 @@ class StepTrainer(TrainerOverrides):
             )
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        if self._unlogged_steps:  # seconds for each step, although not every step has a rollout
-            self.record({phase: seconds / self._unlogged_steps for phase, seconds in self._seconds.items()})
-            self._seconds, self._unlogged_steps = defaultdict(float, dict.fromkeys(self._seconds, 0.0)), 0
+        self.step_log.record_times()
         super().log(logs, start_time)
 
+    def _moving_reference(self) -> Model | None:
+        """Return the reference model, where `sync_ref_model` has it follow the policy."""
+        is_synced = getattr(self.args, "sync_ref_model", False) and getattr(self, "ref_model", None)
+        return self.accelerator.unwrap_model(self.ref_model) if is_synced else None
+
     def save_checkpoint(self) -> None:
-        write_checkpoint(self)
+        contents = CheckpointContents(
+            policy=self.model,
+            reference=self._moving_reference(),
+            tokenizer=self.processing_class if self.run_config.full_finetuning else None,
+            progress=self.state,
+            loop_state=self.loop_state(),
+            save_optimiser=self.save_optimiser,
+            is_last=self.control.should_training_stop,
+        )
+        write_checkpoint(contents, self.args, self.run_config.save_total_limit)
         self._saved_step = self.state.global_step

@@ -5,15 +5,17 @@ import random
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from grpokit.config.keys import SharedConfig
 from grpokit.console import note
 from grpokit.data.examples import Example, example_of, with_images
 from grpokit.data.passes import plan_examples
+from grpokit.data.problems import Problem
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError
 from grpokit.models.packing import layout_attention
@@ -23,11 +25,8 @@ from grpokit.models.shards import is_sharded
 from grpokit.models.source import sequence_limit
 from grpokit.rollout.agreement import PROBE_TEXT
 from grpokit.training.fused import fused_layers
-from grpokit.training.update import forward
+from grpokit.training.runner import MicroBatchRunner
 from grpokit.upstream.workarounds import back_to_training
-
-if TYPE_CHECKING:
-    from grpokit.training.base import RecipeTrainer
 
 GRADIENT, SPEED, MEMORY = "packed gradient", "packed speed", "largest pass"
 MAX_GRADIENT_ERROR = {True: 0.01, False: 0.3}  # as a share of its norm, by whether all arithmetic is in float32
@@ -35,9 +34,9 @@ MIN_GAIN = 1.25  # that the padded layout needs, so that noise does not choose i
 
 
 @contextmanager
-def _as_in_an_update(trainer: "RecipeTrainer") -> Iterator[None]:
+def _as_in_an_update(runner: MicroBatchRunner) -> Iterator[None]:
     """Put the model in its mode of training, with checkpointing, but with no dropout. No gradient is left behind."""
-    model, args, was_training = trainer.model, trainer.args, trainer.model.training
+    model, args, was_training = runner.policy, runner.args, runner.policy.training
     back_to_training(model, args.gradient_checkpointing)
     if args.gradient_checkpointing and not model.is_gradient_checkpointing:
         model.gradient_checkpointing_enable(args.gradient_checkpointing_kwargs)
@@ -52,52 +51,52 @@ def _as_in_an_update(trainer: "RecipeTrainer") -> Iterator[None]:
         model.train(was_training)
 
 
-def _backward(trainer: "RecipeTrainer", examples: list[Example], packed: bool) -> None:
-    with layout_attention(trainer.model) if packed else nullcontext(), fused_layers(trainer.model):
-        logprobs = forward(trainer, trainer.model, examples, packed).log_probs
+def _backward(runner: MicroBatchRunner, examples: list[Example], packed: bool) -> None:
+    with layout_attention(runner.policy) if packed else nullcontext(), fused_layers(runner.policy):
+        logprobs = runner.forward(runner.policy, examples, packed).log_probs
         (logprobs * torch.linspace(-0.5, 1, len(logprobs), device=logprobs.device)).mean().backward()
 
 
-def _gradient(trainer: "RecipeTrainer", examples: list[Example], packed: bool) -> Tensor:
+def _gradient(runner: MicroBatchRunner, examples: list[Example], packed: bool) -> Tensor:
     """Return the gradient, or the first few values of it for each large weight."""
-    with _as_in_an_update(trainer):
-        _backward(trainer, examples, packed)
-        gradients = [each.grad for each in trainer.model.parameters() if each.grad is not None]
+    with _as_in_an_update(runner):
+        _backward(runner, examples, packed)
+        gradients = [each.grad for each in runner.policy.parameters() if each.grad is not None]
         return torch.cat([each.flatten()[: 2**16].float() for each in gradients])
 
 
-def _prove_gradient(trainer: "RecipeTrainer") -> str:
-    ids = trainer.codec.tokenizer(f"{PROBE_TEXT} pieces of fruit, so that is the answer.")["input_ids"][:20]
+def _prove_gradient(runner: MicroBatchRunner, config: SharedConfig) -> str:
+    ids = runner.codec.tokenizer(f"{PROBE_TEXT} pieces of fruit, so that is the answer.")["input_ids"][:20]
     examples = [example_of(ids[:4], rest) for rest in (ids[4:], ids[4:7] + ids[1:6], ids[9:13])]
-    packed, padded = (_gradient(trainer, examples, each) for each in (True, False))
+    packed, padded = (_gradient(runner, examples, each) for each in (True, False))
     error = float((packed - padded).norm() / padded.norm().clamp(min=1e-20))
-    is_exact = trainer.plan.dtype == "float32" and not (trainer.plan.halves_frozen_layers or trainer.args.tf32)
-    if not error <= MAX_GRADIENT_ERROR[is_exact and not trainer.run_config.load_in_8bit]:
+    is_exact = runner.plan.dtype == "float32" and not (runner.plan.halves_frozen_layers or runner.args.tf32)
+    if not error <= MAX_GRADIENT_ERROR[is_exact and not config.load_in_8bit]:
         raise ProofError(f"the packed gradient differs from the padded one by {error:.0%}")
     return f"within {error:.2%} of the padded one"
 
 
-def _made_up(trainer: "RecipeTrainer", count: int, seed: int) -> list[int]:
+def _made_up(runner: MicroBatchRunner, count: int, seed: int) -> list[int]:
     """Return tokens that stand in for text, where only their number matters."""
-    return random.Random(seed).choices(trainer.codec.tokenizer(PROBE_TEXT, add_special_tokens=False).input_ids, k=count)
+    return random.Random(seed).choices(runner.codec.tokenizer(PROBE_TEXT, add_special_tokens=False).input_ids, k=count)
 
 
-def _prove_speed(trainer: "RecipeTrainer") -> str:
+def _prove_speed(runner: MicroBatchRunner, config: SharedConfig, rows: list[Problem]) -> str:
     """Time both layouts on the first prompts of the data, with replies of uneven lengths."""
-    config, examples = trainer.run_config, list[Example]()
+    examples: list[Example] = []
     longest = min(config.max_completion_length, 256)
-    for row in trainer.train_rows[: max(1, min(config.rows_per_step, 16 // config.group_size))]:
-        (prompt,) = trainer.codec.encode([row["prompt"]])
+    for row in rows[: max(1, min(config.rows_per_step, 16 // config.group_size))]:
+        (prompt,) = runner.codec.encode([row["prompt"]])
         for number in range(len(examples), len(examples) + config.group_size):
-            reply = _made_up(trainer, random.Random(number).randint(1 + longest // 4, longest), number)
+            reply = _made_up(runner, random.Random(number).randint(1 + longest // 4, longest), number)
             examples.append(with_images(example_of(prompt, reply), list(images_of(row["prompt"]))))
     seconds = {}
     for packed in (True, False, True, False):  # the first of each compiles its kernels
-        with _as_in_an_update(trainer):
+        with _as_in_an_update(runner):
             started, most_rows = time.perf_counter(), None if packed else config.per_device_train_batch_size
-            for part in plan_examples(examples, trainer.plan.token_budget, most_rows):
-                _backward(trainer, part, packed)
-            torch.ones((), device=trainer.args.device).item()  # it waits for the device
+            for part in plan_examples(examples, runner.plan.token_budget, most_rows):
+                _backward(runner, part, packed)
+            torch.ones((), device=runner.args.device).item()  # it waits for the device
             seconds[packed] = time.perf_counter() - started
     finding = f"a batch takes {seconds[True]:.2f} s packed, and {seconds[False]:.2f} s padded"
     if seconds[True] > MIN_GAIN * seconds[False]:
@@ -105,30 +104,30 @@ def _prove_speed(trainer: "RecipeTrainer") -> str:
     return finding
 
 
-def _largest_pass(trainer: "RecipeTrainer", budget: int) -> list[Example]:
+def _largest_pass(runner: MicroBatchRunner, config: SharedConfig, budget: int) -> list[Example]:
     """Return sequences of the greatest length that fill one pass, as far as a step has so many."""
-    config, length = trainer.run_config, sequence_limit(trainer.run_config, trainer.model.config)
-    rows = config.per_device_train_batch_size * (config.gradient_accumulation_steps if trainer.token_budget else 1)
+    length = sequence_limit(config, runner.policy.config)
+    rows = config.per_device_train_batch_size * (config.gradient_accumulation_steps if runner.is_packed else 1)
     count = max(1, min(rows, budget // length))
-    return [example_of(_made_up(trainer, 1, 0), _made_up(trainer, length - 1, seed)) for seed in range(count)]
+    return [example_of(_made_up(runner, 1, 0), _made_up(runner, length - 1, seed)) for seed in range(count)]
 
 
-def _fit_memory(trainer: "RecipeTrainer") -> str:
+def _fit_memory(runner: MicroBatchRunner, config: SharedConfig) -> str:
     """Take the largest pass, and halve the budget until it fits."""
-    config, plan = trainer.run_config, trainer.plan
+    plan = runner.plan
     while True:
-        examples = _largest_pass(trainer, plan.token_budget)
+        examples = _largest_pass(runner, config, plan.token_budget)
         tokens = sum(len(example["input_ids"]) for example in examples)
         try:
-            with _as_in_an_update(trainer):
-                _backward(trainer, examples, bool(trainer.token_budget))
+            with _as_in_an_update(runner):
+                _backward(runner, examples, runner.is_packed)
             return f"{tokens:,} tokens fit"
         except torch.OutOfMemoryError:
             if config.max_tokens_per_pass or len(examples) == 1:
                 raise ProofError(f"a pass of {tokens:,} tokens does not fit in memory") from None
         gc.collect()
         torch.cuda.empty_cache()
-        plan.token_budget = max(tokens // 2, sequence_limit(config, trainer.model.config))
+        plan.token_budget = max(tokens // 2, sequence_limit(config, runner.policy.config))
         note(f"A pass of {tokens:,} tokens does not fit in memory, so passes hold up to {plan.token_budget:,}.")
 
 
@@ -137,28 +136,28 @@ def runs_costly_proofs(device: str) -> bool:
     return device == "cuda"
 
 
-def settle_layout(trainer: "RecipeTrainer") -> None:
-    """Set the trainer's `token_budget`, which is None where passes are padded. Every rank calls this.
+def choose_layout(
+    runner: MicroBatchRunner, config: SharedConfig, rows: list[Problem], why_padded: str | None
+) -> int | None:
+    """Return the token budget of a packed micro-batch, or None if they are to be padded. Every rank calls this.
 
-    Sharded weights take no backward pass before the loop has wrapped them, so only their forward pass is proved.
+    `why_padded` is a reason against packing that is known already. Sharded weights take no backward pass before the
+    loop has wrapped them, so only their forward pass is proved.
     """
-    config, plan = trainer.run_config, trainer.plan
+    plan, prove = runner.plan, runner.plan.proofs.prove
     plan.token_budget = token_budget(config, plan.device)  # the lengths of the rows are known by now
-    prove, packs = plan.proofs.prove, config.packing
-    is_whole = not (plan.shards_weights or is_sharded(trainer.model))
+    is_whole = not (plan.shards_weights or is_sharded(runner.policy))
     is_costly = is_whole and runs_costly_proofs(plan.device) and not config.is_finishing
-    reason = trainer.sampler.why_not_packed or (None if trainer.regroups else "the loss has an entropy or router term")
-    if packs and is_whole and not reason:
-        reason = prove(GRADIENT, partial(_prove_gradient, trainer))
-    if packs and is_costly and trainer.train_rows and not reason:
-        reason = prove(SPEED, partial(_prove_speed, trainer))
-    if packs and reason:
-        note(f"The update takes the plain, padded path, because {reason}.")
-    trainer.token_budget = plan.token_budget if packs and not reason else None
-    if is_costly:
-        if reason := prove(MEMORY, partial(_fit_memory, trainer)):
-            raise InputError(
-                f"The largest pass of this run fails: {reason}. Lower max_tokens_per_pass, max_seq_length or "
-                "gpu_memory_utilization, or set gradient_checkpointing."
-            )
-        trainer.token_budget = trainer.token_budget and plan.token_budget
+    if config.packing and is_whole and not why_padded:
+        why_padded = prove(GRADIENT, partial(_prove_gradient, runner, config))
+    if config.packing and is_costly and rows and not why_padded:
+        why_padded = prove(SPEED, partial(_prove_speed, runner, config, rows))
+    if config.packing and why_padded:
+        note(f"The update takes the plain, padded path, because {why_padded}.")
+    is_packed = config.packing and not why_padded
+    if is_costly and (reason := prove(MEMORY, partial(_fit_memory, replace(runner, is_packed=is_packed), config))):
+        raise InputError(
+            f"The largest pass of this run fails: {reason}. Lower max_tokens_per_pass, max_seq_length or "
+            "gpu_memory_utilization, or set gradient_checkpointing."
+        )
+    return plan.token_budget if is_packed else None

@@ -20,7 +20,7 @@ from grpokit.runs.alarms import SAMPLER_GAP
 from grpokit.training.base import RecipeTrainer
 from grpokit.training.batch import Batch
 from grpokit.training.sft import SFTTrainer
-from grpokit.training.update import Lesson, forward, measured
+from grpokit.training.update import Minibatch, local_share
 from grpokit.types import Model, State
 
 
@@ -43,6 +43,8 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
         **kwargs: Any,
     ) -> None:
         super().__init__(config, plan, **kwargs)
+        keys: Any = config  # PPO's own are in conf_train.py
+        self._cliprange = keys.cliprange
         self._estimate, self._policy_loss, self._value_loss = estimate, policy_loss, value_loss
         policy = self.model if config.full_finetuning else self.model.get_base_model()
         self.ref_model = None  # with an adapter, the reference is the same model
@@ -53,7 +55,7 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
         self._backbone, width = policy.base_model, policy.config.get_text_config().hidden_size
         self._head = torch.zeros(width + 1, device=self.args.device, requires_grad=True)  # its weights, then its bias
         self._head_gradient = torch.zeros_like(self._head)
-        self._head_optimiser = torch.optim.Adam([self._head], config.value_learning_rate)
+        self._head_optimiser = torch.optim.Adam([self._head], keys.value_learning_rate)
 
     def before_trl(self, model: Model) -> None:
         """Add the value head. The reference is a copy of the starting adapter, unless that is new and adds nothing."""
@@ -75,14 +77,14 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
             output["state_values"] = values[:, : output.log_probs.shape[1]]
             return output
 
-        return forward(self, model, examples, call=call)
+        return self.runner.forward(model, examples, call=call)
 
     def _old_columns(self, examples: list[Example]) -> dict[str, Tensor]:
         now = self._with_values(self.model, examples)
         columns = {OLD: now["log_probs"], "old_values": now["state_values"], REFERENCE: now["log_probs"]}
         if self.run_config.kl_coef:
             with self.reference() as reference:
-                columns[REFERENCE] = forward(self, reference, examples).log_probs
+                columns[REFERENCE] = self.runner.forward(reference, examples).log_probs
         return columns
 
     def from_groups(self, groups: list[Group]) -> list[Example]:
@@ -90,39 +92,41 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
         if not (rollouts := [(each, example) for each, example in rollouts if learnt_tokens(example)]):
             return []
         self.model.eval()
-        own = self.own_part([example | {"row": row} for row, (_, example) in enumerate(rollouts)])
-        examples = sorted(gather_object(measured(self, own, self._old_columns)), key=lambda example: example["row"])
+        own = local_share([example | {"row": row} for row, (_, example) in enumerate(rollouts)], self.args)
+        examples = sorted(
+            gather_object(self.runner.compute_columns(own, self._old_columns)), key=lambda example: example["row"]
+        )
         logprobs, values, reference, sampled = (
             pad([example["columns"][name] for example in examples], 0, "cpu")
             for name in (OLD, "old_values", REFERENCE, SAMPLER)
         )
         mask = pad([[1.0] * learnt_tokens(example) for example in examples], 0, "cpu")
         if sampled.isfinite().all():
-            self.record({SAMPLER_GAP: ((logprobs - sampled).abs().sum() / mask.sum()).item()})
+            self.step_log.record({SAMPLER_GAP: ((logprobs - sampled).abs().sum() / mask.sum()).item()})
         scores, cut_off = torch.tensor([(each.reward, float(each.cut_off)) for each, _ in rollouts]).T
         advantages, returns, kl = self._estimate(scores, cut_off, logprobs - reference, values, mask)
         if self.run_config.kl_coef:
-            self.record({"kl": ((kl * mask).sum() / mask.sum()).item()})
+            self.step_log.record({"kl": ((kl * mask).sum() / mask.sum()).item()})
         return [
             with_columns(example, {"advantages": gains[is_learnt].tolist(), "returns": sums[is_learnt].tolist()})
             for example, gains, sums, is_learnt in zip(examples, advantages, returns, mask.bool(), strict=True)
         ]
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
+    def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         now, columns = self._with_values(model, examples), Batch(examples, self.args.device).columns
         old_logprobs = columns[OLD]
         policy_loss = self._policy_loss(now["log_probs"], old_logprobs, columns["advantages"]).mean()
         value_loss = self._value_loss(now["state_values"], columns["old_values"], columns["returns"]).mean()
         # Taken apart from the model's gradient, which float16 training scales.
         self._head_gradient += torch.autograd.grad(value_loss * weight, self._head, retain_graph=True)[0]
-        clipped = ((now["log_probs"] - old_logprobs).expm1().abs() > self.run_config.cliprange).float().mean()
+        clipped = ((now["log_probs"] - old_logprobs).expm1().abs() > self._cliprange).float().mean()
         metrics = {
             "loss/policy": policy_loss,
             "loss/value": value_loss,
             "entropy": now["entropy"].mean(),
             "clip_ratio": clipped,
         }
-        self.record({name: value.item() for name, value in metrics.items()})
+        self.step_log.record({name: value.item() for name, value in metrics.items()})
         return (policy_loss + value_loss) * weight
 
     def take_step(self, model: Model) -> Tensor:

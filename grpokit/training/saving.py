@@ -1,10 +1,13 @@
 """Write a trainer's checkpoint, and read one back."""
 
 import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
+from accelerate import PartialState
+from transformers import TrainerState
 
 from grpokit.console import is_main_rank
 from grpokit.errors import RunError
@@ -13,62 +16,66 @@ from grpokit.models.weights import gather_trained, load_weights, write_weights
 from grpokit.storage.checkpoints import Checkpoints, read_manifest
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.migrations import CHECKPOINT_VERSION, current_loop_state
-from grpokit.types import Model
+from grpokit.types import Model, State, Tokenizer, TrlConfig
 from grpokit.upstream.workarounds import load_onto_numbered_cpus
-
-if TYPE_CHECKING:
-    from grpokit.training.loop import StepTrainer
 
 REFERENCE = "reference"  # the folder in a checkpoint
 
 
-def _state_file(trainer: "StepTrainer", folder: Path) -> Path:
-    return folder / f"loop_state_{trainer.args.process_index}.pt"
+@dataclass(frozen=True)
+class CheckpointContents:
+    """All that a run needs to go on from a step."""
+
+    policy: Model
+    reference: Model | None  # where it follows the policy
+    tokenizer: Tokenizer | None  # for a whole model, so that the checkpoint can be a model_name
+    progress: TrainerState
+    loop_state: State  # this rank's
+    save_optimiser: Callable[[str], None]  # writes the optimiser and the schedule into a folder
+    is_last: bool  # whether the stage ends with this step
 
 
-def _moving_reference(trainer: "StepTrainer") -> Model | None:
-    """Return the reference model, where `sync_ref_model` has it follow the policy."""
-    is_synced = getattr(trainer.args, "sync_ref_model", False) and getattr(trainer, "ref_model", None)
-    return trainer.accelerator.unwrap_model(trainer.ref_model) if is_synced else None
+def _state_file(folder: Path, args: TrlConfig) -> Path:
+    return folder / f"loop_state_{args.process_index}.pt"
 
 
-def read_checkpoint(trainer: "StepTrainer", folder: Path) -> None:
-    """Load the weights and the loop's state. transformers itself loads the optimiser and the schedule."""
+def read_checkpoint(folder: Path, args: TrlConfig, policy: Model, reference: Model | None) -> State:
+    """Load the weights, and return the loop's state. transformers itself loads the optimiser and the schedule."""
     load_onto_numbered_cpus()
-    state = torch.load(_state_file(trainer, folder), trainer.args.device, weights_only=True)
+    state = torch.load(_state_file(folder, args), args.device, weights_only=True)
     version = read_manifest(folder).get("format_version", CHECKPOINT_VERSION)
-    trainer.set_loop_state(current_loop_state(state, version, trainer.args.world_size))
-    load_weights(trainer.model, folder)
+    load_weights(policy, folder)
     if (folder / REFERENCE).is_dir():
-        load_weights(_moving_reference(trainer), folder / REFERENCE)
+        load_weights(reference, folder / REFERENCE)
+    return current_loop_state(state, version, args.world_size)
 
 
-def write_checkpoint(trainer: "StepTrainer") -> None:
-    """Write all that a resume needs. Every rank calls this."""
-    args, config, step = trainer.args, trainer.run_config, trainer.state.global_step
+def write_checkpoint(contents: CheckpointContents, args: TrlConfig, checkpoints_kept: int | None) -> None:
+    """Write a checkpoint, and remove older ones. Every rank calls this."""
+    step, ranks = contents.progress.global_step, PartialState()
     checkpoints = Checkpoints(Path(args.output_dir))
-    weights, partial = gather_trained(trainer.model), checkpoints.partial(step)
-    reference = _moving_reference(trainer)
-    reference_weights = gather_trained(reference) if reference else {}
+    partial = checkpoints.partial(step)
+    weights = gather_trained(contents.policy)
+    reference_weights = gather_trained(contents.reference) if contents.reference else {}
     try:
         with explained_writing(checkpoints.folder):
             if is_main_rank():
                 checkpoints.start(step)
-                write_weights(trainer.model, weights, partial)
-                if reference:
-                    write_weights(reference, reference_weights, partial / REFERENCE)
-                if config.full_finetuning:  # so that the checkpoint can be a model_name
-                    trainer.processing_class.save_pretrained(partial)
-                trainer.state.save_to_json(str(partial / "trainer_state.json"))
-            trainer.accelerator.wait_for_everyone()
-            trainer.save_optimiser(str(partial))
-            torch.save(trainer.loop_state(), _state_file(trainer, partial))
-            trainer.accelerator.wait_for_everyone()
+                write_weights(contents.policy, weights, partial)
+                if contents.reference:
+                    write_weights(contents.reference, reference_weights, partial / REFERENCE)
+                if contents.tokenizer:
+                    contents.tokenizer.save_pretrained(partial)
+                contents.progress.save_to_json(str(partial / "trainer_state.json"))
+            ranks.wait_for_everyone()
+            contents.save_optimiser(str(partial))
+            torch.save(contents.loop_state, _state_file(partial, args))
+            ranks.wait_for_everyone()
             if is_main_rank():
-                ends = [args.max_steps, args.num_train_epochs] if trainer.control.should_training_stop else None
-                checkpoints.commit(step, args.world_size, ends_run_of=ends)
-                RunFolder(args.output_dir).prune(config.save_total_limit)
+                length = [args.max_steps, args.num_train_epochs] if contents.is_last else None
+                checkpoints.commit(step, args.world_size, ends_run_of=length)
+                RunFolder(args.output_dir).prune(checkpoints_kept)
     except RunError:
         shutil.rmtree(partial, ignore_errors=True)
         raise
-    trainer.accelerator.wait_for_everyone()
+    ranks.wait_for_everyone()

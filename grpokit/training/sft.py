@@ -11,7 +11,7 @@ from grpokit.data.problems import Problem
 from grpokit.models.forward import pad
 from grpokit.rollout.groups import Group
 from grpokit.training.base import RecipeTrainer
-from grpokit.training.update import Lesson
+from grpokit.training.update import Minibatch
 from grpokit.types import Model
 from grpokit.upstream.workarounds import stock_trainer
 
@@ -36,7 +36,7 @@ class SupervisedTrainer(RecipeTrainer, SFTTrainer):
     def from_groups(self, groups: list[Group]) -> list[Example]:
         return [example for taken in self.chosen(groups) for rollout in taken for example in rollout.examples()]
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
+    def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         batch = padded(examples, codec := self.sampler.codec, self.args.device)
         run = self.stand_in(model, batch.pop("album", None))
 

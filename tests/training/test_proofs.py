@@ -174,7 +174,7 @@ def test_passes_shrink_until_they_fit_unless_the_user_has_sized_them(as_on_a_gpu
             raise torch.OutOfMemoryError
 
     as_on_a_gpu(run_out)
-    monkeypatch.setattr(pass_proofs, "_prove_speed", lambda trainer: "")
+    monkeypatch.setattr(pass_proofs, "_prove_speed", lambda *_: "")
     assert record(train(max_seq_length=200, max_steps=1))["chosen"]["token_budget"] == 200
     assert "800 tokens does not fit" in refusal(train, max_seq_length=200, max_tokens_per_pass=800)
 
@@ -188,7 +188,7 @@ def test_the_proofs_change_no_weight_and_no_random_state(as_on_a_gpu, keys, chan
     states = torch.get_rng_state(), random.getstate()
     recipe.plan.proofs.results.clear()
     sampler.make_sampler(recipe.config, recipe.plan, model, tokenizer, trains=True)
-    pass_proofs.settle_layout(trainer)
+    pass_proofs.choose_layout(trainer.runner, recipe.config, trainer.train_rows, None)
     assert {"native", "packed gradient", "packed speed", "largest pass"} <= recipe.plan.proofs.results.keys()
     assert (torch.get_rng_state().equal(states[0]), random.getstate() == states[1]) == (True, True)
     torch.testing.assert_close(model.state_dict(), loaded, rtol=0, atol=0)

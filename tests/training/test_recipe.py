@@ -77,7 +77,7 @@ def change_rollouts(monkeypatch, change):
     def changed(*arguments):
         return [replace(group, rollouts=list(map(change, group.rollouts))) for group in collect(*arguments)]
 
-    monkeypatch.setattr("grpokit.training.group_feed.collect", changed)
+    monkeypatch.setattr("grpokit.training.collector.collect", changed)
 
 
 def test_a_teachers_term_is_a_short_edit_of_the_recipe(tmp_path, monkeypatch):
@@ -210,7 +210,7 @@ def test_a_classifier_among_the_rewards_scores_the_conversation(keys):
         recipe.config, recipe.plan, **given, reward_funcs=[scorer], reward_processing_classes=[tokenizer]
     )
     trainer.train()
-    sample = next(row for row in trainer.latest_samples if row["completion"] == row["completion"].strip())
+    sample = next(row for row in trainer.step_log.samples if row["completion"] == row["completion"].strip())
     turns = [*sample["prompt"], {"role": "assistant", "content": sample["completion"]}]
     expected = scorer(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
     assert sample["reward"] == pytest.approx(expected, abs=1e-5)

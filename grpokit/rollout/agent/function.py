@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from grpokit.config.groups import RunKeys
+from grpokit.config.base_keys import BaseKeys
 from grpokit.config.code import Function, find_code
 from grpokit.config.given import name_of
 from grpokit.console import warn
@@ -74,7 +74,7 @@ class Agent:
             rollout.trace = ""  # it may hold a secret, and a checkpoint may hold the rollout
 
 
-def load_agent(config: RunKeys) -> Agent | None:
+def load_agent(config: BaseKeys) -> Agent | None:
     if not (spec := config.agent):
         return None
     for missing in (name for name in ("fastapi", "uvicorn", "llguidance", "openai") if not find_spec(name)):
@@ -90,4 +90,4 @@ def load_agent(config: RunKeys) -> Agent | None:
                 f"agent: {name_of(function)} needs the argument {name}.{suggest(name, ARGUMENTS)} "
                 f"It can get {', '.join(ARGUMENTS)}, and the problem's columns are in row."
             )
-    return Agent(function, AgentPool(spec), Path(config.output_dir).resolve().name)
+    return Agent(function, AgentPool(spec), Path(getattr(config, "output_dir", "")).resolve().name)

@@ -153,7 +153,7 @@ def _learn(run: Run, folder: RunFolder, replies: Replies) -> State:
         prompts = 0 if deadline.has_passed else rules.RETAINED_BATCH * schedule.most
         retained = retained_examples(main.sampler, config, prompts)
         batches = Batches(rules.WARM_BATCH, example, len(replies.taught), retained, rules.RETAINED_BATCH)
-        trainer = WarmStartTrainer(main, folder.path, batches, schedule)
+        trainer = WarmStartTrainer(config, main.runner, folder.path, batches, schedule)
     rows = len(main.validation_rows)
     validator = Validator(validation, rows, schedule.is_score_due, schedule.why_finished, show, loss)
     trainer.add_callback(deadline)

@@ -29,11 +29,12 @@ from grpokit.rollout.sampler import Sampler
 from grpokit.runs.budget import Deadline
 from grpokit.runs.validation import Score
 from grpokit.timing import SECONDS_BETWEEN_LINES, clock
-from grpokit.training.feeds import Feed
+from grpokit.training.feeds import Feed, StepInfo
 from grpokit.training.loop import StepTrainer
+from grpokit.training.runner import MicroBatchRunner
 from grpokit.training.schedule import first_rate
-from grpokit.training.update import Lesson, forward
-from grpokit.types import Model
+from grpokit.training.update import Minibatch, local_share
+from grpokit.types import Model, State, TrlConfig
 from grpokit.user_code import auto_rules
 
 RETAINED_TOKENS = 32  # of each ordinary reply
@@ -119,49 +120,49 @@ class WarmSchedule:
 
 
 class _WarmFeed(Feed):
-    def __init__(self, trainer: "WarmStartTrainer", batches: Batches) -> None:
-        super().__init__(trainer, trainer.args.max_steps)
+    """The feed of the warm start. Each step has a minibatch of ordinary prompts, and one of replies."""
+
+    def __init__(self, args: TrlConfig, batches: Batches) -> None:
+        super().__init__(args, args.max_steps)
         self._batches = batches
 
     def _indices(self, total: int, size: int, step: int) -> list[int]:
         """Return a step's part of an endless run of shuffled epochs."""
         first, skipped = divmod(step * size, total)
-        epochs = (
-            random.Random(f"{self._trainer.args.seed} {epoch}").sample(range(total), total) for epoch in count(first)
-        )
+        epochs = (random.Random(f"{self._args.seed} {epoch}").sample(range(total), total) for epoch in count(first))
         return list(islice((index for epoch in epochs for index in epoch), skipped, skipped + size))
 
-    def lessons(self, step: int) -> list[Lesson]:
-        batches, trainer = self._batches, self._trainer
-        taught = list(filter(None, map(batches.example, self._indices(batches.replies, batches.size, step))))
-        kept = self._indices(len(batches.retained), batches.retained_size, step) if batches.retained else []
+    def minibatches(self, step: StepInfo, state: State) -> tuple[list[Minibatch], State]:
+        batches, args = self._batches, self._args
+        taught = list(filter(None, map(batches.example, self._indices(batches.replies, batches.size, step.number))))
+        kept = self._indices(len(batches.retained), batches.retained_size, step.number) if batches.retained else []
         return [
-            Lesson(trainer.own_part(whole), whole, max(1, sum(map(learnt_tokens, whole))) / trainer.args.world_size)
-            for whole in ([batches.retained[index] for index in kept], taught)
-        ]
+            Minibatch(
+                local_share(examples, args), examples, max(1, sum(map(learnt_tokens, examples))) / args.world_size
+            )
+            for examples in ([batches.retained[index] for index in kept], taught)
+        ], state
 
 
 class WarmStartTrainer(StepTrainer, Trainer):
-    """Takes supervised steps on another trainer's model, with its optimiser and sharding, in a folder of its own."""
+    """The trainer of the supervised steps. It has the main trainer's model and sharding, and a folder of its own."""
 
-    def __init__(self, main: Any, folder: Path, batches: Batches, schedule: WarmSchedule) -> None:
-        self.run_config, self.plan, self.codec, self.token_budget = (
-            main.run_config,
-            main.plan,
-            main.codec,
-            main.token_budget,
-        )
+    def __init__(
+        self, config: SharedConfig, main: MicroBatchRunner, folder: Path, batches: Batches, schedule: WarmSchedule
+    ) -> None:
+        self.run_config, self.plan, self.codec = config, main.plan, main.codec
+        self.token_budget = main.plan.token_budget if main.is_packed else None
         args = copy(main.args)
         args.output_dir, args.report_to, args.logging_steps, args.sync_ref_model = str(folder), [], math.inf, False
         args.learning_rate, args.adam_beta1, args.max_steps = (
-            auto_rules().warm_rate(first_rate(main.model)),
+            auto_rules().warm_rate(first_rate(main.policy)),
             0.9,
             schedule.most,
         )
         args.lr_scheduler_type, args.lr_scheduler_kwargs = "constant", {}  # `schedule` takes its place
         args.deepspeed_plugin = None  # accelerate hands on the first trainer's, and refuses a second
-        super().__init__(model=main.model, args=args, processing_class=main.processing_class)
-        self.feed, self._schedule, self._losses = _WarmFeed(self, batches), schedule, list[float]()
+        super().__init__(model=main.policy, args=args, processing_class=main.codec.processor or main.codec.tokenizer)
+        self.feed, self._schedule, self._losses = _WarmFeed(args, batches), schedule, list[float]()
         self._shown_at = time.monotonic()
 
     def create_scheduler(self, num_training_steps: int, optimizer: object = None) -> Any:
@@ -181,9 +182,9 @@ class WarmStartTrainer(StepTrainer, Trainer):
             self._losses, self._shown_at = [], time.monotonic()
         return loss
 
-    def pass_loss(self, model: Model, examples: list[Example], weight: float, lesson: Lesson) -> Tensor:
+    def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         if "top_ids" not in examples[0].get("columns", {}):
-            return -forward(self, model, examples).log_probs.mean() * weight
+            return -self.runner.forward(model, examples).log_probs.mean() * weight
         with self.accelerator.autocast():
             logits, _ = label_logits(model, bool(self.token_budget), **padded(examples, self.codec, self.args.device))
         top_ids, top_logprobs = (
