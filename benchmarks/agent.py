@@ -14,7 +14,7 @@ from transformers.utils import get_json_schema
 
 from benchmarks.turns import MODEL, TOKENS
 from conf_train import load_config
-from grpokit.rollout.dialect import Dialect
+from grpokit.tokens.tool_call_parser import Dialect
 from tools.arithmetic import calculator
 from train_grpo import ModelTrainer
 

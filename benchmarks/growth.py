@@ -51,7 +51,7 @@ def measure(folder: Path, sizes: dict[str, int]) -> dict[str, Any]:
 
 def main() -> None:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["grpokit.training.grpo", "grpokit.runs.run"])
+    context.set_forkserver_preload(["grpokit.training.grpo", "grpokit.training.stages.run"])
     with tempfile.TemporaryDirectory() as temporary, context.Pool(1, maxtasksperchild=1) as pool:
         folder, tokenizer = Path(temporary), AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         shape = {"hidden_size": 96, "intermediate_size": 192, "num_hidden_layers": 4, "num_attention_heads": 3}

@@ -21,7 +21,7 @@ from conf_train import load_config
 from grpokit.data.splits import read_held_out, read_rows
 from grpokit.runs import time_spent
 from grpokit.storage.folder import RunFolder
-from grpokit.training.stages.gold import Gold
+from grpokit.training.stages.gold_columns import Gold
 from grpokit.training.stages.replies import from_calculations, from_rows
 
 TARGETS = {"svamp": 0.15, "banking77": 0.25}  # the accuracy to which the time is taken

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.speed_worker import GROUP, PROMPTS, WORKLOADS, grpokit_trainer
-from grpokit.data.passes import plan_examples
-from grpokit.models.packing import PackedRow
+from grpokit.forward.micro_batches import plan_examples
+from grpokit.forward.packing import PackedRow
 from grpokit.rollout.episodes import collect
 from grpokit.rollout.groups import rollouts_of
 

@@ -20,7 +20,7 @@ from tabulate import tabulate
 
 from grpokit.answers.format import AnswerFormat, completion_text
 from grpokit.answers.gold import gold_answer
-from grpokit.evaluation.file import Scores
+from grpokit.evaluation.score_file import Scores
 from grpokit.runs.results import read_results
 from grpokit.scoring.working import shows_working
 from grpokit.storage.folder import RunFolder

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from grpokit.runs.report import write_report
+from grpokit.runs.html_report import write_report
 from grpokit.storage.folder import LOGS, RunFolder
 
 STEPS = 10_000

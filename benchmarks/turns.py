@@ -19,10 +19,10 @@ from conf_train import load_config
 from grpokit.data.dataset import load_dataset
 from grpokit.models.backends import load_model
 from grpokit.models.libraries import set_up
-from grpokit.rollout.dialect import Dialect
 from grpokit.rollout.episodes import collect
 from grpokit.rollout.groups import rollouts_of
 from grpokit.rollout.sampler import make_sampler
+from grpokit.tokens.tool_call_parser import Dialect
 from tools.arithmetic import calculator
 
 MODEL, TOKENS, PROMPTS, GROUP = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 2, 8

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.dataset import load_dataset, with_keys_of
 from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError
@@ -19,12 +19,12 @@ from grpokit.timing import Stopwatch
 from grpokit.types import Dataset, Model, Progress, Tokenizer, TrlConfig
 
 if TYPE_CHECKING:
+    from grpokit.data.conversion import Source
     from grpokit.data.problems import Problem
-    from grpokit.data.reading import Source
     from grpokit.models.plan import Plan
-    from grpokit.runs.run import Run
     from grpokit.scoring.rewards import Reward
-    from grpokit.training.base import RecipeTrainer
+    from grpokit.training.recipe_trainer import RecipeTrainer
+    from grpokit.training.stages.run import Run
 
 
 READING, LOADING = "reading and checking the data", "loading the libraries and the model"
@@ -132,7 +132,7 @@ class Recipe:
         self, trainer: RecipeTrainer, train_set: Dataset, held_out: list[Problem], progress: Progress | None = None
     ) -> Run:
         """Return the run, to use as a context manager. It begins in the run folder, or continues there."""
-        from grpokit.runs.run import Run
+        from grpokit.training.stages.run import Run
 
         self._stopwatch.add({LOADING: time.monotonic() - self._checked_at})
         stopwatch, self._stopwatch = self._stopwatch, Stopwatch()

@@ -1,18 +1,38 @@
 """Resolve the keys that a config leaves unset. This is the one place where the data decides any of them.
 
 A key gets its value from the first of these that has one: the command line, the YAML file, the run that this one
-continues (`config/start.py`), the data (here), and its default. The rate and the number of epochs also need the model,
-and `training/schedule.py` gives them to TRL's config. auto_rules.py has the rules for all of these.
+continues (`config/earlier_runs.py`), the data (here), and its default. The rate and the number of epochs also need
+the model, so `training/schedule.py` gives them to TRL's config. auto_rules.py has the rules for all of these.
 """
 
+import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
-from grpokit.config.batch import with_step_size
-from grpokit.config.keys import C
+from grpokit.config.recipe_keys import AutoKeys
+from grpokit.config.shared_config import C
+from grpokit.console import world_size
 from grpokit.data.dataset import split_and_settle, to_problems
 from grpokit.data.problems import Problem
 from grpokit.types import Dataset
+from grpokit.user_code import auto_rules
+
+_BATCH_KEYS = {
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "generation_batch_size",
+    "steps_per_generation",
+}
+
+
+def _with_step_size(config: C, rows: int) -> C:
+    """Return a copy whose accumulation gives a step as many groups as the rules ask for."""
+    if isinstance(config, AutoKeys) and not _BATCH_KEYS & {*config.model_fields_set, *config.trl_options}:
+        per_pass = config.per_device_train_batch_size * world_size()
+        unit = config.group_size // math.gcd(config.group_size, per_pass)  # passes that make whole groups
+        passes = math.ceil(auto_rules().groups_per_step(rows) * config.group_size / per_pass / unit) * unit
+        return config.with_keys(gradient_accumulation_steps=max(passes, config.gradient_accumulation_steps))
+    return config
 
 
 class Resolved(NamedTuple, Generic[C]):
@@ -30,8 +50,8 @@ def resolve(config: C, dataset: Dataset, import_libraries: Callable[[C], object]
     """
     train_set, held_out, config = split_and_settle(dataset, config)
     if config.data_kind == "problems":
-        config = with_step_size(config, len(train_set))
+        config = _with_step_size(config, len(train_set))
     import_libraries(config)
-    from grpokit.data.lengths import with_room_for
+    from grpokit.tokens.lengths import with_room_for
 
     return Resolved(with_room_for([*to_problems(train_set), *held_out], config), train_set, held_out)

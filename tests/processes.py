@@ -18,7 +18,7 @@ _context.set_forkserver_preload(
         "grpokit.training.grpo",
         "grpokit.training.dpo",
         "grpokit.training.ppo",
-        "grpokit.runs.run",
+        "grpokit.training.stages.run",
         "grpokit.service.app",
         "transformers.models.llama.modeling_llama",
         "deepspeed",
@@ -44,7 +44,7 @@ def train(keys):
 
 def fixed_completions():
     """Replace sampling by completions of uneven length, which depend on their prompt and their place in its group."""
-    from grpokit.rollout.engine import Completion
+    from grpokit.engines.interface import Completion
     from grpokit.rollout.sampler import Sampler
 
     def generate(sampler, prompts, sampling=None):

@@ -6,7 +6,7 @@ import pytest
 
 from grpokit import InputError
 from grpokit.cli.main import main
-from grpokit.text import open_text
+from grpokit.text_files import open_text
 
 HEADER = "question,answer\n"
 PADDING = HEADER + "What is 2 + 5?,7\n" * 20_000

@@ -6,7 +6,7 @@ import pytest
 from trl.chat_template_utils import qwen3_chat_template
 
 from conf_train import load_config
-from grpokit.data.tokens import PromptCodec
+from grpokit.tokens.chat_template import PromptCodec
 from tests.tiny import make_model, make_tokenizer, read_lines, write_lines
 
 QWEN3 = qwen3_chat_template.replace("<|im_end|>", "</s>").replace("<|im_start|>", "<s>")

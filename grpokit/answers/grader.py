@@ -14,7 +14,7 @@ from grpokit.answers.kinds import COMPARISONS, WORKED_OUT, kind_of, label, numbe
 from grpokit.answers.kinds import text as plain_text
 from grpokit.answers.numbers import NUMBER, PLAIN, normalise
 from grpokit.answers.options import letters_in, options_of, without_option_text
-from grpokit.answers.wording import without_lead_in
+from grpokit.answers.phrases import without_lead_in
 
 KIND = "answer_kind"  # the column that holds the kind of each row's gold answer
 MAX_ANSWERS = 4  # differently written answers in one completion

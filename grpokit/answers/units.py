@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from grpokit.answers.numbers import NUMBER, normalise, with_carets
-from grpokit.answers.wording import without_lead_in
+from grpokit.answers.phrases import without_lead_in
 
 _NAMES = {
     name: names[0]

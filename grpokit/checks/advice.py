@@ -3,15 +3,15 @@
 import random
 
 from grpokit.checks.finding import Finding
-from grpokit.checks.grader import check_grader
-from grpokit.config.keys import SharedConfig
+from grpokit.checks.grader_check import check_grader
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.problems import Problem
-from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.models.source import read_tokenizer
 from grpokit.runs.continuation import continues_run
 from grpokit.scoring.scorer import Scorer
 from grpokit.storage.folder import RunFolder
+from grpokit.tokens.chat_template import PromptCodec
 from grpokit.training.stages.replies import NoWarmStartError, from_calculations, from_rows, gold_for_warm_start
 from grpokit.versions import mismatches
 

@@ -17,14 +17,14 @@ from grpokit.answers.grader import same_value
 from grpokit.checks.cheats import try_cheats
 from grpokit.checks.finding import Finding
 from grpokit.checks.loopholes import Payroll
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import is_main_rank
-from grpokit.data.code_tests import tests_of
 from grpokit.data.problems import Problem, has_gold
 from grpokit.data.prompts import tells_format
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError
-from grpokit.rollout.actor import close_environments, started_environment
+from grpokit.rollout.environment_worker import close_environments, started_environment
+from grpokit.sandbox.code_tests import tests_of
 from grpokit.scoring.rewards import Reward, RewardError, score, weighted_total
 from grpokit.types import Tokenizer
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from grpokit.checks.finding import Finding
-from grpokit.data.code_tests import CodeTests
+from grpokit.sandbox.code_tests import CodeTests
 
 _SNOOP = """import re, sys
 def answer(*arguments, **keywords):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from grpokit.config.types import CheckName
+from grpokit.config.value_types import CheckName
 
 
 class Finding(NamedTuple):

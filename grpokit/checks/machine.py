@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from grpokit.models.hardware import describe_hardware, nvidia_gpus
-from grpokit.scoring.sandbox import OPT_OUT, SandboxError, require_sandbox
+from grpokit.sandbox.bubblewrap import OPT_OUT, SandboxError, require_sandbox
 from grpokit.versions import installed_versions, mismatches
 
 

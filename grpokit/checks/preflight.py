@@ -5,7 +5,7 @@ from contextlib import nullcontext
 
 from grpokit.checks.finding import waive
 from grpokit.checks.survey import survey
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import is_main_rank, warn
 from grpokit.data.dataset import to_problems
 from grpokit.data.problems import Problem

@@ -4,8 +4,8 @@ import random
 from itertools import islice
 
 from grpokit.checks.finding import Finding
-from grpokit.data.code_tests import reference_solutions, tests_of
 from grpokit.data.problems import Problem, has_gold
+from grpokit.sandbox.code_tests import reference_solutions, tests_of
 from grpokit.scoring.rewards import Reward, RewardError, score
 
 ROWS = 12

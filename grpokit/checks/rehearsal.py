@@ -1,17 +1,17 @@
 """Call once the user's code that a run reaches only after its weights load: an environment, an agent, `eval_metric`."""
 
-from grpokit.checks.agent import rehearse_agent
+from grpokit.checks.agent_check import rehearse_agent
 from grpokit.checks.audit import LINES
 from grpokit.checks.finding import Finding
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import is_main_rank
 from grpokit.data.problems import Problem
-from grpokit.data.tokens import PromptCodec
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import UserCodeError
-from grpokit.rollout.actor import close_environments, scripted_episode
+from grpokit.rollout.environment_worker import close_environments, scripted_episode
 from grpokit.scoring.loading import environment_reward, load_metric, place_among
 from grpokit.scoring.rewards import Reward, score
+from grpokit.tokens.chat_template import PromptCodec
 
 
 def rehearse(

@@ -11,10 +11,10 @@ from transformers import AutoModel
 from transformers.modeling_utils import set_zero3_state
 
 from grpokit.checks.finding import Finding
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import world_size
+from grpokit.cpu.plain_layers import LLAMA_LIKE
 from grpokit.models.adapters import is_target, lora_options
-from grpokit.models.linear import LLAMA_LIKE
 from grpokit.models.plan import Plan
 from grpokit.models.source import model_class
 from grpokit.types import ModelConfig

@@ -6,26 +6,26 @@ from dataclasses import asdict
 from typing import Any
 
 from grpokit.checks.audit import audit_rewards
-from grpokit.checks.data import check_format, check_lengths, check_rewards, check_splits
+from grpokit.checks.data_checks import check_format, check_lengths, check_rewards, check_splits
 from grpokit.checks.finding import Finding, waive
 from grpokit.checks.references import check_references
 from grpokit.checks.rehearsal import rehearse
 from grpokit.checks.resources import check_resources, model_size
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.config.variables import stored_keys
 from grpokit.console import is_main_rank, world_size
-from grpokit.data.lengths import length_limit, row_lengths
-from grpokit.data.lost_parts import whole_rows
 from grpokit.data.mixing import SOURCE, weighted_places
 from grpokit.data.problems import Problem
 from grpokit.data.retain import retain_rows
-from grpokit.data.tokens import PromptCodec
-from grpokit.data.validation import rows_set_aside
+from grpokit.data.validation_rows import rows_set_aside
 from grpokit.evaluation.held_out import choose_measure
 from grpokit.models.frozen import frozen_model_configs
 from grpokit.models.plan import Plan
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.scoring.rewards import Reward
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.dropped_fields import whole_rows
+from grpokit.tokens.lengths import length_limit, row_lengths
 from grpokit.training.schedule import planned_epochs
 from grpokit.versions import installed_versions
 

@@ -5,7 +5,7 @@ import tempfile
 from typing import Any
 
 from grpokit.checks.finding import Finding
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.runs.alarms import COLD_START_CURE
 from grpokit.storage.folder import RunFolder
 from grpokit.types import Dataset, Metrics

@@ -11,8 +11,8 @@ from typing import Any
 from grpokit.cli.project import add_run_argument
 from grpokit.config.command_line import Parser, count
 from grpokit.console import note, printable, warn
-from grpokit.data.entry import Cells
 from grpokit.data.images import attach_images
+from grpokit.data.records import Cells
 from grpokit.data.turns import readable
 from grpokit.errors import UserCodeError
 from grpokit.runs.opening import open_run
@@ -46,7 +46,7 @@ def _stream(sampler: Any, prompt_ids: list[int], sampling: Any) -> None:
 
 def _play(sampler: Any, problem: Cells, sampling: Any) -> None:
     """Play a whole episode, and print it a turn at a time."""
-    from grpokit.rollout.actor import close_environments
+    from grpokit.rollout.environment_worker import close_environments
     from grpokit.rollout.episodes import play
 
     shown = 0
@@ -88,7 +88,7 @@ def main(arguments: list[str]) -> None:
 
     from grpokit.models.source import prompt_limit  # these load torch
     from grpokit.runs.results import trained_preamble
-    from grpokit.runs.trained import load_sampler, with_weights
+    from grpokit.runs.trained_model import load_sampler, with_weights
 
     sampler = load_sampler(with_weights(config, str(options.run), "RUN"))
     limit = prompt_limit(config.model_copy(update={"max_prompt_length": 32_768}), sampler.model.config)

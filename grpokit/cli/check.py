@@ -2,11 +2,11 @@
 
 import sys
 
-from grpokit.checks.wording import describe
+from grpokit.checks.describe import describe
 from grpokit.cli.project import parse_with_keys
 from grpokit.config.command_line import Parser, count
-from grpokit.config.keys import SharedConfig
 from grpokit.config.reading import read_config
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import print_json, printable
 from grpokit.data.dataset import to_problems
 from grpokit.settings import resolve

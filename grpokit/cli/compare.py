@@ -5,7 +5,7 @@ from pathlib import Path
 from grpokit.config.command_line import Parser
 from grpokit.console import print_json, printable
 from grpokit.errors import InputError
-from grpokit.evaluation.file import read_scores
+from grpokit.evaluation.score_file import read_scores
 from grpokit.storage.folder import RunFolder
 
 
@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> None:
         before, after = map(read_scores, paths)
 
         from grpokit.evaluation.comparison import compare  # loads SciPy
-        from grpokit.evaluation.wording import explain
+        from grpokit.evaluation.verdict_text import explain
 
         try:
             found = compare(before, after)

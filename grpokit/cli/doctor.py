@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
             facts["auto"] = " ".join([f"{describe_choices(vars(plan))}.", *plan.notes])
             import_backend(recipe.config, plan)
 
-            from grpokit.checks.doctor import proofs_table, take_steps  # after Unsloth
+            from grpokit.checks.doctor_steps import proofs_table, take_steps  # after Unsloth
 
             proofs = recipe.plan.proofs
             try:

@@ -6,11 +6,11 @@ from tabulate import tabulate
 
 from grpokit.cli.project import parse_with_keys, read_as_data
 from grpokit.config.command_line import Parser, count
-from grpokit.config.start import following_run, image_keys, run_holding
+from grpokit.config.earlier_runs import following_run, image_keys, run_holding
 from grpokit.console import is_main_rank, note, printable
 from grpokit.data.splits import read_held_out
 from grpokit.errors import InputError
-from grpokit.evaluation.file import measures
+from grpokit.evaluation.score_file import measures
 from grpokit.files import check_writable, write_json
 
 
@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
         config = config.model_copy(update={k: value for k, value in image_keys(run.keys()).items() if k not in given})
     problems, config = read_held_out(config)
 
-    from grpokit.runs.trained import load_sampler_for, was_chosen_on, with_weights  # this loads torch
+    from grpokit.runs.trained_model import load_sampler_for, was_chosen_on, with_weights  # this loads torch
 
     config = with_weights(config, adapter, "--adapter")
     sampler, config = load_sampler_for(problems, config, samples_much=config.data_kind not in ("pairs", "text"))

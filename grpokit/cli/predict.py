@@ -4,7 +4,7 @@ The rows need no answer. After a stop, the same command continues.
 
 from grpokit.cli.project import add_run_argument
 from grpokit.config.command_line import Parser
-from grpokit.prediction.predict import predict
+from grpokit.prediction.predict_file import predict
 
 
 def main(arguments: list[str]) -> None:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from grpokit.config.command_line import Parser
-from grpokit.config.keys import SharedConfig
+from grpokit.config.earlier_runs import run_holding
 from grpokit.config.reading import read_config, read_run_config
-from grpokit.config.start import run_holding
+from grpokit.config.shared_config import SharedConfig
 from grpokit.errors import InputError
 from grpokit.user_code import import_script
 

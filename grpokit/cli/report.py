@@ -23,6 +23,6 @@ def main(arguments: list[str]) -> None:
         raise InputError(f"--out: {out} exists, and is not a report. Name another file.")
     check_writable("--out" if out else "RUN", out.parent if out else options.runs[0].path)
 
-    from grpokit.runs.report import write_report  # loads SciPy
+    from grpokit.runs.html_report import write_report  # loads SciPy
 
     print(printable(str(write_report(options.runs, options.out))))

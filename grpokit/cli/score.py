@@ -10,24 +10,24 @@ from typing import Any
 from grpokit.answers.format import completion_text
 from grpokit.answers.gold import gold_answer
 from grpokit.cli.project import file_and_config
-from grpokit.config.code import relies_on_gold
 from grpokit.config.command_line import Parser
-from grpokit.config.groups import ModelKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import ModelKeys
+from grpokit.config.named_code import relies_on_gold
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import print_json
 from grpokit.data.columns import Columns
 from grpokit.data.derived import VERL_ANSWER, dotted_paths, with_derived
-from grpokit.data.entry import MAX_FILE_BYTES, Cells
 from grpokit.data.images import take_images
 from grpokit.data.json_rows import read_json
-from grpokit.data.kinds import with_kinds
+from grpokit.data.kind_detection import with_kinds
 from grpokit.data.problems import as_list_means
 from grpokit.data.prompts import preamble
+from grpokit.data.records import MAX_FILE_BYTES, Cells
 from grpokit.data.turns import as_messages
 from grpokit.errors import InputError
 from grpokit.scoring.loading import load_rewards
 from grpokit.scoring.rewards import IMAGE_ARGUMENTS, Reward, require_columns, score
-from grpokit.text import open_text
+from grpokit.text_files import open_text
 
 
 def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[Cells, str]]:

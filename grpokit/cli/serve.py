@@ -19,8 +19,8 @@ from grpokit.config.reading import is_true
 from grpokit.console import note, warn
 from grpokit.errors import InputError, first_line
 from grpokit.runs.opening import open_run, without_tools
-from grpokit.service.options import ServiceOptions
-from grpokit.storage.weights import find_weights
+from grpokit.service.flags import ServiceOptions
+from grpokit.storage.saved_weights import find_weights
 
 MAX_LENGTH = 4096  # tokens, unless max_seq_length is set
 # What applies where a RUN is served.
@@ -68,7 +68,7 @@ def _serve_run(path: Path, options: ServiceOptions, overrides: dict[str, object]
     _require_packages()
     note(f"The run in {path} will be served as the model {(name := run.path.resolve().name)}.")
     with _listen(options) as listener:
-        from grpokit.runs.trained import with_weights  # these load torch
+        from grpokit.runs.trained_model import with_weights  # these load torch
         from grpokit.service.app import serve_run
         from grpokit.service.samplers import FinishedRun
 

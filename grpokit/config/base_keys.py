@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field
 
-from grpokit.config.given import RewardSpec
 from grpokit.config.recipe_keys import WHERE_ABSENT, EpisodeKeys
-from grpokit.config.types import DataKind, Keys
+from grpokit.config.sources_and_rewards import RewardSpec
+from grpokit.config.value_types import DataKind, Keys
 from grpokit.errors import InputError
 from grpokit.storage.migrations import CONFIG_VERSION
 

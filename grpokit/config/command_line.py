@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn, get_args
 
-from grpokit.config.keys import SharedConfig
 from grpokit.config.reading import C, all_fields, class_for, read_config, read_values, recipe_classes, untyped_keys
-from grpokit.config.types import Keys
+from grpokit.config.shared_config import SharedConfig
+from grpokit.config.value_types import Keys
 from grpokit.config.yaml_file import parse_yaml
 from grpokit.errors import InputError
 

@@ -1,8 +1,8 @@
 """The shared keys that cannot be set together, each with its cause and its fix."""
 
-from grpokit.config.given import sources_of
-from grpokit.config.groups import SharedKeys
+from grpokit.config.key_groups import SharedKeys
 from grpokit.config.recipe_keys import AutoKeys
+from grpokit.config.sources_and_rewards import sources_of
 
 
 def first_conflict(config: SharedKeys) -> str | None:

@@ -9,16 +9,16 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from grpokit.config.foreign import HINTS
-from grpokit.config.given import holds_rows
-from grpokit.config.keys import PATH_KEYS_READ, C, SharedConfig
-from grpokit.config.start import follow_run, following_run, run_holding, with_pinned_base
+from grpokit.config.earlier_runs import follow_run, following_run, run_holding, with_pinned_base
+from grpokit.config.foreign_keys import HINTS
+from grpokit.config.shared_config import PATH_KEYS_READ, C, SharedConfig
+from grpokit.config.sources_and_rewards import holds_rows
 from grpokit.config.variables import expanded
 from grpokit.config.yaml_file import parse_yaml
 from grpokit.errors import InputError, suggest
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.migrations import current_config
-from grpokit.text import SAVE_AS_UTF8, open_text
+from grpokit.text_files import SAVE_AS_UTF8, open_text
 
 MAX_CONFIG_BYTES = 256 << 10
 _PATH_KEYS = (*PATH_KEYS_READ, "output_dir", "save_path")

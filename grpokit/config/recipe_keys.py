@@ -5,8 +5,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
-from grpokit.config.given import Name, RewardSpec
-from grpokit.config.types import Keys, List
+from grpokit.config.sources_and_rewards import Name, RewardSpec
+from grpokit.config.value_types import Keys, List
 
 
 class EpisodeKeys(Keys):

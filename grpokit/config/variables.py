@@ -6,8 +6,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from grpokit.config.given import holds_rows
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
+from grpokit.config.sources_and_rewards import holds_rows
 from grpokit.errors import InputError
 from grpokit.secrets import REFERENCE, Place, is_secret, map_texts, redacted, remember
 

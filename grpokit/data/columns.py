@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import compress
 
 from grpokit.answers.options import CHOICES
-from grpokit.answers.wording import count_words
-from grpokit.config.code import is_needed, relies_on_gold, wants_gold
-from grpokit.config.groups import DataKeys
-from grpokit.data.code_tests import TEST_COLUMNS
+from grpokit.answers.phrases import count_words
+from grpokit.config.key_groups import DataKeys
+from grpokit.config.named_code import is_needed, relies_on_gold, wants_gold
 from grpokit.data.derived import SQUAD_ANSWER, TEMPLATED, VERL_ANSWER, template_fields
-from grpokit.data.entry import Cells
+from grpokit.data.records import Cells
 from grpokit.errors import InputError, MissingColumnError, suggest
+from grpokit.sandbox.code_tests import TEST_COLUMNS
 
 QUESTIONS = ("question", "problem", "prompt", "query", "instruction", "input", "text", "question_content")
 ANSWERS = ("answer", "solution", "target", "output", "response", "label", "gold", "final_answer", "ground_truth")

@@ -13,15 +13,15 @@ from pathlib import Path
 
 from grpokit.answers.format import boxed_contents
 from grpokit.answers.gold import gold_answer
-from grpokit.config.groups import DataKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import DataKeys
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import warn
 from grpokit.data.columns import Columns, plain_name, recognise
-from grpokit.data.entry import Cells
+from grpokit.data.conversion import Source, converted_rows
 from grpokit.data.images import is_embedded, take_images
 from grpokit.data.problems import Problem, as_table_means, check_text, joined_question, named_class
 from grpokit.data.prompts import Message, Messages, preamble, with_preamble
-from grpokit.data.reading import Source, converted_rows
+from grpokit.data.records import Cells
 from grpokit.data.roles import ColumnSample
 from grpokit.data.sources import Table
 from grpokit.data.turns import read_turn, tools_text

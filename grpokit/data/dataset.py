@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from grpokit.config.keys import C, SharedConfig
+from grpokit.config.shared_config import C, SharedConfig
+from grpokit.data.conversion import Source
 from grpokit.data.documents import Documents
 from grpokit.data.mixing import ADDED, without_added
 from grpokit.data.problems import Problem
-from grpokit.data.reading import Source
 from grpokit.data.splits import hold_out, read_source
 from grpokit.types import Dataset
 

@@ -3,9 +3,9 @@
 import json
 import re
 
-from grpokit.config.code import wants_gold
-from grpokit.config.groups import DataKeys
-from grpokit.data.entry import Cells
+from grpokit.config.key_groups import DataKeys
+from grpokit.config.named_code import wants_gold
+from grpokit.data.records import Cells
 from grpokit.errors import MissingColumnError, suggest
 
 TEMPLATED = "question_template"  # the cell that holds such a question

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.columns import plain_name
-from grpokit.data.entry import Cells
+from grpokit.data.conversion import Source, converted_rows, source_names
 from grpokit.data.problems import Problem, check_text
-from grpokit.data.reading import Source, converted_rows, source_names
+from grpokit.data.records import Cells
 from grpokit.data.sources import source_files
 from grpokit.errors import InputError, MissingColumnError
 

@@ -13,9 +13,9 @@ from urllib.parse import parse_qsl
 
 import yaml
 
-from grpokit.config.given import GYM
+from grpokit.config.sources_and_rewards import GYM
 from grpokit.console import warn
-from grpokit.data.entry import Entry
+from grpokit.data.records import Entry
 from grpokit.errors import InputError, first_line, suggest
 
 SIZE, MAX_SIZE = 1000, 1_000_000

@@ -16,10 +16,10 @@ from urllib.request import url2pathname
 
 from PIL import Image, ImageOps
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.columns import Columns, plain_name
-from grpokit.data.entry import Cells
 from grpokit.data.prompts import Message, Messages
+from grpokit.data.records import Cells
 from grpokit.data.turns import IMAGE, images_of, in_parts
 from grpokit.errors import InputError, first_line
 from grpokit.files import cache_folder, explained_writing

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from grpokit.data.entry import MAX_JSON_DOCUMENT_CHARS, MAX_NESTING, MAX_ROW_CHARS, Entry, bounded_lines
+from grpokit.data.records import MAX_JSON_DOCUMENT_CHARS, MAX_NESTING, MAX_ROW_CHARS, Entry, bounded_lines
 from grpokit.errors import InputError
 
 _TOO_DEEP = f"more than {MAX_NESTING} levels of nesting. Flatten the row"

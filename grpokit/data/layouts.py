@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from grpokit.answers.options import CHOICES
 from grpokit.data.columns import ANSWERS, RARER_ANSWERS, plain_name
-from grpokit.data.entry import Cells, Entry
+from grpokit.data.records import Cells, Entry
 
 _OPTION = re.compile(r"(choice|option|opt?|ending|sol|alternative|answer|ans)[_.-]?(\d{1,2}|[a-j])")
 _OPTION_LISTS = ("endings", "candidates", "answer_choices", "answer_options")

@@ -4,9 +4,9 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 
-from grpokit.config.given import sources_of
-from grpokit.config.groups import DataKeys
-from grpokit.data.entry import Cells
+from grpokit.config.key_groups import DataKeys
+from grpokit.config.sources_and_rewards import sources_of
+from grpokit.data.records import Cells
 from grpokit.errors import InputError
 
 SOURCE = "data_source"

@@ -7,15 +7,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from grpokit.answers.grader import KIND
-from grpokit.config.code import is_needed
-from grpokit.config.keys import SharedConfig
+from grpokit.config.named_code import is_needed
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.choices import UNLETTERED
 from grpokit.data.columns import Columns, plain_name, recognise
 from grpokit.data.derived import dotted_paths, with_derived
-from grpokit.data.entry import Cells
 from grpokit.data.layouts import flattened, our_cells
 from grpokit.data.problems import Asking, Problem, make_problem
 from grpokit.data.prompts import Messages, prompt_builders, with_preamble
+from grpokit.data.records import Cells
 from grpokit.data.sources import Table, read_tables
 from grpokit.errors import InputError, MissingColumnError
 

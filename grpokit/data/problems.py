@@ -14,26 +14,26 @@ from grpokit.answers.gold import gold_answer, is_sequence
 from grpokit.answers.grader import KIND, same_value
 from grpokit.answers.numbers import NUMBER, normalise
 from grpokit.answers.options import CHOICES, letters_in, options_of
-from grpokit.config.code import is_needed, relies_on_gold, wants_gold
-from grpokit.config.groups import DataKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import DataKeys
+from grpokit.config.named_code import is_needed, relies_on_gold, wants_gold
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import warn
 from grpokit.data.choices import decide, possible_meanings, shown
-from grpokit.data.code_tests import with_call
 from grpokit.data.columns import Columns, plain_name, recognise
+from grpokit.data.conversion import Convert, Source, converted_rows, describe_source
 from grpokit.data.derived import SQUAD_ANSWER
-from grpokit.data.entry import Cells
 from grpokit.data.images import image_columns, is_embedded, take_images
-from grpokit.data.kinds import refuse_doubtful_lists
-from grpokit.data.labels import class_names, is_mostly_text
+from grpokit.data.kind_detection import refuse_doubtful_lists
+from grpokit.data.label_detection import class_names, is_mostly_text
 from grpokit.data.layouts import as_list
 from grpokit.data.mixing import ADDED, with_added
 from grpokit.data.prompts import Messages, prompt_builders
-from grpokit.data.reading import Convert, Source, converted_rows, describe_source
+from grpokit.data.records import Cells
 from grpokit.data.reservoir import Reservoir
 from grpokit.data.roles import ColumnSample
 from grpokit.data.sources import Table
 from grpokit.data.turns import IMAGE, as_messages, tools_text
+from grpokit.sandbox.code_tests import with_call
 
 Problem = Cells
 

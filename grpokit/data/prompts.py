@@ -6,8 +6,8 @@ from itertools import takewhile
 from typing import Any
 
 from grpokit.answers.format import BOXED, AnswerFormat
-from grpokit.config.code import is_needed
-from grpokit.config.groups import DataKeys, PromptKeys
+from grpokit.config.key_groups import DataKeys, PromptKeys
+from grpokit.config.named_code import is_needed
 
 Message = dict[str, Any]
 Messages = list[Message]

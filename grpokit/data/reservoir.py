@@ -2,7 +2,7 @@
 
 import random
 
-from grpokit.data.entry import Cells
+from grpokit.data.records import Cells
 
 
 class Reservoir:

@@ -3,15 +3,15 @@
 import random
 from pathlib import Path
 
-from grpokit.config.keys import SharedConfig
-from grpokit.config.types import DataKind
+from grpokit.config.shared_config import SharedConfig
+from grpokit.config.value_types import DataKind
 from grpokit.data.conversations import read_conversations
-from grpokit.data.copies import bare
-from grpokit.data.entry import MAX_FILE_BYTES
+from grpokit.data.near_duplicates import bare
 from grpokit.data.problems import Problem
+from grpokit.data.records import MAX_FILE_BYTES
 from grpokit.data.roles import ColumnSample
 from grpokit.errors import InputError
-from grpokit.text import open_text
+from grpokit.text_files import open_text
 
 MIN_OWN_PROMPTS, MAX_TRAINED, MAX_MEASURED = 8, 256, 64
 

@@ -10,15 +10,15 @@ from statistics import fmean
 from typing import Any
 
 from grpokit.answers.gold import gold_answer
-from grpokit.answers.wording import count_words
-from grpokit.config.code import is_needed, named_rewards, needs_of
-from grpokit.config.keys import SharedConfig
-from grpokit.data.code_tests import ROW_COLUMNS
+from grpokit.answers.phrases import count_words
+from grpokit.config.named_code import is_needed, named_rewards, needs_of
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.columns import Columns, plain_name
 from grpokit.data.derived import TEMPLATED
-from grpokit.data.entry import Cells
 from grpokit.data.images import is_picture
+from grpokit.data.records import Cells
 from grpokit.errors import InputError
+from grpokit.sandbox.code_tests import ROW_COLUMNS
 
 SAMPLED_VALUES = 128  # of each column
 SENTENCE_WORDS = 3

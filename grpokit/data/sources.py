@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from grpokit.config.base_keys import BaseKeys
-from grpokit.config.code import is_needed
-from grpokit.config.given import GYM
-from grpokit.config.groups import DataKeys
+from grpokit.config.key_groups import DataKeys
+from grpokit.config.named_code import is_needed
+from grpokit.config.sources_and_rewards import GYM
 from grpokit.console import note
 from grpokit.data.columns import header_names
-from grpokit.data.entry import MAX_FILE_BYTES, Cells, Entry
 from grpokit.data.gym import gym_rows, safe_task
 from grpokit.data.json_rows import read_json
+from grpokit.data.records import MAX_FILE_BYTES, Cells, Entry
 from grpokit.data.table_rows import read_table
 from grpokit.errors import InputError, first_line
-from grpokit.text import explained_decoding, open_text
+from grpokit.text_files import explained_decoding, open_text
 
 SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
 TEXT_SUFFIXES = {".txt", ".md"}

@@ -9,20 +9,20 @@ from typing import Any
 from grpokit.answers.gold import gold_answer
 from grpokit.answers.kinds.label import spelling
 from grpokit.answers.kinds.sets import members
-from grpokit.config.code import wants_gold
-from grpokit.config.groups import DataKeys
-from grpokit.config.keys import C, SharedConfig
-from grpokit.config.start import earlier_split
+from grpokit.config.earlier_runs import earlier_split
+from grpokit.config.key_groups import DataKeys
+from grpokit.config.named_code import wants_gold
+from grpokit.config.shared_config import C, SharedConfig
 from grpokit.console import note
 from grpokit.data.conversations import read_conversations
-from grpokit.data.copies import clusters, folded, problem_hash, problem_keys
+from grpokit.data.conversion import Source, describe_source
 from grpokit.data.documents import Documents
-from grpokit.data.kinds import describe_kinds, with_kinds
-from grpokit.data.labels import MAX_LISTED_LABELS, labels_of, should_list
+from grpokit.data.kind_detection import describe_kinds, with_kinds
+from grpokit.data.label_detection import MAX_LISTED_LABELS, labels_of, should_list
+from grpokit.data.near_duplicates import clusters, folded, problem_hash, problem_keys
 from grpokit.data.problems import Problem, read_problems, warn_of_sentences
-from grpokit.data.reading import Source, describe_source
 from grpokit.data.roles import ColumnSample, column_roles, describe_roles
-from grpokit.data.sampling import limited
+from grpokit.data.subsets import limited
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError
 from grpokit.timing import ProgressLines

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from grpokit.console import note
 from grpokit.data.columns import plain_name
-from grpokit.data.entry import MAX_ROW_CHARS, Entry, bounded_lines
+from grpokit.data.records import MAX_ROW_CHARS, Entry, bounded_lines
 from grpokit.errors import InputError
 
 SEPARATORS = "\t,;|"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpokit.config.base_keys import BaseKeys
-from grpokit.config.code import Function, find_code
-from grpokit.config.given import name_of
+from grpokit.config.named_code import Function, find_code
+from grpokit.config.sources_and_rewards import name_of
 from grpokit.errors import InputError, first_line
 
 NOT_TOOLS = ("reset", "respond", "get_reward")

@@ -14,8 +14,8 @@ from grpokit.evaluation.estimates import (
     paired_estimate,
     ratio_estimate,
 )
-from grpokit.evaluation.file import Scores
-from grpokit.evaluation.results import Result, column_text, grouped, lowest_score, problem_key
+from grpokit.evaluation.problem_results import Result, column_text, grouped, lowest_score, problem_key
+from grpokit.evaluation.score_file import Scores
 
 Pair = tuple[Result, Result]  # a problem's result before, and after
 Test = Callable[[list[float], list[float]], tuple[Interval, float]]  # changes and weights, to an interval and a p-value

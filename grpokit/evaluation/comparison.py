@@ -5,11 +5,11 @@ from statistics import StatisticsError, correlation, fmean, linear_regression
 
 from grpokit.evaluation.changes import Change, Pair, distinct, pair_up, paired_test, slices
 from grpokit.evaluation.estimates import detectable_difference
-from grpokit.evaluation.file import Scores
 from grpokit.evaluation.guessing import against_constant_answer, against_constant_reply
-from grpokit.evaluation.results import grouped
+from grpokit.evaluation.problem_results import grouped
 from grpokit.evaluation.retention import compare_retention
-from grpokit.evaluation.wording import Comparison, opening
+from grpokit.evaluation.score_file import Scores
+from grpokit.evaluation.verdict_text import Comparison, opening
 
 FORMAT_VERSION = 1
 

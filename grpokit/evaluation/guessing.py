@@ -10,7 +10,7 @@ from grpokit.answers.kinds.label import spelling
 from grpokit.answers.numbers import PLAIN, normalise
 from grpokit.evaluation.changes import Change, Pair, Test, distinct
 from grpokit.evaluation.estimates import SIGNIFICANCE
-from grpokit.evaluation.results import Result
+from grpokit.evaluation.problem_results import Result
 
 
 def _canonical(answer: str) -> str:

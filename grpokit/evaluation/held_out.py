@@ -8,31 +8,31 @@ from typing import Literal
 from accelerate import PartialState
 from transformers import set_seed
 
-from grpokit.config.code import is_needed
-from grpokit.config.groups import DataKeys, ScoringKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import DataKeys, ScoringKeys
+from grpokit.config.named_code import is_needed
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.images import with_thumbnails
-from grpokit.data.lengths import fitting
 from grpokit.data.mixing import source_weights
 from grpokit.data.problems import Problem, has_gold
 from grpokit.data.retain import retain_rows
 from grpokit.errors import InputError, UserCodeError, suggest
-from grpokit.evaluation.answers import answer_results, summarise_answers
+from grpokit.evaluation.accuracy import answer_results, summarise_answers
 from grpokit.evaluation.estimates import mean_interval, share_interval
-from grpokit.evaluation.file import Scores
 from grpokit.evaluation.greedy import greedy_groups
 from grpokit.evaluation.likelihood import likelihood_results, summarise_mean
 from grpokit.evaluation.metric import constant_results, metric_results, summarise_metric
-from grpokit.evaluation.results import Result, described, per_problem
+from grpokit.evaluation.ordinary_prompts import ordinary_replies
+from grpokit.evaluation.problem_results import Result, described, per_problem
 from grpokit.evaluation.retention import is_answered
-from grpokit.rollout.actor import close_environments
+from grpokit.evaluation.score_file import Scores
+from grpokit.rollout.environment_worker import close_environments
 from grpokit.rollout.groups import rollouts_of
-from grpokit.rollout.ordinary import ordinary_replies
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.loading import environment_reward, load_metric, load_rewards
 from grpokit.scoring.reward_model import reward_model
 from grpokit.scoring.scorer import Scorer
 from grpokit.storage.migrations import SCORES_VERSION
+from grpokit.tokens.lengths import fitting
 
 MAX_LOST_SHARE = 0.2  # of an agent's attempts, through faults of its own, beyond which the rest make no score
 ORDINARY_TOKENS = {False: 48, True: 256}  # of a reply, by whether the model thinks

@@ -11,27 +11,27 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from grpokit.config.groups import LengthKeys
-from grpokit.data.examples import (
+from grpokit.config.key_groups import LengthKeys
+from grpokit.data.problems import Problem
+from grpokit.engines.interface import inference
+from grpokit.evaluation.estimates import ratio_estimate, share_interval
+from grpokit.evaluation.problem_results import Result, per_problem
+from grpokit.evaluation.score_file import Scores
+from grpokit.forward.logprobs import label_logits
+from grpokit.forward.micro_batches import padded, plan_examples
+from grpokit.models.shards import sharded_inference
+from grpokit.models.source import sequence_limit
+from grpokit.ranks import map_over_ranks
+from grpokit.rollout.sampler import Sampler
+from grpokit.signals import Stopped, stop_if_asked, stop_together
+from grpokit.timing import ProgressLines
+from grpokit.tokens.examples import (
     Example,
     conversation_examples,
     learnt_tokens,
     side_example,
     text_examples,
 )
-from grpokit.data.passes import padded, plan_examples
-from grpokit.data.problems import Problem
-from grpokit.evaluation.estimates import ratio_estimate, share_interval
-from grpokit.evaluation.file import Scores
-from grpokit.evaluation.results import Result, per_problem
-from grpokit.models.forward import label_logits
-from grpokit.models.shards import sharded_inference
-from grpokit.models.source import sequence_limit
-from grpokit.ranks import map_over_ranks
-from grpokit.rollout.engine import inference
-from grpokit.rollout.sampler import Sampler
-from grpokit.signals import Stopped, stop_if_asked, stop_together
-from grpokit.timing import ProgressLines
 
 T = TypeVar("T")
 TOKENS_PER_PASS, PADDED_ROWS = 1024, 8  # all their logits are held at once

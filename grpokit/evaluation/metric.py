@@ -9,8 +9,8 @@ from operator import itemgetter
 
 from grpokit.console import warn
 from grpokit.evaluation.estimates import score_estimate
-from grpokit.evaluation.file import Scores
-from grpokit.evaluation.results import Result, breakdowns, lowest_score, per_problem
+from grpokit.evaluation.problem_results import Result, breakdowns, lowest_score, per_problem
+from grpokit.evaluation.score_file import Scores
 from grpokit.rollout.groups import Group, rollouts_of
 from grpokit.scoring.loading import place_among
 from grpokit.scoring.rewards import Reward, RewardError, missing_columns, weighted_total

@@ -5,7 +5,7 @@ from typing import Any
 
 from grpokit.answers.format import AnswerFormat
 from grpokit.answers.kinds.label import named_in
-from grpokit.answers.wording import words_of
+from grpokit.answers.phrases import words_of
 from grpokit.evaluation.estimates import SIGNIFICANCE, exact_p_value, share_interval
 
 MIN_OVERLAP = 0.25  # of two replies' words, above which the second still says what the first did

@@ -3,16 +3,16 @@
 from contextlib import suppress
 from pathlib import Path
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import is_main_rank, note
 from grpokit.data.prompts import Messages, preamble
-from grpokit.data.tokens import PromptCodec
 from grpokit.errors import InputError
 from grpokit.export.descriptions import model_card, usage
 from grpokit.export.template import prompting_tokenizer
 from grpokit.models.weights import save_trained
 from grpokit.runs.results import Results, read_results, trained_preamble
 from grpokit.storage.folder import RunFolder
+from grpokit.tokens.chat_template import PromptCodec
 from grpokit.types import Model, Tokenizer
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import yaml
 
-from grpokit.config.groups import LengthKeys, ModelKeys
-from grpokit.config.keys import SharedConfig
-from grpokit.config.start import first_base
+from grpokit.config.earlier_runs import first_base
+from grpokit.config.key_groups import LengthKeys, ModelKeys
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.prompts import Messages
-from grpokit.data.tokens import PromptCodec
-from grpokit.evaluation.file import measures
+from grpokit.evaluation.score_file import measures
 from grpokit.runs.results import Results
+from grpokit.tokens.chat_template import PromptCodec
 
 
 def _fenced(text: str, language: str = "text") -> str:

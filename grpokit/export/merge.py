@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from transformers import GenerationConfig
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.models.adapters import with_saved_adapter
 from grpokit.models.backends import load_base
 from grpokit.models.plan import make_plan
 from grpokit.models.source import load_pretrained, read_model_config
-from grpokit.runs.trained import outside_training
+from grpokit.runs.trained_model import outside_training
 from grpokit.types import Model, ModelConfig
 
 

@@ -8,8 +8,8 @@ from jinja2 import TemplateError
 from grpokit.config.base_keys import BaseKeys
 from grpokit.console import warn
 from grpokit.data.prompts import Messages
-from grpokit.data.tokens import PromptCodec
 from grpokit.models.source import PROMPT_END
+from grpokit.tokens.chat_template import PromptCodec
 from grpokit.types import Tokenizer
 
 # How `PromptCodec` writes a conversation for a model that has no template.

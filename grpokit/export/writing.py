@@ -7,32 +7,32 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note, warn
 from grpokit.data.dataset import to_problems
-from grpokit.data.lengths import fitting
 from grpokit.data.problems import Problem
 from grpokit.data.splits import read_held_out, read_rows
-from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import IMAGE, images_of
 from grpokit.errors import InputError, RunError
 from grpokit.export import llama_cpp
-from grpokit.export.agreement import (
+from grpokit.export.descriptions import model_card, modelfile
+from grpokit.export.gguf_file import check_convertible, write_gguf
+from grpokit.export.merge import is_quantised, load_whole, merged_model
+from grpokit.export.template import prompting_tokenizer
+from grpokit.export.verification import (
     Agreement,
     Reference,
     answer,
     compare_completions,
     compare_logits,
 )
-from grpokit.export.descriptions import model_card, modelfile
-from grpokit.export.gguf_file import check_convertible, write_gguf
-from grpokit.export.merge import is_quantised, load_whole, merged_model
-from grpokit.export.template import prompting_tokenizer
 from grpokit.files import explained_writing, share_weights
 from grpokit.models.source import read_model_config, read_tokenizer
 from grpokit.runs.results import first_samples, read_results, trained_preamble
-from grpokit.runs.trained import load_sampler, with_weights
+from grpokit.runs.trained_model import load_sampler, with_weights
 from grpokit.storage.folder import RunFolder
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.lengths import fitting
 from grpokit.types import Model, Tokenizer
 
 

@@ -13,16 +13,16 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from grpokit.config.base_keys import BaseKeys
-from grpokit.config.groups import DEFAULT_TARGET_MODULES, ModelKeys, RunKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import DEFAULT_TARGET_MODULES, ModelKeys, RunKeys
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.plan import MAX_VLLM_RANK
 from grpokit.models.shards import set_weight
-from grpokit.models.sight import image_parts
 from grpokit.storage.checkpoints import Checkpoints
-from grpokit.storage.weights import WEIGHTS, find_adapter
+from grpokit.storage.saved_weights import WEIGHTS, find_adapter
 from grpokit.types import Model
+from grpokit.upstream.model_parts import image_parts
 
 LINEAR = ("Linear", "HalvedLinear", "Linear4bit", "Linear8bitLt", "Conv1D")
 # What else decides an adapter's shape and arithmetic.

@@ -11,14 +11,14 @@ from huggingface_hub import snapshot_download
 from peft import LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig, set_seed
 
-from grpokit.config.groups import ModelKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import ModelKeys
+from grpokit.config.shared_config import SharedConfig
+from grpokit.cpu.bfloat16 import halve_frozen_layers
+from grpokit.cpu.heap import release_freed_memory
 from grpokit.errors import InputError
 from grpokit.models.adalora import adalora_config
 from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, vllm_rank
 from grpokit.models.deferred import load_deferred
-from grpokit.models.halved import halve_frozen_layers
-from grpokit.models.heap import release_freed_memory
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan
 from grpokit.models.proofs import ProofError, failure
@@ -32,7 +32,7 @@ from grpokit.models.source import (
     sequence_limit,
     without_saved_prompt,
 )
-from grpokit.storage.weights import find_adapter
+from grpokit.storage.saved_weights import find_adapter
 from grpokit.timing import ProgressLines
 from grpokit.types import Model, Tokenizer
 from grpokit.upstream.overrides import taking_several_images

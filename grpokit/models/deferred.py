@@ -15,10 +15,11 @@ from accelerate import Accelerator, init_empty_weights
 from accelerate.utils import fsdp2_prepare_model
 from torch import Tensor, nn
 
-from grpokit.config.groups import ModelKeys
-from grpokit.models.shards import base_of, layers_of, set_weight
+from grpokit.config.key_groups import ModelKeys
+from grpokit.models.shards import layers_of, set_weight
 from grpokit.models.source import load_pretrained, model_class, read_model_config, restore_description
 from grpokit.types import Model
+from grpokit.upstream.model_parts import base_of
 from grpokit.upstream.workarounds import loading_in_part, unsharded_loading
 
 _unread: WeakKeyDictionary[nn.Module, Callable[[dict[str, str]], Model]] = WeakKeyDictionary()

@@ -2,12 +2,12 @@
 
 import torch
 
-from grpokit.config.keys import SharedConfig
-from grpokit.config.start import resolve_model
+from grpokit.config.earlier_runs import resolve_model
+from grpokit.config.shared_config import SharedConfig
 from grpokit.errors import InputError
 from grpokit.models.adapters import with_saved_adapter
 from grpokit.models.source import load_pretrained, read_model_config, read_tokenizer
-from grpokit.storage.weights import find_adapter
+from grpokit.storage.saved_weights import find_adapter
 from grpokit.types import Model, ModelConfig
 
 KEYS = ("teacher_model_name", "reward_model_name")

@@ -15,13 +15,13 @@ import psutil
 import torch
 
 from grpokit.config.base_keys import BaseKeys
-from grpokit.config.groups import ModelKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import ModelKeys
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note, warn
+from grpokit.cpu.heap import keep_freed_memory
 from grpokit.errors import InputError, first_line
 from grpokit.files import cache_folder
 from grpokit.models.hardware import require_compiler
-from grpokit.models.heap import keep_freed_memory
 from grpokit.models.plan import Plan, keep_failed_proofs, make_plan, without_vllm
 
 _LIBRARIES = "transformers|trl|peft|torch|torchao|accelerate|datasets|bitsandbytes|huggingface_hub|unsloth|unsloth_zoo"

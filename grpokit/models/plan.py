@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from grpokit.config.groups import ModelKeys, SamplingKeys, UpdateKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import ModelKeys, SamplingKeys, UpdateKeys
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import world_size
 from grpokit.errors import InputError
 from grpokit.models.hardware import bfloat16_speedup, describe_hardware, find_device

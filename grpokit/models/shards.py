@@ -10,16 +10,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from grpokit.types import Model
-
-
-def base_of(model: Model) -> Model:
-    """Return the transformers model inside PEFT's wrapper, with its adapted layers."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def is_sharded(model: Model) -> bool:
-    """Say whether the weights are split between the ranks, which only some kinds of sharding do."""
-    return hasattr(next(model.parameters()), "ds_id") or any(isinstance(each, FSDPModule) for each in model.modules())
+from grpokit.upstream.model_parts import base_of, is_sharded
 
 
 def layers_of(model: Model) -> dict[str, nn.Module]:

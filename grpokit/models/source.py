@@ -19,7 +19,7 @@ from transformers import (
     GenerationConfig,
 )
 
-from grpokit.config.groups import LengthKeys, ModelKeys
+from grpokit.config.key_groups import LengthKeys, ModelKeys
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.types import Model, ModelConfig, Tokenizer
 from grpokit.upstream.processors import processors_without_torchvision

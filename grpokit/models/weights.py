@@ -19,7 +19,7 @@ from grpokit.files import explained_writing, flush, share_weights
 from grpokit.models.adapters import load_adapter_weights
 from grpokit.models.deferred import read_whole
 from grpokit.models.shards import gathered, has_float32_copy, parts_of, set_weight
-from grpokit.storage.weights import WEIGHT_FILES
+from grpokit.storage.saved_weights import WEIGHT_FILES
 from grpokit.types import Model
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from grpokit.data.entry import Cells
+from grpokit.data.records import Cells
 from grpokit.files import explained_writing, write_text
 
 JOURNAL_VERSION = 1

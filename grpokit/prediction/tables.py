@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from grpokit.data.entry import Cells
+from grpokit.data.records import Cells
 
 Rows = Callable[[], Iterator[Cells]]  # each call starts again from the first row
 PARQUET_BATCH = 1024

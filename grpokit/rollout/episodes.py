@@ -14,17 +14,17 @@ from accelerate.utils import gather_object
 from grpokit.data.images import require_images
 from grpokit.data.problems import Problem
 from grpokit.data.turns import images_of
+from grpokit.engines.interface import Completion, Sampling
+from grpokit.engines.prefix_cache import Memory
+from grpokit.engines.vllm import awake
 from grpokit.errors import UserCodeError
 from grpokit.ranks import rank_slice
-from grpokit.rollout.actor import Actor
-from grpokit.rollout.dialect import UNREADABLE, Dialect
-from grpokit.rollout.engine import Completion, Sampling
+from grpokit.rollout.environment_worker import Actor
 from grpokit.rollout.groups import Group, Prompt, Rollout, Sequence, Turn
-from grpokit.rollout.memory import Memory
 from grpokit.rollout.sampler import Sampler
-from grpokit.rollout.vllm import awake
 from grpokit.signals import Stopped, interruptible, stop_together
 from grpokit.timing import ProgressLines
+from grpokit.tokens.tool_call_parser import UNREADABLE, Dialect
 from grpokit.waiting import started
 
 MAX_EPISODES = 256  # that one rank has under way; each has a thread
@@ -68,7 +68,7 @@ class _Episode:
     def take(self, done: Completion) -> None:
         """Add a sampled turn."""
         rollout, context = self.rollout, self.context
-        done = self._dialect.trimmed(context, done)
+        done = done.first(self._dialect.turn_length(context, done.token_ids))
         begun = "" if rollout.turns else self._sampler.codec.begun_text(self.prompt)
         rollout.sequences[-1].turns.append(Turn(done.token_ids, done.logprobs))
         rollout.text = begun + self._sampler.text(context, done.token_ids)
@@ -117,7 +117,7 @@ def play(
 ) -> list[Rollout]:
     """Return a rollout for each problem, and `show` it after each turn. Every rank calls this, with as many."""
     if sampler.agent:
-        from grpokit.rollout.agent.team import play_agents  # its server needs an extra
+        from grpokit.rollout.agent.agent_batch import play_agents  # its server needs an extra
 
         return play_agents(sampler, problems, sampling)
     dialect, turns = Dialect(sampler.codec, sampling.end_tokens), sampler.keys.turn_limit

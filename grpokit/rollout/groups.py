@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from grpokit.data.examples import SAMPLER, Example, example_of, with_columns, with_images
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import Messages
-from grpokit.models.forward import IGNORED
+from grpokit.tokens.examples import SAMPLER, Example, example_of, with_columns, with_images
+from grpokit.tokens.token_ids import IGNORED
 
 
 @dataclass(frozen=True)

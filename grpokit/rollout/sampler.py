@@ -9,33 +9,34 @@ from functools import partial
 import torch
 from accelerate.utils import gather_object
 
-from grpokit.config.groups import SamplingKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.key_groups import SamplingKeys
 from grpokit.config.recipe_keys import EpisodeKeys
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note
-from grpokit.data.tokens import PromptCodec
-from grpokit.errors import InputError
-from grpokit.models.plan import Plan, without_vllm
-from grpokit.models.shards import base_of, is_sharded, sharded_inference
-from grpokit.models.source import sequence_limit
-from grpokit.rollout.agent.function import Agent, load_agent
-from grpokit.rollout.agreement import (
+from grpokit.engines.completion_cache import CompletionCache
+from grpokit.engines.decoder import runs_layer_by_layer
+from grpokit.engines.engine_proofs import (
     make_probes,
     probe_grammar,
     prove_engine,
     prove_packing,
     require_own_attention_to_fit,
 )
-from grpokit.rollout.completion_cache import CompletionCache
-from grpokit.rollout.decoder import runs_layer_by_layer
-from grpokit.rollout.engine import Completion, Engine, Sampling
-from grpokit.rollout.generate import GenerateEngine
-from grpokit.rollout.grammar import Grammar
-from grpokit.rollout.labels import LabelSet
-from grpokit.rollout.native import NativeEngine
-from grpokit.rollout.vllm import VllmEngine, awake
+from grpokit.engines.generate import GenerateEngine
+from grpokit.engines.grammar import Grammar
+from grpokit.engines.interface import Completion, Engine, Sampling
+from grpokit.engines.native import NativeEngine
+from grpokit.engines.vllm import VllmEngine, awake
+from grpokit.errors import InputError
+from grpokit.models.plan import Plan, without_vllm
+from grpokit.models.shards import sharded_inference
+from grpokit.models.source import sequence_limit
+from grpokit.rollout.agent_workers.function import Agent, load_agent
+from grpokit.rollout.label_constraint import LabelSet
 from grpokit.signals import Stopped, stop_together
+from grpokit.tokens.chat_template import PromptCodec
 from grpokit.types import Model, Tokenizer
+from grpokit.upstream.model_parts import base_of, is_sharded
 
 MAX_MEMBERS = 8  # of a set of labels that is chosen again
 

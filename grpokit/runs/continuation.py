@@ -9,27 +9,27 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from grpokit.config.given import name_of
-from grpokit.config.groups import UpdateKeys
-from grpokit.config.keys import PATH_KEYS_READ, SharedConfig
-from grpokit.config.start import start_mark
+from grpokit.config.earlier_runs import start_mark
+from grpokit.config.key_groups import UpdateKeys
+from grpokit.config.shared_config import PATH_KEYS_READ, SharedConfig
+from grpokit.config.sources_and_rewards import name_of
 from grpokit.config.variables import resolved_variables, stored_keys
 from grpokit.console import world_size
+from grpokit.data.conversion import source_names
 from grpokit.data.dataset import as_fingerprinted
 from grpokit.data.images import as_in_its_row, marks_of
 from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem
-from grpokit.data.reading import source_names
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError, NewerFormatError
 from grpokit.files import check_writable
-from grpokit.rollout.agent.function import load_agent
+from grpokit.rollout.agent_workers.function import load_agent
 from grpokit.scoring.loading import load_metric
 from grpokit.scoring.rewards import Reward
 from grpokit.secrets import map_texts, without_variable_names
 from grpokit.storage.folder import RunFolder
 from grpokit.storage.migrations import Stored, with_long_integers_as_text
-from grpokit.storage.weights import find_adapter, saved_weights
+from grpokit.storage.saved_weights import find_adapter, saved_weights
 from grpokit.user_code import code_fingerprint
 
 # Changing one of these does not make a different run.

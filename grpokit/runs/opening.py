@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.earlier_runs import run_holding
 from grpokit.config.reading import read_run_config
-from grpokit.config.start import run_holding
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note
 from grpokit.storage.folder import RunFolder
 from grpokit.user_code import import_script

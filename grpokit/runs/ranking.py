@@ -6,8 +6,8 @@ from tabulate import tabulate
 
 from grpokit.errors import InputError
 from grpokit.evaluation.comparison import FORMAT_VERSION, compare
-from grpokit.evaluation.file import headline, read_scores
-from grpokit.evaluation.wording import OPTIMISTIC, Comparison
+from grpokit.evaluation.score_file import headline, read_scores
+from grpokit.evaluation.verdict_text import OPTIMISTIC, Comparison
 from grpokit.storage.folder import RunFolder
 
 _PLACES = ("output_dir", "save_path")  # they differ between any two runs

@@ -9,11 +9,11 @@ from pathlib import Path
 import torch
 import yaml
 
-from grpokit.config.keys import SharedConfig
-from grpokit.config.start import earlier_split
+from grpokit.config.earlier_runs import earlier_split
+from grpokit.config.shared_config import SharedConfig
 from grpokit.config.variables import resolved_variables, stored_keys
 from grpokit.console import note, warn
-from grpokit.data.copies import problem_hash
+from grpokit.data.near_duplicates import problem_hash
 from grpokit.data.new_rows import how_read
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import shared_turns
@@ -32,7 +32,7 @@ from grpokit.secrets import scrubbed
 from grpokit.signals import Stopped
 from grpokit.storage.folder import SPLIT, RunFolder
 from grpokit.storage.migrations import RUN_VERSION, SPLIT_VERSION, Stored
-from grpokit.storage.weights import saved_weights
+from grpokit.storage.saved_weights import saved_weights
 from grpokit.versions import installed_versions
 
 _AS_TRAINED = {"chosen", "proofs", "notes", "variables", "hardware", "directory", "ranks"}

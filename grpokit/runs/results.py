@@ -4,12 +4,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
-from grpokit.config.groups import PromptKeys
+from grpokit.config.key_groups import PromptKeys
 from grpokit.data.prompts import Messages, preamble, shared_turns
 from grpokit.errors import InputError
 from grpokit.evaluation.comparison import compare
-from grpokit.evaluation.file import Scores, read_scores
-from grpokit.evaluation.wording import Comparison, explain, moved
+from grpokit.evaluation.score_file import Scores, read_scores
+from grpokit.evaluation.verdict_text import Comparison, explain, moved
 from grpokit.storage.folder import WARM_START, RunFolder, parse_line
 
 

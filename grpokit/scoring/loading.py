@@ -6,14 +6,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpokit.config.base_keys import BaseKeys
-from grpokit.config.code import Function, check_options, find_code
-from grpokit.config.given import name_of
-from grpokit.config.keys import SharedConfig
+from grpokit.config.named_code import Function, check_options, find_code
+from grpokit.config.shared_config import SharedConfig
+from grpokit.config.sources_and_rewards import name_of
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import InputError, suggest
-from grpokit.rollout.agent.function import load_agent
+from grpokit.rollout.agent_workers.function import load_agent
+from grpokit.sandbox.bubblewrap import require_sandbox_for
 from grpokit.scoring.rewards import Reward
-from grpokit.scoring.sandbox import require_sandbox_for
 from grpokit.user_code import code_fingerprint, function_in_folder
 
 CONFIG_PARAMETERS = ("reasoning_tag", "answer_tag", "max_completion_length")  # given to a reward that names them

@@ -6,12 +6,12 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from grpokit.config.base_keys import BaseKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.prompts import Messages
-from grpokit.data.tokens import PromptCodec
 from grpokit.models.frozen import config_for, load_frozen
 from grpokit.models.source import read_tokenizer
 from grpokit.scoring.rewards import Reward
+from grpokit.tokens.chat_template import PromptCodec
 from grpokit.types import Model, Tokenizer
 
 KEY = "reward_model_name"

@@ -10,7 +10,7 @@ from itertools import chain, repeat
 from types import SimpleNamespace
 from typing import Any, cast
 
-from grpokit.config.code import is_async, needs_of
+from grpokit.config.named_code import is_async, needs_of
 from grpokit.data.columns import likely_columns
 from grpokit.data.images import OpenedLater
 from grpokit.data.mixing import ADDED

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object
 from transformers import TrainerState
 
 from grpokit.answers.grader import KIND, is_correct, is_leniently_correct
-from grpokit.config.groups import PromptKeys
+from grpokit.config.key_groups import PromptKeys
 from grpokit.console import warn
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import mentions

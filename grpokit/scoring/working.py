@@ -4,7 +4,7 @@ import re
 
 from grpokit.answers.format import AnswerFormat
 from grpokit.answers.grader import takes_working
-from grpokit.answers.wording import count_words
+from grpokit.answers.phrases import count_words
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import as_turns
 

@@ -9,18 +9,18 @@ from pathlib import Path
 from fastapi import Depends, FastAPI
 from fastapi.security import APIKeyHeader
 
-from grpokit.config.keys import SharedConfig
+from grpokit.api.authentication import Entrance, Guard
+from grpokit.api.server import openai_app, run_in_thread
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note, warn
 from grpokit.errors import InputError
-from grpokit.rollout.server.app import openai_app, run_in_thread
-from grpokit.rollout.server.guard import Entrance, Guard
 from grpokit.runs.continuation import locked
-from grpokit.runs.trained import outside_training
+from grpokit.runs.trained_model import outside_training
 from grpokit.service import losses, page, tinker_calls, tinker_records  # noqa: F401 (losses registers them)
+from grpokit.service.flags import ServiceOptions
 from grpokit.service.jobs import BusyError
 from grpokit.service.one_run import RunHost
 from grpokit.service.openai_api import ServiceHost
-from grpokit.service.options import ServiceOptions
 from grpokit.service.samplers import FinishedRun, OpenRun
 from grpokit.service.service import Service
 from grpokit.service.store import NotFoundError

@@ -10,19 +10,19 @@ import torch
 from peft import LoraConfig, get_peft_model
 from torch import Tensor, nn
 
-from grpokit.config.keys import SharedConfig
-from grpokit.data.examples import example_of
-from grpokit.data.passes import plan_examples
+from grpokit.config.shared_config import SharedConfig
+from grpokit.cpu.fused_layers import fused_layers
 from grpokit.errors import InputError
+from grpokit.forward.logprobs import pad
+from grpokit.forward.micro_batches import plan_examples
+from grpokit.forward.packing import PackedRow, layout_attention
 from grpokit.models.adapters import LINEAR
 from grpokit.models.backends import load_base, make_trainable
-from grpokit.models.forward import pad
 from grpokit.models.libraries import captured_output, set_up
-from grpokit.models.packing import PackedRow, layout_attention
 from grpokit.models.source import read_model_config, read_tokenizer, sequence_limit
 from grpokit.rollout.sampler import make_sampler
-from grpokit.service.state import PREFIX, Adapter, Tensors, are_finite
-from grpokit.training.fused import fused_layers
+from grpokit.service.adapter_state import PREFIX, Adapter, Tensors, are_finite
+from grpokit.tokens.examples import example_of
 
 PADDED_ROWS = 8
 MAX_LOGITS = 1 << 28  # of a pass, unless max_tokens_per_pass is set: all are held, a few times over

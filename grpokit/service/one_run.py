@@ -3,13 +3,13 @@
 from collections.abc import Awaitable
 from functools import partial
 
-from grpokit.rollout.server.asked import Asked, Reply
-from grpokit.rollout.server.calls import Call
-from grpokit.rollout.server.routes import Watch
-from grpokit.runs.trained import load_sampler
+from grpokit.api.request_bodies import Call
+from grpokit.api.routes import Watch
+from grpokit.api.tokenised_request import Asked, Reply
+from grpokit.runs.trained_model import load_sampler
+from grpokit.service.flags import ServiceOptions
 from grpokit.service.jobs import Jobs
 from grpokit.service.openai_api import draw_replies, read_call, submit_call
-from grpokit.service.options import ServiceOptions
 from grpokit.service.samplers import FinishedRun
 from grpokit.service.store import NotFoundError
 

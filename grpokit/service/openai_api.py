@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from grpokit.api.request_bodies import Call, ChatCall
+from grpokit.api.routes import Watch
+from grpokit.api.tokenised_request import Asked, Reply, codec_for, encode, params_of, read_messages
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError, RunError
 from grpokit.rollout.sampler import Sampler
-from grpokit.rollout.server.asked import Asked, Reply, codec_for, encode, params_of, read_messages
-from grpokit.rollout.server.calls import Call, ChatCall
-from grpokit.rollout.server.routes import Watch
-from grpokit.rollout.server.sampling import draw
+from grpokit.service.flags import ServiceOptions
 from grpokit.service.jobs import Failure, Job, Jobs
 from grpokit.service.model import SharedModel
-from grpokit.service.options import ServiceOptions
 from grpokit.service.samplers import FinishedRun
+from grpokit.service.sampling import draw
 from grpokit.service.service import Service
 from grpokit.service.store import NotFoundError
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Depends, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from grpokit.rollout.server.sampling import SamplingParams
+from grpokit.api.sampling_params import SamplingParams
 from grpokit.service.service import Service
 
 

@@ -13,19 +13,19 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
-from grpokit.config.keys import SharedConfig
-from grpokit.data.tokens import PromptCodec
+from grpokit.config.shared_config import SharedConfig
 from grpokit.errors import InputError
 from grpokit.files import digest, explained_writing
 from grpokit.models.source import read_model_config, read_tokenizer, sequence_limit
 from grpokit.rollout.sampler import Sampler
 from grpokit.runs.results import trained_preamble
-from grpokit.runs.trained import load_sampler, with_weights
+from grpokit.runs.trained_model import load_sampler, with_weights
+from grpokit.service.adapter_state import Adapter
+from grpokit.service.flags import ServiceOptions
 from grpokit.service.model import SharedModel
-from grpokit.service.options import ServiceOptions
-from grpokit.service.state import Adapter
 from grpokit.service.store import MANIFEST, NotFoundError, Store
 from grpokit.storage.folder import RunFolder
+from grpokit.tokens.chat_template import PromptCodec
 
 OpenRun = Callable[[Path], tuple[RunFolder, Any]]
 _BASE = "base-"  # starts the id of a sampler that has no weights of its own, and so needs no record

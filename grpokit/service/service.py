@@ -6,15 +6,16 @@ from pathlib import Path
 
 import torch
 
-from grpokit.config.keys import SharedConfig
+from grpokit.api.sampling_params import SamplingParams
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note
 from grpokit.errors import InputError
-from grpokit.rollout.server.sampling import Sampled, SamplingParams, draw
+from grpokit.service.adapter_state import Adapter
+from grpokit.service.flags import ServiceOptions
 from grpokit.service.jobs import Jobs
 from grpokit.service.model import Datum, SharedModel
-from grpokit.service.options import ServiceOptions
 from grpokit.service.samplers import FinishedRuns, OpenRun, Snapshots
-from grpokit.service.state import Adapter
+from grpokit.service.sampling import Sampled, draw
 from grpokit.service.store import NotFoundError, Store
 from grpokit.service.training import TrainingRuns
 

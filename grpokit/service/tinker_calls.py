@@ -13,10 +13,11 @@ from fastapi.responses import JSONResponse
 from pydantic import ValidationError
 from torch import Tensor
 
+from grpokit.api.sampling_params import SamplingParams
+from grpokit.api.server import explain
 from grpokit.errors import InputError
-from grpokit.rollout.server.app import explain
-from grpokit.rollout.server.sampling import Sampled, SamplingParams
 from grpokit.service import wire
+from grpokit.service.adapter_state import AdamParams, Moments
 from grpokit.service.jobs import Failure, Job
 from grpokit.service.registry import find_loss
 from grpokit.service.requests import (
@@ -30,8 +31,8 @@ from grpokit.service.requests import (
     Save,
     Served,
 )
+from grpokit.service.sampling import Sampled
 from grpokit.service.service import Service
-from grpokit.service.state import AdamParams, Moments
 from grpokit.service.store import checked_name
 
 router = APIRouter(prefix="/api/v1", tags=["Tinker: calls"])

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from grpokit.console import warn
 from grpokit.errors import InputError, first_line
+from grpokit.service.adapter_state import OPTIMISER, AdamParams, Adapter, Moments, Tensors, adam_step, are_finite
+from grpokit.service.flags import ServiceOptions
 from grpokit.service.model import Datum, SharedModel
-from grpokit.service.options import ServiceOptions
-from grpokit.service.state import OPTIMISER, AdamParams, Adapter, Moments, Tensors, adam_step, are_finite
 from grpokit.service.store import NotFoundError, Store
 
 SILENT_SECONDS = 300  # with no heartbeat, which the SDK sends every 10: its program has gone

@@ -10,8 +10,8 @@ from tinker.proto import tinker_public_pb2 as proto
 from torch import Tensor
 
 from grpokit.errors import InputError
-from grpokit.rollout.server.sampling import Sampled
 from grpokit.service.model import Datum
+from grpokit.service.sampling import Sampled
 from grpokit.service.training import Scored
 
 MAX_CANDIDATES = 256  # for each token, in a tensor of two dimensions

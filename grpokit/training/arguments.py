@@ -9,9 +9,9 @@ from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.integrations import get_available_reporting_integrations
 from transformers.training_args import OptimizerNames
 
-from grpokit.config.foreign import HINTS
-from grpokit.config.groups import UpdateKeys
-from grpokit.config.keys import SharedConfig
+from grpokit.config.foreign_keys import HINTS
+from grpokit.config.key_groups import UpdateKeys
+from grpokit.config.shared_config import SharedConfig
 from grpokit.errors import InputError, first_line, suggest
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import Plan

@@ -4,10 +4,10 @@ from statistics import fmean
 
 from transformers import TrainerState
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.problems import Problem
 from grpokit.models.libraries import captured_output
-from grpokit.rollout.actor import close_environments
+from grpokit.rollout.environment_worker import close_environments
 from grpokit.rollout.episodes import collect
 from grpokit.rollout.groups import Group
 from grpokit.rollout.sampler import Sampler

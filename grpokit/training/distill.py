@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from grpokit.config.keys import SharedConfig
-from grpokit.data.examples import Example, conversation_examples, learnt_tokens
-from grpokit.data.passes import padded
+from grpokit.config.shared_config import SharedConfig
 from grpokit.data.problems import Problem
-from grpokit.models.forward import label_logits
-from grpokit.models.head import CHUNK_LOGITS
+from grpokit.forward.chunked_head import CHUNK_LOGITS
+from grpokit.forward.logprobs import label_logits
+from grpokit.forward.micro_batches import padded
 from grpokit.models.plan import Plan
 from grpokit.rollout.groups import rollouts_of
-from grpokit.training.base import RecipeTrainer
+from grpokit.tokens.examples import Example, conversation_examples, learnt_tokens
+from grpokit.training.recipe_trainer import RecipeTrainer
 from grpokit.training.sft import SFTTrainer
 from grpokit.training.teacher import load_teacher
 from grpokit.training.update import Minibatch

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpokit.data.examples import Example, example_of, learnt_tokens, side_example
-from grpokit.data.passes import padded
 from grpokit.data.problems import Problem
-from grpokit.models.forward import IGNORED
+from grpokit.forward.micro_batches import padded
 from grpokit.rollout.groups import Group
-from grpokit.training.base import RecipeTrainer
+from grpokit.tokens.examples import Example, example_of, learnt_tokens, side_example
+from grpokit.tokens.token_ids import IGNORED
+from grpokit.training.recipe_trainer import RecipeTrainer
 from grpokit.training.update import Minibatch
 from grpokit.types import Model
 from grpokit.upstream.workarounds import stock_trainer

@@ -11,11 +11,11 @@ from itertools import islice
 from transformers import TrainerState
 
 from grpokit.data.documents import Documents
-from grpokit.data.examples import Example, learnt_tokens, text_examples
 from grpokit.data.problems import Problem
-from grpokit.data.tokens import PromptCodec
 from grpokit.rollout.groups import Group
 from grpokit.runs.step_log import StepLog
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.examples import Example, learnt_tokens, text_examples
 from grpokit.training.group_feed import GroupFeed
 from grpokit.training.selection import Selector
 from grpokit.training.update import Minibatch, local_share

@@ -12,9 +12,9 @@ from transformers import TrainerState
 from grpokit.data.images import require_images
 from grpokit.rollout.groups import Group, rollouts_of
 from grpokit.scoring.loading import load_metric, place_among
-from grpokit.training.ahead import RolloutPrefetcher
 from grpokit.training.collector import GroupCollector
 from grpokit.training.metrics import agent_metrics, answer_metrics, episode_metrics, logged_samples, rollout_metrics
+from grpokit.training.prefetch import RolloutPrefetcher
 from grpokit.training.selection import Selector
 from grpokit.types import State, TrlConfig
 

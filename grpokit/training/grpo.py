@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpokit.config.keys import SharedConfig
 from grpokit.config.recipe_keys import AutoKeys
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note
-from grpokit.data.examples import OLD, REFERENCE, SAMPLER, Example, learnt_tokens
 from grpokit.errors import InputError
 from grpokit.models.plan import Plan
 from grpokit.rollout.groups import Group, rollouts_of
@@ -24,12 +23,13 @@ from grpokit.scoring.loading import environment_reward
 from grpokit.scoring.reward_model import RewardModel
 from grpokit.scoring.rewards import Reward, as_completion
 from grpokit.scoring.scorer import Scorer
-from grpokit.training.base import RecipeTrainer
-from grpokit.training.batch import Batch, Rows
+from grpokit.tokens.examples import OLD, REFERENCE, SAMPLER, Example, learnt_tokens
 from grpokit.training.feeds import Feed
 from grpokit.training.group_feed import GroupFeed
 from grpokit.training.grpo_feed import AdvantageFeed, Advantages, Keep
+from grpokit.training.loss_inputs import Batch, Rows
 from grpokit.training.metrics import pass_metrics
+from grpokit.training.recipe_trainer import RecipeTrainer
 from grpokit.training.schedule import set_schedule
 from grpokit.training.selection import Selector, shuffled_as_trl
 from grpokit.training.teacher import load_teacher

@@ -9,11 +9,11 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from grpokit.data.examples import OLD, SAMPLER, Example
 from grpokit.errors import InputError
-from grpokit.models.forward import IGNORED
 from grpokit.ranks import rank_slice
 from grpokit.rollout.groups import Group, Rollout, rollouts_of
+from grpokit.tokens.examples import OLD, SAMPLER, Example
+from grpokit.tokens.token_ids import IGNORED
 from grpokit.training.feeds import Feed, StepInfo
 from grpokit.training.group_feed import GroupFeed
 from grpokit.training.metrics import token_metrics

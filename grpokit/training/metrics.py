@@ -11,17 +11,17 @@ from statistics import fmean, stdev
 import torch
 from torch import Tensor
 
-from grpokit.config.groups import DataKeys
+from grpokit.config.key_groups import DataKeys
 from grpokit.data.images import EMBEDDED, thumbnail, with_thumbnails
 from grpokit.data.mixing import SOURCE
 from grpokit.data.problems import has_gold
 from grpokit.data.prompts import Messages
-from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import images_of
-from grpokit.rollout.agent.function import FAULTS
+from grpokit.rollout.agent_workers.function import FAULTS
 from grpokit.rollout.groups import Group, Rollout, rollouts_of
 from grpokit.runs.alarms import SAMPLER_GAP
-from grpokit.training.batch import Rows
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.training.loss_inputs import Rows
 from grpokit.types import State, TrlConfig
 
 

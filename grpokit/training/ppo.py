@@ -10,15 +10,15 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 from trl.trainer import utils as trl_utils
 
-from grpokit.config.keys import SharedConfig
-from grpokit.data.examples import OLD, REFERENCE, SAMPLER, Example, example_of, learnt_tokens, with_columns
-from grpokit.models.forward import pad
+from grpokit.config.shared_config import SharedConfig
+from grpokit.forward.logprobs import pad
 from grpokit.models.frozen import load_frozen
 from grpokit.models.plan import Plan
 from grpokit.rollout.groups import Group
 from grpokit.runs.alarms import SAMPLER_GAP
-from grpokit.training.base import RecipeTrainer
-from grpokit.training.batch import Batch
+from grpokit.tokens.examples import OLD, REFERENCE, SAMPLER, Example, example_of, learnt_tokens, with_columns
+from grpokit.training.loss_inputs import Batch
+from grpokit.training.recipe_trainer import RecipeTrainer
 from grpokit.training.sft import SFTTrainer
 from grpokit.training.update import Minibatch, local_share
 from grpokit.types import Model, State

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from grpokit.data.examples import Example, conversation_examples, token_weights
-from grpokit.data.passes import padded
 from grpokit.data.problems import Problem
-from grpokit.models.forward import pad
+from grpokit.forward.logprobs import pad
+from grpokit.forward.micro_batches import padded
 from grpokit.rollout.groups import Group
-from grpokit.training.base import RecipeTrainer
+from grpokit.tokens.examples import Example, conversation_examples, token_weights
+from grpokit.training.recipe_trainer import RecipeTrainer
 from grpokit.training.update import Minibatch
 from grpokit.types import Model
 from grpokit.upstream.workarounds import stock_trainer

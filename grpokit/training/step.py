@@ -7,7 +7,7 @@ from transformers import set_seed
 
 from grpokit.signals import stop_together
 from grpokit.training.feeds import Feed, StepInfo
-from grpokit.training.runner import MicroBatchRunner
+from grpokit.training.micro_batch_runner import MicroBatchRunner
 from grpokit.training.update import Objective, update
 from grpokit.types import Model, State
 

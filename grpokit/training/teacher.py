@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from trl.trainer.utils import add_fused_lm_head
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
+from grpokit.engines.engine_proofs import make_probes, prove_packing
 from grpokit.errors import InputError
 from grpokit.models.frozen import check_vocabulary, load_frozen
-from grpokit.rollout.agreement import make_probes, prove_packing
-from grpokit.training.runner import MicroBatchRunner
+from grpokit.training.micro_batch_runner import MicroBatchRunner
 from grpokit.types import Model
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from trl.trainer.utils import nanstd
 
-from grpokit.models.forward import pad
-from grpokit.training.batch import Batch, Rows
+from grpokit.forward.logprobs import pad
+from grpokit.training.loss_inputs import Batch, Rows
 from grpokit.types import TrlConfig
 
 _SUMMED_OVER_TOKENS = ("dapo", "cispo", "vespo")  # TRL divides these by the tokens of the whole rollout

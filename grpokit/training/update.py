@@ -12,14 +12,14 @@ import torch
 from accelerate import DistributedType
 from torch import Tensor
 
-from grpokit.data.examples import Example, learnt_tokens
-from grpokit.data.passes import stretch_passes
-from grpokit.models.heap import releasing_freed_memory
-from grpokit.models.packing import layout_attention
+from grpokit.cpu.fused_layers import fused_layers
+from grpokit.cpu.heap import releasing_freed_memory
+from grpokit.forward.micro_batches import stretch_passes
+from grpokit.forward.packing import layout_attention
 from grpokit.ranks import pad_to_longest_rank
 from grpokit.signals import stop_together
-from grpokit.training.fused import fused_layers
-from grpokit.training.runner import MicroBatchRunner
+from grpokit.tokens.examples import Example, learnt_tokens
+from grpokit.training.micro_batch_runner import MicroBatchRunner
 from grpokit.types import Model, TrlConfig
 from grpokit.upstream.workarounds import back_to_training, local_metrics
 

@@ -14,10 +14,10 @@ import pytest
 import torch
 from PIL import Image
 
-from grpokit.rollout.engine import Completion
+from grpokit.engines.interface import Completion
+from grpokit.engines.native import NativeEngine
 from grpokit.rollout.episodes import play
 from grpokit.rollout.groups import rollouts_of
-from grpokit.rollout.native import NativeEngine
 from tests.images.tiny_vision import save_vision_model
 from tests.rollout.scripted import ScriptedEngine, sampler_for
 from tests.tiny import CHAT_TEMPLATE, make_tokenizer, save_model

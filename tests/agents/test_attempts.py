@@ -11,7 +11,7 @@ import openai
 import pytest
 from filelock import FileLock
 
-from grpokit.rollout.agent import team
+from grpokit.rollout.agent import agent_batch as team
 from grpokit.rollout.episodes import collect, play
 from tests.agents.functions import said
 from tests.rollout.scripted import ScriptedEngine, sampler_for

@@ -13,9 +13,9 @@ from trl.chat_template_utils import qwen3_chat_template
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.cli.main import main
-from grpokit.rollout.engine import Completion
+from grpokit.engines.interface import Completion
+from grpokit.engines.native import NativeEngine
 from grpokit.rollout.groups import rollouts_of
-from grpokit.rollout.native import NativeEngine
 from tests.agents.functions import paid, raises_after_a_call, raises_at_once, said, with_calculator
 from tests.recipes.keys import recipe_keys, run
 from tests.tiny import ROOT, TRUST, assert_same_weights, make_tokenizer, read_lines, save_model

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from grpokit import InputError
-from grpokit.rollout.agent import team
+from grpokit.rollout.agent import agent_batch as team
 from grpokit.rollout.episodes import play
 from tests import processes
 from tests.agents.functions import paid, said

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from grpokit import is_correct
 from grpokit.answers.grader import is_leniently_correct
 from grpokit.answers.kinds import kind_of
-from grpokit.answers.wording import count_words
+from grpokit.answers.phrases import count_words
 
 
 def pays(answer, gold, kind=None):

@@ -6,8 +6,8 @@ import yaml
 from transformers import SchedulerType
 
 from conf_train import load_config
-from grpokit.checks.data import check_rewards
-from grpokit.checks.grader import check_grader
+from grpokit.checks.data_checks import check_rewards
+from grpokit.checks.grader_check import check_grader
 from grpokit.cli.main import main
 from grpokit.data.mixing import weighted_places
 from grpokit.errors import InputError

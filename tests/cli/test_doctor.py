@@ -1,8 +1,8 @@
 import pytest
 
 from grpokit.cli.main import main
-from grpokit.rollout.engine import Completion
-from grpokit.rollout.native import NativeEngine
+from grpokit.engines.interface import Completion
+from grpokit.engines.native import NativeEngine
 
 
 def test_it_describes_the_machine_and_takes_two_steps(capsys, tmp_path, monkeypatch):

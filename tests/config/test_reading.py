@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from conf_train import Config, load_config
 from grpokit import InputError, read_command_line
-from grpokit.config.foreign import HINTS
+from grpokit.config.foreign_keys import HINTS
 from grpokit.config.reading import recipe_classes
 from grpokit.config.yaml_file import parse_yaml
 

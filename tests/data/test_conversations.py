@@ -9,11 +9,11 @@ from PIL import Image
 from conf_train import load_config
 from grpokit import AnswerFormat, InputError
 from grpokit.data.dataset import load_dataset
-from grpokit.data.examples import conversation_examples, text_examples, token_weights
 from grpokit.data.images import embedded, facts_of
-from grpokit.data.tokens import PromptCodec
-from grpokit.models.forward import IGNORED
 from grpokit.rollout.sampler import make_sampling
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.examples import conversation_examples, text_examples, token_weights
+from grpokit.tokens.token_ids import IGNORED
 from tests.recipes.keys import write_rows
 from tests.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
 

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from conf_train import load_config
-from grpokit.checks.data import check_splits
+from grpokit.checks.data_checks import check_splits
 from grpokit.data.splits import hold_out, read_rows
 from tests.tiny import write_lines
 

@@ -14,9 +14,9 @@ from trl import chat_template_utils as templates
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.data.dataset import load_dataset, to_problems
-from grpokit.data.examples import conversation_examples, side_example
-from grpokit.data.lost_parts import whole_rows
-from grpokit.data.tokens import PromptCodec
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.dropped_fields import whole_rows
+from grpokit.tokens.examples import conversation_examples, side_example
 from tests.rollout.test_episodes import CHATML, LLAMA, chat_tokenizer
 from tests.tiny import make_tokenizer, read_lines, write_lines
 

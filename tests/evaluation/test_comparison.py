@@ -10,7 +10,7 @@ from scipy.stats import binom, binomtest
 from grpokit.cli.main import main
 from grpokit.evaluation.comparison import compare
 from grpokit.evaluation.estimates import difference_interval, exact_p_value, pass_at, share_interval
-from grpokit.evaluation.wording import explain
+from grpokit.evaluation.verdict_text import explain
 
 KINDS = {  # correct, correct with tags ignored, formatted
     "right": (True, True, True),

@@ -10,10 +10,10 @@ from conf_train import load_config
 from grpokit import InputError
 from grpokit.answers.format import AnswerFormat
 from grpokit.data.retain import retain_rows
+from grpokit.engines.interface import Completion
 from grpokit.evaluation.comparison import compare
 from grpokit.evaluation.retention import is_answered
-from grpokit.evaluation.wording import explain
-from grpokit.rollout.engine import Completion
+from grpokit.evaluation.verdict_text import explain
 from grpokit.rollout.sampler import Sampler
 from tests.tiny import ROOT, colour_keys, make_tokenizer, read_lines, write_lines
 

@@ -12,7 +12,7 @@ from benchmarks.verdicts import SHAPES, TRICKS, scores_file, simulate, verdict_s
 from grpokit import InputError
 from grpokit.cli.main import main
 from grpokit.evaluation.comparison import compare
-from grpokit.evaluation.wording import explain
+from grpokit.evaluation.verdict_text import explain
 
 
 def file_of(values, **columns):

@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from grpokit import AnswerFormat
 from grpokit.cli.main import main
-from grpokit.evaluation.answers import majority_is_correct, summarise_answers
+from grpokit.evaluation.accuracy import majority_is_correct, summarise_answers
 from tests import processes
 from tests.tiny import ROOT, assert_same_weights, read_lines
 

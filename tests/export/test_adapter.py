@@ -7,8 +7,8 @@ import pytest
 
 from conf_train import load_config
 from grpokit.cli.main import main
-from grpokit.data.tokens import PromptCodec
 from grpokit.models.source import read_tokenizer
+from grpokit.tokens.chat_template import PromptCodec
 from tests.tiny import read_lines
 
 PROMPT = {"system_prompt": "Count {{ well }}.", "examples": [{"question": "One?", "answer": "1"}]}

@@ -9,13 +9,14 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from grpokit.models.forward import IGNORED, label_logits, pad, token_logprobs
-from grpokit.models.head import ChunkedLogProbs
-from grpokit.models.packing import PackedRow, layout_attention
-from grpokit.models.tree_attention import BlockAttention, FlashAttention
-from grpokit.rollout.engine import Sampling
-from grpokit.rollout.generate import GenerateEngine
-from grpokit.rollout.native import NativeEngine
+from grpokit.engines.generate import GenerateEngine
+from grpokit.engines.interface import Sampling
+from grpokit.engines.native import NativeEngine
+from grpokit.forward.chunked_head import ChunkedLogProbs
+from grpokit.forward.logprobs import label_logits, pad, token_logprobs
+from grpokit.forward.packing import PackedRow, layout_attention
+from grpokit.forward.tree_attention import BlockAttention, FlashAttention
+from grpokit.tokens.token_ids import IGNORED
 from grpokit.upstream.workarounds import supply_logprob_function
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -10,10 +10,10 @@ import torch
 from conf_train import load_config
 from grpokit.data.dataset import load_dataset
 from grpokit.data.images import open_image
+from grpokit.engines.generate import GenerateEngine
+from grpokit.engines.native import NativeEngine
 from grpokit.rollout.episodes import collect
-from grpokit.rollout.generate import GenerateEngine
 from grpokit.rollout.groups import rollouts_of
-from grpokit.rollout.native import NativeEngine
 from tests.images.stock import DATASET, OPTIONS, lora_model
 from tests.images.tiny_vision import FAMILIES
 from tests.rollout.scripted import sampler_for

@@ -13,7 +13,7 @@ from PIL import Image
 
 from conf_train import load_config
 from grpokit import InputError
-from grpokit.checks.data import check_splits
+from grpokit.checks.data_checks import check_splits
 from grpokit.data.images import EMBEDDED, ImageError, facts_of, open_image
 from grpokit.data.splits import hold_out, read_rows, read_source
 from tests.images.tiny_vision import picture

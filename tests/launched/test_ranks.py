@@ -19,7 +19,7 @@ from conf_train import load_config
 from grpokit import GroupTrainer, InputError
 from grpokit.evaluation import held_out
 from grpokit.files import digest
-from grpokit.training.loop import StepTrainer
+from grpokit.training.step_trainer import StepTrainer
 from tests import processes
 from tests.rollout.scripted import Dialogue
 from tests.tiny import ROOT, assert_same_weights, colour_keys, read_lines, save_model, saved_weights, write_lines

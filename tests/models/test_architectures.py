@@ -14,7 +14,7 @@ from trl import SFTConfig
 
 from conf_train import load_config
 from grpokit.cli.main import main
-from grpokit.config.groups import DEFAULT_TARGET_MODULES
+from grpokit.config.key_groups import DEFAULT_TARGET_MODULES
 from grpokit.models import adapters
 from grpokit.models.deferred import load_deferred, read_whole
 from grpokit.models.weights import checkpoint_weights

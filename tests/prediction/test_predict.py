@@ -17,7 +17,8 @@ import train_grpo
 from conf_train import load_config
 from grpokit.cli.main import main
 from grpokit.evaluation import greedy
-from grpokit.prediction import answers, tables
+from grpokit.prediction import answering as answers
+from grpokit.prediction import tables
 from tests.tiny import ROOT, colour_keys, read_lines, save_model, settings, write_lines
 
 THINGS = ["sky", "grass", "blood", "sky, or not"]

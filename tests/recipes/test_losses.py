@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, logsigmoid
 from transformers import AutoModelForCausalLM
 
 import train_ppo
-from grpokit.rollout.engine import Completion
+from grpokit.engines.interface import Completion
 from grpokit.rollout.sampler import Sampler
 from tests.recipes.keys import pairs, recipe_of, run, write_rows
 from tests.tiny import make_model, make_tokenizer, read_lines, save_model, saved_weights

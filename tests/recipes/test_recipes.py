@@ -13,8 +13,8 @@ import train_sft
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.cli.main import main
-from grpokit.config.start import first_base
-from grpokit.runs.trained import with_weights
+from grpokit.config.earlier_runs import first_base
+from grpokit.runs.trained_model import with_weights
 from tests.recipes.keys import VARIANTS, pairs, recipe_of, run, write_rows
 from tests.tiny import ROOT, assert_same_weights, make_model, make_tokenizer, read_lines, saved_weights, settings
 

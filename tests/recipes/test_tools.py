@@ -2,9 +2,9 @@
 
 import pytest
 
-from grpokit.rollout.engine import Completion
+from grpokit.engines.interface import Completion
 from grpokit.rollout.sampler import Sampler
-from grpokit.training import loop
+from grpokit.training import step_trainer as loop
 from tests.recipes.keys import run
 from tests.rollout.test_episodes import call
 from tests.tiny import make_tokenizer, read_lines, saved_weights

@@ -14,7 +14,7 @@ import train_grpo
 from conf_train import load_config
 from grpokit.checks.finding import Finding
 from grpokit.cli.main import main
-from grpokit.evaluation.file import read_scores
+from grpokit.evaluation.score_file import read_scores
 from tests.released.store import OTHERS
 from tests.tiny import read_lines, saved_weights
 

@@ -4,9 +4,9 @@ import random
 import sqlite3
 
 from conf_train import load_config
+from grpokit.engines.interface import Completion
 from grpokit.models.backends import load_model
 from grpokit.models.libraries import set_up
-from grpokit.rollout.engine import Completion
 from grpokit.rollout.sampler import make_sampler
 
 

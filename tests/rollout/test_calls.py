@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from trl import chat_template_utils as templates
 
 from conf_train import load_config
-from grpokit.data.tokens import PromptCodec
 from grpokit.errors import UserCodeError
-from grpokit.rollout.dialect import Dialect
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.tool_call_parser import Dialect
 from tests.rollout.test_episodes import ASKED, CHATML, call, chat_tokenizer
 from tests.rollout.test_episodes import played as played
 from tests.tiny import read_lines

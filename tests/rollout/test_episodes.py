@@ -13,10 +13,10 @@ from trl import chat_template_utils as templates
 
 from conf_train import load_config
 from grpokit import InputError
-from grpokit.data.tokens import PromptCodec
 from grpokit.data.toolbox import load_toolbox
-from grpokit.rollout.dialect import Dialect
 from grpokit.rollout.episodes import collect
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.tool_call_parser import Dialect
 from tests.rollout.scripted import Counter, Endless, ScriptedEngine, sampler_for
 from tests.tiny import make_tokenizer
 

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from grpokit.runs.alarms import Alarms
-from grpokit.scoring import sandbox
+from grpokit.sandbox import bubblewrap as sandbox
 from grpokit.waiting import Worker, started
 
 

@@ -10,9 +10,9 @@ import pytest
 
 from grpokit import signals, timing
 from grpokit.cli.main import main
-from grpokit.runs import budget, run
 from grpokit.runs.time_spent import time_spent
-from grpokit.training.base import RecipeTrainer
+from grpokit.training.recipe_trainer import RecipeTrainer
+from grpokit.training.stages import budget, run
 from grpokit.training.stages.warm_start import WarmStartTrainer
 from tests.tiny import ROOT, colour_keys, read_lines, saved_weights
 

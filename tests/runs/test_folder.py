@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from grpokit.console import printable
-from grpokit.runs import run as run_module
+from grpokit.training.stages import run as run_module
 from tests.tiny import ROOT, assert_same_weights, read_lines
 
 TOYS = ROOT / "tests/toy_rewards.py"

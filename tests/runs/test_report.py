@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from playwright.sync_api import sync_playwright
 
 from grpokit.cli.main import main
-from grpokit.evaluation.answers import summarise_answers
+from grpokit.evaluation.accuracy import summarise_answers
 from grpokit.runs.charts import chart
 from grpokit.runs.progress import ProgressView
 from grpokit.storage.folder import RunFolder

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from grpokit.rollout.engine import Completion
+from grpokit.engines.interface import Completion
 from grpokit.rollout.sampler import Sampler
 from tests.service import frameworks
 from tests.service.server import KEY, serve, serving

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 from grpokit.cli.main import main
+from grpokit.engines.native import NativeEngine
 from grpokit.models import plan
-from grpokit.rollout.native import NativeEngine
-from grpokit.training import base
+from grpokit.training import recipe_trainer as base
 from tests.recipes.keys import recipe_keys, run
 from tests.tiny import ROOT, read_lines, save_model
 

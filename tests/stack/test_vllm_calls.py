@@ -12,11 +12,12 @@ import vllm
 from trl.generation import vllm_client
 
 from conf_train import load_config
-from grpokit.data.tokens import PromptCodec
+from grpokit.engines import vllm_server
+from grpokit.engines.grammar import Grammar
+from grpokit.engines.output_constraints import Form, write_grammar
 from grpokit.models import plan
-from grpokit.rollout import sampler, vllm_server
-from grpokit.rollout.forms import Form, write_grammar
-from grpokit.rollout.grammar import Grammar
+from grpokit.rollout import sampler
+from grpokit.tokens.chat_template import PromptCodec
 from tests.images.tiny_vision import FAMILIES, make_vision_model, save_vision_model, write_pictured
 from tests.tiny import ROOT, make_tokenizer, read_lines
 

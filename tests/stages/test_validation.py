@@ -8,10 +8,10 @@ import pytest
 
 from conf_train import load_config
 from grpokit import InputError
-from grpokit.data.lengths import with_room_for
-from grpokit.data.validation import validation_slice
+from grpokit.data.validation_rows import validation_slice
 from grpokit.evaluation.greedy import is_looping
-from grpokit.runs import run as run_module
+from grpokit.tokens.lengths import with_room_for
+from grpokit.training.stages import run as run_module
 from tests.tiny import ROOT, assert_same_weights, make_tokenizer, read_lines, save_model, saved_weights, write_lines
 
 TOYS = ROOT / "tests/toy_rewards.py"

@@ -14,7 +14,7 @@ from conf_train import load_config
 from grpokit import signals
 from grpokit.answers.format import AnswerFormat
 from grpokit.cli.main import main
-from grpokit.runs import run as run_module
+from grpokit.training.stages import run as run_module
 from grpokit.training.stages import warm_start
 from grpokit.training.stages.warm_start import kl_from_untouched
 from tests.tiny import ROOT, assert_same_weights, colour_keys, read_lines, save_model, settings, write_lines

@@ -12,11 +12,11 @@ from grpokit import InputError
 from grpokit.answers.format import AnswerFormat
 from grpokit.cli.main import main
 from grpokit.data.splits import read_rows
-from grpokit.rollout.engine import Completion
+from grpokit.engines.interface import Completion
 from grpokit.rollout.sampler import Sampler
 from grpokit.scoring.working import shows_working
 from grpokit.training.stages.calculations import calculation, have_calculations
-from grpokit.training.stages.gold import find_reasoning
+from grpokit.training.stages.gold_columns import find_reasoning
 from grpokit.training.stages.replies import in_format
 from tests.tiny import make_tokenizer, read_lines, write_lines
 

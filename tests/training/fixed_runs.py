@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from conf_train import load_config
-from grpokit.rollout.engine import Completion, inference
+from grpokit.engines.interface import Completion, inference
 from tests.tiny import make_tokenizer
 from tests.training.stock_gradients import DATASET, Recorder, fixed_completions, lora_model, reward, second_reward
 from train_grpo import ModelTrainer

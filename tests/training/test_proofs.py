@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from conf_train import load_config
+from grpokit.engines.interface import Completion
+from grpokit.engines.native import NativeEngine
+from grpokit.forward.packing import PackedRow
 from grpokit.models import plan
-from grpokit.models.packing import PackedRow
 from grpokit.rollout import sampler
-from grpokit.rollout.engine import Completion
-from grpokit.rollout.native import NativeEngine
-from grpokit.training import pass_proofs
+from grpokit.training import update_proofs as pass_proofs
 from tests.tiny import read_lines
 from train_grpo import ModelTrainer
 

@@ -12,9 +12,10 @@ import pytest
 import torch
 
 import grpokit
-from grpokit.models import head as head_module
-from grpokit.models.halved import halve_frozen_layers
-from grpokit.training import loop, update
+from grpokit.cpu.bfloat16 import halve_frozen_layers
+from grpokit.forward import chunked_head as head_module
+from grpokit.training import step_trainer as loop
+from grpokit.training import update
 from tests.tiny import ROOT
 from tests.training import fixed_runs
 from tests.training.fixed_runs import COMMON, assert_close, no_gap, run_ours

@@ -10,10 +10,10 @@ from tokenizers import normalizers
 from trl.chat_template_utils import qwen3_chat_template
 
 from grpokit.cli.main import main
-from grpokit.rollout import memory
+from grpokit.engines import prefix_cache as memory
+from grpokit.engines.native import NativeEngine
 from grpokit.rollout.episodes import collect
 from grpokit.rollout.groups import rollouts_of
-from grpokit.rollout.native import NativeEngine
 from tests.rollout.scripted import Dialogue, Endless, sampler_for
 from tests.tiny import ROOT, TRUST, assert_same_weights, make_model, make_tokenizer, read_lines, save_model
 from tests.training.fixed_runs import one_step

@@ -3,7 +3,7 @@
 import re
 
 from grpokit.answers.numbers import normalise
-from grpokit.answers.wording import is_hedged, without_lead_in
+from grpokit.answers.phrases import is_hedged, without_lead_in
 
 _CHOICE = re.compile(r"(?:option )?\(?([a-z])(?:\)|[.:)] .*|\) .*)?")
 _ANOTHER = re.compile(r"(?<![\w.])\(?[a-j][.)](?: |$)|(?:and|,|[.)]) \(?[b-j]$")

@@ -8,7 +8,7 @@ from datetime import datetime
 from grpokit.answers.kinds import text as plain_text
 from grpokit.answers.latex import same_expression
 from grpokit.answers.numbers import normalise
-from grpokit.answers.wording import is_hedged, without_lead_in
+from grpokit.answers.phrases import is_hedged, without_lead_in
 
 MAX_CHARS = 40
 _FORMATS = "%Y %m %d|%d %m %Y|%m %d %Y|%d %B %Y|%B %d %Y|%Y %B %d|%B %Y|%d %B|%B %d".split("|")

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from grpokit.answers.wording import without_lead_in
+from grpokit.answers.phrases import without_lead_in
 
 
 def spelling(label: str) -> str:

@@ -4,9 +4,9 @@ import re
 
 from grpokit.answers.latex import PLAIN_NAME, same_expression
 from grpokit.answers.numbers import normalise
+from grpokit.answers.phrases import is_hedged, without_lead_in
 from grpokit.answers.rules import is_formula, may_be_the_range, names_another_symbol, same_spelling
 from grpokit.answers.units import quantity, units_differ, words_differ
-from grpokit.answers.wording import is_hedged, without_lead_in
 
 # A range, a telephone number, a version or an address, which math-verify would work out as a sum or a product.
 _DIGIT_GROUPS = re.compile(

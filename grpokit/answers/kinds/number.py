@@ -6,9 +6,9 @@ from itertools import islice
 
 from grpokit.answers.kinds import date, math
 from grpokit.answers.numbers import NUMBER, Number, normalise
+from grpokit.answers.phrases import is_hedged, without_lead_in
 from grpokit.answers.rules import names_another_symbol, names_another_variable
 from grpokit.answers.units import is_named_unit, quantity, units_differ, without_temperature_scale, words_differ
-from grpokit.answers.wording import is_hedged, without_lead_in
 
 MAX_NUMBERS = 4  # in one answer, all of which must be the gold one
 # Beside a number, these change its value: operators, variables and words for arithmetic.

@@ -4,9 +4,9 @@ import re
 
 from grpokit.answers.kinds.label import whole_words
 from grpokit.answers.numbers import normalise
+from grpokit.answers.phrases import count_words, is_hedged, without_lead_in
 from grpokit.answers.rules import names_another_symbol, same_spelling
 from grpokit.answers.units import families_differ
-from grpokit.answers.wording import count_words, is_hedged, without_lead_in
 
 SENTENCE_WORDS = 30  # beside the answer, in a reply that names it
 

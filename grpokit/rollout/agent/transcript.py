@@ -4,15 +4,15 @@ import json
 from dataclasses import dataclass, replace
 
 from grpokit.answers.format import AnswerFormat
+from grpokit.api.tokenised_request import Reply
 from grpokit.data.images import marks_of
 from grpokit.data.prompts import Message, Messages
-from grpokit.data.tokens import PromptCodec
 from grpokit.data.turns import images_of
-from grpokit.rollout.dialect import Dialect
-from grpokit.rollout.engine import Sampling
+from grpokit.engines.interface import Sampling
 from grpokit.rollout.groups import Prompt, Rollout, Sequence, Turn
-from grpokit.rollout.server.asked import Reply
 from grpokit.secrets import map_texts, without_credentials
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.tool_call_parser import Dialect
 
 
 def _gist(turn: Message) -> str:

@@ -10,20 +10,20 @@ from transformers import set_seed
 
 from grpokit.config.recipe_keys import AutoKeys
 from grpokit.console import is_main_rank, note
-from grpokit.data.examples import Example, example_of, learnt_tokens, reply_example
 from grpokit.data.problems import Problem
 from grpokit.errors import InputError
 from grpokit.evaluation.likelihood import log_likelihoods
 from grpokit.models.libraries import captured_output
 from grpokit.models.source import sequence_limit
 from grpokit.models.weights import copy_to_reference, load_weights, save_trained
-from grpokit.runs.budget import Deadline, is_trial
-from grpokit.runs.run import Run
 from grpokit.runs.time_spent import FIRST_SIGNAL
-from grpokit.runs.validation import Validation, Validator, train_or_continue
 from grpokit.scoring.written import reply_ids
 from grpokit.storage.folder import WARM_START, RunFolder
+from grpokit.tokens.examples import Example, example_of, learnt_tokens, reply_example
+from grpokit.training.stages.budget import Deadline, is_trial
 from grpokit.training.stages.replies import NoWarmStartError, Replies, choose_replies, is_demanded
+from grpokit.training.stages.run import Run
+from grpokit.training.stages.validation import Validation, Validator, train_or_continue
 from grpokit.training.stages.warm_start import Batches, WarmSchedule, WarmStartTrainer, retained_examples
 from grpokit.types import State
 from grpokit.user_code import auto_rules

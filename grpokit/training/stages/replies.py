@@ -10,7 +10,7 @@ from statistics import fmean
 from grpokit.answers.format import BOXED, AnswerFormat, with_think_tags
 from grpokit.answers.grader import KIND
 from grpokit.answers.kinds.label import spelling
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note
 from grpokit.data.mixing import ADDED
 from grpokit.data.problems import Problem
@@ -23,7 +23,7 @@ from grpokit.scoring.scorer import Scorer, graded
 from grpokit.scoring.working import shows_working
 from grpokit.scoring.written import scored_replies
 from grpokit.training.stages.calculations import calculation, have_calculations
-from grpokit.training.stages.gold import Gold, find_gold, find_reasoning, working_in
+from grpokit.training.stages.gold_columns import Gold, find_gold, find_reasoning, working_in
 from grpokit.types import Tokenizer
 from grpokit.user_code import auto_rules
 

@@ -15,24 +15,24 @@ import torch
 from torch import Tensor
 from transformers import Trainer, TrainerState
 
-from grpokit.config.keys import SharedConfig
+from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note
-from grpokit.data.examples import Example, learnt_tokens
-from grpokit.data.passes import padded
 from grpokit.data.retain import retain_rows
 from grpokit.evaluation.likelihood import label_logits_of
-from grpokit.models.forward import label_logits
+from grpokit.evaluation.ordinary_prompts import ordinary_replies
+from grpokit.forward.logprobs import label_logits
+from grpokit.forward.micro_batches import padded
 from grpokit.ranks import map_over_ranks
 from grpokit.rollout.groups import rollouts_of
-from grpokit.rollout.ordinary import ordinary_replies
 from grpokit.rollout.sampler import Sampler
-from grpokit.runs.budget import Deadline
-from grpokit.runs.validation import Score
 from grpokit.timing import SECONDS_BETWEEN_LINES, clock
+from grpokit.tokens.examples import Example, learnt_tokens
 from grpokit.training.feeds import Feed, StepInfo
-from grpokit.training.loop import StepTrainer
-from grpokit.training.runner import MicroBatchRunner
+from grpokit.training.micro_batch_runner import MicroBatchRunner
 from grpokit.training.schedule import first_rate
+from grpokit.training.stages.budget import Deadline
+from grpokit.training.stages.validation import Score
+from grpokit.training.step_trainer import StepTrainer
 from grpokit.training.update import Minibatch, local_share
 from grpokit.types import Model, State, TrlConfig
 from grpokit.user_code import auto_rules

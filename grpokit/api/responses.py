@@ -1,0 +1,204 @@
+"""OpenAI's Responses API, as a translation into a chat call and back."""
+
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator
+from itertools import count
+from typing import Literal
+
+from fastapi import APIRouter, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from grpokit.api.request_bodies import Body, ChatCall
+from grpokit.api.routes import Hosted, Json, as_message, explained_fields, named_event, pieces
+from grpokit.api.stored_conversations import store, stored_conversation
+from grpokit.api.tokenised_request import Asked, Reply
+from grpokit.data.prompts import Messages
+from grpokit.errors import InputError, RunError
+
+router = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+
+class _Text(Body):
+    format: Json | None = None
+
+
+class ResponsesCall(Body):
+    model: str
+    input: str | list[Json]
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    text: _Text | None = None
+    max_output_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    stream: bool | None = None
+    stream_options: Json | None = None
+    background: Literal[False] | None = None
+    truncation: Literal["disabled"] | None = None
+    include: list[Literal["reasoning.encrypted_content"]] | None = None  # thinking is sent as plain text
+    chat_template_kwargs: Json | None = None
+
+
+def _content(content: str | list[Json]) -> str | list[Json]:
+    def part(each: Json) -> Json:
+        if each["type"] == "input_image":
+            return {"type": "image_url", "image_url": {"url": each.get("image_url")}}
+        if each["type"] not in ("input_text", "output_text", "refusal"):
+            raise InputError(f"This server does not support a part of type {each['type']!r:.40}. Leave it out.")
+        return {"type": "text", "text": each["refusal" if each["type"] == "refusal" else "text"]}
+
+    return content if isinstance(content, str) else list(map(part, content))
+
+
+def _messages(items: list[Json]) -> Messages:
+    """Return the items as chat messages. The thinking, the text and the calls of one reply are one message."""
+    messages: Messages = []
+
+    def reply(unless_it_has: str = "") -> Json:
+        if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(unless_it_has):
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in items:
+        kind = item.get("type") or "message"
+        if kind == "message" and item["role"] == "assistant":
+            reply(unless_it_has="content")["content"] = _content(item["content"])
+        elif kind == "message":
+            messages.append({"role": item["role"], "content": _content(item["content"])})
+        elif kind == "reasoning":
+            reply()["reasoning_content"] = "".join(part["text"] for part in item.get("content") or item["summary"])
+        elif kind == "function_call":
+            function = {"name": item["name"], "arguments": item["arguments"]}
+            reply().setdefault("tool_calls", []).append(
+                {"id": item["call_id"], "type": "function", "function": function}
+            )
+        elif kind == "function_call_output":
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])})
+        else:
+            raise InputError(f"This server does not support an item of type {kind!r:.40}. Leave it out.")
+    return messages
+
+
+def _function(tool: Json) -> Json:
+    if tool["type"] != "function":
+        raise InputError(f"This server has no tool of type {tool['type']!r:.40}. Offer only functions that you run.")
+    fields = ("name", "description", "parameters", "strict")
+    return {"type": "function", "function": {key: tool[key] for key in fields if tool.get(key) is not None}}
+
+
+def _as_chat(call: ResponsesCall, items: list[Json]) -> ChatCall:
+    form = call.text.format if call.text else None
+    same = {"model", "parallel_tool_calls", "temperature", "top_p", "stream", "chat_template_kwargs"}
+    with explained_fields():
+        system = [{"role": "system", "content": call.instructions}] if call.instructions else []
+        return ChatCall.model_validate(
+            call.model_dump(include=same)
+            | {
+                "messages": system + _messages(items),
+                "tools": list(map(_function, call.tools or ())),
+                "tool_choice": _function(call.tool_choice) if isinstance(call.tool_choice, dict) else call.tool_choice,
+                "response_format": form and {"type": form["type"], "json_schema": form if "schema" in form else None},
+                "max_tokens": call.max_output_tokens,
+            }
+        )
+
+
+def _text_item(name: str, text: str) -> Json:
+    part = {"type": "output_text", "text": text, "annotations": []}
+    return {"type": "message", "id": f"msg_{name}", "role": "assistant", "status": "completed", "content": [part]}
+
+
+def _output(name: str, message: Json) -> list[Json]:
+    """Return a reply as items. Its text is first, because a stream has begun with that."""
+    items = [_text_item(name, message["content"])] if message["content"] or "tool_calls" not in message else []
+    if thought := message.get("reasoning_content"):
+        parts = [{"type": "reasoning_text", "text": thought}]
+        items.append({"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": parts})
+    for call in message.get("tool_calls", ()):
+        ids = {"id": f"fc_{call['id']}", "call_id": call["id"]}
+        items.append({"type": "function_call", "status": "completed"} | ids | call["function"])
+    return items
+
+
+def _finished(head: Json, asked: Asked, reply: Reply) -> Json:
+    given, written, is_cut = len(asked.prompt), len(reply.completion.token_ids), reply.finish_reason == "length"
+    usage: Json = {"input_tokens": given, "output_tokens": written, "total_tokens": given + written}
+    usage |= {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+    return head | {
+        "status": "incomplete" if is_cut else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+        "output": _output(head["id"], as_message(asked, reply)),
+        "usage": usage,
+    }
+
+
+def _item_events(index: int, item: Json) -> Iterator[tuple[str, Json]]:
+    """Yield the events that open an item, fill it and close it. A text's own pieces come after the first two."""
+    place = {"output_index": index, "item_id": item["id"]}
+    if item["type"] == "message":
+        part, within = item["content"][0], place | {"content_index": 0}
+        yield "output_item.added", place | {"item": item | {"status": "in_progress", "content": []}}
+        yield "content_part.added", within | {"part": part | {"text": ""}}
+        yield "output_text.done", within | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", within | {"part": part}
+    elif item["type"] == "function_call":
+        yield "output_item.added", place | {"item": item | {"status": "in_progress", "arguments": ""}}
+        yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", place | {"name": item["name"], "arguments": item["arguments"]}
+    else:
+        yield "output_item.added", place | {"item": item}
+    yield "output_item.done", place | {"item": item}
+
+
+async def _events(
+    stream: AsyncIterator[str | Reply], head: Json, finish: Callable[[Reply], Json]
+) -> AsyncIterator[str]:
+    numbers, opening = count(), list(_item_events(0, text := _text_item(head["id"], "")))[:2]
+
+    def event(kind: str, body: Json) -> str:
+        return named_event(f"response.{kind}", body | {"sequence_number": next(numbers)})
+
+    yield event("created", {"response": head})
+    sent = 0  # of the first item's events
+    try:
+        async for piece in stream:
+            if isinstance(piece, str):
+                for each in opening[sent:]:
+                    yield event(*each)
+                place, sent = {"output_index": 0, "content_index": 0, "item_id": text["id"]}, len(opening)
+                yield event("output_text.delta", place | {"delta": piece, "logprobs": []})
+                continue
+            response = finish(piece)
+            for each in [each for pair in enumerate(response["output"]) for each in _item_events(*pair)][sent:]:
+                yield event(*each)
+            yield event(response["status"], {"response": response})
+    except (InputError, RunError) as error:
+        failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+        yield event("failed", {"response": head | failure})
+
+
+@router.post("/responses")
+async def respond(host: Hosted, call: ResponsesCall) -> Response:
+    earlier = call.previous_response_id
+    items = stored_conversation(host, earlier, "previous_response_id", "resp_") if earlier else []
+    items += [{"role": "user", "content": call.input}] if isinstance(call.input, str) else call.input
+    asked = await run_in_threadpool(host.read, _as_chat(call, items))
+    head: Json = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time())}
+    head |= {"model": call.model, "status": "in_progress", "output": [], "tools": call.tools or []}
+    head |= {"tool_choice": call.tool_choice or "auto", "parallel_tool_calls": call.parallel_tool_calls is not False}
+
+    def finish(reply: Reply) -> Json:
+        response = _finished(head, asked, reply)
+        if call.store is not False:
+            store(host, head["id"], items + response["output"])
+        return response
+
+    if call.stream:
+        return StreamingResponse(_events(pieces(host, asked), head, finish), media_type="text/event-stream")
+    return JSONResponse(finish((await host.submit(asked, None))[0]))

@@ -1,0 +1,62 @@
+"""Frozen layers that hold their weights in bfloat16 and multiply in it, inside a float32 model on a CPU.
+
+The adapter, the norms, attention, the sums between layers and the optimiser stay in float32.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from grpokit.cpu.plain_layers import LLAMA_LIKE
+from grpokit.types import Context, Model
+from grpokit.upstream.model_parts import base_of
+
+DECODED_ROWS = 16  # the number of rows for which oneDNN lays a weight out
+
+
+@cache
+def has_amx() -> bool:
+    """Say whether this CPU has Intel's matrix unit, and the system grants it. oneDNN uses it, and our kernel cannot."""
+    return bool(torch.cpu.get_capabilities().get("amx_bf16") and torch.cpu._init_amx())
+
+
+def product(rows: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by an (outputs, inputs) matrix in that matrix's type, and return float32."""
+    return nn.functional.linear(rows.to(weight.dtype), weight).float()
+
+
+def packed_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return `product` for few rows at a time. oneDNN would otherwise lay the weight out again in every call."""
+    if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return lambda rows: product(rows, weight)
+    packed, dtype = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), DECODED_ROWS), weight.dtype
+    return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.to(dtype), packed, None, "none", [], "").float()
+
+
+class _FrozenProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        return product(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor, None]:
+        return product(grads[0], ctx.saved_tensors[0].T), None
+
+
+class HalvedLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        output = _FrozenProduct.apply(input, self.weight)
+        return output if self.bias is None else output + self.bias
+
+
+def halve_frozen_layers(model: Model) -> None:
+    """Change the head, the adapted layers, and all of a Llama's. Another model may read a layer's weight by itself."""
+    base = base_of(model)
+    layers = [base.get_output_embeddings(), *(getattr(each, "base_layer", None) for each in base.modules())]
+    layers += base.get_decoder().modules() if base.config.get_text_config().model_type in LLAMA_LIKE else []
+    for layer in layers:
+        if type(layer) is nn.Linear and not layer.weight.requires_grad:
+            layer.__class__, layer.weight = HalvedLinear, nn.Parameter(layer.weight.bfloat16(), requires_grad=False)

@@ -1,0 +1,52 @@
+"""Take a seeded sample of rows that keeps every label and every source."""
+
+import random
+
+from grpokit.answers.gold import gold_answer
+from grpokit.answers.grader import KIND
+from grpokit.answers.kinds.label import spelling
+from grpokit.answers.kinds.sets import members
+from grpokit.config.key_groups import DataKeys
+from grpokit.console import note
+from grpokit.data.mixing import SOURCE
+from grpokit.data.problems import Problem
+from grpokit.errors import InputError
+
+
+def _classes(row: Problem) -> set[tuple[str, str]]:
+    """Return the row's source and its labels, which a sample should not lose."""
+    gold = gold_answer(row.get("answer"))
+    labels = members(gold) if row.get(KIND) == "set" else [gold] if row.get(KIND) == "label" else []
+    return {("source", str(row.get(SOURCE))), *(("label", spelling(label)) for label in labels)}
+
+
+def _by_priority(rows: list[Problem], seed: int) -> tuple[list[int], list[int]]:
+    """Return the indices of a few rows that hold every label and source, and those of the others, both shuffled."""
+    seen: set[tuple[str, str]] = set()
+    needed: list[int] = []
+    others: list[int] = []
+    for index in random.Random(seed).sample(range(len(rows)), len(rows)):
+        classes = _classes(rows[index])
+        (others if classes <= seen else needed).append(index)
+        seen |= classes
+    return needed, others
+
+
+def sample_rows(rows: list[Problem], count: int, seed: int) -> list[Problem]:
+    """Return so many of the rows, in their own order. It has every label, unless there are more labels than that."""
+    if count >= len(rows):
+        return rows
+    needed, others = _by_priority(rows, seed)
+    return [rows[index] for index in sorted([*needed, *others][:count])]
+
+
+def limited(rows: list[Problem], key: str, config: DataKeys) -> list[Problem]:
+    """Apply `max_train_rows` or `max_eval_rows`, whichever is the `key`."""
+    count = getattr(config, key)
+    if not count or count >= len(rows):
+        return rows
+    needed, _ = _by_priority(rows, config.seed)
+    if count < len(needed):
+        raise InputError(f"{key}: {count:,} rows cannot hold every label and source. Raise it to {len(needed):,}.")
+    note(f"{key}: taking a sample of {count:,} of the {len(rows):,} rows.")
+    return sample_rows(rows, count, config.seed)

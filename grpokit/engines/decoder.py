@@ -1,0 +1,151 @@
+"""The forward pass that our engine decodes with.
+
+With one token a row, Python and small tensor operations take as long as the matrix products. So Llama and its
+close relatives get a pass with a third of the operations. Under Unsloth on a GPU their `forward` bypasses our
+attention, so we call their layers one by one. Any other model runs its own `forward`.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm, rotate_half
+
+from grpokit.cpu.plain_layers import LLAMA_LIKE, is_plain
+from grpokit.cpu.rollout_layers import RolloutLinear, can_copy, factors, joined, rollout_layers
+from grpokit.engines.prefix_cache import Memory
+from grpokit.forward.packing import Layout, layout_attention
+from grpokit.types import Model
+from grpokit.upstream.workarounds import has_unsloths_forward
+
+MLP_ROWS = 192  # of a long prefill at a time, so that the MLP's wide tensors stay in the CPU's cache
+
+# Takes ids and positions shaped (batch, tokens), a layout, and the tokens to score. Returns their logits.
+Decoder = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
+
+
+def _rms_norm(
+    norm: LlamaRMSNorm, order: Callable[[Tensor], Tensor] = lambda weight: weight
+) -> Callable[[Tensor], Tensor]:
+    root = len(norm.weight) ** 0.5
+    weight, floor = order(norm.weight) * root, torch.tensor(root * norm.variance_epsilon**0.5)
+    return lambda x: x.div(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)).mul_(weight)
+
+
+def _projections(block: LlamaDecoderLayer) -> list[object]:
+    attention = [getattr(block.self_attn, f"{name}_proj") for name in "qkvo"]
+    return attention + [getattr(block.mlp, f"{name}_proj") for name in ("gate", "up", "down")]
+
+
+def _window(attention: LlamaAttention) -> int | None:
+    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
+
+
+class _Block:
+    """One layer, with projections that share an input joined into one product."""
+
+    def __init__(self, block: LlamaDecoderLayer) -> None:
+        attention = block.self_attn
+        q, k, v, o, gate, up, down = map(factors, _projections(block))
+        dim = attention.head_dim
+
+        def paired(rows: Tensor) -> Tensor:
+            """Put each dimension beside the one that it rotates with, so that a rotation is a complex product."""
+            return rows.unflatten(0, (len(rows) // dim, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
+
+        self._qkv = RolloutLinear(joined(q.reordered(paired), k.reordered(paired), v))
+        self._o, self._gate_up, self._down = map(RolloutLinear, (o, joined(gate, up), down))
+        self._norms = _rms_norm(block.input_layernorm), _rms_norm(block.post_attention_layernorm)
+        head_norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
+        self._head_norms = [_rms_norm(norm, paired) for norm in head_norms if norm is not None]
+        self._heads = [len(layer.weight) // dim for layer in (q, k, v)]
+        self._scale = attention.scaling
+        self._window = _window(attention)
+
+    def __call__(self, hidden: Tensor, rotation: Tensor, layout: Layout) -> None:
+        """Update `hidden`, shaped (batch * tokens, width). `rotation` is (batch, 1, tokens, dim / 2)."""
+        batch, _, tokens, half = rotation.shape
+        heads = self._qkv(self._norms[0](hidden)).view(batch, tokens, -1, 2 * half).transpose(1, 2)
+        query, key, value = heads.split_with_sizes(self._heads, 1)
+        for part, norm in zip((query, key), self._head_norms, strict=False):
+            part.copy_(norm(part))
+        heads.narrow(1, 0, sum(self._heads[:2])).view(torch.complex64).mul_(rotation)
+        attended = layout.attend(self, query, key, value, self._scale, self._window)
+        hidden += self._o(attended.reshape(batch * tokens, -1))
+        for rows in hidden.split(MLP_ROWS):
+            gate, up = self._gate_up(self._norms[1](rows)).chunk(2, 1)
+            rows.add_(self._down(silu(gate).mul_(up)))
+
+
+def _can_fuse(model: Model) -> bool:
+    config = model.config.get_text_config()
+    if config.model_type not in LLAMA_LIKE or config.hidden_act != "silu" or getattr(config, "mlp_bias", False):
+        return False
+    layers = [model.lm_head, *(layer for block in model.get_decoder().layers for layer in _projections(block))]
+    return can_copy(model) and all(map(is_plain, layers))
+
+
+def _fused_decoder(model: Model) -> Decoder | None:
+    if not _can_fuse(model):
+        return None
+    backbone = model.get_decoder()
+    blocks, norm = list(map(_Block, backbone.layers)), _rms_norm(backbone.norm)
+    head = RolloutLinear(factors(model.lm_head))
+
+    def decode(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
+        hidden = backbone.embed_tokens(input_ids).flatten(0, 1)
+        cos, sin = (values.chunk(2, -1)[0] for values in backbone.rotary_emb(hidden, position_ids))
+        rotation = torch.complex(cos, sin)[:, None]
+        for block in blocks:
+            block(hidden, rotation, layout)
+        return head(norm(hidden if keep is None else hidden[keep]))
+
+    return decode
+
+
+def runs_layer_by_layer(model: Model) -> bool:
+    return model.config.model_type in LLAMA_LIKE and has_unsloths_forward(model)
+
+
+def _layerwise_decoder(model: Model) -> Decoder:
+    backbone = model.model
+    rotary = backbone.rotary_emb
+    frequencies, size = rotary.inv_freq.float().to(model.device).repeat(2), getattr(rotary, "attention_scaling", 1.0)
+
+    def decode(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
+        hidden, angles = backbone.embed_tokens(input_ids), position_ids[:, None, :, None] * frequencies
+        cos, sin = (size * angles.cos()).to(hidden.dtype), (size * angles.sin()).to(hidden.dtype)
+        for block in backbone.layers:
+            attention, normed, heads = block.self_attn, block.input_layernorm(hidden), []
+            for name in "qkv":
+                part = getattr(attention, f"{name}_proj")(normed).unflatten(2, (-1, attention.head_dim))
+                part = getattr(attention, f"{name}_norm", lambda x: x)(part).transpose(1, 2)
+                heads.append(part if name == "v" else part * cos + rotate_half(part) * sin)
+            query, key, value = heads
+            attended = layout.attend(attention, query, key, value, attention.scaling, _window(attention))
+            hidden = hidden + attention.o_proj(attended.flatten(2))
+            hidden = hidden + block.mlp(block.post_attention_layernorm(hidden))
+        hidden = backbone.norm(hidden if keep is None else hidden[:, keep]).flatten(0, 1)
+        return model.lm_head(hidden.to(model.lm_head.weight.dtype))
+
+    return decode
+
+
+@contextmanager
+def decoder(model: Model, memory: Memory | None = None) -> Iterator[Decoder]:
+    """Return the quickest forward pass for the model's current weights."""
+
+    def own_forward(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
+        inputs = {"input_ids": input_ids, "position_ids": position_ids, "logits_to_keep": 0 if keep is None else keep}
+        return model(**inputs, use_cache=False, grpokit_layout=layout).logits.flatten(0, 1)
+
+    if runs_layer_by_layer(model):
+        yield _layerwise_decoder(model)
+    elif fused := (memory or Memory()).once(_fused_decoder, model):
+        with torch.inference_mode():  # it saves the bookkeeping of views, and this pass keeps no tensor in the model
+            yield fused
+    else:
+        with rollout_layers(model), layout_attention(model):
+            yield own_forward

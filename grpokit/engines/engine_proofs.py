@@ -1,0 +1,201 @@
+"""The proofs that an engine and a packed pass reproduce the model's plain forward pass, as the model is loaded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from grpokit.data.images import embedded
+from grpokit.engines.grammar import Grammar
+from grpokit.engines.interface import Engine, Sampling, inference
+from grpokit.engines.output_constraints import FOR_LLGUIDANCE
+from grpokit.forward.packing import PackedRow
+from grpokit.forward.vision_features import Sight, padded_inputs, sight_of
+from grpokit.models.proofs import ProofError
+from grpokit.models.shards import sharded_inference
+from grpokit.tokens.chat_template import PromptCodec
+from grpokit.tokens.image_processor import Album
+from grpokit.types import Model
+from grpokit.upstream.model_parts import base_of, is_sharded
+
+PROBE_TEXT = "Twelve apples and five pears make seventeen"
+NEW_TOKENS = 3
+# These two are in log-probability for each token: the largest mean gap, and the effect of the change to the adapter.
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
+MOVE = {torch.float32: 0.02, torch.float16: 0.3, torch.bfloat16: 0.3}
+MAX_LAG = 0.4  # the share of that effect by which a sampler may miss it
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A few short prompts of one length, of which some start alike."""
+
+    prompts: list[list[int]]
+    album: Album | None = None
+
+
+def make_probes(model: Model, codec: PromptCodec) -> list[Probe]:
+    """Return a probe of text, and one with a picture if the run takes any, from which `Sight` learns how it does."""
+    ids = codec.tokenizer(PROBE_TEXT)["input_ids"][:12]
+    jumbled = [ids[:start] + ids[start:][::-1] for start in range(4)]  # so that the model is unsure what follows
+    probes = [Probe([ids, ids, *jumbled])]
+    if codec.imager:
+        picture = embedded(Image.linear_gradient("L").resize((96, 64)))
+        shown, album = codec.imager.encode(codec.imager.placeholder, [picture]), codec.album([picture])
+        assert album
+        with sharded_inference(model), inference(model):
+            Sight(base_of(model), album).learn(shown + ids)
+        probes.append(Probe([shown + ids, shown + jumbled[2]], album))
+    return probes
+
+
+def _dtype(model: Model) -> torch.dtype:
+    return model.get_output_embeddings().weight.dtype
+
+
+def _plain_logprobs(model: Model, sequences: list[list[int]], album: Album | None, temperature: float = 1) -> Tensor:
+    """Return the log-probabilities of each sequence's last few tokens. The sequences have one length."""
+    ids, is_halved = torch.tensor(sequences, device=model.device), _dtype(model) != torch.float32
+    with (
+        sharded_inference(model),
+        torch.autocast("cuda", _dtype(model)) if ids.is_cuda and is_halved else nullcontext(),
+        padded_inputs(base_of(model), album, ids) as inputs,
+    ):
+        logits = base_of(model)(**inputs, use_cache=False).logits[:, -NEW_TOKENS - 1 : -1]
+    return (logits.float() / temperature).log_softmax(-1).gather(2, ids[:, -NEW_TOKENS:, None])[..., 0].cpu()
+
+
+def _require_close(gaps: Tensor, tolerance: float, where: str = "") -> float:
+    if not (gap := gaps.abs().mean().item()) <= tolerance:
+        raise ProofError(f"its log-probabilities differ from the plain pass's by {gap:.2g}{where}")
+    return gap
+
+
+class _WindowProbe(PackedRow):
+    windows: set[int | None]
+
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        self.windows.add(window)
+        return super().attend(layer, query, key, value, scale, window)
+
+
+def require_own_attention_to_fit(model: Model, probes: list[Probe]) -> None:
+    """Refuse a model that has more than attention between its tokens, which a short probe might not show."""
+    kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    if others := kinds - {"full_attention", "sliding_attention"}:
+        raise ProofError(f"it has layers of type {', '.join(sorted(others))}")
+    if any(probe.album and not Sight(model, probe.album).is_injectable for probe in probes):
+        raise ProofError("its images act in more ways than as embeddings")
+
+
+def _require_named_windows(model: Model, windows: set[int | None]) -> None:
+    """Refuse layers whose mask differs only on long sequences."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    slides = getattr(config, "sliding_window", None) and (not kinds or "sliding_attention" in kinds)
+    if not windows:
+        raise ProofError("its forward pass bypasses transformers' attention interface")
+    if slides and windows == {None}:
+        raise ProofError("its attention does not name its sliding window")
+
+
+def prove_packing(model: Model, probes: list[Probe]) -> str:
+    """Hold a packed forward pass against the plain one."""
+    require_own_attention_to_fit(model, probes)
+    gaps = []
+    for probe in probes:
+        with inference(model):
+            with sharded_inference(model):
+                row = _WindowProbe(probe.prompts, model.device, sight=sight_of(base_of(model), probe.album))
+                row.windows = set()
+                logits = row.run(base_of(model), use_cache=False).logits[0]
+            _require_named_windows(model, row.windows)
+            slots, ids = torch.tensor(row.slots)[:, -NEW_TOKENS - 1 : -1], torch.tensor(probe.prompts)[:, -NEW_TOKENS:]
+            packed = logits[slots].float().log_softmax(-1).cpu().gather(2, ids[..., None])[..., 0]
+            plain = _plain_logprobs(model, probe.prompts, probe.album)
+        gaps.append(_require_close(packed - plain, TOLERANCE[_dtype(model)]))
+    return f"gap {max(gaps):.2g}"
+
+
+def _sample(engine: Engine, model: Model, probe: Probe, sampling: Sampling) -> tuple[list[list[int]], Tensor]:
+    """Return the sampled sequences, and how far the engine's log-probabilities lie above the plain pass's."""
+    with nullcontext() if engine.name == "vllm" else sharded_inference(model):
+        completions = engine.generate(probe.prompts, replace(sampling, album=probe.album))
+    sequences = [prompt + done.token_ids for prompt, done in zip(probe.prompts, completions, strict=True)]
+    with inference(model):
+        plain = _plain_logprobs(model, sequences, probe.album, sampling.temperature or 1)
+    if completions[0].logprobs is None:  # it reports none, and so no wrong ones
+        return sequences, torch.zeros_like(plain)
+    return sequences, torch.tensor([done.logprobs for done in completions]) - plain
+
+
+@contextmanager
+def _nudged(model: Model, logprobs: Callable[[], Tensor], wanted: float) -> Iterator[float]:
+    """Change the trained weights so that these log-probabilities rise by about `wanted`, and provide how far they do.
+
+    The change follows the gradient's sign, as Adam's first step does. So it is far smaller in each weight than a random
+    one of the same effect, and a merge into 16 bits loses it as it would lose training's.
+    """
+    trained = [each for each in model.parameters() if each.requires_grad]
+    trained = trained if hasattr(model, "peft_config") else trained[-1:]
+    saved = [each.detach().clone() for each in trained]
+    try:
+        with inference(model), torch.enable_grad():
+            (before := logprobs().mean()).backward()
+        moved = [(each, each.grad) for each in trained if each.grad is not None]
+        step = wanted / max(1e-9, float(sum(gradient.abs().sum(dtype=torch.float32) for _, gradient in moved)))
+        with inference(model):
+            for _ in range(3):  # the gradient overrates a step, as a probability nears 1
+                for parameter, gradient in moved:
+                    parameter.add_(gradient.sign(), alpha=step)
+                if (move := abs(float(logprobs().mean() - before))) > 0.7 * wanted:
+                    break
+        yield move
+    finally:
+        model.zero_grad()
+        with torch.no_grad():
+            for parameter, value in zip(trained, saved, strict=True):
+                parameter.copy_(value)
+
+
+def _prove_following(engine: Engine, model: Model, probe: Probe, sequences: list[list[int]], gaps: Tensor) -> str:
+    """Change the adapter a little. The engine's log-probabilities must move as the plain pass's do, and move back."""
+    greedy, wanted = Sampling(NEW_TOKENS, (), 0.0), MOVE[_dtype(model)]
+    with _nudged(model, lambda: _plain_logprobs(model, sequences, probe.album), wanted) as move:
+        lags = {"a change of the weights": _sample(engine, model, probe, greedy)[1].mean() - gaps.mean()}
+    lags["the weights back"] = _sample(engine, model, probe, greedy)[1].mean() - gaps.mean()
+    for what, lag in lags.items():
+        if not abs(lag) <= MAX_LAG * max(move, wanted):
+            raise ProofError(f"it does not follow {what}: of a move of {move:.2g} a token, it misses {abs(lag):.2g}")
+    return f"it follows a move of {move:.2g} to within {max(map(abs, lags.values())):.2g}"
+
+
+def prove_engine(
+    engine: Engine, model: Model, probes: list[Probe], sampling: Sampling, grammar: Grammar | None, follows: bool
+) -> str:
+    """Hold an engine against the plain pass: greedily, and under the run's filters and a grammar where it has them.
+
+    With `follows`, it must also follow the weights. Sharded ones have no gradient yet to change them by.
+    """
+    tolerance, greedy, gaps, findings = TOLERANCE[_dtype(model)], Sampling(NEW_TOKENS, (), 0.0), [], []
+    for probe in probes:
+        sequences, signed = _sample(engine, model, probe, greedy)
+        gaps.append(_require_close(signed, tolerance, " with an image" if probe.album else ""))
+        if follows and not is_sharded(model):
+            findings.append(_prove_following(engine, model, probe, sequences, signed))
+    masks = {"a filter": {"top_k": 1}} if follows and sampling.filters and sampling.temperature else {}
+    for name, mask in (masks | ({"a grammar": {"grammar": grammar}} if follows and grammar else {})).items():
+        masked = replace(greedy, temperature=sampling.temperature if "top_k" in mask else 0.0, **mask)
+        signed = _sample(engine, model, probes[0], masked)[1]
+        gaps.append(_require_close(signed, tolerance / min(1, masked.temperature or 1), f" under {name}"))
+    return "; ".join([f"gap {max(gaps):.2g}", *findings[-1:]])
+
+
+def probe_grammar(codec: PromptCodec) -> Grammar:
+    """Return a grammar that allows only tokens which a model would hardly choose."""
+    return Grammar(f"start: /[xq]{{400,}}/\n{FOR_LLGUIDANCE}", codec.tokenizer)

@@ -1,0 +1,120 @@
+"""The interface that every rollout engine offers."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from grpokit.engines.grammar import Grammar, Guide
+from grpokit.engines.prefix_cache import Memory
+
+if TYPE_CHECKING:  # an engine needs no config, so that it runs on a bare PyTorch image
+    from grpokit.tokens.image_processor import Album
+
+STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw completions. These settings alone decide; the model's own defaults never apply."""
+
+    max_tokens: int
+    end_tokens: tuple[int, ...]
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    suppress_tokens: tuple[int, ...] = ()
+    grammar: Grammar | None = None  # only the tokens that it allows are drawn
+    holds_to_labels: bool = False  # whether the answer must be one of the sampler's labels, if it has any
+    extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
+    watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
+    on_finished: Callable[[int], None] | None = None  # gets the number of completions that have just ended, on a CPU
+    holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
+    stop_texts: tuple[str, ...] = ()  # those strings, for an engine that can look for them itself
+    album: "Album | None" = None  # the images among the prompts' tokens
+    memory: Memory | None = None  # where our engine keeps its cache from one call to the next
+
+    def greedy(self) -> "Sampling":
+        """Return the settings for evaluation."""
+        return replace(self, temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, extra={})
+
+    @property
+    def filters(self) -> bool:
+        """Whether tokens are drawn from another distribution than the model's at this temperature."""
+        return bool(
+            self.top_k > 0 or self.top_p < 1 or self.min_p or self.suppress_tokens or self.grammar or self.extra
+        )
+
+    def guide(self) -> Guide | None:
+        return Guide(self.grammar, self.end_tokens) if self.grammar else None
+
+    def trim(self, token_ids: list[int]) -> list[int]:
+        """Cut after the first end token, or after the token that completes a stop string."""
+        ends = (index + 1 for index, token in enumerate(token_ids) if token in self.end_tokens)
+        ids, stops = token_ids[: next(ends, len(token_ids))], self.holds_stop
+        return ids[: bisect_left(range(len(ids)), True, key=lambda last: stops(ids[: last + 1])) + 1] if stops else ids
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Sampled tokens, with the end token unless the completion was cut off."""
+
+    token_ids: list[int]
+    logprobs: list[float] | None = None  # the model's at the sampling temperature, before any filter or penalty
+
+    def first(self, count: int) -> "Completion":
+        """Return the completion's first so many tokens."""
+        return Completion(self.token_ids[:count], self.logprobs and self.logprobs[:count])
+
+
+def draw(
+    logits: Tensor, rows: Tensor, sampling: Sampling, suppressed: Tensor, forbidden: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Pick one token from each of `logits[rows]`. Its log-probability is the model's, before any is filtered out."""
+    scores: Any = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
+    unfiltered, probs = scores, scores.softmax(-1)
+    if len(suppressed):
+        scores = scores.index_fill(1, suppressed, -torch.inf)
+    if forbidden is not None:
+        scores = scores.masked_fill(forbidden, -torch.inf)
+    if sampling.temperature == 0:
+        tokens = scores.max(-1, keepdim=True).indices[rows]
+    else:
+        if sampling.top_k > 0:
+            scores = TopKLogitsWarper(sampling.top_k)(None, scores)
+        if sampling.top_p < 1:
+            scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+        weights = probs if scores is unfiltered else scores.softmax(-1)
+        if sampling.min_p > 0:
+            weights = weights.where(weights >= sampling.min_p * weights.amax(-1, keepdim=True), 0)
+        # Inverse CDF needs one random number a row, where `multinomial` draws one a token.
+        cumulative = weights.cumsum(-1).index_select(0, rows)
+        total = cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)  # in (0, total]
+    tokens.clamp_(max=logits.shape[1] - 1)  # NaN logits: the gradient check names the cause
+    return tokens[:, 0], probs[rows, tokens[:, 0]].clamp_(min=1e-37).log_()
+
+
+class Engine(Protocol):
+    name: str
+
+    def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
+        """Draw one completion a prompt from the model's current weights. Repeat a prompt to get a group."""
+
+
+@contextmanager
+def inference(model: torch.nn.Module) -> Iterator[None]:
+    """Turn off dropout and gradients, and put the model back in its mode afterwards."""
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(was_training)

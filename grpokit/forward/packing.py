@@ -1,0 +1,138 @@
+"""Run many sequences through a model as one row, with no padding and each shared prefix once.
+
+The row is the sequences' prefix tree in depth-first order, and a token attends to its ancestors.
+That shares the system prompt, each group's prompt, and whatever a group's completions start with.
+The model's own `forward` does the work; only its attention function is ours.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.utils import ModelOutput
+
+from grpokit.forward.tree_attention import BlockAttention, Branch, FlashAttention, suits_flash_attention
+from grpokit.forward.vision_features import Sight
+from grpokit.models.proofs import ProofError
+from grpokit.tokens.token_ids import common_length, is_image
+from grpokit.types import Model
+from grpokit.upstream.workarounds import layout_arguments
+
+ATTENTION_NAME = "grpokit"
+
+
+class Layout(Protocol):
+    """Knows which keys each query may see."""
+
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        """Take (batch, heads, tokens, dim) inputs and return (batch, tokens, heads, dim)."""
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    grpokit_layout: Layout,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **kwargs: object,
+) -> tuple[Tensor, None]:
+    for feature in ("softcap", "s_aux", "position_bias"):
+        if kwargs.get(feature) is not None:
+            raise ProofError(f"its attention uses {feature}")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return grpokit_layout.attend(module, query, key.to(query.dtype), value.to(query.dtype), scale, sliding_window), None
+
+
+AttentionInterface.register(ATTENTION_NAME, _attention)
+
+
+@contextmanager
+def layout_attention(model: Model) -> Iterator[None]:
+    """Make the model attend by the `grpokit_layout` that its `forward` is given.
+
+    With gradient checkpointing the backward pass runs the layers again, so it belongs inside too.
+    """
+    config = getattr(model, "module", model).config.get_text_config()  # DDP and DeepSpeed hold the model there
+    original = config._attn_implementation
+    config._attn_implementation = ATTENTION_NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = original
+
+
+class PackedRow:
+    """Sequences as one row of tokens. With `labels`, a token is shared only where its label is too."""
+
+    def __init__(
+        self,
+        sequences: Sequence[Sequence[int]],
+        device: torch.device,
+        labels: Sequence[Sequence[int]] | None = None,
+        sight: Sight | None = None,
+    ) -> None:
+        items = [tuple(zip(ids, labels[row] if labels else ids, strict=True)) for row, ids in enumerate(sequences)]
+        nodes: list[tuple[int, int]] = []
+        positions: list[int] = []
+        self.slots: list[list[int]] = [[] for _ in items]  # where in the row each sequence's tokens lie
+        self._branches: list[Branch] = []
+
+        path: list[int] = []
+        previous: tuple[tuple[int, int], ...] = ()
+        for row in sorted(range(len(items)), key=items.__getitem__):
+            shared, previous = common_length([previous, items[row]]), items[row]
+            path = self.slots[row] = [*path[:shared], *range(len(nodes), len(nodes) + len(previous) - shared)]
+            nodes += previous[shared:]
+            positions += range(shared, len(previous))
+            if shared < len(path):
+                self._branches.append(Branch(path, shared))
+
+        self.input_ids, self.labels = torch.tensor([nodes], device=device).permute(2, 0, 1).contiguous()
+        self.position_ids = torch.tensor([positions], device=device)
+        self.fresh = torch.arange(len(nodes), device=device)  # the slots of the tokens that the model runs
+        self._attention: BlockAttention | FlashAttention | None = None
+
+        self._sight, self.rotary_positions = sight, self.position_ids
+        if sight and sight.has_axes:
+            self.rotary_positions = self.position_ids.repeat(3, 1, 1)
+            for ids, path in zip(sequences, self.slots, strict=True):
+                self.rotary_positions[:, 0, path] = sight.axes(ids)
+
+    def seeing(self, input_ids: Tensor) -> AbstractContextManager[Tensor]:
+        """Provide some of this row's ids as the model takes them, with their images."""
+        return self._sight.seeing(input_ids) if self._sight else nullcontext(input_ids)
+
+    def _image_runs(self) -> Tensor | None:
+        """Return a number for each token, which is the same within a run of an image that attends both ways."""
+        images = is_image(self.input_ids[0])
+        if not (self._sight and images.any() and self._sight.attends_both_ways(int(self.input_ids[0][images][0]))):
+            return None
+        return (~(images & images.roll(1))).cumsum(0)
+
+    def run(self, model: Model, call: Callable[..., ModelOutput] | None = None, **options: Any) -> ModelOutput:
+        """Run the model's forward pass on this row. `call` replaces the model's own call."""
+        with layout_attention(model), self.seeing(self.input_ids) as input_ids:
+            inputs = {"input_ids": input_ids, "position_ids": self.rotary_positions} | layout_arguments(model, self)
+            return (call or model)(**inputs, **options)
+
+    def _choose_attention(self, query: Tensor, value: Tensor) -> BlockAttention | FlashAttention:
+        image_runs = self._image_runs()
+        if image_runs is None and suits_flash_attention(self._branches, query, value):
+            return FlashAttention(self._branches, self.fresh)
+        return BlockAttention(self._branches, self.fresh, self.input_ids[0], image_runs)
+
+    @torch.compiler.disable  # Unsloth compiles each layer, and every row has another shape
+    def attend(
+        self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
+    ) -> Tensor:
+        self._attention = self._attention or self._choose_attention(query, value)
+        return self._attention(query, key, value, scale, window)

@@ -1,0 +1,224 @@
+"""Run Python that a model wrote, under bubblewrap. docs/code.md says what the sandbox allows."""
+
+import errno
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from typing import IO
+
+import psutil
+
+from grpokit.config.named_code import Function, needs_of
+from grpokit.errors import UserCodeError
+from grpokit.sandbox.packages import package_paths
+from grpokit.waiting import off_the_clock
+
+OPT_OUT = "GRPOKIT_UNSAFE_NO_SANDBOX"
+MEMORY_BYTES, DISK_BYTES, OUTPUT_BYTES, OPEN_FILES, THREADS = 1 << 30, 16 << 20, 1 << 20, 32, 256
+DEFAULT_PACKAGES = ("numpy",)
+CLOCK_FACTOR = 3  # the clock's limit is looser than the processor's, so that a busy machine fails no right solution
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_slots = threading.Semaphore(CORES)
+
+_PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+# Root ignores the limit on processes, and some memory counts against no process, so these system calls are refused.
+_REFUSED_CALLS = "fork vfork unshare shmget msgget semget ptrace bpf io_uring_setup add_key".split()
+_CLONE_THREAD = 0x10000
+_TIME_SIGNALS = (signal.SIGKILL, signal.SIGPROF, signal.SIGALRM)  # those with which a limit on time ends a process
+# With more arenas or more threads for BLAS, a few threads would take all the address space.
+_VARIABLES = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "MALLOC_ARENA_MAX": "1", "OMP_NUM_THREADS": "1"}
+_LIMITS = """import resource, site, sys
+for kind, most in {limits}: resource.setrlimit(getattr(resource, "RLIMIT_" + kind), (most, most))
+most = resource.getrlimit(resource.RLIMIT_STACK)[1]
+resource.setrlimit(resource.RLIMIT_STACK, (min(most, 1 << 27) if most > 0 else 1 << 27, most))
+site.setquit(); sys.set_int_max_str_digits(0); sys.setrecursionlimit(100_000)
+del resource, site, sys, kind, most
+"""
+
+
+class SandboxError(UserCodeError):
+    """There is no sandbox that works."""
+
+
+def _no_sandbox(cause: str) -> SandboxError:
+    cure = "On Linux, run apt install bubblewrap, or conda install -c conda-forge bubblewrap"
+    if "--size" in cause:  # Ubuntu 22.04 has 0.6
+        cure = "Its limit on disk needs bubblewrap 0.7 or newer. Run conda install -c conda-forge bubblewrap"
+    elif re.search("uid map|RTM_NEWADDR|namespace", cause):
+        cure = (
+            "The system denies it a user namespace. A container must allow those. On Ubuntu 24.04, write "
+            f"`profile bwrap {os.path.realpath(shutil.which('bwrap') or '')} flags=(unconfined) {{ userns, }}` into "
+            "/etc/apparmor.d/bwrap, after the line `abi <abi/4.0>,`, and run sudo systemctl reload apparmor"
+        )
+    return SandboxError(
+        f"A model's code needs a sandbox, and {cause}. {cure}. To run the code with no protection, set "
+        f"the environment variable {OPT_OUT}=1."
+    )
+
+
+@dataclass(frozen=True)
+class Ran:
+    output: str
+    errors: str
+    status: int
+    timed_out: bool
+
+
+@cache
+def _filter() -> bytes:
+    """Return the seccomp program that refuses those calls, and any `clone` but a thread's."""
+    try:
+        import pyseccomp
+    except (ImportError, RuntimeError):
+        raise _no_sandbox("the system's libseccomp is missing (apt install libseccomp2)") from None
+    rules = pyseccomp.SyscallFilter(pyseccomp.ALLOW)
+    for call in _REFUSED_CALLS:
+        rules.add_rule(pyseccomp.ERRNO(errno.EPERM), call)
+    rules.add_rule(pyseccomp.ERRNO(errno.EPERM), "clone", pyseccomp.Arg(0, pyseccomp.MASKED_EQ, _CLONE_THREAD, 0))
+    rules.add_rule(pyseccomp.ERRNO(errno.ENOSYS), "clone3")  # its flags cannot be read, and libc then tries clone
+    with tempfile.TemporaryFile() as file:
+        rules.export_bpf(file)
+        return os.pread(file.fileno(), 1 << 16, 0)
+
+
+def _walls(rules: IO[bytes], paths: Sequence[str]) -> list[str]:
+    """Return bubblewrap's command. The code sees only Python, the system's libraries, `paths` and an empty /tmp."""
+    if not (bwrap := shutil.which("bwrap")):
+        raise _no_sandbox("bwrap is not on the PATH")
+    rules.write(_filter())
+    rules.seek(0)
+    libraries = os.path.realpath(f"{sys.base_prefix}/lib")
+    shown = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", "/usr/share/zoneinfo", libraries, _PYTHON, *paths]
+    return [
+        *(bwrap, "--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--seccomp", str(rules.fileno())),
+        *("--dev", "/dev", "--size", str(DISK_BYTES), "--tmpfs", "/tmp", "--chdir", "/tmp"),
+        *(word for path in shown for word in ("--ro-bind-try", path, path)),
+        *("--setenv", "LD_LIBRARY_PATH", libraries, "--remount-ro", "/dev", "--remount-ro", "/"),
+    ]
+
+
+@dataclass(frozen=True)
+class Room:
+    """What a program gets in the sandbox."""
+
+    seconds: int  # of the processor
+    packages: Sequence[str] = ()  # beside the default ones
+    folders: Sequence[str] = ()  # that it may read
+    output_bytes: int = OUTPUT_BYTES
+
+
+def default_packages(code: str) -> list[str]:
+    """Return the default packages that the code names. Each folder that a sandbox is shown slows its start."""
+    return [name for name in DEFAULT_PACKAGES if name in code]
+
+
+class Process:
+    """Python in the sandbox. What it prints goes to files with no name, which its limits bound."""
+
+    def __init__(self, source: str, given: str, room: Room, pipes: Sequence[int], stack: ExitStack) -> None:
+        files = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(5))  # noqa: SIM115
+        script, stdin, rules, self._output, self._errors = files
+        for file, text in ((script, source), (stdin, given)):
+            file.write(text.encode(errors="replace"))
+            file.seek(0)
+        limits = {"CPU": room.seconds, "AS": MEMORY_BYTES, "FSIZE": room.output_bytes, "NOFILE": OPEN_FILES, "CORE": 0}
+        start = _LIMITS.format(limits=list(limits.items()))
+        start += f"exec(compile(open({script.fileno()}, 'rb').read(), 'main.py', 'exec'))"
+        is_open, self._room = os.environ.get(OPT_OUT) == "1", room
+        paths = package_paths([*default_packages(source), *room.packages])
+        self._process = subprocess.Popen(
+            [
+                *([] if is_open else _walls(rules, [*paths, *room.folders])),
+                _PYTHON,
+                "-sSPB",
+                "-c",
+                start,
+                *map(str, pipes),
+            ],
+            stdin=stdin,
+            stdout=self._output,
+            stderr=self._errors,
+            pass_fds=[script.fileno(), rules.fileno(), *pipes],
+            env=_VARIABLES | {"PYTHONPATH": os.pathsep.join(sorted(set(map(os.path.dirname, paths))))},
+            cwd=stack.enter_context(tempfile.TemporaryDirectory()) if is_open else "/",
+            start_new_session=True,
+        )
+        stack.callback(self._process.wait)
+        stack.callback(self.kill)
+        stack.callback((ended := threading.Event()).set)
+        threading.Thread(target=self._watch, args=(ended,), daemon=True).start()
+
+    def _watch(self, ended: threading.Event) -> None:
+        """End the process once its clock runs out, or it has too many threads, which no limit holds root to."""
+        deadline = time.monotonic() + CLOCK_FACTOR * self._room.seconds
+        while not ended.wait(0.1):
+            with suppress(psutil.Error):
+                inside = psutil.Process(self._process.pid).children(recursive=True)
+                if time.monotonic() > deadline or sum(each.num_threads() for each in inside) > THREADS:
+                    self.kill()
+
+    def kill(self) -> None:
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def result(self) -> Ran:
+        status, most = self._process.wait(), self._room.output_bytes
+        output, errors = (os.pread(file.fileno(), most, 0) for file in (self._output, self._errors))
+        timed_out = any(status in (-number, 128 + number) for number in _TIME_SIGNALS)
+        return Ran(output.decode(errors="replace"), errors.decode(errors="replace"), status, timed_out)
+
+
+@contextmanager
+def free_core() -> Iterator[None]:
+    """Wait for a core before starting a process, so that neither its clock nor a tool's runs in a queue."""
+    with off_the_clock():
+        _slots.acquire()
+    try:
+        yield
+    finally:
+        _slots.release()
+
+
+@contextmanager
+def started(source: str, given: str, room: Room, pipes: Sequence[int] = ()) -> Iterator[Process]:
+    """Start a program that is dead by the end of the block. `pipes` stay open in it, and are its arguments."""
+    with ExitStack() as stack:
+        yield Process(source, given, room, pipes, stack)
+
+
+@cache
+def _tried(path: str | None, opt_out: str | None) -> Ran:
+    with started("print(6 * 7)", "", Room(10)) as process:
+        return process.result()
+
+
+def require_sandbox() -> None:
+    if (ran := _tried(shutil.which("bwrap"), os.environ.get(OPT_OUT))).output != "42\n":
+        raise _no_sandbox(f"bubblewrap cannot start one here ({ran.errors.strip()[-200:]})")
+
+
+def run_program(code: str, stdin: str, room: Room) -> Ran:
+    require_sandbox()
+    with free_core(), started(code, stdin, room) as process:
+        return process.result()
+
+
+def run_python(code: str, stdin: str = "", seconds: int = 5, packages: Sequence[str] = ()) -> Ran:
+    """Run a program in the sandbox, for so many seconds of the processor. It may import numpy and `packages`."""
+    return run_program(code, stdin, Room(seconds, packages))
+
+
+def require_sandbox_for(function: Function) -> None:
+    if "sandbox" in (needs_of(function) or ()):
+        require_sandbox()

@@ -1,0 +1,127 @@
+"""How a model writes a tool call, and which tokens follow its turn. No sampled token is ever encoded again."""
+
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from grpokit.answers.format import AnswerFormat
+from grpokit.data.prompts import Message, Messages
+from grpokit.data.turns import CLOSE, HOW_TO_CALL, IMAGE, OPEN, images_of
+from grpokit.errors import InputError
+from grpokit.tokens.chat_template import PromptCodec
+
+UNREADABLE = f"Error: the call cannot be read. {HOW_TO_CALL}"
+_MARK = "a1b2c3d4e5"  # stands for the sampled turn while a template renders what follows it
+
+
+def _plain_calls(said: str) -> list[Message]:
+    """Read every call that is written as JSON between the tags. If one cannot be read, none is run."""
+    try:
+        calls = [json.loads(part.rpartition(OPEN)[2]) for part in said.split(CLOSE)[:-1]]
+        return [{"function": {"name": call["name"], "arguments": call.get("arguments")}} for call in calls]
+    except (ValueError, RecursionError, TypeError, KeyError):
+        return []
+
+
+def defused(text: str, codec: PromptCodec) -> str:
+    """Break up the special tokens in what a tool says, so that it cannot end a turn or begin one."""
+    for token in filter(text.__contains__, codec.special_tokens):
+        text = text.replace(token, f"{token[0]} {token[1:]}")
+    return text
+
+
+def defused_turn(turn: Message, codec: PromptCodec) -> Message:
+    """Return a turn whose text is defused, around the marks of any images."""
+    texts = turn["content"].split(IMAGE) if turn.get("images") else [turn["content"]]
+    return turn | {"content": IMAGE.join(defused(text, codec) for text in texts)}
+
+
+def _after_calls(text: str, only_first: bool = False) -> tuple[int, str] | None:
+    """Find where the first run of calls after the thinking ends. Return that place, and the text that follows it."""
+    if CLOSE not in text or CLOSE not in (said := AnswerFormat().after_thinking(text)):
+        return None
+    start = text.rfind(said) if said in text else 0
+    end = text.index(CLOSE, start) + len(CLOSE)
+    while not only_first and text[end:].lstrip().startswith(OPEN) and CLOSE in text[end:]:
+        end = text.index(CLOSE, end) + len(CLOSE)
+    return end, text[end:].strip()
+
+
+class Dialect:
+    def __init__(self, codec: PromptCodec, end_tokens: tuple[int, ...]) -> None:
+        self._codec, self._end_tokens = codec, end_tokens
+        added = codec.added_tokens
+        self._closers = re.compile("|".join(re.escape(added[n]) for n in end_tokens if n in added) or "(?!)")
+
+    def _spelt(self, token_ids: list[int]) -> str:
+        return self._codec.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
+
+    def runs_on(self, token_ids: list[int]) -> bool:
+        """Say whether the tokens go on after their calls with anything but another call, such as a made-up result."""
+        found = _after_calls(self._spelt(token_ids))
+        return bool(found and not (found[1].startswith(OPEN) or OPEN.startswith(found[1])))
+
+    @property
+    def early_stop(self) -> Callable[[list[int]], bool] | None:
+        """When an engine may stop sampling. It sees only the latest tokens, so it cannot tell if a model thinks."""
+        return self.runs_on if self._codec.tools and not self._codec.thinks else None
+
+    def turn_length(self, context: list[int], ids: list[int], only_first: bool = False) -> int:
+        """Return how many sampled tokens to keep. A turn ends with its calls, so it cannot make up their results."""
+        text = partial(self._codec.decode, context)
+        spoken = ids[:-1] if ids[-1:] and ids[-1] in self._end_tokens else ids
+        found = self._codec.tools and _after_calls(text(spoken), only_first)
+        if not (found and found[1]):
+            return len(ids)
+        return bisect_left(range(len(ids)), found[0], key=lambda size: len(text(ids[:size])))
+
+    def _parsed(self, context: list[int], token_ids: list[int]) -> Message:
+        """Read a turn in the model's own format, with each argument in the type that its tool declares."""
+        if (codec := self._codec).parser:
+            # JSON has its types already, and transformers 5.17 would convert the texts inside a list.
+            tools = codec.tools if "tag_pattern" in str(codec.parser) else None
+            with suppress(ValueError, TypeError, KeyError, RecursionError):
+                return codec.tokenizer.parse_response(token_ids, codec.parser, prefix=codec.known(context), tools=tools)
+        return {}
+
+    def read(self, context: list[int], token_ids: list[int], text: str) -> tuple[Message, bool]:
+        """Return a sampled turn as a message, and whether it tries to call a tool. A failed try has no `tool_calls`."""
+        if not self._codec.tools:
+            return {"role": "assistant", "content": text}, False
+        said, message = AnswerFormat().after_thinking(text), self._parsed(context, token_ids)
+        calls = message.get("tool_calls", [])
+        if not calls or (OPEN in text and len(calls) > said.count(OPEN)):  # the parser may take drafts for calls
+            message, calls = {"content": text[: text.rfind(said) + said.find(OPEN)].strip()}, _plain_calls(said)
+        functions = [call.get("function", call) for call in calls]
+        if functions and all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in functions):
+            calls = [{"name": each["name"], "arguments": each.get("arguments") or {}} for each in functions]
+            wrapped = [{"type": "function", "function": call} for call in calls]
+            return {"role": "assistant", "content": ""} | message | {"tool_calls": wrapped}, True
+        return {"role": "assistant", "content": text}, CLOSE in said or (
+            OPEN in said and token_ids[-1] in self._end_tokens
+        )
+
+    def after(self, sampled: list[int], messages: Messages) -> list[int]:
+        """Return the tokens that close a sampled turn, hold the answers to it, and open the next one.
+
+        They are cut from a made-up conversation, because a template may rewrite the earlier turns of the real one.
+        """
+        reply: Message = {"role": "assistant", "content": _MARK}
+        answers = [defused_turn(each, self._codec) for each in messages]
+        if answers[0]["role"] == "tool" and self._codec.has_tool_template:
+            function = {"name": defused(answers[0].get("name", ""), self._codec), "arguments": {"x": _MARK}}
+            reply |= {"content": "", "tool_calls": [{"type": "function", "function": function}]}
+        _, found, text = self._codec.render([{"role": "user", "content": "-"}, reply, *answers]).partition(_MARK)
+        if not found:
+            raise InputError("The model's chat template drops earlier replies, so it cannot take several turns.")
+        closer = self._closers.search(text)
+        text, imager = text[closer.start() if closer else 0 :], self._codec.imager
+        token_ids = (
+            imager.encode(text, images_of(answers))
+            if imager
+            else self._codec.tokenizer.encode(text, add_special_tokens=False)
+        )
+        return token_ids[1:] if closer and sampled[-1] in self._end_tokens else token_ids
