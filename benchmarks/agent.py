@@ -14,7 +14,7 @@ from transformers.utils import get_json_schema
 
 from benchmarks.turns import MODEL, TOKENS
 from conf_train import load_config
-from grpokit.tokens.tool_call_parser import Dialect
+from grpokit.tokens.tool_call_parser import ToolCallParser
 from tools.arithmetic import calculator
 from train_grpo import ModelTrainer
 
@@ -30,8 +30,10 @@ def agent(row: dict[str, Any], client: Any, model: str) -> None:
         messages += [reply, {"role": "tool", "tool_call_id": calls[0].id, "content": result}]
 
 
-def two_calls(dialect: Dialect, context: list[int], token_ids: list[int], text: str) -> tuple[dict[str, Any], bool]:
-    if dialect._spelt(context).count("</tool_response><|im_end|>") >= 2:
+def two_calls(
+    call_parser: ToolCallParser, context: list[int], token_ids: list[int], text: str
+) -> tuple[dict[str, Any], bool]:
+    if call_parser._spelt(context).count("</tool_response><|im_end|>") >= 2:
         return {"role": "assistant", "content": text}, False
     function = {"name": "calculator", "arguments": {"expression": f"{sum(token_ids) % 900 + 100} * 731"}}
     return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}, True
@@ -45,7 +47,7 @@ def steps(count: int, **source: Any) -> list[dict[str, Any]]:
     """Return the metrics of each step but the first, which warms up."""
     keys: dict[str, Any] = {"model_name": MODEL, "train_data_path": "data/test.jsonl", "system_prompt": ""}
     keys |= {"max_completion_length": TOKENS, "gradient_accumulation_steps": 4, "learning_rate": 1e-6}
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(Dialect, "read", two_calls):
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(ToolCallParser, "read", two_calls):
         config = load_config(**keys, **source, reward_funcs=[varied], max_steps=count + 1, output_dir=folder)
         recipe = ModelTrainer(config)
         trainer = recipe.make_trainer(*recipe.load_model(), recipe.load_data(config.train_data_path))

@@ -22,7 +22,7 @@ from grpokit.models.libraries import set_up
 from grpokit.rollout.episodes import collect
 from grpokit.rollout.groups import rollouts_of
 from grpokit.rollout.sampler import make_sampler
-from grpokit.tokens.tool_call_parser import Dialect
+from grpokit.tokens.tool_call_parser import ToolCallParser
 from tools.arithmetic import calculator
 
 MODEL, TOKENS, PROMPTS, GROUP = "HuggingFaceTB/SmolLM2-135M-Instruct", 32, 2, 8
@@ -84,7 +84,7 @@ def main() -> None:
         replace(sampler.sampling, end_tokens=()),
     )
 
-    with mock.patch.object(Dialect, "read", side_effect=lambda *_: (a_call(), True)):
+    with mock.patch.object(ToolCallParser, "read", side_effect=lambda *_: (a_call(), True)):
         rollouts = rollouts_of(collect(sampler, problems, GROUP, endless))  # which also warms up
         inserted = [[token for turn in each.turns[1::2] for token in turn.token_ids] for each in rollouts]
         prompts = [each.prompt_ids + more for each, more in zip(rollouts, inserted, strict=True)]

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from grpokit.api.request_bodies import Body, ChatCall
 from grpokit.api.routes import Host, Hosted, Json, as_message, explained_fields, named_event, pieces
 from grpokit.api.stored_conversations import store, stored_conversation
-from grpokit.api.tokenised_request import Asked, Reply
+from grpokit.api.tokenised_request import Reply, TokenisedRequest
 from grpokit.data.prompts import Messages
 from grpokit.errors import InputError, RunError
 
@@ -122,7 +122,7 @@ def _as_chat(call: MessagesCall) -> ChatCall:
         )
 
 
-def _finished(head: Json, asked: Asked, reply: Reply) -> Json:
+def _finished(head: Json, asked: TokenisedRequest, reply: Reply) -> Json:
     """Return the whole message. Its text is first, because a stream has begun with that."""
     message = as_message(asked, reply)
     blocks: list[Json] = [{"type": "text", "text": message["content"]}] if message["content"] else []

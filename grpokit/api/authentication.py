@@ -32,7 +32,7 @@ def _given_key(headers: Headers, method: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class Entrance:
+class Route:
     """Who answers a request, and the keys that let it in."""
 
     keys: Sequence[str]
@@ -40,9 +40,9 @@ class Entrance:
     root: str = ""  # the start of the path, before the routes
 
 
-class Guard:
+class Authentication:
     def __init__(
-        self, app: ASGIApp, find: Callable[[str], Entrance | None], key_hint: str, max_bytes: int, size_hint: str
+        self, app: ASGIApp, find: Callable[[str], Route | None], key_hint: str, max_bytes: int, size_hint: str
     ) -> None:
         """`find` takes a request's path. The hints are the fixes that a refusal names."""
         self._app, self._find, self._max_bytes = app, find, max_bytes
@@ -51,7 +51,7 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, size, app = Headers(scope=scope), 0, self._app
-        given, entrance = _given_key(headers, scope["method"]), self._find(scope["path"]) or Entrance((), None)
+        given, entrance = _given_key(headers, scope["method"]), self._find(scope["path"]) or Route((), None)
         scope = {**scope, "host": entrance.host, "root_path": entrance.root}
 
         async def receive_within_limit() -> Message:

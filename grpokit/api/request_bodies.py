@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from grpokit.data.prompts import Message
 from grpokit.data.turns import as_functions
-from grpokit.engines.output_constraints import Form
+from grpokit.engines.output_constraints import OutputConstraint
 
 
 def _unsupported(value: object) -> None:
@@ -118,7 +118,7 @@ class ChatCall(_Call):
             raise ValueError("response_format lacks its json_schema. Give it one")
         return self.response_format.json_schema.body if self.response_format.json_schema else {"type": "object"}
 
-    def form(self, calls_in_json: bool) -> Form | None:
+    def form(self, calls_in_json: bool) -> OutputConstraint | None:
         """Return what the reply is held to. `strict` alone never forces a model out of its own way of calling."""
         tools = [tool["function"] for tool in self.tools or () if self.tool_choice != "none"]
         has_one_call = self.parallel_tool_calls is False
@@ -127,12 +127,12 @@ class ChatCall(_Call):
         if self.tool_choice not in (None, "auto", "none"):
             if not tools:
                 raise ValueError("tool_choice asks for a tool that is not in tools. Add it")
-            return Form(None, tools, has_one_call)
+            return OutputConstraint(None, tools, has_one_call)
         if (schema := self.json_schema) is not None:
             asked = self.response_format and self.response_format.json_schema
-            return Form(schema, tools, has_one_call, is_strict=bool(asked and asked.strict))
+            return OutputConstraint(schema, tools, has_one_call, is_strict=bool(asked and asked.strict))
         is_strict = calls_in_json and any(tool.get("strict") for tool in tools)
-        return Form(None, tools, has_one_call, allows_text=True) if is_strict else None
+        return OutputConstraint(None, tools, has_one_call, allows_text=True) if is_strict else None
 
 
 Call = CompletionCall | ChatCall

@@ -13,7 +13,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from grpokit.api.request_bodies import Body, ChatCall
 from grpokit.api.routes import Hosted, Json, as_message, explained_fields, named_event, pieces
 from grpokit.api.stored_conversations import store, stored_conversation
-from grpokit.api.tokenised_request import Asked, Reply
+from grpokit.api.tokenised_request import Reply, TokenisedRequest
 from grpokit.data.prompts import Messages
 from grpokit.errors import InputError, RunError
 
@@ -126,7 +126,7 @@ def _output(name: str, message: Json) -> list[Json]:
     return items
 
 
-def _finished(head: Json, asked: Asked, reply: Reply) -> Json:
+def _finished(head: Json, asked: TokenisedRequest, reply: Reply) -> Json:
     given, written, is_cut = len(asked.prompt), len(reply.completion.token_ids), reply.finish_reason == "length"
     usage: Json = {"input_tokens": given, "output_tokens": written, "total_tokens": given + written}
     usage |= {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}

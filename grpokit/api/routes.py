@@ -14,7 +14,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from grpokit.api.request_bodies import Call, ChatCall, CompletionCall
-from grpokit.api.tokenised_request import Asked, Reply
+from grpokit.api.tokenised_request import Reply, TokenisedRequest
 from grpokit.errors import InputError, RunError, first_line
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
@@ -25,15 +25,15 @@ Watch = Callable[[list[int]], None]
 class Host(Protocol):
     def models(self) -> list[str]: ...
 
-    def read(self, call: Call) -> Asked:
+    def read(self, call: Call) -> TokenisedRequest:
         """Check a call, and turn it into tokens."""
 
-    def submit(self, asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
+    def submit(self, asked: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
         """Queue the call at once. `watch` may be given the tokens of its reply as they grow."""
 
 
 async def _host(request: Request) -> Host:
-    return request.scope["host"]  # `Guard` puts it there
+    return request.scope["host"]  # `Authentication` puts it there
 
 
 Hosted = Annotated[Host, Depends(_host)]
@@ -55,7 +55,7 @@ def named_event(kind: str, body: Json) -> str:
     return f"event: {kind}\ndata: {json.dumps({'type': kind} | body)}\n\n"
 
 
-def as_message(asked: Asked, reply: Reply) -> Json:
+def as_message(asked: TokenisedRequest, reply: Reply) -> Json:
     """Return a reply as OpenAI writes it. A call's id follows from its tokens, so that a run can be repeated."""
     calls = []
     for index, call in enumerate(reply.message.get("tool_calls", ())):
@@ -67,7 +67,7 @@ def as_message(asked: Asked, reply: Reply) -> Json:
     return reply.message | ({"content": reply.message["content"] or None, "tool_calls": calls} if calls else {})
 
 
-def _logprobs(asked: Asked, reply: Reply) -> Json | None:
+def _logprobs(asked: TokenisedRequest, reply: Reply) -> Json | None:
     done, is_chat = reply.completion, isinstance(asked.call, ChatCall)
     if done.logprobs is None or (not asked.call.logprobs if is_chat else asked.call.logprobs is None):
         return None
@@ -83,23 +83,23 @@ def _logprobs(asked: Asked, reply: Reply) -> Json | None:
     }
 
 
-def _said(asked: Asked, message: Json) -> Json:
+def _said(asked: TokenisedRequest, message: Json) -> Json:
     if isinstance(asked.call, CompletionCall):
         return {"text": message["content"]}
     return {"delta" if asked.call.stream else "message": message}
 
 
-def _choice(asked: Asked, index: int, reply: Reply, message: Json) -> Json:
+def _choice(asked: TokenisedRequest, index: int, reply: Reply, message: Json) -> Json:
     ending = {"index": index, "finish_reason": reply.finish_reason, "logprobs": _logprobs(asked, reply)}
     return ending | _said(asked, message)
 
 
-def _usage(asked: Asked, replies: list[Reply]) -> Json:
+def _usage(asked: TokenisedRequest, replies: list[Reply]) -> Json:
     given, written = len(asked.prompt), sum(len(reply.completion.token_ids) for reply in replies)
     return {"prompt_tokens": given, "completion_tokens": written, "total_tokens": given + written}
 
 
-def pieces(host: Host, asked: Asked) -> AsyncIterator[str | Reply]:
+def pieces(host: Host, asked: TokenisedRequest) -> AsyncIterator[str | Reply]:
     """Yield a reply's text as it grows, with nothing left out, and then the whole reply.
 
     The call is queued at once, so that a full queue is an error, and not an empty stream.
@@ -131,7 +131,7 @@ def pieces(host: Host, asked: Asked) -> AsyncIterator[str | Reply]:
     return follow(asyncio.ensure_future(host.submit(asked, watch)))
 
 
-async def _chunks(asked: Asked, stream: AsyncIterator[str | Reply], head: Json) -> AsyncIterator[str]:
+async def _chunks(asked: TokenisedRequest, stream: AsyncIterator[str | Reply], head: Json) -> AsyncIterator[str]:
     """Write a stream as OpenAI's chunks. Clients join what the chunks hold, so only the first has the role."""
 
     def event(**body: object) -> str:

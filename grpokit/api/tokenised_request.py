@@ -8,7 +8,7 @@ from typing import Any
 from grpokit.answers.format import AnswerFormat
 from grpokit.api.request_bodies import Call, ChatCall
 from grpokit.api.sampling_params import SamplingParams, TooLongError
-from grpokit.data.images import EMBEDDED, facts_of, has_image_part, inline_images
+from grpokit.data.images import EMBEDDED, has_image_part, image_info, inline_images
 from grpokit.data.problems import check_text
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.turns import IMAGE, as_functions, read_turn
@@ -17,7 +17,7 @@ from grpokit.engines.interface import Completion, Sampling
 from grpokit.engines.output_constraints import write_grammar
 from grpokit.errors import InputError
 from grpokit.tokens.chat_template import PromptCodec
-from grpokit.tokens.tool_call_parser import Dialect, defused_turn
+from grpokit.tokens.tool_call_parser import ToolCallParser, escaped_turn
 
 MAX_CHARS_PER_TOKEN = 32  # a longer text is refused without being tokenised
 
@@ -43,7 +43,7 @@ def _embedded_images(message: Message, marks: int) -> list[str]:
     if len(images) != marks or not all(isinstance(each, str) and each.startswith(EMBEDDED) for each in images):
         raise ValueError("each image must be a data URL, because no URL is fetched. Send its bytes in base64")
     for image in images:
-        facts_of(image)
+        image_info(image)
     return images
 
 
@@ -63,7 +63,7 @@ def read_messages(messages: Messages, codec: PromptCodec) -> Messages:
                 turn["role"] = "system"
             if turn["role"] == "tool":
                 turn.update(name=names.get(turn.get("tool_call_id", ""), turn.get("name", "")))
-                turn.update(defused_turn(turn, codec))
+                turn.update(escaped_turn(turn, codec))
             check_text(turn["content"])
     return turns
 
@@ -88,7 +88,7 @@ class CallParams(SamplingParams):
 
     def applied_to(self, sampling: Sampling, codec: PromptCodec) -> Sampling:
         sampling = super().applied_to(sampling, codec)
-        runs_on = Dialect(codec, sampling.end_tokens).runs_on if self.ends_with_calls else None
+        runs_on = ToolCallParser(codec, sampling.end_tokens).runs_on if self.ends_with_calls else None
         stops = [stop for stop in (sampling.holds_stop, runs_on) if stop]
         return replace(
             sampling,
@@ -104,7 +104,7 @@ def params_of(call: Call, codec: PromptCodec, prompt: list[int]) -> CallParams:
     given = call.model_dump(include={"temperature", "top_p", "top_k", "seed", "max_tokens"}, exclude_none=True)
     if isinstance(call, ChatCall):
         given["max_tokens"] = call.max_completion_tokens or call.max_tokens
-        given["ends_with_calls"] = bool(Dialect(codec, ()).early_stop)
+        given["ends_with_calls"] = bool(ToolCallParser(codec, ()).early_stop)
         with _explained():
             if form := call.form(codec.calls_in_json):
                 given["grammar"] = write_grammar(form, codec, is_thinking=bool(codec.decode(prompt, [])))
@@ -119,7 +119,7 @@ class Reply:
 
 
 @dataclass
-class Asked:
+class TokenisedRequest:
     call: Call
     codec: PromptCodec  # which offers the call's tools
     prompt: list[int]
@@ -150,11 +150,14 @@ class Asked:
         return text if stopped else text[: len(text) - max(sizes, default=0)]
 
     def reply(self, done: Completion, end_tokens: tuple[int, ...]) -> Reply:
-        dialect, only_first = Dialect(self.codec, end_tokens), getattr(self.call, "parallel_tool_calls", None) is False
-        done = done.first(dialect.turn_length(self.prompt, done.token_ids, only_first))
+        call_parser, only_first = (
+            ToolCallParser(self.codec, end_tokens),
+            getattr(self.call, "parallel_tool_calls", None) is False,
+        )
+        done = done.first(call_parser.turn_length(self.prompt, done.token_ids, only_first))
         ids = done.token_ids
         text, stopped = self._text(ids[:-1] if ids[-1] in end_tokens else ids)
-        message, _ = dialect.read(self.prompt, ids, text)
+        message, _ = call_parser.read(self.prompt, ids, text)
         if calls := message.get("tool_calls"):
             return Reply(done, message | {"tool_calls": calls[:1] if only_first else calls}, "tool_calls")
         if self._sets_thinking_apart and (said := AnswerFormat().after_thinking(text).strip()) != text:

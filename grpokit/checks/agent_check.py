@@ -14,19 +14,21 @@ from grpokit.tokens.chat_template import PromptCodec
 def rehearse_agent(config: SharedConfig, codec: PromptCodec, row: Problem) -> list[Finding]:
     agent, end = load_agent(config), codec.tokenizer.eos_token_id
     assert agent
-    from grpokit.rollout.agent.agent_batch import Team
-    from grpokit.rollout.agent.episode import Setting  # after load_agent has found the server's packages
+    from grpokit.rollout.agent.agent_batch import AgentBatch
+    from grpokit.rollout.agent.episode import EpisodeSettings  # after load_agent has found the server's packages
 
     room = sequence_limit(config, read_model_config(config)) - config.max_completion_length
-    team = Team(Setting(agent, codec, config.episode_keys, Sampling(config.max_completion_length, (end,)), room), [row])
+    agent_batch = AgentBatch(
+        EpisodeSettings(agent, codec, config.episode_keys, Sampling(config.max_completion_length, (end,)), room), [row]
+    )
     stock, is_fair = Completion([*codec.tokenizer.encode(LINES, add_special_tokens=False), end]), True
     try:
-        while requests := team.requests():
+        while requests := agent_batch.requests():
             for attempt, request in requests:
                 is_fair &= not request.params.grammar  # the model could never give this call the stock reply
                 attempt.answer(request, [stock] * request.call.count)
     finally:
-        (rollout,) = team.close()
+        (rollout,) = agent_batch.close()
 
     name = name_of(agent.function)
     if rollout.fault and not rollout.length:

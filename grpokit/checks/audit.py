@@ -16,7 +16,7 @@ from grpokit.answers.gold import gold_answer
 from grpokit.answers.grader import same_value
 from grpokit.checks.cheats import try_cheats
 from grpokit.checks.finding import Finding
-from grpokit.checks.loopholes import Payroll
+from grpokit.checks.loopholes import RewardTable
 from grpokit.config.shared_config import SharedConfig
 from grpokit.console import is_main_rank
 from grpokit.data.problems import Problem, has_gold
@@ -187,11 +187,11 @@ def _audit(tool: _Auditor, problems: Sequence[Problem]) -> Audit:
     if is_graded:
         is_told = tells_format(graded[0]["prompt"], config.answer_format) and not config.has_episodes
         questions = [problem["question"] for problem in auditor.problems]
-        payroll = Payroll(paid, questions, bool(found), is_told, auditor.is_noisy)
+        reward_table = RewardTable(paid, questions, bool(found), is_told, auditor.is_noisy)
         is_own = "reward_funcs" in config.model_fields_set  # one default pays for integers, which few tasks have
-        findings += [each for each in payroll.findings() if is_own or each.name != "constant_reward"]
+        findings += [each for each in reward_table.findings() if is_own or each.name != "constant_reward"]
         if (threshold := config.min_reward) is not None and not config.reward_model_name:
-            findings += payroll.check_threshold(threshold, all(each.needs is not None for each in tool.rewards))
+            findings += reward_table.check_threshold(threshold, all(each.needs is not None for each in tool.rewards))
     if other_layout and not config.eval_metric:
         cure = "Set reasoning_tag and answer_tag to match, or the format rate will look for another layout."
         findings.append(Finding("other_layout", f"The rewards look for the answer in {other_layout}. {cure}"))

@@ -22,7 +22,7 @@ _WITH_LINE_BREAKS = {"right": "right, short", "right, inline with breaks": "righ
 
 
 @dataclass
-class Payroll:
+class RewardTable:
     """What each kind of completion earned."""
 
     paid: dict[str, Payments]

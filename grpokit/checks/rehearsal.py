@@ -9,7 +9,7 @@ from grpokit.data.problems import Problem
 from grpokit.data.toolbox import load_toolbox
 from grpokit.errors import UserCodeError
 from grpokit.rollout.environment_worker import close_environments, scripted_episode
-from grpokit.scoring.loading import environment_reward, load_metric, place_among
+from grpokit.scoring.loading import environment_reward, index_among, load_metric
 from grpokit.scoring.rewards import Reward, score
 from grpokit.tokens.chat_template import PromptCodec
 
@@ -20,9 +20,9 @@ def rehearse(
     if not is_main_rank():  # the code may be paid for
         return []
     row, own, metric = (held_out or train)[0], environment_reward(config), load_metric(config)
-    is_audited, findings = place_among(rewards, metric) is not None, []
+    is_audited, findings = index_among(rewards, metric) is not None, []
     if config.agent:  # its own reward comes only from running it
-        is_audited |= place_among(own, metric) is not None
+        is_audited |= index_among(own, metric) is not None
         findings, own = rehearse_agent(config, codec, row), []
     try:
         if toolbox := load_toolbox(config):

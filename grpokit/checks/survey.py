@@ -14,7 +14,7 @@ from grpokit.checks.resources import check_resources, model_size
 from grpokit.config.shared_config import SharedConfig
 from grpokit.config.variables import stored_keys
 from grpokit.console import is_main_rank, world_size
-from grpokit.data.mixing import SOURCE, weighted_places
+from grpokit.data.mixing import SOURCE, weighted_indices
 from grpokit.data.problems import Problem
 from grpokit.data.retain import retain_rows
 from grpokit.data.validation_rows import rows_set_aside
@@ -70,7 +70,7 @@ def survey(
     if config.data_kind == "text":  # it is split to fit
         lengths = [min(length, limit) for length in lengths]
     tokens, found_in_lengths = check_lengths(lengths, limit, whole)
-    epoch = weighted_places([row.get(SOURCE) for row in train], config)
+    epoch = weighted_indices([row.get(SOURCE) for row in train], config)
     batch, found_in_batch = _batch(config, sum(lengths[place] <= limit for place in epoch))
     resources, found_in_resources = check_resources(
         config, plan, model_config, size, batch, min(limit, tokens["longest"])

@@ -12,7 +12,7 @@ from grpokit.cli.project import add_run_argument
 from grpokit.config.command_line import Parser, count
 from grpokit.console import note, printable, warn
 from grpokit.data.images import attach_images
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.data.turns import readable
 from grpokit.errors import UserCodeError
 from grpokit.runs.opening import open_run
@@ -44,7 +44,7 @@ def _stream(sampler: Any, prompt_ids: list[int], sampling: Any) -> None:
     print("\n", flush=True)
 
 
-def _play(sampler: Any, problem: Cells, sampling: Any) -> None:
+def _play(sampler: Any, problem: Fields, sampling: Any) -> None:
     """Play a whole episode, and print it a turn at a time."""
     from grpokit.rollout.environment_worker import close_environments
     from grpokit.rollout.episodes import play
@@ -69,7 +69,7 @@ def _play(sampler: Any, problem: Cells, sampling: Any) -> None:
     close_environments()
 
 
-def _row(line: str) -> Cells:
+def _row(line: str) -> Fields:
     """Read a typed line as a row, because it may name an image, or what an environment needs."""
     with suppress(ValueError, RecursionError):
         if isinstance(row := json.loads(line), dict) and isinstance(row.get("question"), str):
@@ -94,11 +94,11 @@ def main(arguments: list[str]) -> None:
     limit = prompt_limit(config.model_copy(update={"max_prompt_length": 32_768}), sampler.model.config)
     turns = trained_preamble(run, config)
     note("Ask one question a line. Ctrl-D ends.")
-    if sampler.codec.imager:
+    if sampler.codec.image_processor:
         note('To ask about an image, write {"question": "What is this?", "image": "photo.jpg"}.')
     sampling = replace(sampler.sampling if options.sample else sampler.sampling.greedy(), holds_to_labels=True)
     for line in _questions():
-        row: Cells = _row(line) if sampler.keys.has_episodes or sampler.codec.imager else {"question": line}
+        row: Fields = _row(line) if sampler.keys.has_episodes or sampler.codec.image_processor else {"question": line}
         asked = [{"role": "user", "content": row["question"]}]
         try:
             if images := row.pop("images", None) or row.pop("image", None):
@@ -113,4 +113,6 @@ def main(arguments: list[str]) -> None:
         elif sampler.keys.has_episodes:
             _play(sampler, row | {"prompt": prompt}, sampling)
         else:
-            _stream(sampler, prompt_ids, replace(sampling, album=sampler.codec.album(row.get("images", ()))))
+            _stream(
+                sampler, prompt_ids, replace(sampling, image_batch=sampler.codec.image_batch(row.get("images", ())))
+            )

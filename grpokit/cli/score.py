@@ -22,7 +22,7 @@ from grpokit.data.json_rows import read_json
 from grpokit.data.kind_detection import with_kinds
 from grpokit.data.problems import as_list_means
 from grpokit.data.prompts import preamble
-from grpokit.data.records import MAX_FILE_BYTES, Cells
+from grpokit.data.records import MAX_FILE_BYTES, Fields
 from grpokit.data.turns import as_messages
 from grpokit.errors import InputError
 from grpokit.scoring.loading import load_rewards
@@ -30,32 +30,32 @@ from grpokit.scoring.rewards import IMAGE_ARGUMENTS, Reward, require_columns, sc
 from grpokit.text_files import open_text
 
 
-def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[Cells, str]]:
+def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[Fields, str]]:
     before, paths, lists = preamble(config), dotted_paths(config), "set" if config.has_sets else config.answer_lists
     with open_text(path, MAX_FILE_BYTES, config.encoding) as file:
-        for place, cells, fault in read_json(file, path):
-            cells = with_derived(cells, paths, None, place)
-            given = cells.get(config.answer_column or "answer", cells.get(VERL_ANSWER))
+        for place, fields, fault in read_json(file, path):
+            fields = with_derived(fields, paths, None, place)
+            given = fields.get(config.answer_column or "answer", fields.get(VERL_ANSWER))
             is_object = needs_gold and given and isinstance(given, dict)
-            completion, gold = cells.pop("completion", None), json.dumps(given) if is_object else gold_answer(given)
+            completion, gold = fields.pop("completion", None), json.dumps(given) if is_object else gold_answer(given)
             try:
                 if fault or not isinstance(completion, str | list):
                     raise ValueError(fault or "the row has no completion. Give it one")
                 if needs_gold and not gold:
                     raise ValueError("the row needs a gold answer. Give it one, or use other reward_funcs")
-                prompt = [*before, {"role": "user", "content": str(cells.get("question", ""))}]
-                take_images(prompt[-1:], cells, Columns(("question",), None, "answer"), config, path.parent)
+                prompt = [*before, {"role": "user", "content": str(fields.get("question", ""))}]
+                take_images(prompt[-1:], fields, Columns(("question",), None, "answer"), config, path.parent)
                 text = completion_text(as_messages(completion) if isinstance(completion, list) else completion)
             except ValueError as error:
                 raise InputError(f"{place}: {error}.") from None
             if config.vision is False:
-                cells = {f"data_{name}" if name in IMAGE_ARGUMENTS else name: value for name, value in cells.items()}
+                fields = {f"data_{name}" if name in IMAGE_ARGUMENTS else name: value for name, value in fields.items()}
             listed = as_list_means(given, lists, None) if isinstance(given, list) else gold
             read = {"answer": listed, "data_answer": given} if gold else {}
-            yield {"prompt": prompt} | cells | read, text
+            yield {"prompt": prompt} | fields | read, text
 
 
-def _token_ids(rewards: list[Reward], rows: list[Cells], texts: list[str], config: ModelKeys) -> list[Any]:
+def _token_ids(rewards: list[Reward], rows: list[Fields], texts: list[str], config: ModelKeys) -> list[Any]:
     """Tokenise only for a reward that names `completion_ids`, because the tokenizer takes seconds to load."""
     given = [row.get("completion_ids") for row in rows]
     needy = [reward.__name__ for reward in rewards if "completion_ids" in reward.parameters]

@@ -46,17 +46,17 @@ class _FrozenProduct(torch.autograd.Function):
         return product(grads[0], ctx.saved_tensors[0].T), None
 
 
-class HalvedLinear(nn.Linear):
+class Bfloat16Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         output = _FrozenProduct.apply(input, self.weight)
         return output if self.bias is None else output + self.bias
 
 
-def halve_frozen_layers(model: Model) -> None:
+def cast_frozen_layers_to_bfloat16(model: Model) -> None:
     """Change the head, the adapted layers, and all of a Llama's. Another model may read a layer's weight by itself."""
     base = base_of(model)
     layers = [base.get_output_embeddings(), *(getattr(each, "base_layer", None) for each in base.modules())]
     layers += base.get_decoder().modules() if base.config.get_text_config().model_type in LLAMA_LIKE else []
     for layer in layers:
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
-            layer.__class__, layer.weight = HalvedLinear, nn.Parameter(layer.weight.bfloat16(), requires_grad=False)
+            layer.__class__, layer.weight = Bfloat16Linear, nn.Parameter(layer.weight.bfloat16(), requires_grad=False)

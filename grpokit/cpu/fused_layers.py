@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from grpokit.cpu.bfloat16 import HalvedLinear
+from grpokit.cpu.bfloat16 import Bfloat16Linear
 from grpokit.cpu.plain_layers import LLAMA_LIKE, swappable_layers
 from grpokit.types import Context, Model
 
@@ -89,7 +89,7 @@ def _is_a(module: nn.Module, kind: str) -> bool:
 def _fused_forwards(model: Model) -> dict[Any, Any]:
     forwards: dict[object, object] = {}
     for parent, name, layer in swappable_layers(model):
-        if type(getattr(layer, "base_layer", None)) in (nn.Linear, HalvedLinear) and "forward" not in vars(layer):
+        if type(getattr(layer, "base_layer", None)) in (nn.Linear, Bfloat16Linear) and "forward" not in vars(layer):
             forwards[layer] = _linear_forward
             if name == "down_proj" and _is_a(parent, "mlp") and getattr(parent.config, "hidden_act", None) == "silu":
                 forwards[parent] = _mlp_forward

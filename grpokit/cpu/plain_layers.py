@@ -20,7 +20,7 @@ def is_plain(layer: object) -> bool:
             layer.lora_variant or layer.merged or any(layer.lora_bias.values()) or hasattr(layer, "lora_E")
         )
         return plain_lora and is_plain(layer.get_base_layer())
-    return type(layer).__name__ in ("Linear", "FSDPLinear", "HalvedLinear", "Linear4bit") and isinstance(
+    return type(layer).__name__ in ("Linear", "FSDPLinear", "Bfloat16Linear", "Linear4bit") and isinstance(
         layer, nn.Linear
     )
 

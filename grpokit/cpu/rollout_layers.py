@@ -68,7 +68,7 @@ def _merged_product(layer: Factors) -> Callable[[Tensor], Tensor]:
     return product
 
 
-def _halved_product(layer: Factors) -> Callable[[Tensor], Tensor]:
+def _onednn_product(layer: Factors) -> Callable[[Tensor], Tensor]:
     base, down, up = packed_product(layer.weight), layer.down.float().T, layer.up.float().T
 
     def product(x: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def _quickest_product(layer: Factors) -> Callable[[Tensor], Tensor]:
     """Choose the quickest product. Our kernel keeps the adapter apart, because a merged weight needs 32 bits."""
     kernels = load_kernels()
     if layer.weight.dtype == torch.bfloat16 and (has_amx() or not (kernels and kernels.has_bfloat16)):
-        return _halved_product(layer)
+        return _onednn_product(layer)
     if not kernels:
         return _merged_product(layer)
     base, down, up = kernels.pack(layer.weight), layer.down.float().contiguous(), kernels.pack(layer.up)

@@ -10,7 +10,7 @@ from grpokit.answers.phrases import count_words
 from grpokit.config.key_groups import DataKeys
 from grpokit.config.named_code import is_needed, relies_on_gold, wants_gold
 from grpokit.data.derived import SQUAD_ANSWER, TEMPLATED, VERL_ANSWER, template_fields
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.errors import InputError, MissingColumnError, suggest
 from grpokit.sandbox.code_tests import TEST_COLUMNS
 
@@ -40,13 +40,13 @@ def header_names(config: DataKeys) -> set[str]:
     return {*QUESTIONS, *ANSWERS, "chosen", *(plain_name(name) for name in configured if name and not name.isdigit())}
 
 
-def _plain_columns(cells: Cells, taken: Collection[str | None] = ()) -> list[str]:
+def _plain_columns(fields: Fields, taken: Collection[str | None] = ()) -> list[str]:
     """Return the columns that hold one plain value, and are no id or date."""
-    is_plain = (isinstance(value, str | int | float) for value in cells.values())
-    return [name for name in compress(cells, is_plain) if name not in taken and not _BOOKKEEPING.search(name)]
+    is_plain = (isinstance(value, str | int | float) for value in fields.values())
+    return [name for name in compress(fields, is_plain) if name not in taken and not _BOOKKEEPING.search(name)]
 
 
-def likely_columns(rows: Sequence[Cells], taken: Collection[str] = ()) -> tuple[list[str], str | None]:
+def likely_columns(rows: Sequence[Fields], taken: Collection[str] = ()) -> tuple[list[str], str | None]:
     """Guess the question's columns and the answer's, for an error to suggest. The `taken` ones are neither.
 
     The answer has a name that says so, or else the fewest different values and the least text. The question is the
@@ -74,24 +74,24 @@ def _as_yaml(names: list[str]) -> str:
 
 
 def recognise(
-    cells: Cells, config: DataKeys, place: str, answer: str | None = None, needs_answer: bool = True
+    fields: Fields, config: DataKeys, place: str, answer: str | None = None, needs_answer: bool = True
 ) -> Columns:
     """Choose the columns, or say which key decides where the names leave it open. `answer` may be known already."""
-    names = {plain_name(name): name for name in cells}
-    found = f"The columns are: {', '.join(cells) or 'none'}."
+    names = {plain_name(name): name for name in fields}
+    found = f"The columns are: {', '.join(fields) or 'none'}."
 
     def present(candidates: tuple[str, ...]) -> list[str]:
-        return [name for name in cells if plain_name(name) in candidates]
+        return [name for name in fields if plain_name(name) in candidates]
 
     def configured(name: str, key: str) -> str:
-        if name not in cells and plain_name(name) not in names:
-            raise MissingColumnError(f"{place}: {key} names {name}, which is not there.{suggest(name, cells)} {found}")
-        return name if name in cells else names[plain_name(name)]
+        if name not in fields and plain_name(name) not in names:
+            raise MissingColumnError(f"{place}: {key} names {name}, which is not there.{suggest(name, fields)} {found}")
+        return name if name in fields else names[plain_name(name)]
 
     def only(candidates: list[str], what: str) -> str:
         if not candidates:
             fix = f"Set {what}_column, or add a header line to a table that has none."
-            asked, gold = likely_columns([cells])
+            asked, gold = likely_columns([fields])
             needed = [f"question_column: {_as_yaml(asked)}"] if asked else []
             needed = needed if what == "question" else []
             needed += (
@@ -108,12 +108,12 @@ def recognise(
         return candidates[0]
 
     def holds_messages(name: str) -> bool:
-        value = cells[name]
+        value = fields[name]
         return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
     answer = configured(config.answer_column, "answer_column") if config.answer_column else answer
     named: list[str] = []
-    pair = _plain_columns(cells) if relies_on_gold(config) else []  # a table of two columns needs no known names
+    pair = _plain_columns(fields) if relies_on_gold(config) else []  # a table of two columns needs no known names
     if config.question_template:
         question = [TEMPLATED]
     elif config.question_column:
@@ -121,19 +121,21 @@ def recognise(
     elif conversations := [name for name in present(("prompt", *CONVERSATIONS)) if holds_messages(name)]:
         question = present(("prompt",)) if "prompt" in map(plain_name, conversations) else conversations[:1]
     else:
-        lettered = present(OPTION_LETTERS) if {"A", "B"} <= set(cells) else []
+        lettered = present(OPTION_LETTERS) if {"A", "B"} <= set(fields) else []
         candidates = [name for name in present(QUESTIONS) if name != answer]
-        if "entry_point" in cells and candidates[1:]:  # LeetCodeDataset's prompt holds the imports
+        if "entry_point" in fields and candidates[1:]:  # LeetCodeDataset's prompt holds the imports
             candidates = [name for name in candidates if name != "prompt"]
         if set(map(plain_name, candidates)) - {"text"} == {"input", "instruction"}:  # Alpaca; text is all of the row
             question = [names["instruction"], names["input"]]
         else:
-            texts = [name for name, value in cells.items() if isinstance(value, str) and name != answer]
+            texts = [name for name, value in fields.items() if isinstance(value, str) and name != answer]
             parts = [name for name in texts if _PART.fullmatch(plain_name(name)) and name not in config.ignore_fields]
             if not (candidates or parts) and len(pair) == 2:
-                candidates = [name for name in pair if name != answer] if answer in pair else likely_columns([cells])[0]
+                candidates = (
+                    [name for name in pair if name != answer] if answer in pair else likely_columns([fields])[0]
+                )
             asked = [only(candidates, "question")] if candidates or not parts else []
-            asked = [name for name in cells if name in (*asked, *parts)]
+            asked = [name for name in fields if name in (*asked, *parts)]
             named = asked if len(asked) > 1 else []
             question = [*present(CONTEXTS), *asked, *present(CHOICES), *lettered]
 

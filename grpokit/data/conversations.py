@@ -21,7 +21,7 @@ from grpokit.data.conversion import Source, converted_rows
 from grpokit.data.images import is_embedded, take_images
 from grpokit.data.problems import Problem, as_table_means, check_text, joined_question, named_class
 from grpokit.data.prompts import Message, Messages, preamble, with_preamble
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.data.roles import ColumnSample
 from grpokit.data.sources import Table
 from grpokit.data.turns import read_turn, tools_text
@@ -56,26 +56,26 @@ def _transcript(text: str) -> Messages:
     return [{"role": role.lower(), "content": said.strip()} for role, said in zip(parts[::2], parts[1::2], strict=True)]
 
 
-def _solution(text: str, column: str, cells: Cells) -> tuple[str, str] | None:
+def _solution(text: str, column: str, fields: Fields) -> tuple[str, str] | None:
     """Return the reasoning and the value, where a reply is a worked solution or a bare answer."""
     reasoning, _, ending = text.rpartition("####")
     if reasoning and len(ending.split()) <= 4 and gold_answer(text):  # a heading in Markdown has text after it
         return _CALCULATOR_NOTE.sub("", reasoning).strip(), gold_answer(text)
     if column == "solution" and boxed_contents(text):
         return text.strip(), gold_answer(text)
-    given = [cells[name].strip() for name in _REASONINGS if name != column and isinstance(cells.get(name), str)]
+    given = [fields[name].strip() for name in _REASONINGS if name != column and isinstance(fields.get(name), str)]
     if column not in ("output", "response", "completion") and (given or len(text.split()) <= 4) and gold_answer(text):
         return next(iter(given), ""), gold_answer(text)
     return None
 
 
-def _turns(cells: Cells, columns: Columns, config: DataKeys) -> Messages:
+def _turns(fields: Fields, columns: Columns, config: DataKeys) -> Messages:
     if columns.messages:
-        return [read_turn(turn, config.ignore_fields) for turn in cells[columns.messages]]
-    return [{"role": "user", "content": joined_question(cells, columns, cells.get(columns.answer or ""))}]
+        return [read_turn(turn, config.ignore_fields) for turn in fields[columns.messages]]
+    return [{"role": "user", "content": joined_question(fields, columns, fields.get(columns.answer or ""))}]
 
 
-def _with_columns(turns: Messages, named: Cells) -> Messages:
+def _with_columns(turns: Messages, named: Fields) -> Messages:
     """Put the columns `system` and `history` before the turns, unless those already hold them."""
     history, system = named.get("history") or [], str(named.get("system") or named.get("system_prompt") or "")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
@@ -88,34 +88,34 @@ def _with_columns(turns: Messages, named: Cells) -> Messages:
     return with_preamble([{"role": "system", "content": system}], turns)
 
 
-def _as_pair(cells: Cells) -> Cells:
+def _as_pair(fields: Fields) -> Fields:
     """Rename the columns of OpenAI's and ms-swift's pairs."""
-    if isinstance(cells.get("input"), dict) and "preferred_output" in cells:
+    if isinstance(fields.get("input"), dict) and "preferred_output" in fields:
         names = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
-        return {names.get(name, name): value for name, value in (cells | cells["input"]).items() if name != "input"}
-    if "chosen" in cells or not cells.keys() & {"rejected_response", "rejected_messages"}:
-        return cells
+        return {names.get(name, name): value for name, value in (fields | fields["input"]).items() if name != "input"}
+    if "chosen" in fields or not fields.keys() & {"rejected_response", "rejected_messages"}:
+        return fields
     names = {
         "rejected_response": "rejected",
         "rejected_messages": "rejected",
         "response": "chosen",
         "messages": "chosen",
     }
-    return {names.get(name, name): value for name, value in cells.items()}
+    return {names.get(name, name): value for name, value in fields.items()}
 
 
-def _pair(cells: Cells, named: Cells, config: DataKeys, place: str) -> tuple[Messages, Problem, Columns]:
+def _pair(fields: Fields, named: Fields, config: DataKeys, place: str) -> tuple[Messages, Problem, Columns]:
     if "chosen" not in named or "rejected" not in named:
         raise MissingColumnError(
-            f"{place}: a pair needs the columns chosen and rejected, and these are: {', '.join(cells)}. "
+            f"{place}: a pair needs the columns chosen and rejected, and these are: {', '.join(fields)}. "
             "To build pairs from problems, set pair_source: rollouts."
         )
     if all(isinstance(named[side], str) and _SPEAKER.match(named[side]) for side in ("chosen", "rejected")):
         named = named | {side: _transcript(named[side]) for side in ("chosen", "rejected")}
     chosen, rejected = (_replies(named[side], config) for side in ("chosen", "rejected"))
     if chosen[0]["role"] == "assistant":
-        columns = recognise(cells, config, place, next(name for name in cells if plain_name(name) == "chosen"))
-        prompt = _turns(cells, columns, config)
+        columns = recognise(fields, config, place, next(name for name in fields if plain_name(name) == "chosen"))
+        prompt = _turns(fields, columns, config)
     else:  # it is the whole conversation
         columns, prompt = Columns((), "chosen", None), _unrepeated(named.get("prompt"), chosen, config)
         if rejected[0]["role"] == "assistant":  # it stands in for all that follows the last question
@@ -140,15 +140,17 @@ def _unrepeated(prompt: object, conversation: Messages, config: DataKeys) -> Mes
 
 
 def _exchange(
-    cells: Cells, named: Cells, config: DataKeys, place: str, separator: str | None
+    fields: Fields, named: Fields, config: DataKeys, place: str, separator: str | None
 ) -> tuple[Messages, Problem, Columns]:
-    columns = recognise(cells, config, place, next((name for name in cells if plain_name(name) == "completion"), None))
-    turns, layout = _turns(cells, columns, config), config.answer_format
+    columns = recognise(
+        fields, config, place, next((name for name in fields if plain_name(name) == "completion"), None)
+    )
+    turns, layout = _turns(fields, columns, config), config.answer_format
     gold, row = gold_answer(named.get("answer")), Problem()
     if turns[-1]["role"] == "assistant" and plain_name(columns.answer or "") != "completion":
         _check_reply(reply := turns.pop())
     elif columns.answer:
-        *earlier, reply = _replies(cells[columns.answer], config)
+        *earlier, reply = _replies(fields[columns.answer], config)
         turns, row["earlier"] = [*turns, *earlier], len(earlier)
         if gold and plain_name(columns.answer) == "answer":
             gold = ""  # it is the reply, which may be prose
@@ -165,20 +167,22 @@ def _exchange(
     return turns, row | {"completion": [reply]} | ({"answer": gold} if gold else {}), columns
 
 
-def _convert(table: Table, config: SharedConfig, sample: ColumnSample, cells: Cells, place: str) -> Problem:
-    cells = {name: value for name, value in cells.items() if value is not None}
-    cells |= {name: named_class(cells.get(name), names) for name, names in table.class_names.items() if name == "label"}
-    cells = _as_pair(cells) if config.data_kind == "pairs" else cells
-    named = {plain_name(name): value for name, value in cells.items()}
+def _convert(table: Table, config: SharedConfig, sample: ColumnSample, fields: Fields, place: str) -> Problem:
+    fields = {name: value for name, value in fields.items() if value is not None}
+    fields |= {
+        name: named_class(fields.get(name), names) for name, names in table.class_names.items() if name == "label"
+    }
+    fields = _as_pair(fields) if config.data_kind == "pairs" else fields
+    named = {plain_name(name): value for name, value in fields.items()}
     if config.data_kind == "pairs":
-        turns, row, columns = _pair(cells, named, config, place)
+        turns, row, columns = _pair(fields, named, config, place)
     else:
-        turns, row, columns = _exchange(cells, named, config, place, table.separator)
+        turns, row, columns = _exchange(fields, named, config, place, table.separator)
     sample.assign(columns)
     turns, learnt = _with_columns(turns, named), row.pop("earlier", 0)  # the last turns may be of the completion
     question = "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
     has_user = any(turn["role"] == "user" for turn in turns)
-    if not (has_user and (take_images(turns, cells, columns, config, Path(table.name).parent) or question.strip())):
+    if not (has_user and (take_images(turns, fields, columns, config, Path(table.name).parent) or question.strip())):
         raise ValueError("the question is empty. Give the row one")
 
     reply = (row.get("completion") or row.get("chosen") or [{"content": ""}])[-1]["content"]
@@ -192,7 +196,7 @@ def _convert(table: Table, config: SharedConfig, sample: ColumnSample, cells: Ce
         prompt[0] = prompt[0] | {"tools": tools}
     check_text("".join(turn["content"] for turn in [*prompt, *row.get("rejected", [])]) + reply)
     used = (*columns.question, columns.messages, columns.answer)
-    others = {name: value for name, value in cells.items() if name not in used and plain_name(name) not in _READ}
+    others = {name: value for name, value in fields.items() if name not in used and plain_name(name) not in _READ}
     others = {name: value for name, value in others.items() if not is_embedded(value)}
     return {"prompt": prompt, "question": question, **row, **others}
 

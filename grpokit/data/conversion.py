@@ -9,14 +9,14 @@ from grpokit.console import warn
 from grpokit.data.derived import dotted_paths, with_derived
 from grpokit.data.layouts import in_our_layout
 from grpokit.data.mixing import with_source
-from grpokit.data.records import Cells, Entry
+from grpokit.data.records import Fields, Record
 from grpokit.data.roles import ColumnSample
 from grpokit.data.sources import Table, class_names_of, read_tables
 from grpokit.errors import InputError, MissingColumnError
 
 Source = Any  # a value of train_data_path: a path, a list of sources, or rows in memory
 # Takes a row's cells and place. Raises ValueError, with the cause and the fix, for one that cannot be trained on.
-Convert = Callable[[Cells, str], Cells]
+Convert = Callable[[Fields, str], Fields]
 
 
 def source_names(source: Source) -> list[str]:
@@ -31,7 +31,9 @@ def describe_source(source: Source) -> str:
 def _tables(source: Source, config: DataKeys, held_out: bool) -> Iterator[tuple[Table, str | None]]:
     """Yield each table, with the name of its source in a run that has a list of them."""
     if isinstance(source, RowsInMemory):
-        rows = (Entry(f"the rows in memory, row {number}", dict(cells)) for number, cells in enumerate(source.rows, 1))
+        rows = (
+            Record(f"the rows in memory, row {number}", dict(fields)) for number, fields in enumerate(source.rows, 1)
+        )
         yield Table("the rows in memory", rows, None, class_names_of(getattr(source.rows, "features", None))), None
     is_named = any(isinstance(each, list | tuple) for each in (source, config.train_data_path, config.eval_data_path))
     for each in sources_of(source):
@@ -46,7 +48,7 @@ def converted_rows(
     converter: Callable[[Table], Convert],
     sample: ColumnSample | None = None,
     wants_next: Callable[[], bool] = lambda: True,
-) -> Iterator[Cells]:
+) -> Iterator[Fields]:
     """Read a file, a folder, a list of files or a hub data set. `sample` collects some values of each column.
 
     `wants_next` is asked before each row, and one that it declines is passed over.
@@ -55,15 +57,15 @@ def converted_rows(
     good, bad, first_fault = 0, 0, ""
     for table, name in _tables(source, config, held_out):
         convert, paths = converter(table), dotted_paths(config)
-        for place, cells, fault in table.rows if config.data_kind == "text" else in_our_layout(table.rows):
+        for place, fields, fault in table.rows if config.data_kind == "text" else in_our_layout(table.rows):
             if not (fault or wants_next()):
                 continue
             try:
                 if fault:
                     raise ValueError(fault)
-                row = convert(with_derived(cells, paths, config.question_template, place), place)
+                row = convert(with_derived(fields, paths, config.question_template, place), place)
                 if sample:
-                    sample.add(cells, row, place)
+                    sample.add(fields, row, place)
                 yield with_source(row, name)
                 good += 1
             except ValueError as error:

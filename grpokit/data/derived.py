@@ -5,7 +5,7 @@ import re
 
 from grpokit.config.key_groups import DataKeys
 from grpokit.config.named_code import wants_gold
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.errors import MissingColumnError, suggest
 
 TEMPLATED = "question_template"  # the cell that holds such a question
@@ -19,26 +19,26 @@ def template_fields(config: DataKeys) -> list[str]:
     return list(filter(None, _FIELD.findall(config.question_template or "")))
 
 
-def _at(cells: Cells, path: str) -> object:
-    if path in cells:
-        return cells[path]
-    value: object = cells
+def _at(fields: Fields, path: str) -> object:
+    if path in fields:
+        return fields[path]
+    value: object = fields
     for step in path.split("."):
         value = {str(place): item for place, item in enumerate(value)} if isinstance(value, list) else value
         value = value.get(step, _ABSENT) if isinstance(value, dict) else _ABSENT
     return value
 
 
-def _filled(template: str, cells: Cells, place: str) -> str:
+def _filled(template: str, fields: Fields, place: str) -> str:
     """Fill in a template. str.format would take LaTeX's {} and {2} for fields."""
 
     def text_of(field: re.Match[str]) -> str:
         if not field[1]:
             return field[0][0]
-        if (value := _at(cells, field[1])) is _ABSENT or value is None:
+        if (value := _at(fields, field[1])) is _ABSENT or value is None:
             raise MissingColumnError(
-                f"{place}: question_template names {field[1]}, which is not there.{suggest(field[1], cells)} "
-                f"The columns are: {', '.join(cells)}. For plain braces, write {{{field[0]}}}."
+                f"{place}: question_template names {field[1]}, which is not there.{suggest(field[1], fields)} "
+                f"The columns are: {', '.join(fields)}. For plain braces, write {{{field[0]}}}."
             )
         return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
 
@@ -51,6 +51,6 @@ def dotted_paths(config: DataKeys) -> list[str]:
     return [path for path in [*named, *config.text_column] if "." in path]
 
 
-def with_derived(cells: Cells, paths: list[str], template: str | None, place: str) -> Cells:
-    found = {path: value for path in paths if (value := _at(cells, path)) is not _ABSENT}
-    return cells | found | ({TEMPLATED: _filled(template, cells, place)} if template else {})
+def with_derived(fields: Fields, paths: list[str], template: str | None, place: str) -> Fields:
+    found = {path: value for path in paths if (value := _at(fields, path)) is not _ABSENT}
+    return fields | found | ({TEMPLATED: _filled(template, fields, place)} if template else {})

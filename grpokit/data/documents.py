@@ -10,7 +10,7 @@ from grpokit.config.shared_config import SharedConfig
 from grpokit.data.columns import plain_name
 from grpokit.data.conversion import Source, converted_rows, source_names
 from grpokit.data.problems import Problem, check_text
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.data.sources import source_files
 from grpokit.errors import InputError, MissingColumnError
 
@@ -28,12 +28,12 @@ class Documents:
     held_out: bool | None = None  # which side of eval_fraction; None is both
     skipped: int = 0  # the first documents, which are set aside for validation
 
-    def _convert(self, cells: Cells, place: str) -> Problem:
-        named, wanted = {plain_name(name): value for name, value in cells.items()}, self.config.text_column
+    def _convert(self, fields: Fields, place: str) -> Problem:
+        named, wanted = {plain_name(name): value for name, value in fields.items()}, self.config.text_column
         parts = [named[name] for name in map(plain_name, wanted) if name in named]
         if not parts:
             raise MissingColumnError(
-                f"{place}: there is no column {wanted[0]}. The columns are: {', '.join(cells)}. Set text_column."
+                f"{place}: there is no column {wanted[0]}. The columns are: {', '.join(fields)}. Set text_column."
             )
         if any(isinstance(part, list | dict) for part in parts):
             raise ValueError("text_column does not hold text. Name a column that does")

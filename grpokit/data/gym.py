@@ -15,7 +15,7 @@ import yaml
 
 from grpokit.config.sources_and_rewards import GYM
 from grpokit.console import warn
-from grpokit.data.records import Entry
+from grpokit.data.records import Record
 from grpokit.errors import InputError, first_line, suggest
 
 SIZE, MAX_SIZE = 1000, 1_000_000
@@ -42,7 +42,7 @@ def _task(spec: str, seed: int = 0) -> Any:
         raise InputError(f"{spec}: {name} refuses its options ({first_line(error)}). Mend them.") from None
 
 
-def gym_rows(spec: str, seed: int, held_out: bool) -> Iterator[Entry]:
+def gym_rows(spec: str, seed: int, held_out: bool) -> Iterator[Record]:
     """Generate a task's problems. Held-out ones do not depend on the run's seed, so that runs can be compared."""
     task = _task(spec, 0 if held_out else (seed + 1) * 10 * HELD_OUT_EVERY * MAX_SIZE)  # item n has the seed + n
     if not 0 < task.size <= MAX_SIZE:
@@ -53,9 +53,9 @@ def gym_rows(spec: str, seed: int, held_out: bool) -> Iterator[Entry]:
         key = " ".join(entry["question"].casefold().split())
         if key not in seen and (zlib.crc32(key.encode()) % HELD_OUT_EVERY == 0) == held_out:
             seen.add(key)
-            latest, cells = index, {"question": entry["question"], "answer": entry["answer"]}
-            cells["gym"] = json.dumps({"spec": spec, "entry": entry}, default=str)
-            yield Entry(f"{spec}, problem {len(seen)}", cells)
+            latest, fields = index, {"question": entry["question"], "answer": entry["answer"]}
+            fields["gym"] = json.dumps({"spec": spec, "entry": entry}, default=str)
+            yield Record(f"{spec}, problem {len(seen)}", fields)
     if len(seen) < task.size:
         warn(f"{spec} gives only {len(seen):,} different {'held-out' if held_out else 'training'} problems.")
 

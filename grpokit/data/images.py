@@ -19,7 +19,7 @@ from PIL import Image, ImageOps
 from grpokit.config.shared_config import SharedConfig
 from grpokit.data.columns import Columns, plain_name
 from grpokit.data.prompts import Message, Messages
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.data.turns import IMAGE, images_of, in_parts
 from grpokit.errors import InputError, first_line
 from grpokit.files import cache_folder, explained_writing
@@ -71,36 +71,36 @@ def open_image(reference: str) -> Image.Image:
         raise ImageError(f"{name} cannot be read ({first_line(error)}). Replace it with a whole PNG or JPEG") from None
 
 
-class Facts(NamedTuple):
+class ImageInfo(NamedTuple):
     mark: int  # 40 bits of a hash of its pixels, so copies have the same under any name
     size: tuple[int, int]
     small: bytes  # its pixels at a small fixed size, which saving it again hardly changes
 
 
-def _measure(reference: str, *version: int) -> Facts:
+def _measure(reference: str, *version: int) -> ImageInfo:
     image = open_image(reference)
     mark = int(hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:10], 16)
-    return Facts(mark, image.size, image.resize((SMALL, SMALL), Image.Resampling.BILINEAR).tobytes())
+    return ImageInfo(mark, image.size, image.resize((SMALL, SMALL), Image.Resampling.BILINEAR).tobytes())
 
 
 _facts_of_file, _facts_of_embedded = cache(_measure), lru_cache(256)(_measure)
 
 
-def facts_of(reference: str) -> Facts:
+def image_info(reference: str) -> ImageInfo:
     if reference.startswith(EMBEDDED) or not os.path.isfile(reference):
         return _facts_of_embedded(reference)
     return _facts_of_file(reference, (status := os.stat(reference)).st_mtime_ns, status.st_size)
 
 
-def marks_of(turns: str | Messages) -> list[str]:
-    return [str(facts_of(image).mark) for image in images_of(turns)]
+def image_hashes(turns: str | Messages) -> list[str]:
+    return [str(image_info(image).mark) for image in images_of(turns)]
 
 
 def require_images(prompts: Iterable[str | Messages]) -> None:
     """Raise if an image of these prompts can no longer be read. Every rank calls this, so that all stop and save."""
     try:
         for prompt in prompts:
-            marks_of(prompt)
+            image_hashes(prompt)
     except ImageError as error:
         raise InputError(f"A row's image has changed since the run began: {error}.") from None
 
@@ -112,7 +112,7 @@ def same_pictures(references: Sequence[str]) -> dict[str, str]:
     import numpy as np
     from scipy.spatial import KDTree
 
-    smalls = dict(sorted({str(facts.mark): facts.small for facts in map(facts_of, references)}.items()))
+    smalls = dict(sorted({str(facts.mark): facts.small for facts in map(image_info, references)}.items()))
     marks = list(smalls)
     pixels = np.frombuffer(b"".join(smalls.values()), np.uint8).reshape(len(marks), -1).astype(np.int16)
     tree = KDTree(pixels.reshape(len(marks), 3, SMALL // 3, 3, SMALL // 3, 3).mean((2, 4)).reshape(len(marks), -1))
@@ -239,7 +239,7 @@ def attach_images(turns: Messages, images: Any, folder: Path) -> list[str]:
     """Give each <image> in the turns its image, and return them. With no mark, they precede the first question."""
     found = [_reference(image, folder) for image in (images if isinstance(images, list) else [images])]
     for reference in found:
-        facts_of(reference)  # so that a bad one is named with its row
+        image_info(reference)  # so that a bad one is named with its row
     asked, waiting = [turn for turn in turns if turn["role"] in ("user", "tool")], iter(found)
     if not (marks := sum(turn["content"].count(IMAGE) for turn in asked)):
         asked[0]["content"] = IMAGE * len(found) + asked[0]["content"]
@@ -250,18 +250,20 @@ def attach_images(turns: Messages, images: Any, folder: Path) -> list[str]:
     return found
 
 
-def image_columns(cells: Cells, config: SharedConfig) -> list[str]:
+def image_columns(fields: Fields, config: SharedConfig) -> list[str]:
     """Return the columns whose name says that they hold the row's images."""
     is_off = config.vision is False
-    return [] if is_off else [name for name in cells if plain_name(name) in ("images", "image")]
+    return [] if is_off else [name for name in fields if plain_name(name) in ("images", "image")]
 
 
-def _pictures(cells: Cells, config: SharedConfig, folder: Path, read: Collection[str | None]) -> Any:
+def _pictures(fields: Fields, config: SharedConfig, folder: Path, read: Collection[str | None]) -> Any:
     """Return the images in the column that is named for them, or else those in any column that is not `read`."""
-    named = next(filter(None, map(cells.get, image_columns(cells, config))), None)
+    named = next(filter(None, map(fields.get, image_columns(fields, config))), None)
     if config.vision is False or (named and not _is_missing(named, folder)):
         return named
-    others = [cells[name] for name in cells if name not in (*read, *config.ignore_fields) and is_picture(cells[name])]
+    others = [
+        fields[name] for name in fields if name not in (*read, *config.ignore_fields) and is_picture(fields[name])
+    ]
     present = [value for value in others if not _is_missing(value, folder)]
     return [each for value in present for each in (value if isinstance(value, list) else [value])] or named
 
@@ -280,12 +282,12 @@ def _at_numbered_marks(turns: Messages, images: list[Any]) -> list[Any]:
     return unmarked + [images[number - 1] for number in numbers]
 
 
-def take_images(turns: Messages, cells: Cells, columns: Columns, config: SharedConfig, folder: Path) -> list[str]:
+def take_images(turns: Messages, fields: Fields, columns: Columns, config: SharedConfig, folder: Path) -> list[str]:
     """Attach a row's images to its turns, and return them. `columns` says where the turns came from."""
-    given = cells.get(columns.messages or "")
+    given = fields.get(columns.messages or "")
     read = (*columns.question, columns.messages, columns.answer)
-    images = inline_images(given) if not any(map(cells.get, image_columns(cells, config))) else None
-    images = images or _pictures(cells, config, folder, read)
+    images = inline_images(given) if not any(map(fields.get, image_columns(fields, config))) else None
+    images = images or _pictures(fields, config, folder, read)
     if images and config.vision is False:
         raise ImageError("a message has an image, and vision is off. Set vision: true")
     if not images and isinstance(given, list) and any(map(has_image_part, given)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from grpokit.data.records import MAX_JSON_DOCUMENT_CHARS, MAX_NESTING, MAX_ROW_CHARS, Entry, bounded_lines
+from grpokit.data.records import MAX_JSON_DOCUMENT_CHARS, MAX_NESTING, MAX_ROW_CHARS, Record, bounded_lines
 from grpokit.errors import InputError
 
 _TOO_DEEP = f"more than {MAX_NESTING} levels of nesting. Flatten the row"
@@ -16,10 +16,10 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    cells = dict(pairs)
-    if len(cells) < len(pairs) and (clashes := [key for key, value in pairs if cells[key] != value]):
+    fields = dict(pairs)
+    if len(fields) < len(pairs) and (clashes := [key for key, value in pairs if fields[key] != value]):
         raise ValueError(f"the key {clashes[0]!r} appears twice")
-    return cells
+    return fields
 
 
 def _integer(digits: str) -> int | str:
@@ -34,10 +34,10 @@ def _is_too_deep(value: Any, depth: int = 0) -> bool:
     return depth >= MAX_NESTING or any(_is_too_deep(item, depth + 1) for item in items if isinstance(item, dict | list))
 
 
-def _row(place: str, value: object) -> Entry:
+def _row(place: str, value: object) -> Record:
     if not isinstance(value, dict):
-        return Entry(place, {}, 'expected an object. Write {"question": ..., "answer": ...}')
-    return Entry(place, {}, _TOO_DEEP) if _is_too_deep(value) else Entry(place, value)
+        return Record(place, {}, 'expected an object. Write {"question": ..., "answer": ...}')
+    return Record(place, {}, _TOO_DEEP) if _is_too_deep(value) else Record(place, value)
 
 
 def _unwrap(value: object, path: Path) -> list[object] | None:
@@ -59,7 +59,7 @@ def _unwrap(value: object, path: Path) -> list[object] | None:
         return next(iter(lists.values()))
     columns = list(value.values())
     if len(columns) > 1 and all(isinstance(column, list) and len(column) == len(columns[0]) > 1 for column in columns):
-        return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
+        return [dict(zip(value, fields, strict=True)) for fields in zip(*columns, strict=True)]
     if all(isinstance(column, dict) for column in columns):
         if all(key.isdigit() for key in columns[0]):
             return [{name: column.get(key) for name, column in value.items()} for key in columns[0]]
@@ -77,19 +77,19 @@ def _is_json_lines(first_line: str, path: Path) -> bool:
         return ".jsonl" in path.suffixes
 
 
-def _read_lines(file: IO[str], path: Path) -> Iterator[Entry]:
+def _read_lines(file: IO[str], path: Path) -> Iterator[Record]:
     for number, line in enumerate(bounded_lines(file, path, MAX_JSON_DOCUMENT_CHARS), start=1):
         if (text := line.strip().lstrip("\ufeff").rstrip(",\x1a")) and not _REMARK.match(text):
             place = f"{path}, line {number}"
             try:
                 yield _row(place, _DECODER.decode(text))
             except RecursionError:
-                yield Entry(place, {}, _TOO_DEEP)
+                yield Record(place, {}, _TOO_DEEP)
             except ValueError as error:
-                yield Entry(place, {}, f"not valid JSON ({getattr(error, 'msg', error)}). Write one object a line")
+                yield Record(place, {}, f"not valid JSON ({getattr(error, 'msg', error)}). Write one object a line")
 
 
-def _read_document(file: IO[str], path: Path) -> Iterator[Entry]:
+def _read_document(file: IO[str], path: Path) -> Iterator[Record]:
     """Walk an array, or objects that follow one another, value by value, to know each row's line.
 
     ijson was four times as fast, but gives no lines, refuses NaN and a last comma, and takes a repeated key silently.
@@ -120,7 +120,7 @@ def _read_document(file: IO[str], path: Path) -> Iterator[Entry]:
             yield from (_row(f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))
 
 
-def read_json(file: IO[str], path: Path) -> Iterator[Entry]:
+def read_json(file: IO[str], path: Path) -> Iterator[Record]:
     lines = iter(lambda: file.readline(MAX_ROW_CHARS), "")
     first_line = next((line for line in lines if line.strip() and not _REMARK.match(line)), "")
     file.seek(0)

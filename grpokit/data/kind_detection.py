@@ -12,11 +12,11 @@ from grpokit.answers.options import options_of
 from grpokit.config.key_groups import DataKeys
 from grpokit.data.label_detection import is_mostly_text
 from grpokit.data.mixing import SOURCE, with_added
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.errors import InputError
 
 
-def _kind(row: Cells, gold: str, config: DataKeys, has_labels: bool, is_text: bool) -> str:
+def _kind(row: Fields, gold: str, config: DataKeys, has_labels: bool, is_text: bool) -> str:
     is_whole_list = isinstance(row["answer"], list) and isinstance(row["answer"][0], list)
     if config.answer_kind != "auto":
         return config.answer_kind
@@ -29,14 +29,14 @@ def _kind(row: Cells, gold: str, config: DataKeys, has_labels: bool, is_text: bo
     return "text" if is_text and kind_of(gold) in ("number", "math") else kind_of(gold)
 
 
-def with_kinds(rows: Sequence[Cells], config: DataKeys, labels: Collection[str] = ()) -> list[Cells]:
+def with_kinds(rows: Sequence[Fields], config: DataKeys, labels: Collection[str] = ()) -> list[Fields]:
     """Add the column `answer_kind` to the rows that have a gold answer. Each source is a column of its own."""
     by_source: dict[str, list[object]] = {}
     for row in rows:
         by_source.setdefault(str(row.get(SOURCE)), []).append(row.get("answer"))
     is_text = {source: is_mostly_text(golds) for source, golds in by_source.items()}
 
-    def with_kind(row: Cells) -> Cells:
+    def with_kind(row: Fields) -> Fields:
         if not (gold := gold_answer(row.get("answer"))):
             return row
         return with_added(row, {KIND: _kind(row, gold, config, bool(labels), is_text[str(row.get(SOURCE))])})
@@ -44,7 +44,7 @@ def with_kinds(rows: Sequence[Cells], config: DataKeys, labels: Collection[str] 
     return list(map(with_kind, rows))
 
 
-def describe_kinds(rows: Sequence[Cells]) -> str:
+def describe_kinds(rows: Sequence[Fields]) -> str:
     counts = Counter(row[KIND] for row in rows if KIND in row).most_common()
     return "Kinds of answer: " + ", ".join(f"{kind} ({count:,})" for kind, count in counts) + "." if counts else ""
 
@@ -57,7 +57,7 @@ def _are_variants(texts: Sequence[str]) -> bool:
     )
 
 
-def refuse_doubtful_lists(rows: Sequence[Cells], name: str) -> None:
+def refuse_doubtful_lists(rows: Sequence[Fields], name: str) -> None:
     """Refuse a column whose lists of texts could be sets of labels, as well as answers that are each right."""
     answers = (row["answer"] if isinstance(row.get("answer"), list) else [row.get("answer", 0)] for row in rows)
     lists = {frozenset(map(spelling, each)) for each in answers if each and all(isinstance(item, str) for item in each)}

@@ -11,7 +11,7 @@ from grpokit.answers.kinds.label import named_in, spelling
 from grpokit.answers.kinds.sets import members
 from grpokit.answers.options import options_of
 from grpokit.data.mixing import ADDED, without_added
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 
 MAX_LABEL_LENGTH = 80
 MAX_LISTED_LABELS = 30  # in the system prompt
@@ -21,18 +21,18 @@ ROWS_READ = 200  # to see whether the prompts name the labels
 _CLASS_COLUMN = re.compile(r"(?i)label|class|categor|rating|stars|sentiment|intent|topic")
 
 
-def _spread(rows: Sequence[Cells]) -> Sequence[Cells]:
+def _spread(rows: Sequence[Fields]) -> Sequence[Fields]:
     return rows[:: len(rows) // ROWS_READ + 1]
 
 
-def holds_class_numbers(rows: Sequence[Cells]) -> bool:
+def holds_class_numbers(rows: Sequence[Fields]) -> bool:
     """Say whether the gold answers are whole numbers from a column that is named as labels are."""
     is_named = any(_CLASS_COLUMN.search(name) for name in rows[0].get(ADDED, ()))
     answers = {str(row.get("answer")) for row in rows} if is_named else set()
     return 0 < len(answers) <= MAX_CLASS_NUMBERS and all(re.fullmatch(r"-?\d{1,3}", each) for each in answers)
 
 
-def class_names(rows: Sequence[Cells]) -> dict[str, str]:
+def class_names(rows: Sequence[Fields]) -> dict[str, str]:
     """Return the name of each class number, where a column beside the numbers always gives it."""
     if not holds_class_numbers(rows):
         return {}
@@ -45,7 +45,7 @@ def class_names(rows: Sequence[Cells]) -> dict[str, str]:
     return {}
 
 
-def _are_spans(rows: Sequence[Cells], labels: list[str]) -> bool:
+def _are_spans(rows: Sequence[Fields], labels: list[str]) -> bool:
     """Say whether each answer is copied from its question, which names few of the others."""
     named = (
         (row, named_in(row["question"], labels[:ROWS_READ]))
@@ -56,7 +56,7 @@ def _are_spans(rows: Sequence[Cells], labels: list[str]) -> bool:
     return fmean(shares or [0]) >= USUAL
 
 
-def labels_of(rows: Sequence[Cells], kind: str = "auto") -> list[str]:
+def labels_of(rows: Sequence[Fields], kind: str = "auto") -> list[str]:
     """Return the labels, where nearly all gold answers are short texts that recur. A stray cell is none of them.
 
     With the `kind` label or set, every answer counts as that.
@@ -88,7 +88,7 @@ def labels_of(rows: Sequence[Cells], kind: str = "auto") -> list[str]:
     return labels if is_closed and (kind == "set" or not _are_spans(rows, labels)) else []
 
 
-def should_list(rows: Sequence[Cells], labels: list[str]) -> bool:
+def should_list(rows: Sequence[Fields], labels: list[str]) -> bool:
     """Say whether the system prompt should list the labels: they are few, and the prompts do not name them."""
     if len(labels) > MAX_LISTED_LABELS:
         return False

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from grpokit.answers.options import CHOICES
 from grpokit.data.columns import ANSWERS, RARER_ANSWERS, plain_name
-from grpokit.data.records import Cells, Entry
+from grpokit.data.records import Fields, Record
 
 _OPTION = re.compile(r"(choice|option|opt?|ending|sol|alternative|answer|ans)[_.-]?(\d{1,2}|[a-j])")
 _OPTION_LISTS = ("endings", "candidates", "answer_choices", "answer_options")
@@ -20,26 +20,26 @@ def _is_squad(paragraphs: object) -> bool:
     return isinstance(paragraphs, list) and all(isinstance(each, dict) and "qas" in each for each in paragraphs)
 
 
-def flattened(entry: Entry) -> Iterator[Entry]:
+def flattened(entry: Record) -> Iterator[Record]:
     """Yield a row for each question of an article or a paragraph in SQuAD's layout."""
-    place, cells, _ = entry
-    paragraphs = [cells] if "qas" in cells else cells.get("paragraphs")
+    place, fields, _ = entry
+    paragraphs = [fields] if "qas" in fields else fields.get("paragraphs")
     if not (paragraphs and _is_squad(paragraphs)):
         yield entry
         return
-    article = {name: value for name, value in cells.items() if name not in ("paragraphs", "qas")}
+    article = {name: value for name, value in fields.items() if name not in ("paragraphs", "qas")}
     for number, paragraph in enumerate(paragraphs, 1):
         for index, asked in enumerate(paragraph["qas"] or (), 1):
             own = {name: value for name, value in paragraph.items() if name != "qas"}
-            yield Entry(f"{place}, paragraph {number}, question {index}", article | own | asked)
+            yield Record(f"{place}, paragraph {number}, question {index}", article | own | asked)
 
 
-def _with_answer_texts(cells: Cells) -> Cells:
+def _with_answer_texts(fields: Fields) -> Fields:
     """Turn SQuAD's list of answers, each with its `text`, into the flat layout's one object of lists."""
-    answers = cells.get("answers")
+    answers = fields.get("answers")
     if not (answers and isinstance(answers, list) and all(isinstance(a, dict) and "text" in a for a in answers)):
-        return cells
-    return cells | {"answers": {key: [each.get(key) for each in answers] for key in answers[0]}}
+        return fields
+    return fields | {"answers": {key: [each.get(key) for each in answers] for key in answers[0]}}
 
 
 def as_list(value: object) -> object:
@@ -64,25 +64,25 @@ def option_columns(names: tuple[str, ...]) -> list[str]:
     return [name for _, name in sorted((match[2].zfill(2), name) for match, name in found)]
 
 
-def _with_options(cells: Cells) -> Cells:
+def _with_options(fields: Fields) -> Fields:
     """Give the row a list of its options under `choices`, wherever they are."""
-    if own := [name for name in cells if name.casefold() in CHOICES]:
-        return cells | {name: as_list(cells[name]) for name in own}
-    if columns := option_columns(tuple(cells)):
-        options = [cells[name] for name in columns]
+    if own := [name for name in fields if name.casefold() in CHOICES]:
+        return fields | {name: as_list(fields[name]) for name in own}
+    if columns := option_columns(tuple(fields)):
+        options = [fields[name] for name in columns]
         while options and options[-1] in (None, ""):  # this row has fewer than others
             options.pop()
-        return cells | {"choices": options}
-    lists = (as_list(cells[name]) for name in _OPTION_LISTS if name in cells)
-    return cells | next(({"choices": each} for each in lists if isinstance(each, list)), {})
+        return fields | {"choices": options}
+    lists = (as_list(fields[name]) for name in _OPTION_LISTS if name in fields)
+    return fields | next(({"choices": each} for each in lists if isinstance(each, list)), {})
 
 
-def our_cells(cells: Cells) -> Cells:
+def our_fields(fields: Fields) -> Fields:
     """Return a row's cells with its options and its answers where the reader looks for them."""
-    return _with_options(_with_answer_texts(cells))
+    return _with_options(_with_answer_texts(fields))
 
 
-def in_our_layout(entries: Iterator[Entry]) -> Iterator[Entry]:
+def in_our_layout(entries: Iterator[Record]) -> Iterator[Record]:
     for entry in entries:
-        for place, cells, fault in flattened(entry):
-            yield Entry(place, our_cells(cells), fault)
+        for place, fields, fault in flattened(entry):
+            yield Record(place, our_fields(fields), fault)

@@ -6,25 +6,25 @@ from collections.abc import Sequence
 
 from grpokit.config.key_groups import DataKeys
 from grpokit.config.sources_and_rewards import sources_of
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.errors import InputError
 
 SOURCE = "data_source"
 ADDED = "added_columns"  # those that repeat a row's question or answer, or name its source
 
 
-def with_added(row: Cells, columns: Cells) -> Cells:
+def with_added(row: Fields, columns: Fields) -> Fields:
     """Add columns for the rewards, and list them, so that fingerprints and breakdowns can leave them out."""
     new = {name: value for name, value in columns.items() if name not in row}
     return row | new | {ADDED: [*row.get(ADDED, ()), *new]} if new else row
 
 
-def with_source(row: Cells, name: str | None) -> Cells:
+def with_source(row: Fields, name: str | None) -> Fields:
     """Add the name of the row's source, unless it has a `data_source` of its own."""
     return with_added(row, {SOURCE: name}) if name else row
 
 
-def without_added(row: Cells) -> Cells:
+def without_added(row: Fields) -> Fields:
     added = {ADDED, *(row.get(ADDED) or ())}
     return {name: value for name, value in row.items() if name not in added}
 
@@ -33,7 +33,7 @@ def source_weights(value: object) -> dict[str | None, float]:
     return {source.name: source.weight for source in sources_of(value) if source.weight != 1}
 
 
-def weighted_places(sources: Sequence[str | None], config: DataKeys) -> list[int]:
+def weighted_indices(sources: Sequence[str | None], config: DataKeys) -> list[int]:
     """Return the rows of one epoch. A weight of 2.5 takes each row of its source twice, and a seeded half again."""
     weights, by_source = source_weights(config.train_data_path), defaultdict(list)
     for place, source in enumerate(sources):

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from grpokit.config.key_groups import PromptKeys
-from grpokit.data.images import marks_of, same_pictures
+from grpokit.data.images import image_hashes, same_pictures
 from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import preamble
@@ -48,7 +48,7 @@ def context_finder(config: PromptKeys) -> Callable[[Problem], list[str]]:
             for turn in turns
         )
         own = (text for text in texts if text not in {*ours, problem["question"]})
-        found = [*(folded(text.removesuffix(system_text)) for text in own), *marks_of(turns)]
+        found = [*(folded(text.removesuffix(system_text)) for text in own), *image_hashes(turns)]
         if named is None:
             return found
         given = {name: value for name, value in without_added(problem).items() if value is not None}
@@ -73,7 +73,7 @@ def near_keys(rows: Sequence[Problem], config: PromptKeys) -> list[str]:
 
 def problem_hash(row: Problem) -> str:
     """Return a short mark of a problem, which is the same under any recipe and any prompt."""
-    parts = [bare(row["question"].replace(IMAGE, "")), *marks_of(row["prompt"])]
+    parts = [bare(row["question"].replace(IMAGE, "")), *image_hashes(row["prompt"])]
     return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:12]
 
 
@@ -83,7 +83,7 @@ def clusters(rows: Sequence[Problem], config: PromptKeys) -> list[int]:
 
     def shared_parts(row: Problem) -> set[str]:
         lines = (line for line in row["question"].splitlines() if len(line) >= PARAGRAPH_CHARS)
-        return {*map(bare, lines), *(alike[mark] for mark in marks_of(row["prompt"]))}
+        return {*map(bare, lines), *(alike[mark] for mark in image_hashes(row["prompt"]))}
 
     parts, parents = list(map(shared_parts, rows)), list(range(len(rows)))
     counts, first_row = Counter(part for own in parts for part in own), dict[str, int]()

@@ -28,14 +28,14 @@ from grpokit.data.label_detection import class_names, is_mostly_text
 from grpokit.data.layouts import as_list
 from grpokit.data.mixing import ADDED, with_added
 from grpokit.data.prompts import Messages, prompt_builders
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.data.reservoir import Reservoir
 from grpokit.data.roles import ColumnSample
 from grpokit.data.sources import Table
 from grpokit.data.turns import IMAGE, as_messages, tools_text
 from grpokit.sandbox.code_tests import with_call
 
-Problem = Cells
+Problem = Fields
 
 # The trainer gives these names a meaning of its own, so a column called so gets the prefix "data_".
 _TAKEN = {"prompt", "question", "answer", "prompts", "completion", "completions", "completion_ids", "image", "images"}
@@ -51,9 +51,9 @@ def _is_taken(name: str, value: object) -> bool:
     return name in _TAKEN or (name in ("chosen", "rejected") and not is_messages)
 
 
-def _options(cells: Cells, columns: Columns) -> Any:
+def _options(fields: Fields, columns: Columns) -> Any:
     """Return the row's choices, where its question has some."""
-    return next((cells[name] for name in columns.question if _holds_choices(name, cells[name])), None)
+    return next((fields[name] for name in columns.question if _holds_choices(name, fields[name])), None)
 
 
 def _holds_choices(name: str, value: object) -> bool:
@@ -70,8 +70,8 @@ def _question_part(name: str, value: Any, answer: Any, meaning: str) -> str:
     return "" if value is None else str(value).strip()
 
 
-def joined_question(cells: Cells, columns: Columns, answer: object, meaning: str = "text") -> str:
-    parts = {name: _question_part(name, cells[name], answer, meaning) for name in columns.question}
+def joined_question(fields: Fields, columns: Columns, answer: object, meaning: str = "text") -> str:
+    parts = {name: _question_part(name, fields[name], answer, meaning) for name in columns.question}
     return "\n".join(f"{name}: {part}" if name in columns.named else part for name, part in parts.items() if part)
 
 
@@ -135,7 +135,7 @@ def as_list_means(answer: list[object], meaning: str, options: Mapping[str, str]
 
 
 @dataclass(frozen=True)
-class Asking:
+class PromptRules:
     """How a config turns a row's conversation into its prompt."""
 
     plain: Callable[[Messages], Messages]
@@ -145,21 +145,21 @@ class Asking:
 
 
 def make_problem(
-    cells: Cells,
+    fields: Fields,
     columns: Columns,
-    asking: Asking,
+    asking: PromptRules,
     config: SharedConfig,
     table: Table,
     strict: bool,
     meaning: str,
 ) -> Problem:
     """Make a problem of a row. Raise ValueError, with the cause and the fix, if it cannot be trained on."""
-    conversation = as_messages(cells[columns.messages]) if columns.messages else []
+    conversation = as_messages(fields[columns.messages]) if columns.messages else []
     is_ready = plain_name(columns.messages or "") == "prompt"
     ends_in_reply = bool(conversation) and not is_ready and conversation[-1]["role"] == "assistant"
     reply = conversation.pop()["content"] if ends_in_reply else None
-    answer = written = cells[columns.answer] if columns.answer else reply
-    if asking.wants_gold and not _options(cells, columns):
+    answer = written = fields[columns.answer] if columns.answer else reply
+    if asking.wants_gold and not _options(fields, columns):
         answer = named_class(answer, table.class_names.get(columns.answer or ""))
         answer = json.dumps(answer, ensure_ascii=False, default=str) if answer and isinstance(answer, dict) else answer
     answer = as_list(answer) if config.has_sets else answer
@@ -176,13 +176,13 @@ def make_problem(
     if columns.messages:
         question = next((turn["content"] for turn in reversed(conversation) if turn["role"] == "user"), "")
     else:
-        question = joined_question(cells, columns, answer, meaning)
-        if options := _options(cells, columns):
+        question = joined_question(fields, columns, answer, meaning)
+        if options := _options(fields, columns):
             gold = shown(options, answer, meaning)[1] or gold
-        question = with_call(question, cells) if asking.shows_call else question
+        question = with_call(question, fields) if asking.shows_call else question
         conversation = [{"role": "user", "content": question}]
     conversation = list(map(dict, conversation))
-    if images := take_images(conversation, cells, columns, config, Path(table.name).parent):
+    if images := take_images(conversation, fields, columns, config, Path(table.name).parent):
         question = question.replace(IMAGE, "").strip() or IMAGE
     if not question.strip():
         raise ValueError("the question is empty. Give the row one")
@@ -193,7 +193,7 @@ def make_problem(
         "question": question,
     } | ({"images": images} if images else {})
     with suppress(ValueError):  # a column of that name may hold something else
-        if tools := tools_text(cells.get("tools"), cells.get("functions")):
+        if tools := tools_text(fields.get("tools"), fields.get("functions")):
             problem["prompt"] = [problem["prompt"][0] | {"tools": tools}, *problem["prompt"][1:]]
     if gold or answer not in (None, ""):
         problem["answer"] = answer if isinstance(answer, dict | list) or not gold else gold
@@ -202,12 +202,12 @@ def make_problem(
         lists = "any" if lists == "auto" and columns.answer == SQUAD_ANSWER else lists
         problem["answer"] = as_list_means(answer, lists, options_of(problem) if strict else None)
     read = (columns.answer, columns.question[0] if len(columns.question) == 1 else columns.messages)
-    taken = (*read, *image_columns(cells, config), *(name for name in cells if images and is_embedded(cells[name])))
-    for name, value in cells.items():
+    taken = (*read, *image_columns(fields, config), *(name for name in fields if images and is_embedded(fields[name])))
+    for name, value in fields.items():
         if name not in taken and not (name == "question" and value == question):
             problem[f"data_{name}" if _is_taken(name, value) else name] = value
     as_written = {
-        name: cells[name] for name in read if name and name not in _TAKEN and not (images and name == columns.messages)
+        name: fields[name] for name in read if name and name not in _TAKEN and not (images and name == columns.messages)
     }
     return with_added(problem, as_written | ({"data_answer": written} if columns.answer else {}))
 
@@ -230,22 +230,22 @@ class _Reading:
     def converter(self, table: Table) -> Convert:
         config, is_about_gold = self.config, relies_on_gold(self.config)
         builders = prompt_builders(config)
-        asking = Asking(*builders, shows_call=is_needed(config, "sandbox"), wants_gold=wants_gold(config))
+        asking = PromptRules(*builders, shows_call=is_needed(config, "sandbox"), wants_gold=wants_gold(config))
         meaning = self.meanings.get(table.name, config.choice_answer)
         known: dict[tuple[object, ...], Columns] = {}
 
-        def convert(cells: Cells, place: str) -> Problem:
-            shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in cells.items())
+        def convert(fields: Fields, place: str) -> Problem:
+            shape = tuple((name, isinstance(value, list) and bool(value)) for name, value in fields.items())
             if shape not in known:
-                known[shape] = recognise(cells, config, place, needs_answer=self.strict)
+                known[shape] = recognise(fields, config, place, needs_answer=self.strict)
                 self.sample.assign(known[shape])
             columns = known[shape]
-            answer, options = cells.get(columns.answer or ""), _options(cells, columns)
+            answer, options = fields.get(columns.answer or ""), _options(fields, columns)
             if options and meaning == "auto" and (possible := possible_meanings(options, answer)) is not None:
                 self.undecided.setdefault(table.name, []).append((possible, isinstance(answer, str)))
                 return {}  # the next pass reads it
             needs_gold = self.strict or (bool(columns.answer) and is_about_gold)
-            return make_problem(cells, columns, asking, config, table, needs_gold, meaning)
+            return make_problem(fields, columns, asking, config, table, needs_gold, meaning)
 
         return convert
 

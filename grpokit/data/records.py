@@ -10,12 +10,12 @@ MAX_FILE_BYTES = 1 << 30  # after gzip is undone
 MAX_JSON_DOCUMENT_CHARS = 1 << 27  # of one array, or one line of JSON Lines, each of which is read whole
 MAX_ROW_CHARS = 1 << 20
 MAX_NESTING = 32
-Cells = dict[str, Any]  # a row's values, by the name of their column
+Fields = dict[str, Any]  # a row's values, by the name of their column
 
 
-class Entry(NamedTuple):
+class Record(NamedTuple):
     place: str  # such as "train.jsonl, line 7"
-    cells: Cells
+    fields: Fields
     fault: str | None = None  # why it cannot be read, and the fix
 
 

@@ -2,7 +2,7 @@
 
 import random
 
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 
 
 class Reservoir:
@@ -11,7 +11,7 @@ class Reservoir:
     def __init__(self, size: int | None, seed: int) -> None:
         self.seen = 0
         self._size, self._random = size, random.Random(seed)
-        self._kept: list[tuple[int, Cells]] = []
+        self._kept: list[tuple[int, Fields]] = []
         self._slot = 0
 
     def wants_next(self) -> bool:
@@ -23,9 +23,9 @@ class Reservoir:
         self._slot = self._random.randrange(self.seen)
         return self._slot < self._size
 
-    def add(self, row: Cells) -> None:
+    def add(self, row: Fields) -> None:
         self._kept[self._slot : self._slot + 1] = [(self.seen, row)]
 
-    def rows(self) -> list[Cells]:
+    def rows(self) -> list[Fields]:
         """Return the sample, in the order of the source."""
         return [row for _, row in sorted(self._kept, key=lambda kept: kept[0])]

@@ -16,7 +16,7 @@ from grpokit.config.shared_config import SharedConfig
 from grpokit.data.columns import Columns, plain_name
 from grpokit.data.derived import TEMPLATED
 from grpokit.data.images import is_picture
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.errors import InputError
 from grpokit.sandbox.code_tests import ROW_COLUMNS
 
@@ -24,7 +24,7 @@ SAMPLED_VALUES = 128  # of each column
 SENTENCE_WORDS = 3
 PROMPT, ANSWER, REWARDS = "in the prompt", "the answer", "for the rewards"
 SOLUTION, TAG, IGNORED = "a solution", "tags or ids", "ignored"
-Values = list[tuple[Any, Cells]]  # some values of a column, each with its row
+Values = list[tuple[Any, Fields]]  # some values of a column, each with its row
 _SOLUTION = re.compile(r"(?i)solution|reasoning|rationale|explanation|equation|formula|answer|trace|generation|^cot$")
 _RECORDING = re.compile(r"(?i)[^\n]*\.(?:mp4|webm|mov|avi|mkv|wav|mp3|flac|ogg|m4a|opus)")
 _MEDIA = ("video", "videos", "audio", "audios", "speech", "sound")
@@ -71,8 +71,8 @@ class ColumnSample:
         if columns.answer:
             self.roles[columns.answer] = self.roles[columns.answer.partition(".")[0]] = ANSWER
 
-    def add(self, cells: Cells, row: Cells, place: str) -> None:
-        for name, value in cells.items():
+    def add(self, fields: Fields, row: Fields, place: str) -> None:
+        for name, value in fields.items():
             if len(self.values[name]) < SAMPLED_VALUES and value not in (None, "", [], {}) and "prompt" in row:
                 self.values[name].append((value, row))
                 self.places.setdefault(name, place)
@@ -122,7 +122,7 @@ def _unread_part(name: str, sample: Values) -> str | None:
     return None if is_tag else "sentences that differ by row"
 
 
-def _holds_question(value: object, row: Cells) -> bool:
+def _holds_question(value: object, row: Fields) -> bool:
     """Say whether a cell repeats the row's question with more around it, as a rendered conversation does."""
     first = next((turn["content"] for turn in reversed(row["prompt"]) if turn["role"] == "user"), "")
     return len(first) > 8 and first.strip() in " ".join(_texts(value))

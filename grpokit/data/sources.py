@@ -15,7 +15,7 @@ from grpokit.console import note
 from grpokit.data.columns import header_names
 from grpokit.data.gym import gym_rows, safe_task
 from grpokit.data.json_rows import read_json
-from grpokit.data.records import MAX_FILE_BYTES, Cells, Entry
+from grpokit.data.records import MAX_FILE_BYTES, Fields, Record
 from grpokit.data.table_rows import read_table
 from grpokit.errors import InputError, first_line
 from grpokit.text_files import explained_decoding, open_text
@@ -27,7 +27,7 @@ MAX_TEXT_ROW_CHARS = 1 << 16
 
 class Table(NamedTuple):
     name: str
-    rows: Iterator[Entry]
+    rows: Iterator[Record]
     separator: str | None = None  # of a CSV or TSV file
     class_names: Mapping[str, list[str]] = {}  # by column, where the file names its labels' numbers
 
@@ -50,7 +50,7 @@ def _without_nulls(value: object) -> object:
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
-def _unpadded(cells: Cells) -> Cells:
+def _unpadded(fields: Fields) -> Fields:
     """Drop the nulls with which Arrow gives every message and every tool the fields of all the others."""
 
     def is_padded(name: str, value: object) -> bool:
@@ -58,7 +58,7 @@ def _unpadded(cells: Cells) -> Cells:
         is_chat = isinstance(first, dict) and bool(first.keys() & {"role", "from", "messages"})
         return is_chat or name in ("tools", "functions")
 
-    return {name: _without_nulls(value) if is_padded(name, value) else value for name, value in cells.items()}
+    return {name: _without_nulls(value) if is_padded(name, value) else value for name, value in fields.items()}
 
 
 def _hub_table(name: str, subset: str | None, split: str, streamed: bool) -> Table:
@@ -74,7 +74,7 @@ def _hub_table(name: str, subset: str | None, split: str, streamed: bool) -> Tab
             f"{name} is not a local file, and loading it from the hub failed ({first_line(error)}). "
             "Check the name, dataset_config, the split and the network."
         ) from None
-    rows = (Entry(f"{name}, {split} row {number}", _unpadded(row)) for number, row in enumerate(dataset, start=1))
+    rows = (Record(f"{name}, {split} row {number}", _unpadded(row)) for number, row in enumerate(dataset, start=1))
     return Table(name, rows, class_names=class_names_of(dataset.features))
 
 
@@ -89,7 +89,7 @@ def _parquet_class_names(path: Path) -> dict[str, list[str]]:
     return {}
 
 
-def _parquet_rows(path: Path, limit: int | None) -> Iterator[Entry]:
+def _parquet_rows(path: Path, limit: int | None) -> Iterator[Record]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
@@ -101,22 +101,22 @@ def _parquet_rows(path: Path, limit: int | None) -> Iterator[Entry]:
             decoded += batch.nbytes
             if limit and max(size, decoded) > limit:
                 raise InputError(f"{path} holds more than the limit of {limit >> 10:,} KiB. Use a smaller file.")
-            for cells in batch.to_pylist():
+            for fields in batch.to_pylist():
                 number += 1
-                yield Entry(f"{path}, row {number}", _unpadded(cells))
+                yield Record(f"{path}, row {number}", _unpadded(fields))
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} cannot be read as Parquet ({first_line(error)}). Give a whole file.") from None
 
 
-def _paragraph_rows(file: IO[str], path: Path, column: str, size: int) -> Iterator[Entry]:
+def _paragraph_rows(file: IO[str], path: Path, column: str, size: int) -> Iterator[Record]:
     """Yield plain text in pieces, cut at the first blank line after every `size` characters."""
     text, number = "", 1
     for line in iter(lambda: file.readline(MAX_TEXT_ROW_CHARS), ""):
         text += line
         if len(text) >= (size if line.isspace() else MAX_TEXT_ROW_CHARS):
-            yield Entry(f"{path}, part {number}", {column: text})
+            yield Record(f"{path}, part {number}", {column: text})
             text, number = "", number + 1
-    yield Entry(f"{path}, part {number}", {column: text})
+    yield Record(f"{path}, part {number}", {column: text})
 
 
 def _files_in(folder: Path, suffixes: set[str]) -> list[Path]:
@@ -152,7 +152,7 @@ def _file_table(path: Path, config: DataKeys) -> Iterator[Table]:
             yield Table(str(path), _guarded(rows, path, file.encoding), separator)
 
 
-def _guarded(rows: Iterator[Entry], path: Path, encoding: str) -> Iterator[Entry]:
+def _guarded(rows: Iterator[Record], path: Path, encoding: str) -> Iterator[Record]:
     """Name a late decoding error, because rows are read outside `open_text`'s own frame."""
     with explained_decoding(path, encoding):
         yield from rows

@@ -10,7 +10,7 @@ from typing import IO, Any, NamedTuple
 
 from grpokit.console import note
 from grpokit.data.columns import plain_name
-from grpokit.data.records import MAX_ROW_CHARS, Entry, bounded_lines
+from grpokit.data.records import MAX_ROW_CHARS, Record, bounded_lines
 from grpokit.errors import InputError
 
 SEPARATORS = "\t,;|"
@@ -19,13 +19,13 @@ _TOTALS = ("total", "totals", "grand total", "subtotal")
 HEAD_RECORDS = 50  # the header and the separator are sought in this many
 
 
-class Record(NamedTuple):
+class CsvRecord(NamedTuple):
     line: int  # its first
     cells: list[str]  # without the empty ones at the end
     width: int  # with them
 
 
-def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> Iterator[Record]:
+def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> Iterator[CsvRecord]:
     """Return the records that are not blank."""
     file.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
@@ -43,14 +43,14 @@ def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> 
                 and not re.fullmatch(r"```\w*", "".join(cells))
                 and not (line == 1 and cells[0].lower().startswith("sep="))
             ):
-                yield Record(line, cells, len(raw))
+                yield CsvRecord(line, cells, len(raw))
             line = reader.line_num + 1
     except csv.Error as error:
         raise csv.Error(f"{path}, line {line}: {error}. Close the quote, and double any quote inside it.") from None
 
 
-def _head(file: IO[str], path: Path, separator: str) -> list[Record]:
-    head: list[Record] = []
+def _head(file: IO[str], path: Path, separator: str) -> list[CsvRecord]:
+    head: list[CsvRecord] = []
     try:
         head.extend(islice(_records(file, path, separator), HEAD_RECORDS))
     except csv.Error:
@@ -59,10 +59,10 @@ def _head(file: IO[str], path: Path, separator: str) -> list[Record]:
     return head
 
 
-def _named_header(head: list[Record], names: Collection[str]) -> Record | None:
+def _named_header(head: list[CsvRecord], names: Collection[str]) -> CsvRecord | None:
     """Return the record with the most known column names."""
 
-    def known(record: Record) -> int:
+    def known(record: CsvRecord) -> int:
         return sum(plain_name(cell) in names for cell in record.cells) if len(record.cells) > 1 else 0
 
     # One known name is too little to pass over rows that look like data; two outweigh a title with a date in it.
@@ -75,7 +75,7 @@ def _looks_like_data(cells: list[str]) -> bool:
     return any(re.fullmatch(r"[-$]?\d[\d.,]*", cell) or len(cell) > 40 or cell.endswith(("?", "？")) for cell in cells)
 
 
-def _usual_width(head: list[Record]) -> tuple[int, int]:
+def _usual_width(head: list[CsvRecord]) -> tuple[int, int]:
     """Return the commonest number of cells above one, and how many records have it."""
     return next(iter(Counter(len(record.cells) for record in head if len(record.cells) > 1).most_common(1)), (0, 0))
 
@@ -87,7 +87,7 @@ def _has_valid_quotes(file: IO[str], path: Path, separator: str) -> bool:
         return False
 
 
-def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Iterator[Entry], str]:
+def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Iterator[Record], str]:
     """Return the rows and the separator. `names` are the column names that would mark a header."""
     heads = {separator: _head(file, path, separator) for separator in SEPARATORS}
     separator = max(heads, key=lambda s: (_named_header(heads[s], names) is not None, _usual_width(heads[s])[1]))
@@ -119,7 +119,7 @@ def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Itera
 
     usual_width = Counter(record.width for record in head).most_common(1)[0][0]
 
-    def rows() -> Iterator[Entry]:
+    def rows() -> Iterator[Record]:
         try:
             for line, cells, width in _records(file, path, separator, quoted):
                 place = f"{path}, line {line}"
@@ -129,10 +129,10 @@ def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Itera
                     note(f"{place}: left out, as a spreadsheet's row of totals.")
                 elif len(cells) > len(columns) or (width > max(usual_width, first.width) and len(cells) > 2):
                     fix = f"Quote any text that holds {separator!r}"
-                    yield Entry(place, {}, f"{width} cells for {len(columns)} columns. {fix}")
+                    yield Record(place, {}, f"{width} cells for {len(columns)} columns. {fix}")
                 else:
                     padded = cells + [""] * (len(columns) - len(cells))
-                    yield Entry(place, {name: cell for name, cell in zip(columns, padded, strict=True) if name})
+                    yield Record(place, {name: cell for name, cell in zip(columns, padded, strict=True) if name})
         except csv.Error as error:
             raise InputError(str(error)) from None
 

@@ -173,10 +173,12 @@ def _thinking(thought: str, content: str) -> str:
     )
 
 
-def in_parts(turn: Message, defused: Callable[[str], str] = str) -> Message:
+def in_parts(turn: Message, escape_special_tokens: Callable[[str], str] = str) -> Message:
     """Split a turn into parts, as the template of a model that takes images wants it."""
     texts = turn["content"].split(IMAGE) if turn.get("images") else [turn["content"]]
-    parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": defused(text)})][1:]
+    parts = [
+        part for text in texts for part in ({"type": "image"}, {"type": "text", "text": escape_special_tokens(text)})
+    ][1:]
     rest = {name: value for name, value in turn.items() if name != "images"}
     return rest | {"content": [part for part in parts if part.get("text") != ""] or parts}
 

@@ -52,7 +52,7 @@ class CompletionCache:
         self, prompts: list[list[int]], sampling: Sampling, generate: Callable[[], list[Completion]]
     ) -> list[Completion]:
         """Return the stored completions of this batch, or else generate and store them. Every rank calls this."""
-        if sampling.temperature or sampling.memory or sampling.holds_stop or sampling.album:
+        if sampling.temperature or sampling.prefix_cache or sampling.holds_stop or sampling.image_batch:
             return generate()
         limits = [sampling.max_tokens, sampling.end_tokens, sampling.suppress_tokens, sampling.extra]
         key = repr([self._setting, prompts, limits, sampling.grammar and sampling.grammar.text])

@@ -15,7 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecode
 
 from grpokit.cpu.plain_layers import LLAMA_LIKE, is_plain
 from grpokit.cpu.rollout_layers import RolloutLinear, can_copy, factors, joined, rollout_layers
-from grpokit.engines.prefix_cache import Memory
+from grpokit.engines.prefix_cache import PrefixCache
 from grpokit.forward.packing import Layout, layout_attention
 from grpokit.types import Model
 from grpokit.upstream.workarounds import has_unsloths_forward
@@ -134,7 +134,7 @@ def _layerwise_decoder(model: Model) -> Decoder:
 
 
 @contextmanager
-def decoder(model: Model, memory: Memory | None = None) -> Iterator[Decoder]:
+def decoder(model: Model, prefix_cache: PrefixCache | None = None) -> Iterator[Decoder]:
     """Return the quickest forward pass for the model's current weights."""
 
     def own_forward(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
@@ -143,7 +143,7 @@ def decoder(model: Model, memory: Memory | None = None) -> Iterator[Decoder]:
 
     if runs_layer_by_layer(model):
         yield _layerwise_decoder(model)
-    elif fused := (memory or Memory()).once(_fused_decoder, model):
+    elif fused := (prefix_cache or PrefixCache()).once(_fused_decoder, model):
         with torch.inference_mode():  # it saves the bookkeeping of views, and this pass keeps no tensor in the model
             yield fused
     else:

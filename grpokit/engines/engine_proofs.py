@@ -13,11 +13,11 @@ from grpokit.engines.grammar import Grammar
 from grpokit.engines.interface import Engine, Sampling, inference
 from grpokit.engines.output_constraints import FOR_LLGUIDANCE
 from grpokit.forward.packing import PackedRow
-from grpokit.forward.vision_features import Sight, padded_inputs, sight_of
+from grpokit.forward.vision_features import VisionFeatures, padded_inputs, vision_features_of
 from grpokit.models.proofs import ProofError
 from grpokit.models.shards import sharded_inference
 from grpokit.tokens.chat_template import PromptCodec
-from grpokit.tokens.image_processor import Album
+from grpokit.tokens.image_processor import ImageBatch
 from grpokit.types import Model
 from grpokit.upstream.model_parts import base_of, is_sharded
 
@@ -34,21 +34,24 @@ class Probe:
     """A few short prompts of one length, of which some start alike."""
 
     prompts: list[list[int]]
-    album: Album | None = None
+    image_batch: ImageBatch | None = None
 
 
 def make_probes(model: Model, codec: PromptCodec) -> list[Probe]:
-    """Return a probe of text, and one with a picture if the run takes any, from which `Sight` learns how it does."""
+    """Return a probe of text, and one with an image if the run takes any, which also calibrates `VisionFeatures`."""
     ids = codec.tokenizer(PROBE_TEXT)["input_ids"][:12]
     jumbled = [ids[:start] + ids[start:][::-1] for start in range(4)]  # so that the model is unsure what follows
     probes = [Probe([ids, ids, *jumbled])]
-    if codec.imager:
+    if codec.image_processor:
         picture = embedded(Image.linear_gradient("L").resize((96, 64)))
-        shown, album = codec.imager.encode(codec.imager.placeholder, [picture]), codec.album([picture])
-        assert album
+        shown, image_batch = (
+            codec.image_processor.encode(codec.image_processor.placeholder, [picture]),
+            codec.image_batch([picture]),
+        )
+        assert image_batch
         with sharded_inference(model), inference(model):
-            Sight(base_of(model), album).learn(shown + ids)
-        probes.append(Probe([shown + ids, shown + jumbled[2]], album))
+            VisionFeatures(base_of(model), image_batch).learn(shown + ids)
+        probes.append(Probe([shown + ids, shown + jumbled[2]], image_batch))
     return probes
 
 
@@ -56,13 +59,15 @@ def _dtype(model: Model) -> torch.dtype:
     return model.get_output_embeddings().weight.dtype
 
 
-def _plain_logprobs(model: Model, sequences: list[list[int]], album: Album | None, temperature: float = 1) -> Tensor:
+def _plain_logprobs(
+    model: Model, sequences: list[list[int]], image_batch: ImageBatch | None, temperature: float = 1
+) -> Tensor:
     """Return the log-probabilities of each sequence's last few tokens. The sequences have one length."""
-    ids, is_halved = torch.tensor(sequences, device=model.device), _dtype(model) != torch.float32
+    ids, is_16_bit = torch.tensor(sequences, device=model.device), _dtype(model) != torch.float32
     with (
         sharded_inference(model),
-        torch.autocast("cuda", _dtype(model)) if ids.is_cuda and is_halved else nullcontext(),
-        padded_inputs(base_of(model), album, ids) as inputs,
+        torch.autocast("cuda", _dtype(model)) if ids.is_cuda and is_16_bit else nullcontext(),
+        padded_inputs(base_of(model), image_batch, ids) as inputs,
     ):
         logits = base_of(model)(**inputs, use_cache=False).logits[:, -NEW_TOKENS - 1 : -1]
     return (logits.float() / temperature).log_softmax(-1).gather(2, ids[:, -NEW_TOKENS:, None])[..., 0].cpu()
@@ -89,7 +94,7 @@ def require_own_attention_to_fit(model: Model, probes: list[Probe]) -> None:
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise ProofError(f"it has layers of type {', '.join(sorted(others))}")
-    if any(probe.album and not Sight(model, probe.album).is_injectable for probe in probes):
+    if any(probe.image_batch and not VisionFeatures(model, probe.image_batch).is_injectable for probe in probes):
         raise ProofError("its images act in more ways than as embeddings")
 
 
@@ -111,13 +116,15 @@ def prove_packing(model: Model, probes: list[Probe]) -> str:
     for probe in probes:
         with inference(model):
             with sharded_inference(model):
-                row = _WindowProbe(probe.prompts, model.device, sight=sight_of(base_of(model), probe.album))
+                row = _WindowProbe(
+                    probe.prompts, model.device, vision_features=vision_features_of(base_of(model), probe.image_batch)
+                )
                 row.windows = set()
                 logits = row.run(base_of(model), use_cache=False).logits[0]
             _require_named_windows(model, row.windows)
             slots, ids = torch.tensor(row.slots)[:, -NEW_TOKENS - 1 : -1], torch.tensor(probe.prompts)[:, -NEW_TOKENS:]
             packed = logits[slots].float().log_softmax(-1).cpu().gather(2, ids[..., None])[..., 0]
-            plain = _plain_logprobs(model, probe.prompts, probe.album)
+            plain = _plain_logprobs(model, probe.prompts, probe.image_batch)
         gaps.append(_require_close(packed - plain, TOLERANCE[_dtype(model)]))
     return f"gap {max(gaps):.2g}"
 
@@ -125,10 +132,10 @@ def prove_packing(model: Model, probes: list[Probe]) -> str:
 def _sample(engine: Engine, model: Model, probe: Probe, sampling: Sampling) -> tuple[list[list[int]], Tensor]:
     """Return the sampled sequences, and how far the engine's log-probabilities lie above the plain pass's."""
     with nullcontext() if engine.name == "vllm" else sharded_inference(model):
-        completions = engine.generate(probe.prompts, replace(sampling, album=probe.album))
+        completions = engine.generate(probe.prompts, replace(sampling, image_batch=probe.image_batch))
     sequences = [prompt + done.token_ids for prompt, done in zip(probe.prompts, completions, strict=True)]
     with inference(model):
-        plain = _plain_logprobs(model, sequences, probe.album, sampling.temperature or 1)
+        plain = _plain_logprobs(model, sequences, probe.image_batch, sampling.temperature or 1)
     if completions[0].logprobs is None:  # it reports none, and so no wrong ones
         return sequences, torch.zeros_like(plain)
     return sequences, torch.tensor([done.logprobs for done in completions]) - plain
@@ -166,7 +173,7 @@ def _nudged(model: Model, logprobs: Callable[[], Tensor], wanted: float) -> Iter
 def _prove_following(engine: Engine, model: Model, probe: Probe, sequences: list[list[int]], gaps: Tensor) -> str:
     """Change the adapter a little. The engine's log-probabilities must move as the plain pass's do, and move back."""
     greedy, wanted = Sampling(NEW_TOKENS, (), 0.0), MOVE[_dtype(model)]
-    with _nudged(model, lambda: _plain_logprobs(model, sequences, probe.album), wanted) as move:
+    with _nudged(model, lambda: _plain_logprobs(model, sequences, probe.image_batch), wanted) as move:
         lags = {"a change of the weights": _sample(engine, model, probe, greedy)[1].mean() - gaps.mean()}
     lags["the weights back"] = _sample(engine, model, probe, greedy)[1].mean() - gaps.mean()
     for what, lag in lags.items():
@@ -185,7 +192,7 @@ def prove_engine(
     tolerance, greedy, gaps, findings = TOLERANCE[_dtype(model)], Sampling(NEW_TOKENS, (), 0.0), [], []
     for probe in probes:
         sequences, signed = _sample(engine, model, probe, greedy)
-        gaps.append(_require_close(signed, tolerance, " with an image" if probe.album else ""))
+        gaps.append(_require_close(signed, tolerance, " with an image" if probe.image_batch else ""))
         if follows and not is_sharded(model):
             findings.append(_prove_following(engine, model, probe, sequences, signed))
     masks = {"a filter": {"top_k": 1}} if follows and sampling.filters and sampling.temperature else {}

@@ -79,7 +79,7 @@ class GenerateEngine:
 
         with (
             base_of(self.model).register_forward_hook(keep_logits),
-            padded_inputs(self.model, sampling.album, input_ids) as inputs,
+            padded_inputs(self.model, sampling.image_batch, input_ids) as inputs,
         ):
             output = self.model.generate(
                 **inputs,

@@ -30,7 +30,7 @@ def _vocabulary(tokenizer: Tokenizer, width: int, end_tokens: tuple[int, ...]) -
     return from_tokenizer(tokenizer, max(width, len(tokenizer)), list(end_tokens) or None)
 
 
-class Guide:
+class GrammarMatcher:
     """Follows the rows of one batch through a grammar."""
 
     def __init__(self, grammar: Grammar, end_tokens: tuple[int, ...]) -> None:

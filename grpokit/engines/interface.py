@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from grpokit.engines.grammar import Grammar, Guide
-from grpokit.engines.prefix_cache import Memory
+from grpokit.engines.grammar import Grammar, GrammarMatcher
+from grpokit.engines.prefix_cache import PrefixCache
 
 if TYPE_CHECKING:  # an engine needs no config, so that it runs on a bare PyTorch image
-    from grpokit.tokens.image_processor import Album
+    from grpokit.tokens.image_processor import ImageBatch
 
 STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
 
@@ -37,8 +37,8 @@ class Sampling:
     on_finished: Callable[[int], None] | None = None  # gets the number of completions that have just ended, on a CPU
     holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
     stop_texts: tuple[str, ...] = ()  # those strings, for an engine that can look for them itself
-    album: "Album | None" = None  # the images among the prompts' tokens
-    memory: Memory | None = None  # where our engine keeps its cache from one call to the next
+    image_batch: "ImageBatch | None" = None  # the images among the prompts' tokens
+    prefix_cache: PrefixCache | None = None  # where our engine keeps its cache from one call to the next
 
     def greedy(self) -> "Sampling":
         """Return the settings for evaluation."""
@@ -51,8 +51,8 @@ class Sampling:
             self.top_k > 0 or self.top_p < 1 or self.min_p or self.suppress_tokens or self.grammar or self.extra
         )
 
-    def guide(self) -> Guide | None:
-        return Guide(self.grammar, self.end_tokens) if self.grammar else None
+    def guide(self) -> GrammarMatcher | None:
+        return GrammarMatcher(self.grammar, self.end_tokens) if self.grammar else None
 
     def trim(self, token_ids: list[int]) -> list[int]:
         """Cut after the first end token, or after the token that completes a stop string."""

@@ -27,7 +27,7 @@ def _left_pad(slots: list[list[int]], device: torch.device, multiple: int = 1) -
     return torch.tensor([[-1] * (width - len(row)) + row for row in slots], dtype=torch.long, device=device)
 
 
-class Cache:
+class KeyValueCache:
     """Serves one prefill over the packed prompts, then one token for each live row at a time.
 
     It starts with one row a prompt, and `branch` adds and drops rows. A row's keys lie in two places:
@@ -190,7 +190,7 @@ class Cache:
 class JoinedCaches:
     """Decodes the rows of several caches in one batch, so that the weights are read once for all of them."""
 
-    def __init__(self, caches: list[Cache]) -> None:
+    def __init__(self, caches: list[KeyValueCache]) -> None:
         self._caches = caches
 
     def attend(

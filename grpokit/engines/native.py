@@ -11,10 +11,10 @@ from torch import Tensor
 
 from grpokit.engines.decoder import Decoder, decoder
 from grpokit.engines.interface import STOP_WINDOW, Completion, Sampling, draw, inference
-from grpokit.engines.kv_cache import Cache, JoinedCaches
+from grpokit.engines.kv_cache import JoinedCaches, KeyValueCache
 from grpokit.engines.prefix_cache import Prefill
 from grpokit.engines.static_batch import StaticBatch
-from grpokit.forward.vision_features import sight_of
+from grpokit.forward.vision_features import vision_features_of
 from grpokit.signals import stop_if_asked
 from grpokit.types import Model
 from grpokit.upstream.model_parts import base_of
@@ -30,8 +30,10 @@ class _Wave:
         device = model.device
         row_of_prompt: dict[tuple[int, ...], int] = {}
         rows = [row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts]
-        packed = Prefill(list(row_of_prompt), device, sampling.memory, sight_of(model, sampling.album))
-        self.cache = Cache(packed, len(prompts), sampling.max_tokens)
+        packed = Prefill(
+            list(row_of_prompt), device, sampling.prefix_cache, vision_features_of(model, sampling.image_batch)
+        )
+        self.cache = KeyValueCache(packed, len(prompts), sampling.max_tokens)
         self.logits = packed.logits(decode, self.cache)
 
         self._prompts, self._sampling, self._guide, self._step = prompts, sampling, sampling.guide(), 0
@@ -58,11 +60,11 @@ class _Wave:
         if stops := self._sampling.holds_stop:
             recent = self._token_ids[self._samples, max(0, self._step - STOP_WINDOW) : self._step + 1]
             live &= live.new_tensor([not stops(ids) for ids in recent.tolist()])
-        if memory := self._sampling.memory:
+        if prefix_cache := self._sampling.prefix_cache:
             ending = ~live | (self._step + 1 == self._sampling.max_tokens)
             for sample, row in zip(self._samples[ending].tolist(), self._rows[ending].tolist(), strict=True):
                 read = self._token_ids[sample, : self._step].tolist()
-                memory.extend(self._prompts[sample], read, self.cache.decoded(row), tokens.device)
+                prefix_cache.extend(self._prompts[sample], read, self.cache.decoded(row), tokens.device)
         tokens = self._keep(live, tokens)
         self._step += 1
         if self._sampling.on_finished:
@@ -104,7 +106,7 @@ class NativeEngine:
         self._is_static = self.model.device.type != "cpu" if static is None else static
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        with inference(self.model), decoder(self.model, sampling.memory) as decode:
+        with inference(self.model), decoder(self.model, sampling.prefix_cache) as decode:
             if self._is_static:
                 return StaticBatch(self.model, decode, prompts, sampling).run()
             return self._in_waves(decode, prompts, sampling)

@@ -14,7 +14,7 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputConstraint:
     """What a reply may be. Each field that is set adds one possibility."""
 
     schema: Message | None = None
@@ -34,7 +34,7 @@ def _json_rule(schema: Message, is_strict: bool) -> str:
     return _json_rule({"type": "object"} if schema.get("type") == "object" else {}, is_strict=True)
 
 
-def write_grammar(form: Form, codec: PromptCodec, is_thinking: bool) -> str:
+def write_grammar(form: OutputConstraint, codec: PromptCodec, is_thinking: bool) -> str:
     """Return the form in llguidance's Lark. A model may think first. Raise ValueError for a schema that it refuses."""
     from llguidance import LLMatcher
 

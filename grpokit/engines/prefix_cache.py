@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from grpokit.forward.packing import Layout, PackedRow
-from grpokit.forward.vision_features import Sight
+from grpokit.forward.vision_features import VisionFeatures
 from grpokit.models.hardware import free_memory
 from grpokit.tokens.token_ids import common_length
 
@@ -17,7 +17,7 @@ MEMORY_SHARE = 0.2  # of what is free at the first turn. Past that, tokens are r
 Layers = Iterable[tuple[object, Tensor, Tensor]]  # each layer's keys and values, shaped (heads, tokens, dim)
 
 
-class Memory:
+class PrefixCache:
     """It holds for one version of the weights. Each token that it knows has a place in one long row for each layer."""
 
     def __init__(self) -> None:
@@ -72,30 +72,34 @@ class Memory:
 
 
 class Prefill(PackedRow):
-    """Packed prompts, of which the model runs only the `fresh` tokens: those that `memory` does not know."""
+    """Packed prompts, of which the model runs only the `fresh` tokens: those that `prefix_cache` does not know."""
 
     def __init__(
-        self, prompts: Sequence[Sequence[int]], device: torch.device, memory: Memory | None, sight: Sight | None = None
+        self,
+        prompts: Sequence[Sequence[int]],
+        device: torch.device,
+        prefix_cache: PrefixCache | None,
+        vision_features: VisionFeatures | None = None,
     ) -> None:
-        super().__init__(prompts, device, sight=sight)
-        found = zip(self.slots, memory.known(prompts), strict=True) if memory else ()
+        super().__init__(prompts, device, vision_features=vision_features)
+        found = zip(self.slots, prefix_cache.known(prompts), strict=True) if prefix_cache else ()
         old = {slot: place for path, places in found for slot, place in zip(path, places, strict=False)}
         for path in self.slots:
             old.pop(path[-1], None)  # its logits are needed
         fresh = [slot for slot in range(self.input_ids.shape[1]) if slot not in old]
-        tensor, self._memory = self.input_ids.new_tensor, memory
+        tensor, self._prefix_cache = self.input_ids.new_tensor, prefix_cache
         self.fresh, self._old_slots, self._old_places = tensor(fresh), tensor(list(old)), tensor(list(old.values()))
         self.last = torch.searchsorted(self.fresh, tensor([path[-1] for path in self.slots]))
 
-        self._new_places = memory and memory.reserve(len(fresh), device)
-        if memory and self._new_places:
+        self._new_places = prefix_cache and prefix_cache.reserve(len(fresh), device)
+        if prefix_cache and self._new_places:
             place_of = old | dict(zip(fresh, self._new_places, strict=True))
             for prompt, path in zip(prompts, self.slots, strict=True):
-                memory.remember(prompt, [place_of[slot] for slot in path])
+                prefix_cache.remember(prompt, [place_of[slot] for slot in path])
 
     def logits(self, decode: Callable[..., Tensor], layout: Layout) -> Tensor:
         """Run the fresh tokens, and return the logits after each prompt."""
-        with self.seeing(self.input_ids[:, self.fresh]) as input_ids:
+        with self.with_images(self.input_ids[:, self.fresh]) as input_ids:
             return decode(input_ids, self.rotary_positions[..., self.fresh], layout, self.last)
 
     @property
@@ -106,13 +110,13 @@ class Prefill(PackedRow):
 
     def whole(self, layer: object, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Return a layer's keys and values of all the tokens, given those of the fresh ones."""
-        if not self._memory:
+        if not self._prefix_cache:
             return key, value
         both = torch.stack([key[0], value[0].to(key.dtype)])
         joined = both.new_empty(2, both.shape[1], self.input_ids.shape[1], both.shape[3])
         joined.index_copy_(2, self.fresh, both)
         if len(self._old_slots):
-            joined.index_copy_(2, self._old_slots, self._memory.read(layer, self._old_places).to(key.dtype))
+            joined.index_copy_(2, self._old_slots, self._prefix_cache.read(layer, self._old_places).to(key.dtype))
         if self._new_places:
-            self._memory.write(layer, key[0], value[0])
+            self._prefix_cache.write(layer, key[0], value[0])
         return joined[:1], joined[1:]

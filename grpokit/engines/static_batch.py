@@ -16,7 +16,7 @@ from grpokit.engines.cuda_graphs import captured
 from grpokit.engines.decoder import Decoder
 from grpokit.engines.interface import STOP_WINDOW, Completion, Sampling, draw
 from grpokit.engines.prefix_cache import Layers, Prefill
-from grpokit.forward.vision_features import sight_of
+from grpokit.forward.vision_features import vision_features_of
 from grpokit.models.hardware import free_memory
 from grpokit.signals import stop_if_asked
 from grpokit.types import Model
@@ -103,7 +103,10 @@ class StaticBatch:
         size = min(len(prompts), rows_that_fit(model, self._capacity))
         self._cache = StaticCache(size, self._capacity, self._device)
         self._input_ids = torch.zeros_like(self._cache.positions)
-        self._shifts, self._sight = torch.zeros_like(self._cache.positions), sight_of(model, sampling.album)
+        self._shifts, self._vision_features = (
+            torch.zeros_like(self._cache.positions),
+            vision_features_of(model, sampling.image_batch),
+        )
         self._logits = torch.empty(0)
         self._rows = torch.arange(size, device=self._device)
         self._suppressed = self._rows.new_tensor(sampling.suppress_tokens)
@@ -135,7 +138,7 @@ class StaticBatch:
                 break
             admitted[row], self._running[row] = distinct.setdefault(prompt, len(distinct)), self._waiting.popleft()
         packed, tensor = (
-            Prefill(list(distinct), self._device, self._sampling.memory, self._sight),
+            Prefill(list(distinct), self._device, self._sampling.prefix_cache, self._vision_features),
             self._rows.new_tensor,
         )
         copies = [(row, *token) for row, place in admitted.items() for token in enumerate(packed.slots[place])]
@@ -182,10 +185,10 @@ class StaticBatch:
             has_ended = len(ids) == sampling.max_tokens or any(token in sampling.end_tokens for token in token_ids[row])
             if has_ended or (sampling.holds_stop and sampling.holds_stop(ids[-STOP_WINDOW - LOOK_EVERY :])):
                 del self._running[row]
-                if sampling.memory:
+                if sampling.prefix_cache:
                     prompt = self._prompts[number]
                     read = sampling.trim(ids)[:-1][: self._last_position - len(prompt)]  # the last place is overwritten
                     layers = self._cache.decoded(row, slice(len(prompt), len(prompt) + len(read)))
-                    sampling.memory.extend(prompt, read, layers, self._device)
+                    sampling.prefix_cache.extend(prompt, read, layers, self._device)
         if sampling.watch:
             sampling.watch(sampling.trim(self._found[0][0]))

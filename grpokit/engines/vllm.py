@@ -17,7 +17,7 @@ from grpokit.errors import InputError
 from grpokit.models.libraries import captured_output
 from grpokit.models.plan import WITHOUT_VLLM
 from grpokit.models.weights import weights_version
-from grpokit.tokens.token_ids import is_image, marks_in
+from grpokit.tokens.token_ids import image_hashes_in, is_image
 from grpokit.types import Model
 
 
@@ -83,7 +83,7 @@ class VllmEngine:
         return options | sampling.extra
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        options, album = self._options(sampling), sampling.album
+        options, image_batch = self._options(sampling), sampling.image_batch
         # vLLM reports log-probabilities after its filters, and the trainer's know of none. So too after a grammar.
         has_grammar = "structured_outputs" in options
         unfilters = sampling.filters and sampling.temperature > 0 and self.vllm.can_unfilter
@@ -92,16 +92,18 @@ class VllmEngine:
             _note_no_gap()
         known = given = list(map(list, prompts))
         images: list[list[Any]] = [[] for _ in prompts]
-        if album:
-            opened = cache(album.images)
-            images = [opened(tuple(marks_in(ids))) for ids in prompts]
-            known = [[album.token_id if is_image(token) else token for token in ids] for ids in prompts]
-            given = known if self.is_server else list(map(album.collapsed, prompts))  # vLLM would expand them again
+        if image_batch:
+            opened = cache(image_batch.images)
+            images = [opened(tuple(image_hashes_in(ids))) for ids in prompts]
+            known = [[image_batch.token_id if is_image(token) else token for token in ids] for ids in prompts]
+            given = (
+                known if self.is_server else list(map(image_batch.collapsed, prompts))
+            )  # vLLM would expand them again
         with self.awake():
             if self._follows_weights:
                 self._send_weights()
-            outputs = self.vllm.generate(given, images, options, unfilters, album and album.token_id)
-        if album and [read for read, _, _ in outputs] != known:
+            outputs = self.vllm.generate(given, images, options, unfilters, image_batch and image_batch.token_id)
+        if image_batch and [read for read, _, _ in outputs] != known:
             raise InputError(f"vLLM makes other tokens of an image than the model's processor does. {WITHOUT_VLLM}")
         trimmed = [(sampling.trim(ids), logprobs) for _, ids, logprobs in outputs]  # vLLM knows nothing of `holds_stop`
         return [Completion(ids, None if is_unknown else logprobs[: len(ids)]) for ids, logprobs in trimmed]

@@ -18,7 +18,7 @@ from grpokit.evaluation.score_file import Scores
 from grpokit.rollout.episodes import collect_with_progress
 from grpokit.rollout.groups import Group, Rollout
 from grpokit.rollout.sampler import Sampler
-from grpokit.scoring.scorer import graded, known_labels
+from grpokit.scoring.scorer import grade_groups, known_labels
 
 _SHARES = {
     "accuracy": "correct",
@@ -54,9 +54,9 @@ def answer_results(sampler: Sampler, greedy: list[Group], config: ScoringKeys) -
     layout, results = config.answer_format, []
     sampling = replace(sampler.sampling, holds_to_labels=True)
     problems = [group.problem for group in greedy]
-    drawn = graded(collect_with_progress("Sampling", sampler, problems, config.eval_samples, sampling), config)
+    drawn = grade_groups(collect_with_progress("Sampling", sampler, problems, config.eval_samples, sampling), config)
     labels = known_labels(greedy, config)
-    for group, more in zip(graded(greedy, config), drawn, strict=True):
+    for group, more in zip(grade_groups(greedy, config), drawn, strict=True):
         problem, (rollout,) = group.problem, group.rollouts
         result = {"question": problem["question"], "answer": problem["answer"], "value": rollout.correct}
         result |= {name: getattr(rollout, name) for name in _SHARES.values()}

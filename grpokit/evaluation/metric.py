@@ -12,7 +12,7 @@ from grpokit.evaluation.estimates import score_estimate
 from grpokit.evaluation.problem_results import Result, breakdowns, lowest_score, per_problem
 from grpokit.evaluation.score_file import Scores
 from grpokit.rollout.groups import Group, rollouts_of
-from grpokit.scoring.loading import place_among
+from grpokit.scoring.loading import index_among
 from grpokit.scoring.rewards import Reward, RewardError, missing_columns, weighted_total
 from grpokit.scoring.scorer import Scorer
 
@@ -52,8 +52,8 @@ def metric_results(groups: list[Group], metric: Reward | None, trained: Scorer) 
     problems = [group.problem for group in groups]
     # Their total is kept beside the metric, to show a reward that rises alone.
     rewards = [] if metric and any(missing_columns(each, problems) for each in trained.rewards) else trained.rewards
-    called = [*rewards, metric] if metric and place_among(rewards, metric) is None else rewards
-    own = place_among(called, metric)
+    called = [*rewards, metric] if metric and index_among(rewards, metric) is None else rewards
+    own = index_among(called, metric)
     groups, places = Scorer(called).score(groups), range(len(rewards)) if own is None else [own]
     blamed = {row for place in places for row in _blamed(called[place], place, groups)}
     blamed |= {row for row, rollout in enumerate(rollouts_of(groups)) if rollout.fault}

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from grpokit.config.key_groups import DataKeys
 from grpokit.data.conversations import OWN_KEYS
-from grpokit.data.images import marks_of, thumbnail
+from grpokit.data.images import image_hashes, thumbnail
 from grpokit.data.mixing import SOURCE, source_weights, without_added
 from grpokit.data.near_duplicates import context_finder, folded
 from grpokit.data.problems import Problem
@@ -46,7 +46,7 @@ def described(problems: list[Problem], config: DataKeys, prompts: Sequence[objec
         found.append(
             {
                 "id": _digest(
-                    problem["question"], *(replies or marks_of(problem["prompt"]))
+                    problem["question"], *(replies or image_hashes(problem["prompt"]))
                 ),  # it pairs a row with itself in another file
                 "question": problem["question"][:MAX_CHARS],
                 "variant": _digest(*more) if more else "",  # it tells apart problems that share a question

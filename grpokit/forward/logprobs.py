@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
 from grpokit.forward.packing import PackedRow
-from grpokit.forward.vision_features import Pictures, Sight, padded_inputs, sight_of
+from grpokit.forward.vision_features import ImageSource, VisionFeatures, padded_inputs, vision_features_of
 from grpokit.tokens.token_ids import IGNORED
 from grpokit.types import Model
 from grpokit.upstream.workarounds import has_unsloths_forward
@@ -25,12 +25,14 @@ def pad(rows: Sequence[Sequence[float]], value: float, device: torch.device | st
     )
 
 
-def _packed(input_ids: Tensor, attention_mask: Tensor, labels: Tensor, sight: Sight | None) -> tuple[PackedRow, Tensor]:
+def _packed(
+    input_ids: Tensor, attention_mask: Tensor, labels: Tensor, vision_features: VisionFeatures | None
+) -> tuple[PackedRow, Tensor]:
     """Return the batch as one row, and where in it each of `labels[:, 1:]` is predicted."""
     lengths = attention_mask.sum(1).tolist()
     sequences = [ids[: length - 1] for ids, length in zip(input_ids.tolist(), lengths, strict=True)]
     targets = [row[1:length] for row, length in zip(labels.tolist(), lengths, strict=True)]
-    row = PackedRow(sequences, input_ids.device, targets, sight)
+    row = PackedRow(sequences, input_ids.device, targets, vision_features)
     slots = [path + [0] * (labels.shape[1] - 1 - len(path)) for path in row.slots]
     return row, torch.tensor(slots, device=input_ids.device)
 
@@ -39,7 +41,7 @@ def token_logprobs(
     model: Model,
     packed: bool,
     call: Callable[..., ModelOutput] | None = None,
-    album: Pictures | None = None,
+    image_batch: ImageSource | None = None,
     **batch: Any,
 ) -> ModelOutput:
     """Return `log_probs` and `entropy` for each of `labels[:, 1:]`. They are 0 where the label is ignored.
@@ -48,10 +50,12 @@ def token_logprobs(
     """
     batch["fused_lm_head"] = True
     if not packed:
-        with padded_inputs(model, album, batch["input_ids"]) as inputs:
+        with padded_inputs(model, image_batch, batch["input_ids"]) as inputs:
             return (call or model)(**batch | inputs)
     labels = batch.pop("labels")
-    row, slots = _packed(batch.pop("input_ids"), batch.pop("attention_mask"), labels, sight_of(model, album))
+    row, slots = _packed(
+        batch.pop("input_ids"), batch.pop("attention_mask"), labels, vision_features_of(model, image_batch)
+    )
     output = row.run(model, call, shift_labels=row.labels, **batch)
     for name, values in list(output.items()):
         if values.ndim == 2:
@@ -60,14 +64,14 @@ def token_logprobs(
 
 
 def label_logits(
-    model: Model, packed: bool, *, labels: Tensor, album: Pictures | None = None, **batch: Any
+    model: Model, packed: bool, *, labels: Tensor, image_batch: ImageSource | None = None, **batch: Any
 ) -> tuple[Tensor, Tensor]:
     """Return the logits that predict each label, and those labels, for a loss that needs the whole distribution."""
     learnt = labels[:, 1:] != IGNORED
     if not packed:
-        with padded_inputs(model, album, batch["input_ids"]) as inputs:
+        with padded_inputs(model, image_batch, batch["input_ids"]) as inputs:
             return model(**batch | inputs, use_cache=False).logits[:, :-1][learnt], labels[:, 1:][learnt]
-    row, slots = _packed(**batch, labels=labels, sight=sight_of(model, album))
+    row, slots = _packed(**batch, labels=labels, vision_features=vision_features_of(model, image_batch))
     if has_unsloths_forward(model):  # it takes no list of the logits to keep
         return row.run(model, use_cache=False).logits[0, slots[learnt]], labels[:, 1:][learnt]
     return row.run(model, use_cache=False, logits_to_keep=slots[learnt]).logits[0], labels[:, 1:][learnt]

@@ -17,7 +17,9 @@ def _prompt_length(example: Example) -> int:
     return next((place for place, label in enumerate(example["labels"]) if label != IGNORED), 0)
 
 
-def plan_passes(prompts: list[Tokens], completions: list[Tokens], rows: list[int], budget: int) -> list[list[int]]:
+def plan_micro_batches(
+    prompts: list[Tokens], completions: list[Tokens], rows: list[int], budget: int
+) -> list[list[int]]:
     """Split rows into passes of about `budget` packed tokens, keeping together the rows that start alike.
 
     The budget stretches to twice what rows share, so that repeating a prompt never costs more than its completions.
@@ -36,8 +38,8 @@ def plan_passes(prompts: list[Tokens], completions: list[Tokens], rows: list[int
     return passes
 
 
-def stretch_passes(examples: Iterable[Example], budget: int) -> bool:
-    """Say whether some prompt is so long that `plan_passes` may go over the budget."""
+def may_exceed_budget(examples: Iterable[Example], budget: int) -> bool:
+    """Say whether some prompt is so long that `plan_micro_batches` may go over the budget."""
     return any(2 * _prompt_length(example) > budget for example in examples)
 
 
@@ -48,7 +50,8 @@ def plan_examples(examples: list[Example], budget: int, most_rows: int | None) -
         prompts = [tuple(example["input_ids"][:start]) for example, start in zip(examples, starts, strict=True)]
         rests = [tuple(example["input_ids"][start:]) for example, start in zip(examples, starts, strict=True)]
         return [
-            [examples[row] for row in rows] for rows in plan_passes(prompts, rests, list(range(len(examples))), budget)
+            [examples[row] for row in rows]
+            for rows in plan_micro_batches(prompts, rests, list(range(len(examples))), budget)
         ]
     passes: list[list[Example]] = []
     for example in sorted(examples, key=lambda example: len(example["input_ids"])):
@@ -60,10 +63,10 @@ def plan_examples(examples: list[Example], budget: int, most_rows: int | None) -
 
 
 def padded(examples: list[Example], codec: PromptCodec, device: torch.device, multiple: int = 1) -> dict[str, Any]:
-    """Return a batch as TRL's collators make it, as wide as a multiple of `multiple`, and any images as an `album`."""
+    """Return a batch as TRL's collators make it, with any `image_batch`. Its width is a multiple of `multiple`."""
     batch: dict[str, Any] = {"labels": pad([example["labels"] for example in examples], IGNORED, device, multiple)}
-    if album := codec.album(image for example in examples for image in example.get("images", ())):
-        batch["album"] = album
+    if image_batch := codec.image_batch(image for example in examples for image in example.get("images", ())):
+        batch["image_batch"] = image_batch
     rows = [example["input_ids"] for example in examples]
     return batch | {
         "input_ids": pad(rows, codec.tokenizer.pad_token_id, device, multiple),

@@ -15,7 +15,7 @@ from transformers import AttentionInterface
 from transformers.utils import ModelOutput
 
 from grpokit.forward.tree_attention import BlockAttention, Branch, FlashAttention, suits_flash_attention
-from grpokit.forward.vision_features import Sight
+from grpokit.forward.vision_features import VisionFeatures
 from grpokit.models.proofs import ProofError
 from grpokit.tokens.token_ids import common_length, is_image
 from grpokit.types import Model
@@ -78,7 +78,7 @@ class PackedRow:
         sequences: Sequence[Sequence[int]],
         device: torch.device,
         labels: Sequence[Sequence[int]] | None = None,
-        sight: Sight | None = None,
+        vision_features: VisionFeatures | None = None,
     ) -> None:
         items = [tuple(zip(ids, labels[row] if labels else ids, strict=True)) for row, ids in enumerate(sequences)]
         nodes: list[tuple[int, int]] = []
@@ -101,26 +101,30 @@ class PackedRow:
         self.fresh = torch.arange(len(nodes), device=device)  # the slots of the tokens that the model runs
         self._attention: BlockAttention | FlashAttention | None = None
 
-        self._sight, self.rotary_positions = sight, self.position_ids
-        if sight and sight.has_axes:
+        self._vision_features, self.rotary_positions = vision_features, self.position_ids
+        if vision_features and vision_features.has_axes:
             self.rotary_positions = self.position_ids.repeat(3, 1, 1)
             for ids, path in zip(sequences, self.slots, strict=True):
-                self.rotary_positions[:, 0, path] = sight.axes(ids)
+                self.rotary_positions[:, 0, path] = vision_features.axes(ids)
 
-    def seeing(self, input_ids: Tensor) -> AbstractContextManager[Tensor]:
+    def with_images(self, input_ids: Tensor) -> AbstractContextManager[Tensor]:
         """Provide some of this row's ids as the model takes them, with their images."""
-        return self._sight.seeing(input_ids) if self._sight else nullcontext(input_ids)
+        return self._vision_features.with_images(input_ids) if self._vision_features else nullcontext(input_ids)
 
     def _image_runs(self) -> Tensor | None:
         """Return a number for each token, which is the same within a run of an image that attends both ways."""
         images = is_image(self.input_ids[0])
-        if not (self._sight and images.any() and self._sight.attends_both_ways(int(self.input_ids[0][images][0]))):
+        if not (
+            self._vision_features
+            and images.any()
+            and self._vision_features.attends_both_ways(int(self.input_ids[0][images][0]))
+        ):
             return None
         return (~(images & images.roll(1))).cumsum(0)
 
     def run(self, model: Model, call: Callable[..., ModelOutput] | None = None, **options: Any) -> ModelOutput:
         """Run the model's forward pass on this row. `call` replaces the model's own call."""
-        with layout_attention(model), self.seeing(self.input_ids) as input_ids:
+        with layout_attention(model), self.with_images(self.input_ids) as input_ids:
             inputs = {"input_ids": input_ids, "position_ids": self.rotary_positions} | layout_arguments(model, self)
             return (call or model)(**inputs, **options)
 

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from grpokit.tokens.token_ids import is_image, mark_of, marks_in, place_of
+from grpokit.tokens.token_ids import image_hash, image_hashes_in, is_image, place_of
 from grpokit.types import Model
 from grpokit.upstream.model_parts import base_of, image_parts
 
@@ -18,8 +18,8 @@ KEPT_BYTES = 256 * 2**20  # of encoded images; past that, the one used longest a
 _injectable: set[str] = set()  # the types of model that `Sight.learn` has found to need no pixels in their forward pass
 
 
-class Pictures(Protocol):
-    """`Album` explains the methods."""
+class ImageSource(Protocol):
+    """`ImageBatch` explains the methods."""
 
     token_id: int
 
@@ -35,9 +35,9 @@ def _is_frozen(parts: Sequence[torch.nn.Module]) -> bool:
     return not any(each.requires_grad or "lora_" in name for part in parts for name, each in part.named_parameters())
 
 
-class Sight:
-    def __init__(self, model: Model, album: Pictures) -> None:
-        self._model, self._album = base_of(getattr(model, "module", model)), album
+class VisionFeatures:
+    def __init__(self, model: Model, image_batch: ImageSource) -> None:
+        self._model, self._image_batch = base_of(getattr(model, "module", model)), image_batch
         self._kept: OrderedDict[object, tuple[object, int]] = vars(self._model).setdefault("_seen", OrderedDict())
 
     @property
@@ -70,7 +70,7 @@ class Sight:
         return {name: value.to(self._model.device) for name, value in inputs.items()}
 
     def _encode(self, mark: int) -> Tensor:
-        found = self._model.get_image_features(**self._on_device(self._album.pixels([mark])), return_dict=True)
+        found = self._model.get_image_features(**self._on_device(self._image_batch.pixels([mark])), return_dict=True)
         return torch.cat([part.flatten(0, -2) for part in found.pooler_output])
 
     def embedded(self, mark: int) -> Tensor:
@@ -83,13 +83,13 @@ class Sight:
             return self._encode(mark)
 
     @contextmanager
-    def seeing(self, input_ids: Tensor) -> Iterator[Tensor]:
+    def with_images(self, input_ids: Tensor) -> Iterator[Tensor]:
         """Provide the ids that the model knows. When it first embeds them, it gets the images' embeddings."""
         places = is_image(input_ids)
 
         def put_in(layer: object, inputs: object, embeddings: Tensor) -> Tensor:
             handle.remove()
-            marks, counts = mark_of(input_ids[places]).unique_consecutive(return_counts=True)
+            marks, counts = image_hash(input_ids[places]).unique_consecutive(return_counts=True)
             images = {mark: self.embedded(mark) for mark in dict.fromkeys(marks.tolist())}
             rows = zip(marks.tolist(), place_of(input_ids[places]).split(counts.tolist()), strict=True)
             found = torch.cat([images[mark][own] for mark, own in rows])
@@ -99,13 +99,13 @@ class Sight:
             yield input_ids
             return
         with self._model.get_input_embeddings().register_forward_hook(put_in) as handle:
-            yield input_ids.masked_fill(places, self._album.token_id)
+            yield input_ids.masked_fill(places, self._image_batch.token_id)
 
     def _beside(self, input_ids: Tensor, with_pixels: bool) -> dict[str, Tensor]:
         """Return the inputs from which the model works out its own positions and masks."""
-        marks, places = marks_in(input_ids.flatten().tolist()), is_image(input_ids)
-        inputs = self._album.pixels(marks) if with_pixels else self._album.layout(marks)
-        return self._on_device(inputs | dict.fromkeys(self._album.token_types(marks[0]), places.long()))
+        marks, places = image_hashes_in(input_ids.flatten().tolist()), is_image(input_ids)
+        inputs = self._image_batch.pixels(marks) if with_pixels else self._image_batch.layout(marks)
+        return self._on_device(inputs | dict.fromkeys(self._image_batch.token_types(marks[0]), places.long()))
 
     @contextmanager
     def padded(self, input_ids: Tensor, with_pixels: bool = False) -> Iterator[dict[str, Tensor]]:
@@ -113,16 +113,16 @@ class Sight:
         if not is_image(input_ids).any():
             yield {"input_ids": input_ids}
         elif with_pixels or not self.is_injectable:
-            known = input_ids.masked_fill(is_image(input_ids), self._album.token_id)
+            known = input_ids.masked_fill(is_image(input_ids), self._image_batch.token_id)
             yield {"input_ids": known} | self._beside(input_ids, True)
         else:
-            with self.seeing(input_ids) as known:
+            with self.with_images(input_ids) as known:
                 yield {"input_ids": known} | self._beside(input_ids, False)
 
     def learn(self, token_ids: list[int]) -> None:
         """Find out, on a sequence with one image, whether embeddings alone give what the pixels give."""
         ids, kind = torch.tensor([token_ids], device=self._model.device), self._model.config.model_type
-        with self._tower_run_once(marks_in(token_ids)[0]):
+        with self._tower_run_once(image_hashes_in(token_ids)[0]):
             with self.padded(ids, with_pixels=True) as inputs:
                 expected = self._model(**inputs, use_cache=False).logits[0, -1]
             _injectable.add(kind)
@@ -134,7 +134,7 @@ class Sight:
 
     def attends_both_ways(self, token: int) -> bool:
         """Say whether the tokens of this one's image see one another, as Gemma 3's do."""
-        return "token_type_ids" in self._album.token_types(mark_of(token))
+        return "token_type_ids" in self._image_batch.token_types(image_hash(token))
 
     @property
     def has_axes(self) -> bool:
@@ -148,14 +148,14 @@ class Sight:
         return self._model.base_model.get_rope_index(ids, **self._beside(ids, False))[0][:, 0]
 
 
-def sight_of(model: Model, album: Pictures | None) -> Sight | None:
-    return Sight(model, album) if album else None
+def vision_features_of(model: Model, image_batch: ImageSource | None) -> VisionFeatures | None:
+    return VisionFeatures(model, image_batch) if image_batch else None
 
 
 @contextmanager
-def padded_inputs(model: Model, album: Pictures | None, input_ids: Tensor) -> Iterator[dict[str, Tensor]]:
-    if album:
-        with Sight(model, album).padded(input_ids) as inputs:
+def padded_inputs(model: Model, image_batch: ImageSource | None, input_ids: Tensor) -> Iterator[dict[str, Tensor]]:
+    if image_batch:
+        with VisionFeatures(model, image_batch).padded(input_ids) as inputs:
             yield inputs
     else:
         yield {"input_ids": input_ids}

@@ -24,7 +24,7 @@ from grpokit.storage.saved_weights import WEIGHTS, find_adapter
 from grpokit.types import Model
 from grpokit.upstream.model_parts import image_parts
 
-LINEAR = ("Linear", "HalvedLinear", "Linear4bit", "Linear8bitLt", "Conv1D")
+LINEAR = ("Linear", "Bfloat16Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
 # What else decides an adapter's shape and arithmetic.
 _INHERITED = (
     "use_rslora",

@@ -13,7 +13,7 @@ from transformers import BitsAndBytesConfig, set_seed
 
 from grpokit.config.key_groups import ModelKeys
 from grpokit.config.shared_config import SharedConfig
-from grpokit.cpu.bfloat16 import halve_frozen_layers
+from grpokit.cpu.bfloat16 import cast_frozen_layers_to_bfloat16
 from grpokit.cpu.heap import release_freed_memory
 from grpokit.errors import InputError
 from grpokit.models.adalora import adalora_config
@@ -164,6 +164,6 @@ def load_model(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
         load_adapter_weights(model, adapter)
     make_trainable(model)
     if plan.halves_frozen_layers:
-        halve_frozen_layers(model)
+        cast_frozen_layers_to_bfloat16(model)
         release_freed_memory()
     return model, tokenizer

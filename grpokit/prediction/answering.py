@@ -7,7 +7,7 @@ from grpokit.answers.grader import stated_answer
 from grpokit.config.shared_config import SharedConfig
 from grpokit.data.images import with_thumbnails
 from grpokit.data.new_rows import NewRow
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.evaluation.greedy import greedy_batch
 from grpokit.models.source import prompt_limit
 from grpokit.rollout.environment_worker import close_environments
@@ -33,7 +33,7 @@ def confidence(sampler: Sampler, rollout: Rollout, label: str) -> float | None:
     return round(math.exp(sum(logprobs[start : end + 1])), 4)
 
 
-def _result(sampler: Sampler, group: Group, config: SharedConfig) -> Cells:
+def _result(sampler: Sampler, group: Group, config: SharedConfig) -> Fields:
     (rollout,) = group.rollouts
     if rollout.fault and not rollout.text:
         return {"fault": "the agent failed before the model had answered."}
@@ -42,9 +42,9 @@ def _result(sampler: Sampler, group: Group, config: SharedConfig) -> Cells:
     return result | ({"confidence": confidence(sampler, rollout, prediction)} if sampler.labels else {})
 
 
-def answer_rows(sampler: Sampler, rows: list[NewRow], config: SharedConfig, progress: ProgressLines) -> list[Cells]:
+def answer_rows(sampler: Sampler, rows: list[NewRow], config: SharedConfig, progress: ProgressLines) -> list[Fields]:
     """Return the columns to add to each row, or its `fault` where it has no answer."""
-    results: list[Cells] = [{"fault": row.fault} for row in rows]
+    results: list[Fields] = [{"fault": row.fault} for row in rows]
     problems = {index: row.problem for index, row in enumerate(rows) if row.problem}
     limit, lengths = (
         prompt_limit(config, sampler.model.config),

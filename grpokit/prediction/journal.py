@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.files import explained_writing, write_text
 
 JOURNAL_VERSION = 1
@@ -30,12 +30,12 @@ class Journal:
         with self.path.open("rb") as file:
             return file.readline()
 
-    def add(self, results: list[Cells]) -> None:
+    def add(self, results: list[Fields]) -> None:
         with explained_writing(self.path.parent), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(results, default=str) + "\n")
         self.count += len(results)
 
-    def __iter__(self) -> Iterator[Cells]:
+    def __iter__(self) -> Iterator[Fields]:
         with self.path.open("rb") as file:
             file.readline()
             for line in file:

@@ -8,7 +8,7 @@ from pathlib import Path
 from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note, warn, world_size
 from grpokit.data.new_rows import NewRows
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 from grpokit.data.sources import source_files
 from grpokit.errors import InputError
 from grpokit.files import check_writable, digest, explained_writing, flush
@@ -61,17 +61,17 @@ def _answer(rows: NewRows, count: int, config: SharedConfig, weights: str, journ
 
 
 def _write(out: Path, rows: NewRows, journal: Journal, added: list[str]) -> None:
-    def own_name(name: str, cells: Cells) -> str:
+    def own_name(name: str, fields: Fields) -> str:
         """Return the name for a column of the input, which gives way where we add one of that name."""
         is_taken = name in added
         while is_taken:
             name = f"data_{name}"
-            is_taken = name in cells
+            is_taken = name in fields
         return name
 
-    def joined() -> Iterator[Cells]:
-        for (_, _, cells, _), result in zip(rows.entries(), journal, strict=True):
-            own = {own_name(name, cells): value for name, value in cells.items()}
+    def joined() -> Iterator[Fields]:
+        for (_, _, fields, _), result in zip(rows.entries(), journal, strict=True):
+            own = {own_name(name, fields): value for name, value in fields.items()}
             yield own | {name: result.get(name) for name in added}
 
     partial = out.with_name(f".{out.name}.{os.getpid()}.partial")

@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from grpokit.data.records import Cells
+from grpokit.data.records import Fields
 
-Rows = Callable[[], Iterator[Cells]]  # each call starts again from the first row
+Rows = Callable[[], Iterator[Fields]]  # each call starts again from the first row
 PARQUET_BATCH = 1024
 _FORMULA = re.compile(r"\s*[=+\-@＝＋－＠]|[\t\r]")
 _NUMBER = re.compile(r"[+-]\d[\d.,]*")
@@ -55,7 +55,7 @@ def write_json_lines(path: Path, rows: Rows, written: Collection[str]) -> None:
         file.writelines(_as_json(row) + "\n" for row in rows())
 
 
-def _batches(rows: Rows) -> Iterator[list[Cells]]:
+def _batches(rows: Rows) -> Iterator[list[Fields]]:
     stream = rows()
     return iter(lambda: list(islice(stream, PARQUET_BATCH)), [])
 

@@ -37,7 +37,7 @@ def _with_images(turn: Message, images: list[str]) -> Message:
     return turn | {"images": images} if images else turn
 
 
-class Actor:
+class EnvironmentWorker:
     """All plain code of an episode runs in one thread, so what `reset` opens, such as SQLite, works in the tools."""
 
     def __init__(self, toolbox: Toolbox, keys: EpisodeKeys) -> None:
@@ -142,40 +142,40 @@ class Actor:
                 warn(str(error))
 
 
-_retired: deque[Actor] = deque()
+_retired: deque[EnvironmentWorker] = deque()
 
 
 def close_environments(seconds: float | None = None) -> None:
     """Close the environments of the episodes that have ended, each in its own thread."""
 
-    async def close_all(actors: list[Actor]) -> None:
-        await asyncio.gather(*map(Actor.close, actors))
+    async def close_all(environment_workers: list[EnvironmentWorker]) -> None:
+        await asyncio.gather(*map(EnvironmentWorker.close, environment_workers))
 
-    if actors := [_retired.popleft() for _ in range(len(_retired))]:
+    if environment_workers := [_retired.popleft() for _ in range(len(_retired))]:
         with suppress(TimeoutError):
-            started(close_all(actors), seconds).result()
+            started(close_all(environment_workers), seconds).result()
 
 
 @contextmanager
-def _started_actor(toolbox: Toolbox, keys: EpisodeKeys, problem: Problem) -> Iterator[Actor]:
-    actor = Actor(toolbox, keys)
+def _started_worker(toolbox: Toolbox, keys: EpisodeKeys, problem: Problem) -> Iterator[EnvironmentWorker]:
+    environment_worker = EnvironmentWorker(toolbox, keys)
     try:
-        started(actor.start(problem), None).result()
-        yield actor
+        started(environment_worker.start(problem), None).result()
+        yield environment_worker
     finally:
-        actor.retire()
+        environment_worker.retire()
 
 
 def started_environment(toolbox: Toolbox, keys: EpisodeKeys, problem: Problem) -> object:
     """Return an instance that `reset` has prepared for a problem, outside any episode."""
-    with _started_actor(toolbox, keys, problem) as actor:
-        return actor.environment
+    with _started_worker(toolbox, keys, problem) as environment_worker:
+        return environment_worker.environment
 
 
 def scripted_episode(toolbox: Toolbox, keys: EpisodeKeys, problem: Problem, reply: str) -> tuple[object, object]:
     """Return the environment and its reward, after `reply` at every turn."""
-    with _started_actor(toolbox, keys, problem) as actor:
+    with _started_worker(toolbox, keys, problem) as environment_worker:
         for _ in range(keys.turn_limit):
-            if not started(actor.respond(reply), None).result():
+            if not started(environment_worker.respond(reply), None).result():
                 break
-        return actor.environment, started(actor.reward(), None).result()
+        return environment_worker.environment, started(environment_worker.reward(), None).result()

@@ -15,16 +15,16 @@ from grpokit.data.images import require_images
 from grpokit.data.problems import Problem
 from grpokit.data.turns import images_of
 from grpokit.engines.interface import Completion, Sampling
-from grpokit.engines.prefix_cache import Memory
+from grpokit.engines.prefix_cache import PrefixCache
 from grpokit.engines.vllm import awake
 from grpokit.errors import UserCodeError
 from grpokit.ranks import rank_slice
-from grpokit.rollout.environment_worker import Actor
+from grpokit.rollout.environment_worker import EnvironmentWorker
 from grpokit.rollout.groups import Group, Prompt, Rollout, Sequence, Turn
 from grpokit.rollout.sampler import Sampler
 from grpokit.signals import Stopped, interruptible, stop_together
 from grpokit.timing import ProgressLines
-from grpokit.tokens.tool_call_parser import UNREADABLE, Dialect
+from grpokit.tokens.tool_call_parser import UNREADABLE, ToolCallParser
 from grpokit.waiting import started
 
 MAX_EPISODES = 256  # that one rank has under way; each has a thread
@@ -45,10 +45,10 @@ def _wait(work: Awaitable[object]) -> None:
 
 
 class _Episode:
-    def __init__(self, sampler: Sampler, dialect: Dialect, problem: Problem) -> None:
-        self._sampler, self._dialect, self._problem = sampler, dialect, problem
+    def __init__(self, sampler: Sampler, call_parser: ToolCallParser, problem: Problem) -> None:
+        self._sampler, self._call_parser, self._problem = sampler, call_parser, problem
         toolbox = sampler.codec.toolbox
-        self.actor = Actor(toolbox, sampler.keys) if toolbox else None
+        self.environment_worker = EnvironmentWorker(toolbox, sampler.keys) if toolbox else None
         self.rollout, self.is_over = Rollout([], "", cut_off=False, messages=[] if toolbox else None), False
         self.prompt, self._is_call = problem["prompt"], False
 
@@ -57,8 +57,8 @@ class _Episode:
         return self.rollout.prompt_ids + self.rollout.token_ids
 
     async def start(self) -> None:
-        assert self.actor
-        self.prompt = self.rollout.prompt = await self.actor.start(self._problem)
+        assert self.environment_worker
+        self.prompt = self.rollout.prompt = await self.environment_worker.start(self._problem)
         if (length := len(self._sampler.codec.encode([self.prompt])[0])) > self._sampler.longest_context:
             raise UserCodeError(
                 f"environment: with what reset adds, a prompt has {length:,} tokens, and leaves no room for a reply. "
@@ -68,38 +68,40 @@ class _Episode:
     def take(self, done: Completion) -> None:
         """Add a sampled turn."""
         rollout, context = self.rollout, self.context
-        done = done.first(self._dialect.turn_length(context, done.token_ids))
+        done = done.first(self._call_parser.turn_length(context, done.token_ids))
         begun = "" if rollout.turns else self._sampler.codec.begun_text(self.prompt)
         rollout.sequences[-1].turns.append(Turn(done.token_ids, done.logprobs))
         rollout.text = begun + self._sampler.text(context, done.token_ids)
         rollout.cut_off = self._sampler.is_cut_off(done.token_ids)
         self.is_over = rollout.messages is None
         if rollout.messages is not None:
-            reply, self._is_call = self._dialect.read(context, done.token_ids, rollout.text)
+            reply, self._is_call = self._call_parser.read(context, done.token_ids, rollout.text)
             rollout.messages.append(reply)
             rollout.text, rollout.cut_off = reply["content"], rollout.cut_off and not self._is_call
 
     async def answer(self, is_last: bool) -> None:
         """Run the turn's calls in order, or else ask the environment. After the last turn, nothing more is inserted."""
-        actor, rollout = self.actor, self.rollout
-        assert actor
+        environment_worker, rollout = self.environment_worker, self.rollout
+        assert environment_worker
         assert rollout.messages
-        results = [await actor.call(call["function"]) for call in rollout.messages[-1].get("tool_calls", ())]
+        results = [
+            await environment_worker.call(call["function"]) for call in rollout.messages[-1].get("tool_calls", ())
+        ]
         answers = [result.shown for result in results]
         if self._is_call and not answers:
             answers = [{"role": "tool", "name": "", "content": UNREADABLE}]
-            actor.calls.append((None, True))
-        answers = answers or await actor.respond(rollout.text)
+            environment_worker.calls.append((None, True))
+        answers = answers or await environment_worker.respond(rollout.text)
         rollout.messages += [result.for_rewards for result in results] or answers
-        inserted = self._dialect.after(rollout.turns[-1].token_ids, answers) if answers and not is_last else []
+        inserted = self._call_parser.after(rollout.turns[-1].token_ids, answers) if answers and not is_last else []
         has_room = not inserted or len(self.context) + len(inserted) <= self._sampler.longest_context
         if inserted and has_room:
             rollout.sequences[-1].turns.append(Turn(inserted, sampled=False, images=tuple(images_of(answers))))
             return
         self.is_over = True
         rollout.cut_off, rollout.out_of_turns = rollout.cut_off or not has_room, bool(answers) and is_last
-        rollout.calls, rollout.environment = actor.calls, actor.environment
-        rollout.environment_reward = await actor.reward()
+        rollout.calls, rollout.environment = environment_worker.calls, environment_worker.environment
+        rollout.environment_reward = await environment_worker.reward()
 
 
 async def _in_turn(episodes: list[_Episode]) -> None:
@@ -120,19 +122,23 @@ def play(
         from grpokit.rollout.agent.agent_batch import play_agents  # its server needs an extra
 
         return play_agents(sampler, problems, sampling)
-    dialect, turns = Dialect(sampler.codec, sampling.end_tokens), sampler.keys.turn_limit
-    live = episodes = [_Episode(sampler, dialect, problem) for problem in problems]
+    call_parser, turns = ToolCallParser(sampler.codec, sampling.end_tokens), sampler.keys.turn_limit
+    live = episodes = [_Episode(sampler, call_parser, problem) for problem in problems]
     try:
         if is_answered := bool(sampler.codec.toolbox):
-            sampling = replace(sampling, holds_stop=dialect.early_stop, memory=Memory(), on_finished=None)
+            sampling = replace(
+                sampling, holds_stop=call_parser.early_stop, prefix_cache=PrefixCache(), on_finished=None
+            )
             _wait(_in_turn(episodes))
         for episode, ids in zip(episodes, sampler.codec.encode([each.prompt for each in episodes]), strict=True):
             episode.rollout.sequences.append(Sequence(Prompt(ids, tuple(images_of(episode.prompt)))))
         for turn in range(1, turns + 1):
             if not any(gather_object([bool(live)])):
                 break
-            album = sampler.codec.album(image for each in live for image in each.rollout.sequences[-1].images)
-            completions = sampler.generate([each.context for each in live], replace(sampling, album=album))
+            image_batch = sampler.codec.image_batch(
+                image for each in live for image in each.rollout.sequences[-1].images
+            )
+            completions = sampler.generate([each.context for each in live], replace(sampling, image_batch=image_batch))
             for episode, done in zip(live, completions, strict=True):
                 episode.take(done)
             if is_answered:
@@ -141,8 +147,8 @@ def play(
                 show(episode.rollout)
             live = [episode for episode in live if not episode.is_over]
     finally:
-        for actor in filter(None, (episode.actor for episode in episodes)):
-            actor.retire()
+        for environment_worker in filter(None, (episode.environment_worker for episode in episodes)):
+            environment_worker.retire()
     return [episode.rollout for episode in episodes]
 
 

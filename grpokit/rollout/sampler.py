@@ -56,7 +56,9 @@ def make_sampling(config: SamplingKeys, model: Model, tokenizer: Tokenizer) -> S
     if config.trl_options.get("repetition_penalty", 1) != 1:
         extra["repetition_penalty"] = config.trl_options["repetition_penalty"]
     codec = PromptCodec(tokenizer, config)
-    placeholders = (codec.imager.token_id,) if codec.imager else ()  # a sampled one would stand for no image
+    placeholders = (
+        (codec.image_processor.token_id,) if codec.image_processor else ()
+    )  # a sampled one would stand for no image
     return Sampling(
         max_tokens=config.max_completion_length,
         end_tokens=_end_tokens(model, codec),

@@ -17,7 +17,7 @@ from grpokit.config.variables import resolved_variables, stored_keys
 from grpokit.console import world_size
 from grpokit.data.conversion import source_names
 from grpokit.data.dataset import as_fingerprinted
-from grpokit.data.images import as_in_its_row, marks_of
+from grpokit.data.images import as_in_its_row, image_hashes
 from grpokit.data.mixing import without_added
 from grpokit.data.problems import Problem
 from grpokit.data.toolbox import load_toolbox
@@ -55,7 +55,7 @@ def run_facts(
     if any("json" in name.lower() for name in source_names(config.train_data_path)):
         train, held_out = with_long_integers_as_text([train, held_out])
     problems = [*train, *held_out]
-    images = fingerprint({"marks": marks} for row in problems if (marks := marks_of(row["prompt"])))
+    images = fingerprint({"marks": marks} for row in problems if (marks := image_hashes(row["prompt"])))
     if config.data_kind != "text":
         problems = (
             as_fingerprinted(problems)

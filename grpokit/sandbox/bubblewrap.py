@@ -67,7 +67,7 @@ def _no_sandbox(cause: str) -> SandboxError:
 
 
 @dataclass(frozen=True)
-class Ran:
+class ProgramResult:
     output: str
     errors: str
     status: int
@@ -108,7 +108,7 @@ def _walls(rules: IO[bytes], paths: Sequence[str]) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Room:
+class SandboxLimits:
     """What a program gets in the sandbox."""
 
     seconds: int  # of the processor
@@ -125,7 +125,7 @@ def default_packages(code: str) -> list[str]:
 class Process:
     """Python in the sandbox. What it prints goes to files with no name, which its limits bound."""
 
-    def __init__(self, source: str, given: str, room: Room, pipes: Sequence[int], stack: ExitStack) -> None:
+    def __init__(self, source: str, given: str, room: SandboxLimits, pipes: Sequence[int], stack: ExitStack) -> None:
         files = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(5))  # noqa: SIM115
         script, stdin, rules, self._output, self._errors = files
         for file, text in ((script, source), (stdin, given)):
@@ -172,11 +172,11 @@ class Process:
             with suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
-    def result(self) -> Ran:
+    def result(self) -> ProgramResult:
         status, most = self._process.wait(), self._room.output_bytes
         output, errors = (os.pread(file.fileno(), most, 0) for file in (self._output, self._errors))
         timed_out = any(status in (-number, 128 + number) for number in _TIME_SIGNALS)
-        return Ran(output.decode(errors="replace"), errors.decode(errors="replace"), status, timed_out)
+        return ProgramResult(output.decode(errors="replace"), errors.decode(errors="replace"), status, timed_out)
 
 
 @contextmanager
@@ -191,15 +191,15 @@ def free_core() -> Iterator[None]:
 
 
 @contextmanager
-def started(source: str, given: str, room: Room, pipes: Sequence[int] = ()) -> Iterator[Process]:
+def started(source: str, given: str, room: SandboxLimits, pipes: Sequence[int] = ()) -> Iterator[Process]:
     """Start a program that is dead by the end of the block. `pipes` stay open in it, and are its arguments."""
     with ExitStack() as stack:
         yield Process(source, given, room, pipes, stack)
 
 
 @cache
-def _tried(path: str | None, opt_out: str | None) -> Ran:
-    with started("print(6 * 7)", "", Room(10)) as process:
+def _tried(path: str | None, opt_out: str | None) -> ProgramResult:
+    with started("print(6 * 7)", "", SandboxLimits(10)) as process:
         return process.result()
 
 
@@ -208,15 +208,15 @@ def require_sandbox() -> None:
         raise _no_sandbox(f"bubblewrap cannot start one here ({ran.errors.strip()[-200:]})")
 
 
-def run_program(code: str, stdin: str, room: Room) -> Ran:
+def run_program(code: str, stdin: str, room: SandboxLimits) -> ProgramResult:
     require_sandbox()
     with free_core(), started(code, stdin, room) as process:
         return process.result()
 
 
-def run_python(code: str, stdin: str = "", seconds: int = 5, packages: Sequence[str] = ()) -> Ran:
+def run_python(code: str, stdin: str = "", seconds: int = 5, packages: Sequence[str] = ()) -> ProgramResult:
     """Run a program in the sandbox, for so many seconds of the processor. It may import numpy and `packages`."""
-    return run_program(code, stdin, Room(seconds, packages))
+    return run_program(code, stdin, SandboxLimits(seconds, packages))
 
 
 def require_sandbox_for(function: Function) -> None:

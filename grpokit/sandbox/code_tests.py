@@ -136,9 +136,9 @@ def _read(row: Mapping[str, Any], beginnings: list[str]) -> CodeTests | None:
 
 
 @lru_cache(maxsize=16)
-def _cached(cells: tuple[tuple[str, str], ...], lists: str, beginnings: tuple[str, ...]) -> CodeTests | None:
+def _cached(fields: tuple[tuple[str, str], ...], lists: str, beginnings: tuple[str, ...]) -> CodeTests | None:
     try:
-        tests = _read(dict(cells) | json.loads(lists), list(beginnings))
+        tests = _read(dict(fields) | json.loads(lists), list(beginnings))
         missing = [name for name in sorted(tests.packages) if not is_installed(name)] if tests else []
     except (LookupError, TypeError, ValueError, AttributeError, SyntaxError, RecursionError, zlib.error) as error:
         raise ValueError(f"the tests cannot be read ({type(error).__name__}: {error}). {LAYOUTS}") from None

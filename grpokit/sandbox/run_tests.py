@@ -15,7 +15,7 @@ from grpokit.sandbox import harness
 from grpokit.sandbox.bubblewrap import (
     CLOCK_FACTOR,
     OUTPUT_BYTES,
-    Room,
+    SandboxLimits,
     default_packages,
     free_core,
     require_sandbox,
@@ -36,7 +36,7 @@ _NUMBER = re.compile(r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?")
 _DECIMAL = re.compile(r"(?<!\S)[-+]?\d*\.\d+(?:[eE][-+]?\d+)?(?!\S)")
 
 
-class Tested(NamedTuple):
+class SuiteResult(NamedTuple):
     share: float  # of the tests that pass
     timed_out: bool
 
@@ -54,7 +54,7 @@ def _run_in_harness(code: str, tests: CodeTests, seconds: int, packages: Sequenc
     test_job = both | {"setup": tests.setup, "tests": tests.tests, "calls": tests.calls, "function": tests.entry_point}
     test_job |= {"wanted": tests.needs.names, "modules": tests.needs.modules, "entry_point": tests.entry_point}
     test_job["imports"] = tests.needs.import_lines
-    room = Room(ROW_FACTOR * seconds, [*packages, *tests.packages, *default_packages(code)], [_FOLDER])
+    room = SandboxLimits(ROW_FACTOR * seconds, [*packages, *tests.packages, *default_packages(code)], [_FOLDER])
     require_sandbox()
     _compile_harness()
     with free_core(), ExitStack() as stack:
@@ -88,7 +88,7 @@ def _prints_the_same(output: str, wanted: str, has_floats: bool) -> bool:
     )
 
 
-def run_tests(code: str, row: Mapping[str, Any], seconds: int = 5, packages: Sequence[str] = ()) -> Tested | None:
+def run_tests(code: str, row: Mapping[str, Any], seconds: int = 5, packages: Sequence[str] = ()) -> SuiteResult | None:
     """Run code against a row's tests, or return None if it has none. After a timeout, the tests that are left fail."""
     if not (tests := tests_of(row)):
         return None
@@ -97,7 +97,9 @@ def run_tests(code: str, row: Mapping[str, Any], seconds: int = 5, packages: Seq
     has_floats = any(_DECIMAL.search(wanted) for _, wanted in tests.pairs)
     for given, wanted in tests.pairs:
         if not timed_out:
-            ran = run_program(code, given, Room(seconds, packages, output_bytes=OUTPUT_BYTES + 4 * len(wanted)))
+            ran = run_program(
+                code, given, SandboxLimits(seconds, packages, output_bytes=OUTPUT_BYTES + 4 * len(wanted))
+            )
             passed += ran.status == 0 and _prints_the_same(ran.output, wanted, has_floats)
             timed_out = ran.timed_out
-    return Tested(passed / len(tests), timed_out)
+    return SuiteResult(passed / len(tests), timed_out)

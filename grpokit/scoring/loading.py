@@ -79,7 +79,7 @@ def load_metric(config: SharedConfig) -> Reward | None:
     return _load(config.eval_metric, config.reward_options, config, "eval_metric")
 
 
-def place_among(rewards: Sequence[Reward], metric: Reward | None) -> int | None:
+def index_among(rewards: Sequence[Reward], metric: Reward | None) -> int | None:
     """Return the place of the reward that is the metric. Two functions may share a name, so that does not decide."""
     return next((place for place, reward in enumerate(rewards) if metric and reward.is_same_as(metric)), None)
 

@@ -41,7 +41,7 @@ def known_labels(groups: list[Group], config: PromptKeys) -> set[str]:
     return {*config.label_names, *(str(each["answer"]) for each in problems if each.get(KIND) == "label")}
 
 
-def graded(groups: list[Group], config: PromptKeys) -> list[Group]:
+def grade_groups(groups: list[Group], config: PromptKeys) -> list[Group]:
     """Grade by the library's own grader, which no reward can change. Tags count only where the prompt shows them."""
     layout, labels = config.answer_format, known_labels(groups, config)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from fastapi import Depends, FastAPI
 from fastapi.security import APIKeyHeader
 
-from grpokit.api.authentication import Entrance, Guard
+from grpokit.api.authentication import Authentication, Route
 from grpokit.api.server import openai_app, run_in_thread
 from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note, warn
@@ -30,15 +30,15 @@ from grpokit.user_code import import_file
 _STATUSES: dict[type[Exception], int] = {NotFoundError: 404, BusyError: 429}
 
 
-def _guarded(app: FastAPI, host: ServiceHost | RunHost, key: str, options: ServiceOptions) -> Guard:
-    entrance, key_hint = Entrance([key, f"tml-{key}"], host), "Give the server's GRPOKIT_API_KEY, or the one it printed"
-    return Guard(
+def _guarded(app: FastAPI, host: ServiceHost | RunHost, key: str, options: ServiceOptions) -> Authentication:
+    entrance, key_hint = Route([key, f"tml-{key}"], host), "Give the server's GRPOKIT_API_KEY, or the one it printed"
+    return Authentication(
         app, lambda _: entrance, key_hint, int(options.max_body_mb * 2**20), "Split it, or raise --max_body_mb"
     )
 
 
-def make_app(service: Service, key: str) -> Guard:
-    documented_key = Depends(APIKeyHeader(name="X-API-Key", auto_error=False))  # `Guard` checks it
+def make_app(service: Service, key: str) -> Authentication:
+    documented_key = Depends(APIKeyHeader(name="X-API-Key", auto_error=False))  # `Authentication` checks it
     app = openai_app(_STATUSES, title="grpokit serve", dependencies=[documented_key])
     app.state.service = service
     for module in (tinker_calls, tinker_records, page):
@@ -46,7 +46,7 @@ def make_app(service: Service, key: str) -> Guard:
     return _guarded(app, ServiceHost(service), key, service.options)
 
 
-def _start(app: Guard, listener: socket.socket, verbose: bool) -> str:
+def _start(app: Authentication, listener: socket.socket, verbose: bool) -> str:
     """Answer requests in a thread of their own, and return their address."""
     run_in_thread(app, listener.dup(), verbose)
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -5,7 +5,7 @@ from functools import partial
 
 from grpokit.api.request_bodies import Call
 from grpokit.api.routes import Watch
-from grpokit.api.tokenised_request import Asked, Reply
+from grpokit.api.tokenised_request import Reply, TokenisedRequest
 from grpokit.runs.trained_model import load_sampler
 from grpokit.service.flags import ServiceOptions
 from grpokit.service.jobs import Jobs
@@ -25,10 +25,10 @@ class RunHost:
     def models(self) -> list[str]:
         return [self._name]
 
-    def read(self, call: Call) -> Asked:
+    def read(self, call: Call) -> TokenisedRequest:
         if call.model != self._name:
             raise NotFoundError(f"There is no model {call.model!r:.80} here. Name {self._name}.")
         return read_call(call, self._run, self._options)
 
-    def submit(self, asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
+    def submit(self, asked: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
         return submit_call(self.jobs, partial(draw_replies, self._sampler, watch), asked, watch)

@@ -8,7 +8,7 @@ from typing import Any
 
 from grpokit.api.request_bodies import Call, ChatCall
 from grpokit.api.routes import Watch
-from grpokit.api.tokenised_request import Asked, Reply, codec_for, encode, params_of, read_messages
+from grpokit.api.tokenised_request import Reply, TokenisedRequest, codec_for, encode, params_of, read_messages
 from grpokit.data.turns import images_of
 from grpokit.errors import InputError, RunError
 from grpokit.rollout.sampler import Sampler
@@ -22,7 +22,7 @@ from grpokit.service.store import NotFoundError
 
 
 @dataclass
-class _AskedOf(Asked):
+class _AskedOf(TokenisedRequest):
     run: FinishedRun | None  # None: the shared model
 
 
@@ -40,7 +40,7 @@ class ServiceHost:
         ]
         return [service.model.name, *saved, *service.finished.by_name()]
 
-    def read(self, call: Call) -> Asked:
+    def read(self, call: Call) -> TokenisedRequest:
         service, run = self._service, None
         if call.model.startswith("tinker://"):
             service.store.find(call.model)
@@ -55,11 +55,11 @@ class ServiceHost:
             service.model.use(None if name == service.model.name else snapshots.get(snapshots.add_saved(name)))
         return draw_replies(service.finished.sampler(first.run) if first.run else service.model.sampler, watch, batch)
 
-    def submit(self, asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
+    def submit(self, asked: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
         return submit_call(self._service.jobs, partial(self._draw, watch), asked, watch)
 
 
-def read_call(call: Call, model: FinishedRun | SharedModel, options: ServiceOptions) -> Asked:
+def read_call(call: Call, model: FinishedRun | SharedModel, options: ServiceOptions) -> TokenisedRequest:
     """Tokenise a call. A finished run is asked as it was in training, unless the call has a system turn."""
     run = model if isinstance(model, FinishedRun) else None
     codec = codec_for(call, model.codec if isinstance(model, FinishedRun) else model.sampler.codec)
@@ -78,7 +78,7 @@ def read_call(call: Call, model: FinishedRun | SharedModel, options: ServiceOpti
     return _AskedOf(call, codec, prompt, params, images_of(turns), run)
 
 
-def draw_replies(sampler: Sampler, watch: Watch | None, batch: Sequence[Asked]) -> list[list[Reply]]:
+def draw_replies(sampler: Sampler, watch: Watch | None, batch: Sequence[TokenisedRequest]) -> list[list[Reply]]:
     """Sample the replies to some calls that have the same settings."""
     calls = [(each.prompt, each.call.count) for each in batch]
     found = draw(sampler, batch[0].params, calls, watch, [image for each in batch for image in each.images])
@@ -88,7 +88,9 @@ def draw_replies(sampler: Sampler, watch: Watch | None, batch: Sequence[Asked]) 
     ]
 
 
-def submit_call(jobs: Jobs, work: Callable[..., Any], asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
+def submit_call(
+    jobs: Jobs, work: Callable[..., Any], asked: TokenisedRequest, watch: Watch | None
+) -> Awaitable[list[Reply]]:
     """Queue a call, to be sampled together with others like it."""
     job = Job("completion", work, argument=asked)
     job.batch = job.id if watch or asked.params.seed is not None else (asked.call.model, asked.params)

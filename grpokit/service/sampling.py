@@ -29,7 +29,7 @@ def draw(
 ) -> list[Sampled]:
     """Sample for `calls`, each a prompt and a number of samples. A call with a seed comes alone, so that it repeats."""
     drawn = replace(sampler.sampling.greedy(), temperature=params.temperature, top_k=params.top_k, top_p=params.top_p)
-    sampling = replace(params.applied_to(drawn, sampler.codec), album=sampler.codec.album(images))
+    sampling = replace(params.applied_to(drawn, sampler.codec), image_batch=sampler.codec.image_batch(images))
     if watch:
         sampling = replace(sampling, watch=lambda ids: watch([each for each in ids if each not in drawn.end_tokens]))
     torch.manual_seed(params.seed) if params.seed is not None else torch.seed()

@@ -15,7 +15,7 @@ from grpokit.data.prompts import Message, Messages
 from grpokit.data.toolbox import load_toolbox
 from grpokit.data.turns import OPEN, THOUGHT_FIELDS, as_functions, for_template, images_of, in_parts, knows_tools
 from grpokit.errors import InputError, first_line
-from grpokit.tokens.image_processor import Album, Imager
+from grpokit.tokens.image_processor import ImageBatch, ImageProcessor
 from grpokit.tokens.token_ids import is_image
 from grpokit.types import Tokenizer
 
@@ -55,7 +55,7 @@ class PromptCodec:
     def __init__(self, tokenizer: Tokenizer, config: BaseKeys) -> None:
         """`tokenizer` may be the processor of a model that takes images."""
         self.processor: Any = tokenizer if hasattr(tokenizer, "image_processor") else None
-        self.imager = Imager(self.processor) if self.processor else None
+        self.image_processor = ImageProcessor(self.processor) if self.processor else None
         self.tokenizer = tokenizer = tokenizer.tokenizer if self.processor else tokenizer
         self._template_options = config.trl_options.get("chat_template_kwargs") or {}
         self.start_tokens = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
@@ -107,7 +107,11 @@ class PromptCodec:
 
     def as_given(self, turns: Messages) -> Messages:
         """Return turns in the form that the template takes, which for a processor is in parts."""
-        return [in_parts(turn, self.imager.defused) for turn in turns] if self.imager else turns
+        return (
+            [in_parts(turn, self.image_processor.escape_special_tokens) for turn in turns]
+            if self.image_processor
+            else turns
+        )
 
     def _apply_template(self, prompt: Messages, whole: bool) -> str:
         owner = self.processor or self.tokenizer
@@ -171,12 +175,12 @@ class PromptCodec:
 
     def render(self, prompt: str | Messages, whole: bool = False) -> str:
         """Return the text exactly as the model sees it, with a placeholder for each image."""
-        if not self.imager and images_of(prompt):
+        if not self.image_processor and images_of(prompt):
             raise InputError("A message holds an image, and the model was loaded for text. Set vision: true.")
         if self.tools and not isinstance(prompt, str):
             prompt = [prompt[0] | {"tools": self.offered_tools(prompt)}, *prompt[1:]]
         if isinstance(prompt, str):
-            text = self.imager.defused(prompt) if self.imager else prompt
+            text = self.image_processor.escape_special_tokens(prompt) if self.image_processor else prompt
         elif self.is_begun(prompt) and not whole:
             text = self._continued(prompt[:-1], prompt[-1]["content"])
         else:
@@ -192,8 +196,8 @@ class PromptCodec:
         )
 
     def encode(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[list[int]]:
-        if self.imager:
-            return [self.imager.encode(self.render(prompt, whole), images_of(prompt)) for prompt in prompts]
+        if self.image_processor:
+            return [self.image_processor.encode(self.render(prompt, whole), images_of(prompt)) for prompt in prompts]
         texts = [self.render(prompt, whole) for prompt in prompts]
         encoded = self.tokenizer(texts, add_special_tokens=False)["input_ids"] if texts else []
         # A chat template writes the beginning-of-sequence token itself. Plain text gets it here, once.
@@ -203,19 +207,23 @@ class PromptCodec:
             for prompt, ids in zip(prompts, encoded, strict=True)
         ]
 
-    def album(self, references: Iterable[str]) -> Album | None:
+    def image_batch(self, references: Iterable[str]) -> ImageBatch | None:
         """Return the images as a model takes them, or None if there are none."""
         references = list(references)
-        return Album(self.imager, references) if self.imager and references else None
+        return ImageBatch(self.image_processor, references) if self.image_processor and references else None
 
     def known(self, token_ids: Sequence[int]) -> list[int]:
         """Return tokens as the tokenizer knows them, with the model's own id for every image's."""
-        return [self.imager.token_id if self.imager and is_image(token) else token for token in token_ids]
+        return [
+            self.image_processor.token_id if self.image_processor and is_image(token) else token for token in token_ids
+        ]
 
     def lengths(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[int]:
         """Count the tokens of each prompt. The checks and the trainer all ask this, and each is tokenised once."""
         setting = repr([self._template, self._template_options, self.tools, self._continues, whole])
-        known = {} if self.imager else _known_lengths(self.tokenizer.name_or_path, len(self.tokenizer), setting)
+        known = (
+            {} if self.image_processor else _known_lengths(self.tokenizer.name_or_path, len(self.tokenizer), setting)
+        )
         keys = [hash(repr(prompt)) for prompt in prompts]
         unknown = list({key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in known}.items())
         for start in range(0, len(unknown), _BATCH):

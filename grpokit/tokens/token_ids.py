@@ -22,7 +22,7 @@ def is_image(token: T) -> T:
     return token >= _FIRST
 
 
-def mark_of(token: T) -> T:
+def image_hash(token: T) -> T:
     return (token - _FIRST) // _PLACES
 
 
@@ -30,9 +30,9 @@ def place_of(token: T) -> T:
     return token % _PLACES
 
 
-def marks_in(token_ids: Iterable[int]) -> list[int]:
+def image_hashes_in(token_ids: Iterable[int]) -> list[int]:
     """Return the mark of each image among some tokens, in order."""
-    return [mark_of(token) for token in token_ids if is_image(token) and not place_of(token)]
+    return [image_hash(token) for token in token_ids if is_image(token) and not place_of(token)]
 
 
 IGNORED = -100  # the label of a token that is seen, and not learnt

@@ -26,17 +26,17 @@ def _plain_calls(said: str) -> list[Message]:
         return []
 
 
-def defused(text: str, codec: PromptCodec) -> str:
+def escape_special_tokens(text: str, codec: PromptCodec) -> str:
     """Break up the special tokens in what a tool says, so that it cannot end a turn or begin one."""
     for token in filter(text.__contains__, codec.special_tokens):
         text = text.replace(token, f"{token[0]} {token[1:]}")
     return text
 
 
-def defused_turn(turn: Message, codec: PromptCodec) -> Message:
+def escaped_turn(turn: Message, codec: PromptCodec) -> Message:
     """Return a turn whose text is defused, around the marks of any images."""
     texts = turn["content"].split(IMAGE) if turn.get("images") else [turn["content"]]
-    return turn | {"content": IMAGE.join(defused(text, codec) for text in texts)}
+    return turn | {"content": IMAGE.join(escape_special_tokens(text, codec) for text in texts)}
 
 
 def _after_calls(text: str, only_first: bool = False) -> tuple[int, str] | None:
@@ -50,7 +50,7 @@ def _after_calls(text: str, only_first: bool = False) -> tuple[int, str] | None:
     return end, text[end:].strip()
 
 
-class Dialect:
+class ToolCallParser:
     def __init__(self, codec: PromptCodec, end_tokens: tuple[int, ...]) -> None:
         self._codec, self._end_tokens = codec, end_tokens
         added = codec.added_tokens
@@ -110,18 +110,21 @@ class Dialect:
         They are cut from a made-up conversation, because a template may rewrite the earlier turns of the real one.
         """
         reply: Message = {"role": "assistant", "content": _MARK}
-        answers = [defused_turn(each, self._codec) for each in messages]
+        answers = [escaped_turn(each, self._codec) for each in messages]
         if answers[0]["role"] == "tool" and self._codec.has_tool_template:
-            function = {"name": defused(answers[0].get("name", ""), self._codec), "arguments": {"x": _MARK}}
+            function = {
+                "name": escape_special_tokens(answers[0].get("name", ""), self._codec),
+                "arguments": {"x": _MARK},
+            }
             reply |= {"content": "", "tool_calls": [{"type": "function", "function": function}]}
         _, found, text = self._codec.render([{"role": "user", "content": "-"}, reply, *answers]).partition(_MARK)
         if not found:
             raise InputError("The model's chat template drops earlier replies, so it cannot take several turns.")
         closer = self._closers.search(text)
-        text, imager = text[closer.start() if closer else 0 :], self._codec.imager
+        text, image_processor = text[closer.start() if closer else 0 :], self._codec.image_processor
         token_ids = (
-            imager.encode(text, images_of(answers))
-            if imager
+            image_processor.encode(text, images_of(answers))
+            if image_processor
             else self._codec.tokenizer.encode(text, add_special_tokens=False)
         )
         return token_ids[1:] if closer and sampled[-1] in self._end_tokens else token_ids

@@ -13,7 +13,7 @@ from grpokit.rollout.groups import Group
 from grpokit.rollout.sampler import Sampler
 from grpokit.runs.step_log import StepLog
 from grpokit.scoring.abstentions import ranked_last
-from grpokit.scoring.scorer import Job, Scorer, graded
+from grpokit.scoring.scorer import Job, Scorer, grade_groups
 from grpokit.scoring.working import is_working_asked, shows_working
 
 
@@ -40,7 +40,7 @@ class GroupCollector:
         """Gather the rewards of a round from all ranks, close its environments, and grade its answers."""
         groups = self.scorer.finish(job, lambda name, value: self.log.record({name: value}))
         close_environments()
-        return [self._with_working_first(group) for group in graded(groups, self.config)]
+        return [self._with_working_first(group) for group in grade_groups(groups, self.config)]
 
     def _with_working_first(self, group: Group) -> Group:
         """Rank the replies that show no working below the others, where working is required."""

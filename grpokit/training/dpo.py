@@ -55,11 +55,11 @@ class PreferenceTrainer(RecipeTrainer, DPOTrainer):
     def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         sides = [example["pair"][side] for side in (0, 1) for example in examples]
         batch = padded(sides, self.sampler.codec, self.args.device, self.args.pad_to_multiple_of or 1)
-        album = batch.pop("album", None)
+        image_batch = batch.pop("image_batch", None)
         # TRL's own way to run the reference would add a hook to the model at each call, under gradient checkpointing.
         with torch.no_grad(), self.reference() as reference, self.accelerator.autocast():
             batch["ref_chosen_logps"], batch["ref_rejected_logps"] = (
-                self.stand_in(reference, album)(**batch).log_probs.sum(1).chunk(2)
+                self.stand_in(reference, image_batch)(**batch).log_probs.sum(1).chunk(2)
             )
         batch["completion_mask"], self.precompute_ref_logps = (batch.pop("labels") != IGNORED).long(), True
 
@@ -70,4 +70,4 @@ class PreferenceTrainer(RecipeTrainer, DPOTrainer):
         correction = mean_length(examples) / mean_length(minibatch.global_examples or examples)
         terms = zip(self.loss_types, self.args.loss_weights or [1.0] * len(self.loss_types), strict=True)
         self.loss_weights = [share * (correction if name == "sft" else 1) for name, share in terms]
-        return self.compute_loss(self.stand_in(model, album), batch) * weight
+        return self.compute_loss(self.stand_in(model, image_batch), batch) * weight

@@ -11,7 +11,7 @@ from transformers import TrainerState
 
 from grpokit.data.images import require_images
 from grpokit.rollout.groups import Group, rollouts_of
-from grpokit.scoring.loading import load_metric, place_among
+from grpokit.scoring.loading import index_among, load_metric
 from grpokit.training.collector import GroupCollector
 from grpokit.training.metrics import agent_metrics, answer_metrics, episode_metrics, logged_samples, rollout_metrics
 from grpokit.training.prefetch import RolloutPrefetcher
@@ -26,7 +26,7 @@ class GroupFeed:
         """`stride` is the number of batches that a round lasts."""
         self.collector, self.selector, self.stride = collector, selector, stride
         self.config, self._ranks = collector.config, args.world_size
-        self._metric_index = place_among(collector.scorer.rewards, load_metric(self.config))
+        self._metric_index = index_among(collector.scorer.rewards, load_metric(self.config))
         self.prefetcher = RolloutPrefetcher(collector, selector, args, stride) if self.config.max_staleness else None
 
     def take(

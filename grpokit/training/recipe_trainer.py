@@ -14,7 +14,7 @@ from grpokit.config.shared_config import SharedConfig
 from grpokit.console import note
 from grpokit.cpu.rollout_layers import why_no_cpu_kernels
 from grpokit.data.dataset import to_problems
-from grpokit.data.mixing import SOURCE, weighted_places
+from grpokit.data.mixing import SOURCE, weighted_indices
 from grpokit.data.problems import Problem
 from grpokit.data.validation_rows import validation_size, validation_slice
 from grpokit.errors import InputError
@@ -32,7 +32,7 @@ from grpokit.scoring.reward_model import reward_model
 from grpokit.scoring.rewards import Reward
 from grpokit.scoring.scorer import Scorer
 from grpokit.tokens.examples import Example
-from grpokit.tokens.image_processor import Album
+from grpokit.tokens.image_processor import ImageBatch
 from grpokit.tokens.lengths import fitting
 from grpokit.training.collector import GroupCollector
 from grpokit.training.feeds import Feed, RoundFeed, RowFeed, TextFeed
@@ -183,7 +183,7 @@ class RecipeTrainer(StepTrainer):
             rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=True)
         if config.samples_in_training:
             rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=False)
-        return [rows[place] for place in weighted_places([row.get(SOURCE) for row in rows], config)]
+        return [rows[place] for place in weighted_indices([row.get(SOURCE) for row in rows], config)]
 
     def validated(self, selector: Selector) -> Selector:
         """Set the validation rows aside, and return a selector that never chooses them."""
@@ -192,9 +192,9 @@ class RecipeTrainer(StepTrainer):
         self.train_rows = [selector.rows[index] for index in order if index not in aside]
         return replace(selector, excluded=aside)
 
-    def stand_in(self, model: Model, album: Album | None) -> Callable[..., ModelOutput]:
+    def stand_in(self, model: Model, image_batch: ImageBatch | None) -> Callable[..., ModelOutput]:
         """Return what TRL's losses call in place of the model, with their padded batch."""
-        return partial(token_logprobs, model, bool(self.token_budget), album=album)
+        return partial(token_logprobs, model, bool(self.token_budget), image_batch=image_batch)
 
     @contextmanager
     def reference(self) -> Iterator[Model]:

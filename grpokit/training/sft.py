@@ -38,7 +38,7 @@ class SupervisedTrainer(RecipeTrainer, SFTTrainer):
 
     def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         batch = padded(examples, codec := self.sampler.codec, self.args.device)
-        run = self.stand_in(model, batch.pop("album", None))
+        run = self.stand_in(model, batch.pop("image_batch", None))
 
         def weighted(**inputs: object) -> object:
             output = run(**inputs)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from grpokit.cpu.fused_layers import fused_layers
 from grpokit.cpu.heap import releasing_freed_memory
-from grpokit.forward.micro_batches import stretch_passes
+from grpokit.forward.micro_batches import may_exceed_budget
 from grpokit.forward.packing import layout_attention
 from grpokit.ranks import pad_to_longest_rank
 from grpokit.signals import stop_together
@@ -77,7 +77,7 @@ def update(runner: MicroBatchRunner, model: Model, objective: Objective, minibat
     ]
     # A long prompt stretches its micro-batches over the budget, and then memory matters more than page faults.
     is_packed_on_cpu = runner.is_packed and device.type == "cpu"
-    is_stretched = is_packed_on_cpu and any(stretch_passes(each[0], runner.plan.token_budget) for each in work)
+    is_stretched = is_packed_on_cpu and any(may_exceed_budget(each[0], runner.plan.token_budget) for each in work)
     shortest = min(
         last.global_examples,
         key=lambda example: (not learnt_tokens(example), len(example["input_ids"])),

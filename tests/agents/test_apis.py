@@ -109,7 +109,7 @@ def test_one_conversation_has_the_same_tokens_and_gradient_in_all_three(keys, mo
         """A random model never calls a tool, so some of its first replies become one call, or a word and two."""
         found = real(engine, prompts, replace(sampling, max_tokens=min(6, sampling.max_tokens)))
         for row, ids in enumerate(prompts):
-            if sampling.memory and "</tool_response>" not in tokenizer.decode(ids) and row % 3:
+            if sampling.prefix_cache and "</tool_response>" not in tokenizer.decode(ids) and row % 3:
                 call = f'<tool_call>{{"name": "add", "arguments": {{"n": {row}}}}}</tool_call>'
                 found[row] = Completion([*tokenizer.encode(call if row % 3 == 1 else f"So.{call}{call}"), 2])
         return found

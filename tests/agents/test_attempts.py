@@ -11,7 +11,7 @@ import openai
 import pytest
 from filelock import FileLock
 
-from grpokit.rollout.agent import agent_batch as team
+from grpokit.rollout.agent import agent_batch as agent_batch
 from grpokit.rollout.episodes import collect, play
 from tests.agents.functions import said
 from tests.rollout.scripted import ScriptedEngine, sampler_for
@@ -117,7 +117,7 @@ def test_each_kind_of_fault_ends_only_its_own_rollout(attempts, monkeypatch):
         await asyncio.sleep(999 if row["n"] == 2 else 0)
         return {3: lambda: sys.exit(), 4: lambda: float("nan")}.get(row["n"], lambda: 1)()
 
-    monkeypatch.setattr(team, "PATIENCE", 0.2)
+    monkeypatch.setattr(agent_batch, "PATIENCE", 0.2)
     rollouts = attempts(agent, 5, tool_timeout=3, max_turns=2)
     assert [each.fault for each in rollouts] == [None, "too_many_calls", "hang", "error", "error"]
     assert [each.environment_reward for each in rollouts] == [1, None, None, None, None]
@@ -128,7 +128,7 @@ def test_agents_that_wait_for_one_another_all_finish(keys, monkeypatch, tmp_path
         with FileLock(tmp_path / "lock"):
             return len(said(client, "Hello."))
 
-    monkeypatch.setattr(team, "PATIENCE", 0.1)
+    monkeypatch.setattr(agent_batch, "PATIENCE", 0.1)
     (group,) = collect(sampler_for(keys(agent=agent)), [{"prompt": HELLO}], 3)
     assert [(each.fault, len(each.turns)) for each in group.rollouts] == [(None, 1)] * 3
 

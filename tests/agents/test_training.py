@@ -36,7 +36,7 @@ def test_an_agent_that_does_what_tools_do_has_their_tokens_and_gradient(keys, tm
         """A random model never calls a tool, so this writes up to two calls after some of its first replies."""
         found = real(engine, prompts, replace(sampling, max_tokens=min(6, sampling.max_tokens)))
         for row, ids in enumerate(prompts):
-            if sampling.memory and "</tool_response>" not in tokenizer.decode(ids) and row % 3:
+            if sampling.prefix_cache and "</tool_response>" not in tokenizer.decode(ids) and row % 3:
                 call = f'<tool_call>{{"arguments":{{"expression":"{row}*7"}},  "name":"calculator"}}</tool_call>'
                 found[row] = Completion([*tokenizer.encode(call * (row % 3)), 2])
         return found

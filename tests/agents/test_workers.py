@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from grpokit import InputError
-from grpokit.rollout.agent import agent_batch as team
+from grpokit.rollout.agent import agent_batch as agent_batch
 from grpokit.rollout.episodes import play
 from tests import processes
 from tests.agents.functions import paid, said
@@ -43,7 +43,7 @@ def test_an_agent_that_exits_blocks_or_fills_its_memory_loses_only_its_attempt(k
             return len([bytearray(2**20) for _ in range(999)])
         return len(bytearray(2**28)) > 0
 
-    monkeypatch.setattr(team, "PATIENCE", 0.2)
+    monkeypatch.setattr(agent_batch, "PATIENCE", 0.2)
     sampler = sampler_for(keys(agent=agent, tool_timeout=3))
     rollouts = play(sampler, ROWS, sampler.sampling)
     assert [each.fault for each in rollouts] == [None, "error", "hang", "error"]

@@ -9,7 +9,7 @@ from conf_train import load_config
 from grpokit.checks.data_checks import check_rewards
 from grpokit.checks.grader_check import check_grader
 from grpokit.cli.main import main
-from grpokit.data.mixing import weighted_places
+from grpokit.data.mixing import weighted_indices
 from grpokit.errors import InputError
 from grpokit.scoring.rewards import Reward
 from tests.tiny import ROOT, write_lines
@@ -187,7 +187,7 @@ def test_rewards_are_tried_on_the_rows_with_no_gold_answer_too(check, tmp_path):
 def test_a_weight_that_takes_no_row_is_refused():
     config = load_config(model_name="m", train_data_path=["a", {"path": "b", "name": "b", "weight": 0.01}])
     with pytest.raises(InputError, match="takes none of the rows of b"):
-        weighted_places(["a", "b", "b"], config)
+        weighted_indices(["a", "b", "b"], config)
 
 
 def test_the_metric_is_tried(check, tmp_path):

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from grpokit.cpu.bfloat16 import halve_frozen_layers, packed_product, product
+from grpokit.cpu.bfloat16 import cast_frozen_layers_to_bfloat16, packed_product, product
 from grpokit.models import plan
 from tests.tiny import assert_same_weights, read_lines, save_model
 from tests.training.stock_gradients import lora_model
@@ -20,7 +20,7 @@ def test_a_packed_weight_gives_the_same_product(dtype, rows):
 
 
 def test_only_the_frozen_matrices_are_halved():
-    halve_frozen_layers(model := lora_model("qwen2"))
+    cast_frozen_layers_to_bfloat16(model := lora_model("qwen2"))
     halved = {name for name, value in model.named_parameters() if value.dtype == torch.bfloat16}
     assert halved == {
         name for name, x in model.named_parameters() if x.ndim == 2 and not x.requires_grad and "embed" not in name

@@ -9,7 +9,7 @@ from PIL import Image
 from conf_train import load_config
 from grpokit import AnswerFormat, InputError
 from grpokit.data.dataset import load_dataset
-from grpokit.data.images import embedded, facts_of
+from grpokit.data.images import embedded, image_info
 from grpokit.rollout.sampler import make_sampling
 from grpokit.tokens.chat_template import PromptCodec
 from grpokit.tokens.examples import conversation_examples, text_examples, token_weights
@@ -224,4 +224,4 @@ def test_a_long_answer_keeps_its_solution_and_an_inline_image_is_not_dropped(rea
         "content": [{"type": "image_url", "image_url": {"url": (url := embedded(Image.new("RGB", (2, 3))))}}],
     }
     (row,) = read({"messages": [asked, {"role": "assistant", "content": "y"}]}, vision=True)
-    assert facts_of(*row["prompt"][0]["images"]) == facts_of(url)
+    assert image_info(*row["prompt"][0]["images"]) == image_info(url)

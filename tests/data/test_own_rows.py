@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.data.dataset import load_dataset
-from grpokit.data.mixing import weighted_places
+from grpokit.data.mixing import weighted_indices
 from grpokit.scoring.rewards import reward_arguments
 from tests.tiny import write_lines
 
@@ -70,7 +70,7 @@ def test_a_row_knows_its_source_and_a_weight_repeats_it(tmp_path):
     files = [write_lines(tmp_path / f"{name}.jsonl", [{"question": f"{name}{n}"} for n in range(10)]) for name in "abc"]
     sources = [files[0], {"path": files[1], "weight": 2.5}, {"path": files[2], "name": "rare", "weight": 0.3}]
     names = seen_by_rewards(sources)["data_source"]
-    assert Counter(names[place] for place in weighted_places(names, config_of(sources))) == {
+    assert Counter(names[place] for place in weighted_indices(names, config_of(sources))) == {
         "a": 10,
         "b": 25,
         "rare": 3,

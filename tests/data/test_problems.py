@@ -22,9 +22,9 @@ ROWS = [{"question": question, "answer": answer} for question, answer in PAIRS]
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def table(rows=PAIRS, header=("question", "answer"), **dialect):
+def table(rows=PAIRS, header=("question", "answer"), **call_parser):
     text = io.StringIO()
-    csv.writer(text, **dialect).writerows([header, *rows] if header else rows)
+    csv.writer(text, **call_parser).writerows([header, *rows] if header else rows)
     return text.getvalue()
 
 

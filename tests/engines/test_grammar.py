@@ -11,9 +11,9 @@ from trl.chat_template_utils import qwen3_chat_template
 
 from conf_train import load_config
 from grpokit.engines.generate import GenerateEngine
-from grpokit.engines.grammar import Grammar, Guide
+from grpokit.engines.grammar import Grammar, GrammarMatcher
 from grpokit.engines.native import NativeEngine
-from grpokit.engines.output_constraints import Form, write_grammar
+from grpokit.engines.output_constraints import OutputConstraint, write_grammar
 from grpokit.tokens.chat_template import PromptCodec
 from tests.rollout.scripted import sampler_for
 from tests.tiny import make_tokenizer
@@ -37,7 +37,7 @@ def test_replies_fit_the_schema_and_keep_the_models_own_logprobs(keys, engine):
     sampler = sampler_for(keys())
     model, codec = sampler.model, sampler.codec
     sampler.engine = GenerateEngine(model, 0) if engine == "hf" else NativeEngine(model, engine == "static")
-    grammar = Grammar(write_grammar(Form(SCHEMA), codec, False), codec.tokenizer)
+    grammar = Grammar(write_grammar(OutputConstraint(SCHEMA), codec, False), codec.tokenizer)
     prompts, numbers = [[1, 40, 50]] * 6 + [[1, 60]] * 6, set()
     for prompt, done in zip(
         prompts, sampler.generate(prompts, replace(sampler.sampling, grammar=grammar)), strict=True
@@ -55,7 +55,7 @@ def allows(form, text, tags_are_tokens=False, is_thinking=False):
     tokenizer = make_tokenizer(chat_template=qwen3_chat_template)
     tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"] if tags_are_tokens else [])
     codec = PromptCodec(tokenizer, load_config(model_name="m", train_data_path="d"))
-    guide = Guide(Grammar(write_grammar(form, codec, is_thinking), tokenizer), (2,))
+    guide = GrammarMatcher(Grammar(write_grammar(form, codec, is_thinking), tokenizer), (2,))
     ids, logits = [*tokenizer.encode(text), 2], torch.zeros(1, 400)
     return not any(guide.forbidden([ids[:place]], logits)[0, token] for place, token in enumerate(ids))
 
@@ -65,13 +65,13 @@ def allows(form, text, tags_are_tokens=False, is_thinking=False):
     ("form", "good", "bad"),
     [
         (
-            Form(None, TOOLS),
+            OutputConstraint(None, TOOLS),
             [ADD, f"{ADD}\n{LOOK}", f"<think>\nHm.\n</think>\n\n{LOOK}"],
             ["Hi.", ADD.replace("7", "-7")],
         ),
-        (Form(None, TOOLS, has_one_call=True), [ADD], [f"{ADD}\n{LOOK}"]),
-        (Form(None, TOOLS, allows_text=True), ["Hi.", f"So: {ADD}"], [f"So: {ADD.replace('add', 'sum')}"]),
-        (Form(SCHEMA, TOOLS), ['{"n": 7}', ADD, '<think>Hm.</think>{"n": 7}'], ['{"n": 7', '{"m": 7}']),
+        (OutputConstraint(None, TOOLS, has_one_call=True), [ADD], [f"{ADD}\n{LOOK}"]),
+        (OutputConstraint(None, TOOLS, allows_text=True), ["Hi.", f"So: {ADD}"], [f"So: {ADD.replace('add', 'sum')}"]),
+        (OutputConstraint(SCHEMA, TOOLS), ['{"n": 7}', ADD, '<think>Hm.</think>{"n": 7}'], ['{"n": 7', '{"m": 7}']),
     ],
 )
 def test_a_form_allows_what_it_says(form, good, bad, tags_are_tokens):
@@ -82,4 +82,4 @@ def test_a_form_allows_what_it_says(form, good, bad, tags_are_tokens):
 @given(st.text(st.characters(codec="ascii", min_codepoint=32, max_codepoint=126), min_size=1, max_size=8))
 def test_a_tool_may_have_any_name(name):
     call = f"<tool_call>\n{json.dumps({'name': name, 'arguments': {}})}\n</tool_call>"
-    assert allows(Form(None, [{"name": name}]), f"Hm.</think>{call}", is_thinking=True)
+    assert allows(OutputConstraint(None, [{"name": name}]), f"Hm.</think>{call}", is_thinking=True)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from grpokit.engines.interface import Sampling
 from grpokit.engines.native import NativeEngine
-from grpokit.engines.prefix_cache import Memory
+from grpokit.engines.prefix_cache import PrefixCache
 from grpokit.forward import packing, tree_attention
 from tests.tiny import make_model
 
@@ -52,7 +52,7 @@ def test_a_packed_row_holds_each_prefix_once_and_gives_the_same_logits(attention
 @settings(max_examples=25)
 @given(SEQUENCES, SEQUENCES)
 def test_a_prefill_that_reads_only_the_new_tokens_gives_the_same_logits(attention, earlier, later):
-    engine, cached = NativeEngine(MODEL), Sampling(1, (), 0.0, memory=Memory())
+    engine, cached = NativeEngine(MODEL), Sampling(1, (), 0.0, prefix_cache=PrefixCache())
     engine.generate(earlier, cached)
     found, expected = (engine.generate(later, sampling) for sampling in (cached, Sampling(1, (), 0.0)))
     assert [done.logprobs[0] for done in found] == pytest.approx([done.logprobs[0] for done in expected], abs=1e-4)

@@ -14,7 +14,7 @@ from PIL import Image
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.checks.data_checks import check_splits
-from grpokit.data.images import EMBEDDED, ImageError, facts_of, open_image
+from grpokit.data.images import EMBEDDED, ImageError, image_info, open_image
 from grpokit.data.splits import hold_out, read_rows, read_source
 from tests.images.tiny_vision import picture
 from tests.tiny import write_lines
@@ -92,7 +92,7 @@ def test_each_layout_gives_the_same_problem(tmp_path):
     for source in sources:
         (row,), config = read_source(source, config_of(system_prompt=None))
         assert (row["question"], row["prompt"][0]["content"], config.vision) == ("What?", "<image>What?", True)
-        assert facts_of(*row["images"]) == facts_of(str(tmp_path / "a.png"))
+        assert image_info(*row["images"]) == image_info(str(tmp_path / "a.png"))
         assert len(json.dumps(row)) < 800  # it does not hold the pixels
 
 

@@ -80,7 +80,7 @@ def test_a_tool_may_return_a_picture(keys, vision_model):
     sampler = sampler_for(keys(model_name=vision_model("smolvlm"), vision=True, tools=[zoom], max_completion_length=99))
     sampler.engine = ScriptedEngine(sampler.codec.tokenizer, ['<tool_call>{"name": "zoom"}</tool_call>' * 2, "Red."])
     (rollout,) = play(sampler, [{"prompt": [{"role": "user", "content": "What?"}]}], sampler.sampling)
-    assert sampler.codec.known(rollout.token_ids).count(sampler.codec.imager.token_id) == 2 * 16
+    assert sampler.codec.known(rollout.token_ids).count(sampler.codec.image_processor.token_id) == 2 * 16
     assert rollout.examples()[0]["images"] == [embedded(picture(1))] * 2
 
 

@@ -105,12 +105,12 @@ def test_float16_is_not_used_for_a_model_that_unsloth_keeps_out_of_it(keys, monk
 
 
 def test_default_targets_take_in_linear_attention_and_leave_out_a_vision_tower(keys, tmp_path):
-    hybrid, seeing = (
+    hybrid, with_images = (
         [name for name, _ in load(keys, save_model(tmp_path / kind, kind)).named_parameters() if "lora_A" in name]
         for kind in ("qwen3_5", "gemma3_with_vision")
     )
     assert any("linear_attn.in_proj_qkv" in name for name in hybrid)
-    assert (len(seeing), all("language_model" in name for name in seeing)) == (14, True)
+    assert (len(with_images), all("language_model" in name for name in with_images)) == (14, True)
 
 
 def test_a_run_that_began_with_other_default_targets_goes_on_with_them(train, tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 
 from grpokit.engines.interface import Completion
 from grpokit.rollout.sampler import Sampler
-from grpokit.training import step_trainer as loop
+from grpokit.training import step
 from tests.recipes.keys import run
 from tests.rollout.test_episodes import call
 from tests.tiny import make_tokenizer, read_lines, saved_weights
@@ -12,7 +12,7 @@ from tests.tiny import make_tokenizer, read_lines, saved_weights
 
 @pytest.mark.parametrize("variant", ["rejection", "dpo from rollouts", "ppo"])
 def test_a_recipe_learns_from_its_calls_and_replies_and_not_from_the_results(keys, monkeypatch, variant):
-    tokenizer, learnt, update = make_tokenizer(), [], loop.update
+    tokenizer, learnt, update = make_tokenizer(), [], step.update
 
     def generate(sampler, prompts, sampling=None):
         texts = [
@@ -22,12 +22,12 @@ def test_a_recipe_learns_from_its_calls_and_replies_and_not_from_the_results(key
         sampled = (tokenizer.encode(text + tokenizer.eos_token, add_special_tokens=False) for text in texts)
         return [Completion(sampling.trim(ids)) for ids in sampled]
 
-    def recorded(trainer, model, lessons):
-        learnt.extend(side for each in lessons[0].whole for side in each.get("pair", [each]))
-        return update(trainer, model, lessons)
+    def recorded(runner, model, objective, minibatches):
+        learnt.extend(side for each in minibatches[0].global_examples for side in each.get("pair", [each]))
+        return update(runner, model, objective, minibatches)
 
     monkeypatch.setattr(Sampler, "generate", generate)
-    monkeypatch.setattr(loop, "update", recorded)
+    monkeypatch.setattr(step, "update", recorded)
     folder = run(keys(variant, tools=["calculator"], max_completion_length=200, max_turns=2))
 
     assert learnt

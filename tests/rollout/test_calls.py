@@ -11,7 +11,7 @@ from trl import chat_template_utils as templates
 from conf_train import load_config
 from grpokit.errors import UserCodeError
 from grpokit.tokens.chat_template import PromptCodec
-from grpokit.tokens.tool_call_parser import Dialect
+from grpokit.tokens.tool_call_parser import ToolCallParser
 from tests.rollout.test_episodes import ASKED, CHATML, call, chat_tokenizer
 from tests.rollout.test_episodes import played as played
 from tests.tiny import read_lines
@@ -45,7 +45,7 @@ def test_each_case_runs_its_calls_with_their_arguments(shared, played):
 def test_whatever_a_template_writes_is_read_back(keys, family):
     tool = tool_with("def f(text: str, on: bool, size: float, names: list[str]) -> str", [])
     codec = PromptCodec(chat_tokenizer(*FAMILIES[family]), load_config(**keys(tools=[tool])))
-    dialect, asked = Dialect(codec, (codec.tokenizer.eos_token_id,)), codec.render(ASKED)
+    call_parser, asked = ToolCallParser(codec, (codec.tokenizer.eos_token_id,)), codec.render(ASKED)
     texts = st.lists(st.sampled_from(["3.10", "true", "null", " ", "\n", '"', "{}", "é", "[1]"])).map("".join)
     arguments = {"text": texts, "on": st.booleans(), "size": st.sampled_from([0.5, -3.0]), "names": st.lists(texts)}
 
@@ -55,7 +55,7 @@ def test_whatever_a_template_writes_is_read_back(keys, family):
         reply = {"role": "assistant", "content": "", "tool_calls": calls, "reasoning_content": call("f", text="draft")}
         said = codec.render([*ASKED, reply], whole=True).removeprefix(asked)
         context, ids = (codec.tokenizer.encode(text, add_special_tokens=False) for text in (asked, said))
-        assert dialect.read(context, ids, codec.decode(context, ids))[0]["tool_calls"] == calls
+        assert call_parser.read(context, ids, codec.decode(context, ids))[0]["tool_calls"] == calls
 
     check()
 

@@ -16,7 +16,7 @@ from grpokit import InputError
 from grpokit.data.toolbox import load_toolbox
 from grpokit.rollout.episodes import collect
 from grpokit.tokens.chat_template import PromptCodec
-from grpokit.tokens.tool_call_parser import Dialect
+from grpokit.tokens.tool_call_parser import ToolCallParser
 from tests.rollout.scripted import Counter, Endless, ScriptedEngine, sampler_for
 from tests.tiny import make_tokenizer
 
@@ -150,12 +150,12 @@ def test_any_turn_can_be_read(keys):
     codec = PromptCodec(
         chat_tokenizer(templates.qwen2_5_chat_template, *CHATML), load_config(**keys(tools="calculator"))
     )
-    dialect, context = Dialect(codec, (codec.tokenizer.eos_token_id,)), codec.encode([ASKED])[0]
+    call_parser, context = ToolCallParser(codec, (codec.tokenizer.eos_token_id,)), codec.encode([ASKED])[0]
     parts = ["<tool_call>", "</tool_call>", '{"name":', '"a"', ',"arguments":', "{}", "[1]", "}", "null", "\n", "7"]
 
     @given(st.lists(st.sampled_from(parts), min_size=1).map("".join))
     def check(text):
-        message, is_call = dialect.read(context, codec.tokenizer.encode(text), text)
+        message, is_call = call_parser.read(context, codec.tokenizer.encode(text), text)
         assert isinstance(message["content"], str)
         assert is_call == ("</tool_call>" in text) or is_call == bool(message.get("tool_calls"))
         assert all(each["function"].keys() >= {"name", "arguments"} for each in message.get("tool_calls", ()))

@@ -14,7 +14,7 @@ from trl.generation import vllm_client
 from conf_train import load_config
 from grpokit.engines import vllm_server
 from grpokit.engines.grammar import Grammar
-from grpokit.engines.output_constraints import Form, write_grammar
+from grpokit.engines.output_constraints import OutputConstraint, write_grammar
 from grpokit.models import plan
 from grpokit.rollout import sampler
 from grpokit.tokens.chat_template import PromptCodec
@@ -163,7 +163,7 @@ def test_vllm_takes_our_grammar_to_llguidance(tiny_model):
     from vllm.v1.structured_output.backend_xgrammar import validate_xgrammar_grammar
 
     codec = PromptCodec(make_tokenizer(), load_config(model_name=tiny_model, train_data_path="-"))
-    text = write_grammar(Form({"type": "object"}, [{"name": "look"}]), codec, False)
+    text = write_grammar(OutputConstraint({"type": "object"}, [{"name": "look"}]), codec, False)
     params = SamplingParams(structured_outputs=StructuredOutputsParams(grammar=text))
     with pytest.raises(Exception, match="rammar"):  # upon which vLLM's `auto` goes on to llguidance
         validate_xgrammar_grammar(params)

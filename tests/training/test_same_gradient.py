@@ -12,10 +12,9 @@ import pytest
 import torch
 
 import grpokit
-from grpokit.cpu.bfloat16 import halve_frozen_layers
+from grpokit.cpu.bfloat16 import cast_frozen_layers_to_bfloat16
 from grpokit.forward import chunked_head as head_module
-from grpokit.training import step_trainer as loop
-from grpokit.training import update
+from grpokit.training import step, update
 from tests.tiny import ROOT
 from tests.training import fixed_runs
 from tests.training.fixed_runs import COMMON, assert_close, no_gap, run_ours
@@ -58,7 +57,7 @@ CASES = {
 @pytest.fixture(autouse=True)
 def stock_shuffle(monkeypatch):
     """We seed each step anew. Without that, a rollout is shuffled into the same batches as TRL's."""
-    monkeypatch.setattr(loop, "set_seed", lambda seed: None)
+    monkeypatch.setattr(step, "set_seed", lambda seed: None)
 
 
 @pytest.fixture(scope="module")
@@ -172,8 +171,8 @@ def test_an_exact_sampler_changes_no_gradient(options, tmp_path):
     assert_close(ours, expected)
 
 
-def test_halved_layers_are_no_further_from_float32_than_stock_trls_bfloat16(stock, tmp_path, monkeypatch):
-    halve_frozen_layers(model := fixed_runs.lora_model("llama"))
+def test_bfloat16_layers_are_no_further_from_float32_than_stock_trls_bfloat16(stock, tmp_path, monkeypatch):
+    cast_frozen_layers_to_bfloat16(model := fixed_runs.lora_model("llama"))
     monkeypatch.setattr(fixed_runs, "lora_model", lambda *_: model)
     (ours, _), exact = run_ours(tmp_path, CASES["dapo"]), stock["dapo"]["gradients"][0]
     assert 0 < (ours.gradients[0] - exact).norm() <= (stock["bfloat16"]["gradients"][0] - exact).norm()

@@ -10,8 +10,8 @@ from accelerate.utils import gather_object
 
 from grpokit.data.problems import Problem
 from grpokit.engines.interface import Sampling
-from grpokit.engines.prefix_cache import Memory
-from grpokit.rollout.agent.episode import Attempt, Request, Setting
+from grpokit.engines.prefix_cache import PrefixCache
+from grpokit.rollout.agent.episode import AgentEpisode, EpisodeSettings, Request
 from grpokit.rollout.groups import Rollout
 from grpokit.rollout.sampler import Sampler
 from grpokit.signals import Stopped, interruptible, stop_together
@@ -20,14 +20,14 @@ PATIENCE = 5.0  # seconds in which no agent calls or ends, after which the slow 
 CLEANUP_SECONDS = 1.0  # that an agent gets to return once its attempt is over, before its process is killed
 
 
-class Team:
-    def __init__(self, setting: Setting, problems: list[Problem]) -> None:
+class AgentBatch:
+    def __init__(self, setting: EpisodeSettings, problems: list[Problem]) -> None:
         self._changed, self._timeout = threading.Condition(), setting.keys.tool_timeout
         self._pool = setting.agent.pool
         pairs = zip(problems, self._pool.take(len(problems)), strict=True)
-        self._attempts = [Attempt(setting, problem, worker, self._changed) for problem, worker in pairs]
+        self._attempts = [AgentEpisode(setting, problem, worker, self._changed) for problem, worker in pairs]
 
-    def requests(self) -> list[tuple[Attempt, Request]]:
+    def requests(self) -> list[tuple[AgentEpisode, Request]]:
         """Wait for the next batch of calls, and return it in a fixed order. It is empty once all have ended.
 
         An agent may be waiting for another, as at a lock. So it counts as hung only while no call is waiting.
@@ -51,18 +51,20 @@ class Team:
         return [attempt.rollout() for attempt in self._attempts]
 
 
-def _answer(sampler: Sampler, team: Team, sampling: Sampling) -> bool:
+def _answer(sampler: Sampler, agent_batch: AgentBatch, sampling: Sampling) -> bool:
     """Answer a batch of calls, and say whether any rank had one. Calls with equal settings are sampled together."""
     requests = []
     with suppress(Stopped):
-        requests = team.requests()
+        requests = agent_batch.requests()
     stop_together()
     kinds = dict.fromkeys(gather_object([request.params for _, request in requests]))
     for params in kinds:
         own = [(attempt, request) for attempt, request in requests if request.params == params]
         prompts = [request.prompt for _, request in own for _ in range(request.call.count)]
-        album = sampler.codec.album(image for _, request in own for image in request.images)
-        completions = iter(sampler.generate(prompts, params.applied_to(replace(sampling, album=album), sampler.codec)))
+        image_batch = sampler.codec.image_batch(image for _, request in own for image in request.images)
+        completions = iter(
+            sampler.generate(prompts, params.applied_to(replace(sampling, image_batch=image_batch), sampler.codec))
+        )
         for attempt, request in own:
             attempt.answer(request, list(islice(completions, request.call.count)))
     return bool(kinds)
@@ -70,13 +72,15 @@ def _answer(sampler: Sampler, team: Team, sampling: Sampling) -> bool:
 
 def _attempts(sampler: Sampler, problems: list[Problem], sampling: Sampling) -> list[Rollout]:
     assert sampler.agent
-    sampling = replace(sampling, memory=Memory())
-    team = Team(Setting(sampler.agent, sampler.codec, sampler.keys, sampling, sampler.longest_context), problems)
+    sampling = replace(sampling, prefix_cache=PrefixCache())
+    agent_batch = AgentBatch(
+        EpisodeSettings(sampler.agent, sampler.codec, sampler.keys, sampling, sampler.longest_context), problems
+    )
     try:
-        while _answer(sampler, team, sampling):
+        while _answer(sampler, agent_batch, sampling):
             pass
     finally:
-        rollouts = team.close()
+        rollouts = agent_batch.close()
     return rollouts
 
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
-from grpokit.api.authentication import Entrance, Guard
+from grpokit.api.authentication import Authentication, Route
 from grpokit.api.request_bodies import Call, ChatCall
 from grpokit.api.routes import Watch
 from grpokit.api.sampling_params import TooLongError
 from grpokit.api.server import openai_app, run_in_thread
-from grpokit.api.tokenised_request import Asked, Reply, codec_for, encode, params_of, read_messages
+from grpokit.api.tokenised_request import Reply, TokenisedRequest, codec_for, encode, params_of, read_messages
 from grpokit.config.recipe_keys import EpisodeKeys
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import Message, Messages, as_turns
@@ -34,7 +34,7 @@ from grpokit.tokens.chat_template import PromptCodec
 from grpokit.waiting import in_background
 
 MAX_BODY_BYTES, MAX_CHOICES = 64 * 2**20, 64
-_entrances: dict[str, Entrance] = {}  # of the attempts that are under way, by the first part of their path
+_entrances: dict[str, Route] = {}  # of the attempts that are under way, by the first part of their path
 
 
 @cache
@@ -43,7 +43,7 @@ def _address() -> str:
     listener = socket.create_server((HOST, 0), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
     key_hint = "Use the api_key that came with this base_url, and only until the function returns"
-    guard = Guard(
+    guard = Authentication(
         openai_app({}), lambda path: _entrances.get(path[1:].partition("/")[0]), key_hint, MAX_BODY_BYTES, "Shorten it"
     )
     run_in_thread(guard, listener)
@@ -56,7 +56,7 @@ def _without_secrets(turn: Message) -> Message:
 
 
 @dataclass(frozen=True)
-class Setting:
+class EpisodeSettings:
     """What all the attempts of a batch share."""
 
     agent: Agent
@@ -67,23 +67,25 @@ class Setting:
 
 
 @dataclass
-class Request(Asked):
+class Request(TokenisedRequest):
     turns: Messages
     earlier: Exchange | None
     replies: Future[list[Reply]] = field(default_factory=Future)
 
 
-class Attempt:
+class AgentEpisode:
     """The host of one rollout's calls. `changed` guards its state, and is notified when it calls or ends."""
 
-    def __init__(self, setting: Setting, problem: Problem, worker: AgentWorker, changed: threading.Condition) -> None:
+    def __init__(
+        self, setting: EpisodeSettings, problem: Problem, worker: AgentWorker, changed: threading.Condition
+    ) -> None:
         self._setting, self._agent, self._problem, self._changed = setting, setting.agent, problem, changed
         self._calls, self._transcript = 0, Transcript(setting.sampling)
         self._ending: dict[str, Any] | None = None  # the fields of the rollout that its end decides
         self.waiting: list[Request] = []
 
         self._name, key, self._worker = secrets.token_hex(8), secrets.token_urlsafe(24), worker
-        _entrances[self._name] = Entrance([key], self, f"/{self._name}")
+        _entrances[self._name] = Route([key], self, f"/{self._name}")
         arguments = self._agent.arguments(problem, f"{_address()}/{self._name}/v1", key)
         self._running = in_background(partial(self._run, arguments))
 
@@ -141,7 +143,7 @@ class Attempt:
     def models(self) -> list[str]:
         return [self._agent.model]
 
-    def read(self, call: Call) -> Asked:
+    def read(self, call: Call) -> TokenisedRequest:
         setting, codec = self._setting, codec_for(call, self._setting.codec)
         with self._changed:
             self._calls += 1
@@ -168,7 +170,7 @@ class Attempt:
             call, codec, prompt, params.model_copy(update={"max_tokens": tokens}), images_of(turns), turns, earlier
         )
 
-    def submit(self, asked: Asked, watch: Watch | None) -> Awaitable[list[Reply]]:
+    def submit(self, asked: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
         assert isinstance(asked, Request)
         with self._changed:
             if self.is_over:

@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 
 from grpokit.answers.format import AnswerFormat
 from grpokit.api.tokenised_request import Reply
-from grpokit.data.images import marks_of
+from grpokit.data.images import image_hashes
 from grpokit.data.prompts import Message, Messages
 from grpokit.data.turns import images_of
 from grpokit.engines.interface import Sampling
 from grpokit.rollout.groups import Prompt, Rollout, Sequence, Turn
 from grpokit.secrets import map_texts, without_credentials
 from grpokit.tokens.chat_template import PromptCodec
-from grpokit.tokens.tool_call_parser import Dialect
+from grpokit.tokens.tool_call_parser import ToolCallParser
 
 
 def _gist(turn: Message) -> str:
     """Return what a turn says, whatever a client did to its spacing, its thinking and the JSON of its calls."""
     text = AnswerFormat().after_thinking(turn["content"]) if turn["role"] == "assistant" else turn["content"]
     calls = [[call["function"]["name"], call["function"].get("arguments")] for call in turn.get("tool_calls", ())]
-    return json.dumps([turn["role"], text.strip(), calls, marks_of([turn])], sort_keys=True)
+    return json.dumps([turn["role"], text.strip(), calls, image_hashes([turn])], sort_keys=True)
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Transcript:
             is_answer = answers and all(turn["role"] in ("user", "tool") for turn in answers)
             if is_answer and gists[: len(earlier.gists)] == earlier.gists and earlier.tools == codec.tools:
                 before = earlier.token_ids
-                return earlier, before + Dialect(codec, self._end_tokens).after(before, answers)
+                return earlier, before + ToolCallParser(codec, self._end_tokens).after(before, answers)
         return None
 
     def add(

@@ -71,8 +71,8 @@ class AgentWorker:
         self._connection = _fork_server().fork()
         self._process = psutil.Process(self._connection.recv())
         # A notebook's cells are in no file, so a traceback needs their lines from here.
-        cells = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
-        self._connection.send((agent, cells))
+        fields = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
+        self._connection.send((agent, fields))
 
     def _receive(self) -> Outcome:
         try:

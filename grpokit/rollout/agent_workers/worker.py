@@ -95,8 +95,8 @@ def serve(trainer: Connection) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     known = set(sys.modules)
     trainer.send(os.getpid())
-    pickled, cells = trainer.recv()
-    linecache.cache.update(cells)
+    pickled, fields = trainer.recv()
+    linecache.cache.update(fields)
     try:
         agent = pickle.loads(pickled)
         function = function_named(agent, "agent") if isinstance(agent, str) else agent

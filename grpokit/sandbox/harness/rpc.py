@@ -25,7 +25,7 @@ class NoAnswer(BaseException):
     """The solution is missing, dead or garbled. No `except Exception` or `pytest.raises` may take that for a pass."""
 
 
-class Peer:
+class RpcConnection:
     """An object that cannot cross stays here, and the other end gets its number."""
 
     actions: dict[str, Callable[..., object]]  # what the other end may ask for

@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 
-from .peer import Peer
+from .rpc import RpcConnection
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def _limited(seconds: float, clock_seconds: float) -> Iterator[None]:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-class SolutionSide(Peer):
+class SolutionSide(RpcConnection):
     def __init__(self, incoming: IO[str], outgoing: IO[str], copied: list[str], limits: list[float]) -> None:
         super().__init__(incoming, outgoing)
         self._copied, self._limits = set(copied), limits

@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable
 from importlib import import_module
 
-from .peer import NoAnswer
+from .rpc import NoAnswer
 from .suite_side import Remote, SuiteSide
 
 TYPE_CHECKING = False

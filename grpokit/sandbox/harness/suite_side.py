@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partialmethod
 from itertools import islice
 
-from .peer import NoAnswer, Peer
+from .rpc import NoAnswer, RpcConnection
 from .solution_side import ITERATOR, OPERATORS, PICKLE
 
 TYPE_CHECKING = False
@@ -68,7 +68,7 @@ def _absent(*arguments: object, **keywords: object) -> None:
     raise NoAnswer
 
 
-class SuiteSide(Peer):
+class SuiteSide(RpcConnection):
     def __init__(self, incoming: IO[str], outgoing: IO[str], copied: list[str]) -> None:
         super().__init__(incoming, outgoing)
         self._copied = copied

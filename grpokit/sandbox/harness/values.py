@@ -14,7 +14,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .peer import Peer
+    from .rpc import RpcConnection
 
     Entry = list[Any]  # a kind, and then its parts
 
@@ -72,7 +72,7 @@ def _is_same(first: object, second: object) -> bool:
 class Table:
     """The values of one call, and then those of its answer."""
 
-    def __init__(self, side: Peer, values: Iterable[object] = ()) -> None:
+    def __init__(self, side: RpcConnection, values: Iterable[object] = ()) -> None:
         """`values` crossed before, and the other side starts its table with its own copies of them."""
         self._side = side
         self.values: list[Any] = list(values)

@@ -19,7 +19,7 @@ from grpokit.models.libraries import captured_output
 from grpokit.rollout.episodes import collect_with_progress
 from grpokit.rollout.groups import Group, Rollout
 from grpokit.rollout.sampler import Sampler
-from grpokit.scoring.scorer import Scorer, graded
+from grpokit.scoring.scorer import Scorer, grade_groups
 from grpokit.scoring.working import shows_working
 from grpokit.scoring.written import scored_replies
 from grpokit.training.stages.calculations import calculation, have_calculations
@@ -73,7 +73,7 @@ class _Sampling:
         gold, weights = self._gold, self._scorer.weights
         with captured_output(self._config.verbose):
             groups = collect_with_progress("Sampling", self._sampler, rows, size)
-            groups = graded(self._scorer.score(groups), self._config)
+            groups = grade_groups(self._scorer.score(groups), self._config)
         bars = scored_replies(self._sampler.codec.tokenizer, self._scorer, rows, [[gold.reply(row)] for row in rows])
         return [
             (

@@ -72,7 +72,7 @@ class Score:
         return sum(changes) > 0 and paired_test(self.measure)(changes, [1.0] * len(changes))[1] < 2 * SIGNIFICANCE
 
 
-class Earlier(NamedTuple):
+class EarlierWeights(NamedTuple):
     """Earlier weights that a stage goes back to."""
 
     folder: Path
@@ -123,7 +123,7 @@ class Validation:
     def _weights_of(self, score: Score, run_folder: Path) -> Path | None:
         return self.folder.checkpoints.whole(score.step) if score.stage == TRAINING else run_folder / score.stage
 
-    def better_weights(self, run_folder: Path, takes_best: bool) -> Earlier | None:
+    def better_weights(self, run_folder: Path, takes_best: bool) -> EarlierWeights | None:
         """Return earlier weights to end with, or None if the last ones stay.
 
         They stay unless they are clearly worse than earlier ones, or have lost their working for no clear gain.
@@ -145,7 +145,7 @@ class Validation:
             return None
         for score in candidates:
             if path := self._weights_of(score, run_folder):
-                return Earlier(
+                return EarlierWeights(
                     path,
                     score,
                     f"{last.name.capitalize()} {reason}, so the run went back to {score.name}, with {score.shown}.",
