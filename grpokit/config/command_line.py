@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NoReturn, get_args
 
@@ -14,14 +14,22 @@ from grpokit.config.yaml_file import parse_yaml
 from grpokit.errors import InputError
 
 
-def describe_fields(cls: type[Keys]) -> Iterator[str]:
-    for key, field in cls.model_fields.items():
+# The keys that most users need, which the help shows first.
+COMMON_KEYS = """model_name train_data_path eval_data_path eval_fraction output_dir overwrite question_column
+answer_column system_prompt reward_funcs max_minutes max_steps learning_rate num_generations
+per_device_train_batch_size max_completion_length load_in_4bit lora_rank use_vllm seed""".split()
+
+
+def describe_fields(cls: type[Keys], keys: Iterable[str] | None = None) -> Iterator[str]:
+    """Yield the help for these keys, or for all."""
+    for key in cls.model_fields if keys is None else keys:
+        field = cls.model_fields[key]
         default = "required" if field.is_required() else f"default {field.default!r}"
         yield f"  --{key}  ({default})\n      {field.description}"
 
 
 class Parser(argparse.ArgumentParser):
-    """Reads a command's arguments, and reports a fault in them as any other bad input."""
+    """A parser of a command's arguments, which reports a fault in them as any other bad input."""
 
     def __init__(self, command: str | None = None, description: str | None = None) -> None:
         super().__init__(command and f"grpokit {command}", description=description, allow_abbrev=False)
@@ -50,8 +58,11 @@ class Parser(argparse.ArgumentParser):
             options = vars(self.parse_known_args(arguments)[0])
             recipe = {"recipe": options["--recipe"]} if "--recipe" in options else {}
             cls = class_for(cls, *read_values(cls, options["config"], recipe))
-        print(f"{self.format_help()}\nkeys (write a list as a,b and a mapping as '{{a: 1}}'):")
-        print(*describe_fields(cls), f"\nFor another recipe's, add --recipe {'|'.join(recipe_classes(cls))}.", sep="\n")
+        common = [key for key in COMMON_KEYS if key in cls.model_fields]
+        others = [key for key in cls.model_fields if key not in common]
+        print(f"{self.format_help()}\ncommon keys (write a list as a,b and a mapping as '{{a: 1}}'):")
+        print(*describe_fields(cls, common), "\nother keys:", *describe_fields(cls, others), sep="\n")
+        print(f"\nFor another recipe's, add --recipe {'|'.join(recipe_classes(cls))}.")
         sys.exit(0)
 
 

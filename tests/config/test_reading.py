@@ -191,3 +191,12 @@ def test_hints_name_keys_and_options_that_exist():
     for name, hint in HINTS.items():
         assert not hint.startswith("Use") or set(re.findall(r"\w+", hint)) - {"Use", "and"} <= keys
         assert "trl_options" not in hint or name in GRPOConfig.__dataclass_fields__
+
+
+def test_the_help_shows_twenty_common_keys_first_and_every_key_once(capsys):
+    with pytest.raises(SystemExit):
+        read_command_line(Config, ["--help"])
+    parts = capsys.readouterr().out.partition("common keys")[2].split("other keys:")
+    common, others = ([line.split()[0][2:] for line in part.splitlines() if line.startswith("  --")] for part in parts)
+    assert (common[:2], len(common)) == (["model_name", "train_data_path"], 20)
+    assert sorted(common + others) == sorted(Config.model_fields)
