@@ -15,16 +15,17 @@ from grpokit.data.sources import Table, class_names_of, read_tables
 from grpokit.errors import InputError, MissingColumnError
 
 Source = Any  # a value of train_data_path: a path, a list of sources, or rows in memory
-# Takes a row's cells and place. Raises ValueError, with the cause and the fix, for one that cannot be trained on.
+# A function from a row's fields and location to the converted row.
+# It raises ValueError, with the cause and the fix, for a row that cannot be trained on.
 Convert = Callable[[Fields, str], Fields]
 
 
 def source_names(source: Source) -> list[str]:
-    return [each.path for each in sources_of(source)]
+    return [part.path for part in sources_of(source)]
 
 
 def describe_source(source: Source) -> str:
-    """Return what an error calls a source."""
+    """Return the name of a source for an error message."""
     return "The rows in memory" if holds_rows(source) else ", ".join(source_names(source)) or str(source)
 
 
@@ -35,10 +36,11 @@ def _tables(source: Source, config: DataKeys, held_out: bool) -> Iterator[tuple[
             Record(f"the rows in memory, row {number}", dict(fields)) for number, fields in enumerate(source.rows, 1)
         )
         yield Table("the rows in memory", rows, None, class_names_of(getattr(source.rows, "features", None))), None
-    is_named = any(isinstance(each, list | tuple) for each in (source, config.train_data_path, config.eval_data_path))
-    for each in sources_of(source):
-        for table in read_tables([each.path], config, held_out):
-            yield table, each.name if is_named and config.data_kind != "text" else None
+    values = (source, config.train_data_path, config.eval_data_path)
+    is_named = any(isinstance(value, list | tuple) for value in values)
+    for part in sources_of(source):
+        for table in read_tables([part.path], config, held_out):
+            yield table, (part.name if is_named and config.data_kind != "text" else None)
 
 
 def converted_rows(
@@ -54,10 +56,13 @@ def converted_rows(
     `wants_next` is asked before each row, and one that it declines is passed over.
     """
     source = RowsInMemory(source) if holds_rows(source) else source
-    good, bad, first_fault = 0, 0, ""
+    good = bad = 0
+    first_fault = ""
     for table, name in _tables(source, config, held_out):
-        convert, paths = converter(table), dotted_paths(config)
-        for place, fields, fault in table.rows if config.data_kind == "text" else in_our_layout(table.rows):
+        convert = converter(table)
+        paths = dotted_paths(config)
+        records = table.rows if config.data_kind == "text" else in_our_layout(table.rows)
+        for place, fields, fault in records:
             if not (fault or wants_next()):
                 continue
             try:
@@ -69,14 +74,14 @@ def converted_rows(
                 yield with_source(row, name)
                 good += 1
             except ValueError as error:
-                if isinstance(error, InputError) and not (
-                    config.skip_bad_rows and isinstance(error, MissingColumnError)
-                ):
+                is_skippable = config.skip_bad_rows and isinstance(error, MissingColumnError)
+                if isinstance(error, InputError) and not is_skippable:
                     raise
                 message = str(error) if isinstance(error, InputError) else f"{place}: {error}."
                 if not config.skip_bad_rows:
                     raise InputError(f"{message} To leave such rows out, set skip_bad_rows: true.") from None
-                bad, first_fault = bad + 1, first_fault or message
+                bad += 1
+                first_fault = first_fault or message
     if not good:
         raise InputError(
             first_fault or f"{describe_source(source)} holds no {config.data_kind}. Give a file with rows."

@@ -14,22 +14,26 @@ from grpokit.data.records import Fields
 from grpokit.data.sources import source_files
 from grpokit.errors import InputError, MissingColumnError
 
-SHUFFLED_CHARS = 32 << 20  # at a time, which is all that is held in memory
-KNOWN_DOCUMENTS = 1000  # that the checks read
+SHUFFLED_CHARS = 32 << 20  # characters that are shuffled at a time, which is all that is held in memory
+KNOWN_DOCUMENTS = 1000  # the number of documents that the checks read
 
 
 @dataclass(frozen=True)
 class Documents:
-    """Iterating reads the source again. A row has `text`, and for what expects a prompt, its first half."""
+    """A stream of plain-text documents. Each iteration reads the source again.
+
+    A row has the document as `text`, and its opening as `prompt`, for code that expects one.
+    """
 
     source: Source
     config: SharedConfig
     is_eval_data: bool = False
     held_out: bool | None = None  # which side of eval_fraction; None is both
-    skipped: int = 0  # the first documents, which are set aside for validation
+    skipped: int = 0  # how many of the first documents are set aside for validation
 
     def _convert(self, fields: Fields, place: str) -> Problem:
-        named, wanted = {plain_name(name): value for name, value in fields.items()}, self.config.text_column
+        named = {plain_name(name): value for name, value in fields.items()}
+        wanted = self.config.text_column
         parts = [named[name] for name in map(plain_name, wanted) if name in named]
         if not parts:
             raise MissingColumnError(
@@ -37,7 +41,8 @@ class Documents:
             )
         if any(isinstance(part, list | dict) for part in parts):
             raise ValueError("text_column does not hold text. Name a column that does")
-        check_text(text := "\n".join(str(part).strip() for part in parts if part is not None))
+        text = "\n".join(str(part).strip() for part in parts if part is not None)
+        check_text(text)
         return {"prompt": text[: min(200, len(text) // 2 + 1)], "question": text, "text": text}
 
     def _is_held_out(self, text: str) -> bool:
@@ -65,12 +70,14 @@ class Documents:
         return list(islice(self, count)), replace(self, skipped=count)
 
     def shuffled(self, epoch: int) -> Iterator[str]:
-        rng, rows = random.Random(f"{self.config.seed} {epoch}"), iter(self)
+        rng = random.Random(f"{self.config.seed} {epoch}")
+        rows = iter(self)
         while True:
-            texts, size = [], 0
+            texts = []
+            size = 0
             while size < SHUFFLED_CHARS and (row := next(rows, None)):
                 texts.append(row["text"])
-                size += len(row["text"]) + 64  # a string's own size
+                size += len(row["text"]) + 64  # 64 for the overhead of a string object
             if not texts:
                 return
             rng.shuffle(texts)

@@ -17,8 +17,10 @@ _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields = dict(pairs)
-    if len(fields) < len(pairs) and (clashes := [key for key, value in pairs if fields[key] != value]):
-        raise ValueError(f"the key {clashes[0]!r} appears twice")
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] != value:
+                raise ValueError(f"the key {key!r} appears twice")
     return fields
 
 
@@ -52,7 +54,8 @@ def _unwrap(value: object, path: Path) -> list[object] | None:
     }
     if any({"role", "from"} & set(items[0]) for items in lists.values()):  # a conversation
         return None
-    outer, inner = set(map(str.lower, value)), {key.lower() for items in lists.values() for key in items[0]}
+    outer = set(map(str.lower, value))
+    inner = {key.lower() for items in lists.values() for key in items[0]}
     if lists and not outer & _PROBLEM_KEYS and (inner & _PROBLEM_KEYS or not outer & {"instruction", "text", "chosen"}):
         if len(lists) > 1:
             raise InputError(f"{path} holds several lists of rows ({', '.join(lists)}). Save each in its own file.")
@@ -79,7 +82,8 @@ def _is_json_lines(first_line: str, path: Path) -> bool:
 
 def _read_lines(file: IO[str], path: Path) -> Iterator[Record]:
     for number, line in enumerate(bounded_lines(file, path, MAX_JSON_DOCUMENT_CHARS), start=1):
-        if (text := line.strip().lstrip("\ufeff").rstrip(",\x1a")) and not _REMARK.match(text):
+        text = line.strip().lstrip("\ufeff").rstrip(",\x1a")
+        if text and not _REMARK.match(text):
             place = f"{path}, line {number}"
             try:
                 yield _row(place, _DECODER.decode(text))
@@ -92,7 +96,7 @@ def _read_lines(file: IO[str], path: Path) -> Iterator[Record]:
 def _read_document(file: IO[str], path: Path) -> Iterator[Record]:
     """Walk an array, or objects that follow one another, value by value, to know each row's line.
 
-    ijson was four times as fast, but gives no lines, refuses NaN and a last comma, and takes a repeated key silently.
+    ijson is four times as fast, but gives no lines, refuses NaN and a last comma, and takes a repeated key silently.
     """
     text = file.read(MAX_JSON_DOCUMENT_CHARS + 1)
     if len(text) > MAX_JSON_DOCUMENT_CHARS:
@@ -104,17 +108,21 @@ def _read_document(file: IO[str], path: Path) -> Iterator[Record]:
     if in_array and not text.endswith("]"):
         raise InputError(f"{path}, line {text.count(chr(10)) + 1}: the array is not closed. Is the file cut short?")
     position, end = (text.index("[") + 1, len(text) - 1) if in_array else (0, len(text))
-    line, counted = 1, 0
+    line = 1
+    counted = 0  # the position up to which lines have been counted
     while (position := _BETWEEN_VALUES.match(text, position).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, position), position
+        line += text.count("\n", counted, position)
+        counted = position
         try:
             value, position = _DECODER.raw_decode(text, position)
         except RecursionError:
             raise InputError(f"{path}, line {line}: {_TOO_DEEP}.") from None
         except ValueError as error:
-            line, cause = getattr(error, "lineno", line), getattr(error, "msg", error)
+            line = getattr(error, "lineno", line)
+            cause = getattr(error, "msg", error)
             raise InputError(f"{path}, line {line}: not valid JSON ({cause}). Mend it there.") from None
-        if in_array or (rows := _unwrap(value, path)) is None:
+        rows = None if in_array else _unwrap(value, path)
+        if rows is None:
             yield _row(f"{path}, line {line}", value)
         else:
             yield from (_row(f"{path}, row {number}", row) for number, row in enumerate(rows, start=1))

@@ -1,4 +1,4 @@
-"""Bring the published layouts of a row into ours: SQuAD's paragraphs, and options in columns or in a text."""
+"""Convert published row layouts to the library's own: SQuAD's paragraphs, and options in columns or in a text."""
 
 import ast
 import json
@@ -17,21 +17,21 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
 def _is_squad(paragraphs: object) -> bool:
-    return isinstance(paragraphs, list) and all(isinstance(each, dict) and "qas" in each for each in paragraphs)
+    return isinstance(paragraphs, list) and all(isinstance(item, dict) and "qas" in item for item in paragraphs)
 
 
-def flattened(entry: Record) -> Iterator[Record]:
+def flattened(record: Record) -> Iterator[Record]:
     """Yield a row for each question of an article or a paragraph in SQuAD's layout."""
-    place, fields, _ = entry
+    place, fields, _ = record
     paragraphs = [fields] if "qas" in fields else fields.get("paragraphs")
     if not (paragraphs and _is_squad(paragraphs)):
-        yield entry
+        yield record
         return
     article = {name: value for name, value in fields.items() if name not in ("paragraphs", "qas")}
     for number, paragraph in enumerate(paragraphs, 1):
-        for index, asked in enumerate(paragraph["qas"] or (), 1):
-            own = {name: value for name, value in paragraph.items() if name != "qas"}
-            yield Record(f"{place}, paragraph {number}, question {index}", article | own | asked)
+        for index, question in enumerate(paragraph["qas"] or (), 1):
+            passage = {name: value for name, value in paragraph.items() if name != "qas"}
+            yield Record(f"{place}, paragraph {number}, question {index}", article | passage | question)
 
 
 def _with_answer_texts(fields: Fields) -> Fields:
@@ -39,7 +39,7 @@ def _with_answer_texts(fields: Fields) -> Fields:
     answers = fields.get("answers")
     if not (answers and isinstance(answers, list) and all(isinstance(a, dict) and "text" in a for a in answers)):
         return fields
-    return fields | {"answers": {key: [each.get(key) for each in answers] for key in answers[0]}}
+    return fields | {"answers": {key: [answer.get(key) for answer in answers] for key in answers[0]}}
 
 
 def as_list(value: object) -> object:
@@ -48,7 +48,7 @@ def as_list(value: object) -> object:
         return value
     with suppress(ValueError, SyntaxError, RecursionError):
         if re.fullmatch(r"[\s,]*", re.sub(_QUOTED, "", value[1:-1])):  # NumPy writes no commas
-            return [ast.literal_eval(each) for each in re.findall(_QUOTED, value)] or value
+            return [ast.literal_eval(quoted) for quoted in re.findall(_QUOTED, value)] or value
         return json.loads(value)
     return value
 
@@ -66,23 +66,25 @@ def option_columns(names: tuple[str, ...]) -> list[str]:
 
 def _with_options(fields: Fields) -> Fields:
     """Give the row a list of its options under `choices`, wherever they are."""
-    if own := [name for name in fields if name.casefold() in CHOICES]:
-        return fields | {name: as_list(fields[name]) for name in own}
-    if columns := option_columns(tuple(fields)):
+    choice_columns = [name for name in fields if name.casefold() in CHOICES]
+    if choice_columns:
+        return fields | {name: as_list(fields[name]) for name in choice_columns}
+    columns = option_columns(tuple(fields))
+    if columns:
         options = [fields[name] for name in columns]
         while options and options[-1] in (None, ""):  # this row has fewer than others
             options.pop()
         return fields | {"choices": options}
     lists = (as_list(fields[name]) for name in _OPTION_LISTS if name in fields)
-    return fields | next(({"choices": each} for each in lists if isinstance(each, list)), {})
+    return fields | next(({"choices": value} for value in lists if isinstance(value, list)), {})
 
 
 def our_fields(fields: Fields) -> Fields:
-    """Return a row's cells with its options and its answers where the reader looks for them."""
+    """Return a row's fields with its options and its answers where the reader looks for them."""
     return _with_options(_with_answer_texts(fields))
 
 
-def in_our_layout(entries: Iterator[Record]) -> Iterator[Record]:
-    for entry in entries:
-        for place, fields, fault in flattened(entry):
+def in_our_layout(records: Iterator[Record]) -> Iterator[Record]:
+    for record in records:
+        for place, fields, fault in flattened(record):
             yield Record(place, our_fields(fields), fault)

@@ -14,6 +14,8 @@ Fields = dict[str, Any]  # a row's values, by the name of their column
 
 
 class Record(NamedTuple):
+    """A row as its source holds it, with its location. One that cannot be read has a `fault`."""
+
     place: str  # such as "train.jsonl, line 7"
     fields: Fields
     fault: str | None = None  # why it cannot be read, and the fix

@@ -10,7 +10,8 @@ class Reservoir:
 
     def __init__(self, size: int | None, seed: int) -> None:
         self.seen = 0
-        self._size, self._random = size, random.Random(seed)
+        self._size = size
+        self._random = random.Random(seed)
         self._kept: list[tuple[int, Fields]] = []
         self._slot = 0
 
@@ -24,6 +25,7 @@ class Reservoir:
         return self._slot < self._size
 
     def add(self, row: Fields) -> None:
+        """Put a row in the slot that `wants_next` chose, which is either new or that of an earlier row."""
         self._kept[self._slot : self._slot + 1] = [(self.seen, row)]
 
     def rows(self) -> list[Fields]:

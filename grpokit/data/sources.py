@@ -26,10 +26,12 @@ MAX_TEXT_ROW_CHARS = 1 << 16
 
 
 class Table(NamedTuple):
+    """The rows of one file, hub data set or generated task, which can be read once."""
+
     name: str
     rows: Iterator[Record]
     separator: str | None = None  # of a CSV or TSV file
-    class_names: Mapping[str, list[str]] = {}  # by column, where the file names its labels' numbers
+    class_names: Mapping[str, list[str]] = {}  # by column, where the file has names for its class numbers
 
 
 def class_names_of(features: Mapping[str, object] | None) -> dict[str, list[str]]:
@@ -96,7 +98,7 @@ def _parquet_rows(path: Path, limit: int | None) -> Iterator[Record]:
     try:
         file = pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)  # or it holds a whole row group
         size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
-        number, decoded = 0, 0
+        number = decoded = 0
         for batch in file.iter_batches(batch_size=64):
             decoded += batch.nbytes
             if limit and max(size, decoded) > limit:
@@ -110,12 +112,14 @@ def _parquet_rows(path: Path, limit: int | None) -> Iterator[Record]:
 
 def _paragraph_rows(file: IO[str], path: Path, column: str, size: int) -> Iterator[Record]:
     """Yield plain text in pieces, cut at the first blank line after every `size` characters."""
-    text, number = "", 1
+    text = ""
+    number = 1
     for line in iter(lambda: file.readline(MAX_TEXT_ROW_CHARS), ""):
         text += line
         if len(text) >= (size if line.isspace() else MAX_TEXT_ROW_CHARS):
             yield Record(f"{path}, part {number}", {column: text})
-            text, number = "", number + 1
+            text = ""
+            number += 1
     yield Record(f"{path}, part {number}", {column: text})
 
 
@@ -128,7 +132,8 @@ def _files_in(folder: Path, suffixes: set[str]) -> list[Path]:
     if not files:
         raise InputError(f"{folder} holds no data file. Name a folder with {', '.join(sorted(suffixes))} files.")
     splits = {word for path in files for word in re.findall(r"(?<![a-z])(train|test|val|dev)", path.name.lower())}
-    if len(splits) > 1 and not (suffixes > SUFFIXES and len(files) > 10):  # a corpus has such words by chance
+    is_corpus = suffixes > SUFFIXES and len(files) > 10  # the names of its files hold such words by chance
+    if len(splits) > 1 and not is_corpus:
         raise InputError(f"{folder} holds several splits ({', '.join(sorted(splits))}). Name the files of one.")
     return files
 
@@ -153,7 +158,7 @@ def _file_table(path: Path, config: DataKeys) -> Iterator[Table]:
 
 
 def _guarded(rows: Iterator[Record], path: Path, encoding: str) -> Iterator[Record]:
-    """Name a late decoding error, because rows are read outside `open_text`'s own frame."""
+    """Explain a decoding error that comes up while the rows are read, which is outside `open_text`'s own frame."""
     with explained_decoding(path, encoding):
         yield from rows
 
@@ -163,18 +168,18 @@ def source_files(name: str, config: BaseKeys) -> list[Path]:
     if _is_hub_name(name) or name.startswith(GYM):
         return []
     path = Path(name).expanduser()
-    return (
-        _files_in(path, SUFFIXES | TEXT_SUFFIXES if config.data_kind == "text" else SUFFIXES)
-        if path.is_dir()
-        else [path]
-    )
+    if not path.is_dir():
+        return [path]
+    suffixes = SUFFIXES | TEXT_SUFFIXES if config.data_kind == "text" else SUFFIXES
+    return _files_in(path, suffixes)
 
 
 def read_tables(names: list[str], config: DataKeys, held_out: bool) -> Iterator[Table]:
     """Yield the tables of a source. Each one's rows must be read before the next is asked for."""
     is_streamed = config.data_kind == "text"
     for name in names:
-        files, split = source_files(name, config), config.dataset_test_split if held_out else config.dataset_train_split
+        files = source_files(name, config)
+        split = config.dataset_test_split if held_out else config.dataset_train_split
         if name.startswith(GYM):
             if is_needed(config, "gym"):
                 safe_task(name)

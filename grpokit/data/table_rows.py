@@ -14,19 +14,21 @@ from grpokit.data.records import MAX_ROW_CHARS, Record, bounded_lines
 from grpokit.errors import InputError
 
 SEPARATORS = "\t,;|"
-NO_SEPARATOR = "\x1f"  # of a table with one column, whose commas are text
+NO_SEPARATOR = "\x1f"  # for a table with one column, whose commas are text
 _TOTALS = ("total", "totals", "grand total", "subtotal")
-HEAD_RECORDS = 50  # the header and the separator are sought in this many
+HEAD_RECORDS = 50  # the header and the separator are sought in this many records
 
 
 class CsvRecord(NamedTuple):
-    line: int  # its first
+    """A record of a CSV or TSV file, split into its cells."""
+
+    line: int  # the number of its first line
     cells: list[str]  # without the empty ones at the end
-    width: int  # with them
+    width: int  # the number of cells, with those empty ones
 
 
 def _records(file: IO[str], path: Path, separator: str, quoted: bool = True) -> Iterator[CsvRecord]:
-    """Return the records that are not blank."""
+    """Yield the records, apart from blank ones, Markdown's code fences and Excel's opening sep= line."""
     file.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -65,7 +67,7 @@ def _named_header(head: list[CsvRecord], names: Collection[str]) -> CsvRecord | 
     def known(record: CsvRecord) -> int:
         return sum(plain_name(cell) in names for cell in record.cells) if len(record.cells) > 1 else 0
 
-    # One known name is too little to pass over rows that look like data; two outweigh a title with a date in it.
+    # One known name is too little reason to skip rows that look like data. Two outweigh a title with a date in it.
     above_data = takewhile(lambda record: len(record.cells) < 2 or not _looks_like_data(record.cells), head)
     best = max([*above_data, *(record for record in head if known(record) > 1)], key=known, default=None)
     return best if best and known(best) else None
@@ -77,7 +79,8 @@ def _looks_like_data(cells: list[str]) -> bool:
 
 def _usual_width(head: list[CsvRecord]) -> tuple[int, int]:
     """Return the commonest number of cells above one, and how many records have it."""
-    return next(iter(Counter(len(record.cells) for record in head if len(record.cells) > 1).most_common(1)), (0, 0))
+    widths = Counter(len(record.cells) for record in head if len(record.cells) > 1)
+    return widths.most_common(1)[0] if widths else (0, 0)
 
 
 def _has_valid_quotes(file: IO[str], path: Path, separator: str) -> bool:
@@ -90,12 +93,19 @@ def _has_valid_quotes(file: IO[str], path: Path, separator: str) -> bool:
 def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Iterator[Record], str]:
     """Return the rows and the separator. `names` are the column names that would mark a header."""
     heads = {separator: _head(file, path, separator) for separator in SEPARATORS}
-    separator = max(heads, key=lambda s: (_named_header(heads[s], names) is not None, _usual_width(heads[s])[1]))
+
+    def score(separator: str) -> tuple[bool, int]:
+        has_header = _named_header(heads[separator], names) is not None
+        return has_header, _usual_width(heads[separator])[1]
+
+    separator = max(heads, key=score)
     head = heads[separator]
     width = _usual_width(head)[0]
     header = _named_header(head, names)
     if not header and head and len(head[0].cells) == 1 and plain_name(head[0].cells[0]) in names:
-        separator, header, head = NO_SEPARATOR, head[0], head[:1]
+        separator = NO_SEPARATOR
+        header = head[0]
+        head = head[:1]
     elif not width:
         if head:
             raise InputError(
@@ -106,12 +116,14 @@ def read_table(file: IO[str], path: Path, names: Collection[str]) -> tuple[Itera
 
     first = header or next(record for record in head if len(record.cells) > 1)
     if header or not _looks_like_data(first.cells):
-        columns, start = first.cells, first.line + 1
+        columns = first.cells
+        start = first.line + 1
         repeated = [name for name, count in Counter(filter(None, columns)).items() if count > 1]
         if repeated:
             raise InputError(f"{path}, line {first.line}: two columns are called {repeated[0]}. Rename one.")
     else:
-        columns, start = ["question", "answer"] if width == 2 else [str(n + 1) for n in range(width)], first.line
+        columns = ["question", "answer"] if width == 2 else [str(n + 1) for n in range(width)]
+        start = first.line
         note(f"{path} has no header: from line {start} on, its columns are read as {', '.join(columns)}.")
 
     # Many TSV files have no quoting, and a quotation mark in them is just text.
