@@ -16,8 +16,9 @@ from grpokit.sandbox.code_tests import TEST_COLUMNS
 
 QUESTIONS = ("question", "problem", "prompt", "query", "instruction", "input", "text", "question_content")
 ANSWERS = ("answer", "solution", "target", "output", "response", "label", "gold", "final_answer", "ground_truth")
-RARER_ANSWERS = ("answerkey", VERL_ANSWER)  # only where there is none of those
-LAST_ANSWERS = (SQUAD_ANSWER, "answers", "labels", "correct_answer", "gold_label")  # and only for the built-in grader
+RARER_ANSWERS = ("answerkey", VERL_ANSWER)  # tried only where a row has none of ANSWERS
+# These are tried last, and only for the built-in grader.
+LAST_ANSWERS = (SQUAD_ANSWER, "answers", "labels", "correct_answer", "gold_label")
 CONVERSATIONS = ("messages", "conversations", "conversation")
 CONTEXTS = ("body", "context", "passage", "story")  # a question beside one of these is not whole without it
 # Each of these is a part of the problem wherever it is found. The prompt shows it under its name.
@@ -50,19 +51,25 @@ def likely_columns(rows: Sequence[Fields], taken: Collection[str] = ()) -> tuple
     """Guess the question's columns and the answer's, for an error to suggest. The `taken` ones are neither.
 
     The answer has a name that says so, or else the fewest different values and the least text. The question is the
-    longest text, and every other sentence.
+    longest text, together with any other column that holds a sentence.
     """
     columns = {name: [str(row.get(name) or "") for row in rows[:200]] for name in _plain_columns(rows[0], taken)}
     sizes = {name: sum(map(len, values)) for name, values in columns.items()}
     longest = None if taken else max(sizes, key=sizes.__getitem__, default=None)
     varied = [name for name, values in columns.items() if name != longest and len(set(values)) >= min(2, len(values))]
-    answer = min(varied, key=lambda n: (not _ANSWER_WORD.search(n), len(set(columns[n])), sizes[n]), default=None)
+
+    def rank(name: str) -> tuple[bool, int, int]:
+        return not _ANSWER_WORD.search(name), len(set(columns[name])), sizes[name]
+
+    answer = min(varied, key=rank, default=None)
     sentences = [name for name in columns if name != answer and count_words(columns[name][0]) > 2]
     return [name for name in columns if longest and (name == longest or name in sentences)], answer
 
 
 @dataclass(frozen=True)
 class Columns:
+    """The names of the columns that hold a row's question, or its messages, and its answer."""
+
     question: tuple[str, ...]  # joined in this order; empty where there are messages
     messages: str | None
     answer: str | None  # None: the conversation's last reply, if there is one
@@ -76,7 +83,10 @@ def _as_yaml(names: list[str]) -> str:
 def recognise(
     fields: Fields, config: DataKeys, place: str, answer: str | None = None, needs_answer: bool = True
 ) -> Columns:
-    """Choose the columns, or say which key decides where the names leave it open. `answer` may be known already."""
+    """Choose the columns of the question and the answer. `answer` is the answer's column, if it is known already.
+
+    Where the names leave the choice open, the error says which config key decides it.
+    """
     names = {plain_name(name): name for name in fields}
     found = f"The columns are: {', '.join(fields) or 'none'}."
 
@@ -92,13 +102,13 @@ def recognise(
         if not candidates:
             fix = f"Set {what}_column, or add a header line to a table that has none."
             asked, gold = likely_columns([fields])
-            needed = [f"question_column: {_as_yaml(asked)}"] if asked else []
-            needed = needed if what == "question" else []
-            needed += (
-                [f"answer_column: {gold}"] if gold and not (what == "question" and (answer or present(ANSWERS))) else []
-            )
-            needed = needed if config.data_kind == "problems" else []  # a reply is no short value
-            fix += f" It is probably {' and '.join(needed)}." if needed else ""
+            needed = []
+            if asked and what == "question":
+                needed.append(f"question_column: {_as_yaml(asked)}")
+            if gold and not (what == "question" and (answer or present(ANSWERS))):
+                needed.append(f"answer_column: {gold}")
+            if needed and config.data_kind == "problems":  # the guess looks for a short value, which a reply is not
+                fix += f" It is probably {' and '.join(needed)}."
             raise MissingColumnError(f"{place}: no column is known to hold the {what}. {found} {fix}")
         if len(candidates) > 1:
             both = f", to {_as_yaml(candidates)} if it takes them all" if what == "question" else ""
@@ -111,7 +121,8 @@ def recognise(
         value = fields[name]
         return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
-    answer = configured(config.answer_column, "answer_column") if config.answer_column else answer
+    if config.answer_column:
+        answer = configured(config.answer_column, "answer_column")
     named: list[str] = []
     pair = _plain_columns(fields) if relies_on_gold(config) else []  # a table of two columns needs no known names
     if config.question_template:
@@ -123,7 +134,7 @@ def recognise(
     else:
         lettered = present(OPTION_LETTERS) if {"A", "B"} <= set(fields) else []
         candidates = [name for name in present(QUESTIONS) if name != answer]
-        if "entry_point" in fields and candidates[1:]:  # LeetCodeDataset's prompt holds the imports
+        if "entry_point" in fields and len(candidates) > 1:  # LeetCodeDataset's prompt holds the imports
             candidates = [name for name in candidates if name != "prompt"]
         if set(map(plain_name, candidates)) - {"text"} == {"input", "instruction"}:  # Alpaca; text is all of the row
             question = [names["instruction"], names["input"]]
@@ -131,9 +142,10 @@ def recognise(
             texts = [name for name, value in fields.items() if isinstance(value, str) and name != answer]
             parts = [name for name in texts if _PART.fullmatch(plain_name(name)) and name not in config.ignore_fields]
             if not (candidates or parts) and len(pair) == 2:
-                candidates = (
-                    [name for name in pair if name != answer] if answer in pair else likely_columns([fields])[0]
-                )
+                if answer in pair:
+                    candidates = [name for name in pair if name != answer]
+                else:
+                    candidates = likely_columns([fields])[0]
             asked = [only(candidates, "question")] if candidates or not parts else []
             asked = [name for name in fields if name in (*asked, *parts)]
             named = asked if len(asked) > 1 else []
@@ -147,9 +159,8 @@ def recognise(
         if not candidates and wants_gold(config):
             others = [name for name in pair if name not in question and len(pair) == 2 and not messages]
             candidates = present(LAST_ANSWERS[:1]) or present(LAST_ANSWERS) or (others if len(others) == 1 else [])
-        if present(TEST_COLUMNS) and is_needed(
-            config, "tests"
-        ):  # the tests say what is right, and not a solution's text
+        if present(TEST_COLUMNS) and is_needed(config, "tests"):
+            # The tests say what is right, so a solution's text is not the answer.
             candidates = present(("answer",))
         needs_answer &= config.data_kind != "prompts" and (messages is None or plain_name(messages) == "prompt")
         if candidates or needs_answer:

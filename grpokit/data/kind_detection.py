@@ -30,23 +30,27 @@ def _kind(row: Fields, gold: str, config: DataKeys, has_labels: bool, is_text: b
 
 
 def with_kinds(rows: Sequence[Fields], config: DataKeys, labels: Collection[str] = ()) -> list[Fields]:
-    """Add the column `answer_kind` to the rows that have a gold answer. Each source is a column of its own."""
+    """Add the column `answer_kind` to the rows that have a gold answer. Each source's answers are judged apart."""
     by_source: dict[str, list[object]] = {}
     for row in rows:
         by_source.setdefault(str(row.get(SOURCE)), []).append(row.get("answer"))
     is_text = {source: is_mostly_text(golds) for source, golds in by_source.items()}
 
     def with_kind(row: Fields) -> Fields:
-        if not (gold := gold_answer(row.get("answer"))):
+        gold = gold_answer(row.get("answer"))
+        if not gold:
             return row
-        return with_added(row, {KIND: _kind(row, gold, config, bool(labels), is_text[str(row.get(SOURCE))])})
+        kind = _kind(row, gold, config, bool(labels), is_text[str(row.get(SOURCE))])
+        return with_added(row, {KIND: kind})
 
     return list(map(with_kind, rows))
 
 
 def describe_kinds(rows: Sequence[Fields]) -> str:
     counts = Counter(row[KIND] for row in rows if KIND in row).most_common()
-    return "Kinds of answer: " + ", ".join(f"{kind} ({count:,})" for kind, count in counts) + "." if counts else ""
+    if not counts:
+        return ""
+    return "Kinds of answer: " + ", ".join(f"{kind} ({count:,})" for kind, count in counts) + "."
 
 
 def _are_variants(texts: Sequence[str]) -> bool:
@@ -60,11 +64,15 @@ def _are_variants(texts: Sequence[str]) -> bool:
 def refuse_doubtful_lists(rows: Sequence[Fields], name: str) -> None:
     """Refuse a column whose lists of texts could be sets of labels, as well as answers that are each right."""
     answers = (row["answer"] if isinstance(row.get("answer"), list) else [row.get("answer", 0)] for row in rows)
-    lists = {frozenset(map(spelling, each)) for each in answers if each and all(isinstance(item, str) for item in each)}
-    several = sorted(sorted(each) for each in lists if len(each) > 1)[:1000]
-    uses = Counter(item for each in lists for item in each)
-    recurring = [each for each in several if all(uses[item] > 1 for item in each)]
-    unrelated = [each for each in several if not _are_variants(each)]
+    lists = {
+        frozenset(map(spelling, answer))
+        for answer in answers
+        if answer and all(isinstance(item, str) for item in answer)
+    }
+    several = sorted(sorted(texts) for texts in lists if len(texts) > 1)[:1000]
+    uses = Counter(text for texts in lists for text in texts)
+    recurring = [texts for texts in several if all(uses[text] > 1 for text in texts)]
+    unrelated = [texts for texts in several if not _are_variants(texts)]
     if 2 * len(recurring) > len(several) or (len(unrelated) > 2 and 2 * len(unrelated) > len(several)):
         raise InputError(
             f"{name}: a gold answer such as {(recurring or unrelated)[0]!s:.80} could be a set, all of which must be "

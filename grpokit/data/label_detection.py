@@ -1,4 +1,4 @@
-"""Find what kind of answer a column of gold answers holds, and its labels if they are a closed set."""
+"""Find out whether the gold answers of a column are a closed set of labels, and which labels those are."""
 
 import re
 from collections import Counter
@@ -17,19 +17,20 @@ MAX_LABEL_LENGTH = 80
 MAX_LISTED_LABELS = 30  # in the system prompt
 MAX_CLASS_NUMBERS = 1000
 USUAL = 0.9  # the share of the rows that a rule about a column must hold for
-ROWS_READ = 200  # to see whether the prompts name the labels
+ROWS_READ = 200  # rows that are sampled to see whether the prompts name the labels
 _CLASS_COLUMN = re.compile(r"(?i)label|class|categor|rating|stars|sentiment|intent|topic")
 
 
 def _spread(rows: Sequence[Fields]) -> Sequence[Fields]:
+    """Return at most `ROWS_READ` rows, evenly spaced."""
     return rows[:: len(rows) // ROWS_READ + 1]
 
 
 def holds_class_numbers(rows: Sequence[Fields]) -> bool:
-    """Say whether the gold answers are whole numbers from a column that is named as labels are."""
+    """Say whether the gold answers are whole numbers from a column with a name such as label or class."""
     is_named = any(_CLASS_COLUMN.search(name) for name in rows[0].get(ADDED, ()))
     answers = {str(row.get("answer")) for row in rows} if is_named else set()
-    return 0 < len(answers) <= MAX_CLASS_NUMBERS and all(re.fullmatch(r"-?\d{1,3}", each) for each in answers)
+    return 0 < len(answers) <= MAX_CLASS_NUMBERS and all(re.fullmatch(r"-?\d{1,3}", answer) for answer in answers)
 
 
 def class_names(rows: Sequence[Fields]) -> dict[str, str]:
@@ -47,19 +48,16 @@ def class_names(rows: Sequence[Fields]) -> dict[str, str]:
 
 def _are_spans(rows: Sequence[Fields], labels: list[str]) -> bool:
     """Say whether each answer is copied from its question, which names few of the others."""
-    named = (
-        (row, named_in(row["question"], labels[:ROWS_READ]))
-        for row in _spread(rows)
-        if row["answer"] in labels[:ROWS_READ]
-    )
+    candidates = labels[:ROWS_READ]
+    named = ((row, named_in(row["question"], candidates)) for row in _spread(rows) if row["answer"] in candidates)
     shares = [row["answer"] in found and 2 * len(found) <= len(labels) for row, found in named]
     return fmean(shares or [0]) >= USUAL
 
 
 def labels_of(rows: Sequence[Fields], kind: str = "auto") -> list[str]:
-    """Return the labels, where nearly all gold answers are short texts that recur. A stray cell is none of them.
+    """Return the labels, where nearly all gold answers are short texts that recur. A stray value is not a label.
 
-    With the `kind` label or set, every answer counts as that.
+    If `kind` is "label" or "set", every answer counts as one of that kind.
     """
     asked = {(row["question"], str(row.get("images")), gold_answer(row.get("answer"))) for row in rows}
     golds = [gold for *_, gold in asked if gold]
@@ -71,15 +69,13 @@ def labels_of(rows: Sequence[Fields], kind: str = "auto") -> list[str]:
         if not holds_class_numbers(rows):
             is_text = {gold: kind_of(gold) in ("text", "choice") or "-" in gold[1:] for gold in set(golds)}
             golds = [gold for gold in golds if is_text[gold] and len(gold) <= MAX_LABEL_LENGTH and "\n" not in gold]
-    spellings = {
-        spelling(gold): gold for gold, _ in reversed(Counter(sorted(golds)).most_common())
-    }  # the commonest stays
+    # Among the spellings of one label, the commonest comes last and so is kept.
+    rarest_first = reversed(Counter(sorted(golds)).most_common())
+    spellings = {spelling(gold): gold for gold, _ in rarest_first}
     counts = Counter(map(spelling, golds))
-    least = (
-        2
-        if counts and median(count for count in counts.values() if count > 1 or max(counts.values()) == 1) >= 10
-        else 1
-    )
+    # Where the usual label has ten rows or more, a label with one row is taken for a stray value.
+    usual_counts = (count for count in counts.values() if count > 1 or max(counts.values()) == 1)
+    least = 2 if counts and median(usual_counts) >= 10 else 1
     labels = sorted(spellings[label] for label, count in counts.items() if count >= least)
     if kind == "label":
         return labels
@@ -98,5 +94,6 @@ def should_list(rows: Sequence[Fields], labels: list[str]) -> bool:
 
 def is_mostly_text(golds: Sequence[object]) -> bool:
     """Say whether a column holds spans or names, among which a number is a text like any other."""
-    distinct = {gold for answer in golds[:: len(golds) // (5 * ROWS_READ) + 1] for gold in gold_answers(answer) if gold}
+    stride = len(golds) // (5 * ROWS_READ) + 1
+    distinct = {gold for answer in golds[::stride] for gold in gold_answers(answer) if gold}
     return len(distinct) >= 20 and fmean(kind_of(gold) in ("text", "date") for gold in distinct) >= 2 / 3

@@ -72,13 +72,14 @@ def _question_part(name: str, value: Any, answer: Any, meaning: str) -> str:
 
 def joined_question(fields: Fields, columns: Columns, answer: object, meaning: str = "text") -> str:
     parts = {name: _question_part(name, fields[name], answer, meaning) for name in columns.question}
-    return "\n".join(f"{name}: {part}" if name in columns.named else part for name, part in parts.items() if part)
+    lines = (f"{name}: {part}" if name in columns.named else part for name, part in parts.items() if part)
+    return "\n".join(lines)
 
 
 def named_class(answer: object, names: list[str] | None) -> object:
     """Return the name of a class that is given by its number, where the file has the names."""
     if isinstance(answer, list) and names:
-        return [named_class(each, names) for each in answer]
+        return [named_class(item, names) for item in answer]
     if not names or type(answer) is not int:
         return answer
     if not 0 <= answer < len(names):
@@ -113,14 +114,15 @@ def as_table_means(gold: str, mark: str | None, separator: str | None) -> str:
 
 
 def as_list_means(answer: list[object], meaning: str, options: Mapping[str, str] | None) -> list[object]:
-    """Write a gold list so that it reads as `answer_lists` says. With `options`, one that could mean either is refused.
+    """Rewrite a gold list so that the grader reads it as `meaning` says, which is a value of `answer_lists`.
 
+    If `options` is given, a list that could be either one answer or several is refused.
     A list of texts that is the whole answer goes inside another list.
     """
-    texts = [each for each in answer if isinstance(each, str)]
+    texts = [item for item in answer if isinstance(item, str)]
     if meaning == "any" and is_sequence(answer):
         return list(map(gold_answer, answer))
-    if meaning == "set" and answer and not any(isinstance(each, list | dict) for each in answer):
+    if meaning == "set" and answer and not any(isinstance(item, list | dict) for item in answer):
         return [list(map(str, answer))]
     if len(answer) > 1 and meaning == "whole" and texts:
         return [list(map(str, answer))]
@@ -136,10 +138,10 @@ def as_list_means(answer: list[object], meaning: str, options: Mapping[str, str]
 
 @dataclass(frozen=True)
 class PromptRules:
-    """How a config turns a row's conversation into its prompt."""
+    """The rules by which a config turns a row's conversation into its prompt."""
 
-    plain: Callable[[Messages], Messages]
-    ready: Callable[[Messages], Messages]  # for a row whose `prompt` is a list of messages already
+    plain: Callable[[Messages], Messages]  # completes a prompt that is built from the row's question
+    ready: Callable[[Messages], Messages]  # completes a row whose `prompt` is a list of messages already
     shows_call: bool  # whether a question about code shows how its tests call the function
     wants_gold: bool  # whether the built-in grader needs the answer, so that an object or a class number is read for it
 
@@ -147,7 +149,7 @@ class PromptRules:
 def make_problem(
     fields: Fields,
     columns: Columns,
-    asking: PromptRules,
+    rules: PromptRules,
     config: SharedConfig,
     table: Table,
     strict: bool,
@@ -158,19 +160,22 @@ def make_problem(
     is_ready = plain_name(columns.messages or "") == "prompt"
     ends_in_reply = bool(conversation) and not is_ready and conversation[-1]["role"] == "assistant"
     reply = conversation.pop()["content"] if ends_in_reply else None
-    answer = written = fields[columns.answer] if columns.answer else reply
-    if asking.wants_gold and not _options(fields, columns):
+    written = fields[columns.answer] if columns.answer else reply
+    answer = written
+    if rules.wants_gold and not _options(fields, columns):
         answer = named_class(answer, table.class_names.get(columns.answer or ""))
-        answer = json.dumps(answer, ensure_ascii=False, default=str) if answer and isinstance(answer, dict) else answer
-    answer = as_list(answer) if config.has_sets else answer
+        if answer and isinstance(answer, dict):
+            answer = json.dumps(answer, ensure_ascii=False, default=str)
+    if config.has_sets:
+        answer = as_list(answer)
     gold = gold_answer(answer)
     if isinstance(answer, str) and "box" in answer and "####" not in answer and len(set(boxed_contents(answer))) > 1:
         raise ValueError("the solution holds several different boxes. Put the whole answer in one")
     is_structured = isinstance(answer, dict | list) and bool(answer)  # a reward of the user's own can read it
-    if not (gold or is_structured) and (
-        strict or (answer not in (None, "") and not isinstance(answer, dict | list | str))
-    ):
-        raise ValueError("the gold answer is empty or unreadable. Give the row one")
+    if not (gold or is_structured):
+        is_fault = strict or (answer not in (None, "") and not isinstance(answer, dict | list | str))
+        if is_fault:
+            raise ValueError("the gold answer is empty or unreadable. Give the row one")
     gold = as_table_means(gold, config.decimal_mark, table.separator)
 
     if columns.messages:
@@ -179,19 +184,21 @@ def make_problem(
         question = joined_question(fields, columns, answer, meaning)
         if options := _options(fields, columns):
             gold = shown(options, answer, meaning)[1] or gold
-        question = with_call(question, fields) if asking.shows_call else question
+        if rules.shows_call:
+            question = with_call(question, fields)
         conversation = [{"role": "user", "content": question}]
     conversation = list(map(dict, conversation))
-    if images := take_images(conversation, fields, columns, config, Path(table.name).parent):
+    images = take_images(conversation, fields, columns, config, Path(table.name).parent)
+    if images:
         question = question.replace(IMAGE, "").strip() or IMAGE
     if not question.strip():
         raise ValueError("the question is empty. Give the row one")
     check_text(question + gold)
 
-    problem: Problem = {
-        "prompt": (asking.ready if is_ready else asking.plain)(conversation),
-        "question": question,
-    } | ({"images": images} if images else {})
+    complete_prompt = rules.ready if is_ready else rules.plain
+    problem: Problem = {"prompt": complete_prompt(conversation), "question": question}
+    if images:
+        problem["images"] = images
     with suppress(ValueError):  # a column of that name may hold something else
         if tools := tools_text(fields.get("tools"), fields.get("functions")):
             problem["prompt"] = [problem["prompt"][0] | {"tools": tools}, *problem["prompt"][1:]]
@@ -199,17 +206,23 @@ def make_problem(
         problem["answer"] = answer if isinstance(answer, dict | list) or not gold else gold
     if isinstance(answer, list):
         lists = "set" if config.has_sets else config.answer_lists
-        lists = "any" if lists == "auto" and columns.answer == SQUAD_ANSWER else lists
+        if lists == "auto" and columns.answer == SQUAD_ANSWER:
+            lists = "any"
         problem["answer"] = as_list_means(answer, lists, options_of(problem) if strict else None)
+
+    # The row's other columns go into the problem, for the rewards.
     read = (columns.answer, columns.question[0] if len(columns.question) == 1 else columns.messages)
-    taken = (*read, *image_columns(fields, config), *(name for name in fields if images and is_embedded(fields[name])))
+    embedded = (name for name in fields if images and is_embedded(fields[name]))
+    taken = (*read, *image_columns(fields, config), *embedded)
     for name, value in fields.items():
         if name not in taken and not (name == "question" and value == question):
             problem[f"data_{name}" if _is_taken(name, value) else name] = value
     as_written = {
         name: fields[name] for name in read if name and name not in _TAKEN and not (images and name == columns.messages)
     }
-    return with_added(problem, as_written | ({"data_answer": written} if columns.answer else {}))
+    if columns.answer:
+        as_written["data_answer"] = written
+    return with_added(problem, as_written)
 
 
 def has_gold(problem: Problem) -> bool:
@@ -219,18 +232,19 @@ def has_gold(problem: Problem) -> bool:
 
 @dataclass
 class _Reading:
-    """One pass over a source. What it finds in the whole may call for another."""
+    """The state of reading a source. What the rows show as a whole may call for reading them again."""
 
     config: SharedConfig
     sample: ColumnSample
     strict: bool = False
-    meanings: dict[str, str] = field(default_factory=dict)  # by file: of a number as the answer to a choice
+    meanings: dict[str, str] = field(default_factory=dict)  # by file: what a number means as the answer to a choice
     undecided: dict[str, list[tuple[set[str], bool]]] = field(default_factory=dict)
 
     def converter(self, table: Table) -> Convert:
-        config, is_about_gold = self.config, relies_on_gold(self.config)
+        config = self.config
+        is_about_gold = relies_on_gold(config)
         builders = prompt_builders(config)
-        asking = PromptRules(*builders, shows_call=is_needed(config, "sandbox"), wants_gold=wants_gold(config))
+        rules = PromptRules(*builders, shows_call=is_needed(config, "sandbox"), wants_gold=wants_gold(config))
         meaning = self.meanings.get(table.name, config.choice_answer)
         known: dict[tuple[object, ...], Columns] = {}
 
@@ -240,12 +254,15 @@ class _Reading:
                 known[shape] = recognise(fields, config, place, needs_answer=self.strict)
                 self.sample.assign(known[shape])
             columns = known[shape]
-            answer, options = fields.get(columns.answer or ""), _options(fields, columns)
-            if options and meaning == "auto" and (possible := possible_meanings(options, answer)) is not None:
-                self.undecided.setdefault(table.name, []).append((possible, isinstance(answer, str)))
-                return {}  # the next pass reads it
+            answer = fields.get(columns.answer or "")
+            options = _options(fields, columns)
+            if options and meaning == "auto":
+                possible = possible_meanings(options, answer)
+                if possible is not None:
+                    self.undecided.setdefault(table.name, []).append((possible, isinstance(answer, str)))
+                    return {}  # it is converted when the source is read again
             needs_gold = self.strict or (bool(columns.answer) and is_about_gold)
-            return make_problem(fields, columns, asking, config, table, needs_gold, meaning)
+            return make_problem(fields, columns, rules, config, table, needs_gold, meaning)
 
         return convert
 
@@ -269,23 +286,28 @@ def read_problems(
         for name, rows in reading.undecided.items():
             reading.meanings[name] = decide((row[0] for row in rows), all(row[1] for row in rows), name)
         problems = read()
-    if len({"answer" in problem for problem in problems}) == 2 and relies_on_gold(config):  # to name the row
-        reading.strict = True
+    some_lack_answers = len({"answer" in problem for problem in problems}) == 2
+    if some_lack_answers and relies_on_gold(config):
+        reading.strict = True  # reading again then names the row that has no answer
         problems = read()
     listed = [problem for problem in problems if isinstance(problem.get("answer"), list)]
-    if all(len(each["answer"]) == 1 and has_gold(each) and not isinstance(each["answer"][0], list) for each in listed):
+    if all(len(row["answer"]) == 1 and has_gold(row) and not isinstance(row["answer"][0], list) for row in listed):
         for problem in listed:  # each list holds one answer, and stands for it
             problem["answer"] = as_table_means(gold_answer(problem["answer"]), config.decimal_mark, None)
     elif config.answer_lists == "auto" and is_needed(config, "gold") and SQUAD_ANSWER not in reading.sample.roles:
         refuse_doubtful_lists(problems, describe_source(source))
-    if wants_gold(config) and (names := class_names(problems)):
+    names = class_names(problems) if wants_gold(config) else {}
+    if names:
         for problem in problems:
             problem["answer"] = names[problem["answer"]]
     return problems
 
 
 def warn_of_sentences(problems: list[Problem], config: DataKeys) -> None:
-    """Warn of gold answers that are probably worked solutions with no marked value. Among spans, some are long."""
+    """Warn of gold answers that are probably worked solutions with no marked value.
+
+    A column of text spans gets no warning, because some spans are long.
+    """
     texts = [problem["answer"] for problem in problems if problem.get(KIND) == "text" and not config.eval_metric]
     wordy = [text for text in texts if isinstance(text, str) and len(re.findall(r"[^\W\d]{2} ", text)) > 3]
     if wordy and not is_mostly_text([text for text in texts if len(str(text).split()) <= 4]):

@@ -33,14 +33,15 @@ def with_preamble(before: Messages, conversation: Messages) -> Messages:
         return before + conversation
     own, *rest = conversation
     if before and before[0]["role"] == "system":
-        own, before = own | {"content": f"{own['content']}\n\n{before[0]['content']}"}, before[1:]
+        own = own | {"content": f"{own['content']}\n\n{before[0]['content']}"}
+        before = before[1:]
     return [own, *before, *rest]
 
 
-def mentions(prompt: str | Messages, *marks: str) -> bool:
-    """Say whether the prompt shows the model every one of these marks."""
+def mentions(prompt: str | Messages, *phrases: str) -> bool:
+    """Say whether the prompt shows the model every one of these phrases."""
     texts = [prompt] if isinstance(prompt, str) else [str(turn["content"]) for turn in prompt]
-    return all(any(mark in text for text in texts) for mark in marks)
+    return all(any(phrase in text for text in texts) for phrase in phrases)
 
 
 def tells_format(prompt: str | Messages, layout: AnswerFormat) -> bool:
@@ -53,12 +54,13 @@ def asks_for_box(prompt: str | Messages) -> bool:
 
 
 def prompt_builders(config: DataKeys) -> tuple[Callable[[Messages], Messages], Callable[[Messages], Messages]]:
-    """Return the functions that complete a row's question, and a row's own list of messages.
+    """Return two functions that complete a prompt: one for a row's question, and one for a row's own messages.
 
     They add the user's system prompt and examples. The default instruction is not added where it would contradict
     the row. A list of messages gets it only if a reward looks for the format, and the messages do not describe it.
     """
-    before, layout = preamble(config), config.answer_format
+    before = preamble(config)
+    layout = config.answer_format
     is_default = config.system_text == layout.instruction and not config.examples
     adds_nothing = config.keep_prompts or not before or (is_default and not is_needed(config, "format"))
 
@@ -67,8 +69,11 @@ def prompt_builders(config: DataKeys) -> tuple[Callable[[Messages], Messages], C
         return prompt if is_contrary else with_preamble(before, prompt)
 
     def ready(prompt: Messages) -> Messages:
-        has_it = tells_format(prompt, layout) if is_default else mentions(prompt, *(t["content"] for t in before))
-        return prompt if adds_nothing or has_it else plain(prompt)
+        if is_default:
+            is_instructed = tells_format(prompt, layout)
+        else:
+            is_instructed = mentions(prompt, *(turn["content"] for turn in before))
+        return prompt if adds_nothing or is_instructed else plain(prompt)
 
     return plain, ready
 

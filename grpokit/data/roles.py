@@ -22,8 +22,13 @@ from grpokit.sandbox.code_tests import ROW_COLUMNS
 
 SAMPLED_VALUES = 128  # of each column
 SENTENCE_WORDS = 3
-PROMPT, ANSWER, REWARDS = "in the prompt", "the answer", "for the rewards"
-SOLUTION, TAG, IGNORED = "a solution", "tags or ids", "ignored"
+# The roles of a column, in the words that the user reads.
+PROMPT = "in the prompt"
+ANSWER = "the answer"
+REWARDS = "for the rewards"
+SOLUTION = "a solution"
+TAG = "tags or ids"
+IGNORED = "ignored"
 Values = list[tuple[Any, Fields]]  # some values of a column, each with its row
 _SOLUTION = re.compile(r"(?i)solution|reasoning|rationale|explanation|equation|formula|answer|trace|generation|^cot$")
 _RECORDING = re.compile(r"(?i)[^\n]*\.(?:mp4|webm|mov|avi|mkv|wav|mp3|flac|ogg|m4a|opus)")
@@ -31,32 +36,35 @@ _MEDIA = ("video", "videos", "audio", "audios", "speech", "sound")
 
 
 def _texts(value: object) -> Iterator[str]:
-    """Yield each text in a cell, however deep it lies."""
+    """Yield each text in a field, however deep it lies."""
     if isinstance(value, str) and value.strip():
         yield value.strip()
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _texts(item)
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from _texts(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
 
 
 def _words(value: object) -> int:
-    """Count the words of a cell's longest text. A name, a path or a date has none to speak of."""
+    """Count the words of a field's longest text. A name, a path or a date has none to speak of."""
     prose = (re.sub(r"(?a)\S*[\d_/\\@:]\S*", "", text[:2000]) for text in _texts(value))
     return max(map(count_words, prose), default=0)
 
 
 def _is_in(value: object, shown: str) -> bool:
-    """Say whether a cell is part of a text, or a copy of that text with more around it."""
+    """Say whether a field is part of a text, or a copy of that text with more around it."""
     texts = list(_texts(value))
-    return (
-        bool(texts)
-        and all(text in shown or _words(text) < SENTENCE_WORDS for text in texts)
-        and (max(texts, key=len) in shown)
-    )
+    if not texts:
+        return False
+    has_every_sentence = all(text in shown or _words(text) < SENTENCE_WORDS for text in texts)
+    return has_every_sentence and max(texts, key=len) in shown
 
 
 @dataclass
 class ColumnSample:
-    """The first values of each column of a source, each with the row that was made from its cells."""
+    """The first values of each column of a source, each with the row that was made from its record."""
 
     values: dict[str, Values] = field(default_factory=lambda: defaultdict(list))
     places: dict[str, str] = field(default_factory=dict)  # of each column's first value
@@ -66,7 +74,8 @@ class ColumnSample:
 
     def assign(self, columns: Columns) -> None:
         """Note the columns that the reader takes for the question and for the answer."""
-        self.layouts += [columns] * (columns not in self.layouts)
+        if columns not in self.layouts:
+            self.layouts.append(columns)
         self.roles |= dict.fromkeys(filter(None, [*columns.question, columns.messages]), PROMPT)
         if columns.answer:
             self.roles[columns.answer] = self.roles[columns.answer.partition(".")[0]] = ANSWER
@@ -113,9 +122,8 @@ def _unread_part(name: str, sample: Values) -> str | None:
     distinct = len(set(map(str, values)))
     if distinct == 1:
         return None
-    if all(isinstance(value, list) and len(value) > 1 for value in values) and all(
-        gold_answer(row.get("answer")) in map(str, value) for value, row in sample
-    ):
+    are_lists = all(isinstance(value, list) and len(value) > 1 for value in values)
+    if are_lists and all(gold_answer(row.get("answer")) in map(str, value) for value, row in sample):
         return "the options"
     words = fmean(map(_words, values))
     is_tag = words < SENTENCE_WORDS or (words < 3 * SENTENCE_WORDS and 3 * distinct <= len(values))
@@ -123,9 +131,9 @@ def _unread_part(name: str, sample: Values) -> str | None:
 
 
 def _holds_question(value: object, row: Fields) -> bool:
-    """Say whether a cell repeats the row's question with more around it, as a rendered conversation does."""
-    first = next((turn["content"] for turn in reversed(row["prompt"]) if turn["role"] == "user"), "")
-    return len(first) > 8 and first.strip() in " ".join(_texts(value))
+    """Say whether a field repeats the row's question with more around it, as a rendered conversation does."""
+    question = next((turn["content"] for turn in reversed(row["prompt"]) if turn["role"] == "user"), "")
+    return len(question) > 8 and question.strip() in " ".join(_texts(value))
 
 
 def _role(name: str, sample: Values, config: SharedConfig, is_named: bool) -> str:
@@ -155,12 +163,14 @@ def _role(name: str, sample: Values, config: SharedConfig, is_named: bool) -> st
 
 def column_roles(sample: ColumnSample, config: SharedConfig) -> dict[str, list[str]]:
     """Return the columns under each role. Refuse a leftover one that holds part of the problem."""
-    roles, named = defaultdict(list), columns_named_by_rewards(sample.values, config)
+    roles = defaultdict(list)
+    named = columns_named_by_rewards(sample.values, config)
     for name, values in sample.values.items():
         if not values or name == TEMPLATED:
             continue
         role = sample.roles.get(name) or _role(name, values, config, name in named)
-        if role == TAG and (part := _unread_part(name, values)):
+        part = _unread_part(name, values) if role == TAG else None
+        if part:
             is_off = part == "pictures" and config.vision is False
             if not (is_off or "all" in config.ignore_fields):
                 raise InputError(_refusal(name, part, sample, config))
@@ -170,9 +180,10 @@ def column_roles(sample: ColumnSample, config: SharedConfig) -> dict[str, list[s
 
 
 def _refusal(name: str, part: str, sample: ColumnSample, config: SharedConfig) -> str:
-    asked = [each for each in sample.values if each == name or sample.roles.get(each) == PROMPT]
-    asked = [each for each in asked if sample.values[each]]
-    is_joinable = part.startswith("sentences") and all(isinstance(sample.values[each][0][0], str) for each in asked)
+    asked = [column for column in sample.values if column == name or sample.roles.get(column) == PROMPT]
+    asked = [column for column in asked if sample.values[column]]
+    first_values = (sample.values[column][0][0] for column in asked)
+    is_joinable = part.startswith("sentences") and all(isinstance(value, str) for value in first_values)
     if part == "pictures":
         fix = "Give paths from the data's folder to files that exist, or"
     elif part.startswith("sound"):
