@@ -17,7 +17,7 @@ from grpokit.config.key_groups import DataKeys
 from grpokit.config.shared_config import SharedConfig
 from grpokit.console import warn
 from grpokit.data.columns import Columns, plain_name, recognise
-from grpokit.data.conversion import Source, converted_rows
+from grpokit.data.conversion import Convert, Source, converted_rows
 from grpokit.data.images import is_embedded, take_images
 from grpokit.data.problems import Problem, as_table_means, check_text, joined_question, named_class
 from grpokit.data.prompts import Message, Messages, preamble, with_preamble
@@ -77,12 +77,15 @@ def _turns(fields: Fields, columns: Columns, config: DataKeys) -> Messages:
 
 def _with_columns(turns: Messages, named: Fields) -> Messages:
     """Put the columns `system` and `history` before the turns, unless those already hold them."""
-    history, system = named.get("history") or [], str(named.get("system") or named.get("system_prompt") or "")
+    history = named.get("history") or []
+    system = str(named.get("system") or named.get("system_prompt") or "")
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         raise ValueError("history is not a list of [question, reply] pairs. Make it one")
-    texts, own = [str(text) for pair in history for text in pair], turns[: turns[0]["role"] == "system"]
-    earlier = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(texts)]
-    turns = turns if set(texts) <= {turn["content"] for turn in turns} else [*own, *earlier, *turns[len(own) :]]
+    texts = [str(text) for pair in history for text in pair]
+    own = turns[:1] if turns[0]["role"] == "system" else []
+    earlier = [{"role": "assistant" if index % 2 else "user", "content": text} for index, text in enumerate(texts)]
+    if not set(texts) <= {turn["content"] for turn in turns}:
+        turns = [*own, *earlier, *turns[len(own) :]]
     if not system or (own and system.strip() in own[0]["content"]):
         return turns
     return with_preamble([{"role": "system", "content": system}], turns)
@@ -105,6 +108,7 @@ def _as_pair(fields: Fields) -> Fields:
 
 
 def _pair(fields: Fields, named: Fields, config: DataKeys, place: str) -> tuple[Messages, Problem, Columns]:
+    """Return a pair's prompt, its two sides, and the columns that were read. `named` is `fields` by plain names."""
     if "chosen" not in named or "rejected" not in named:
         raise MissingColumnError(
             f"{place}: a pair needs the columns chosen and rejected, and these are: {', '.join(fields)}. "
@@ -114,12 +118,14 @@ def _pair(fields: Fields, named: Fields, config: DataKeys, place: str) -> tuple[
         named = named | {side: _transcript(named[side]) for side in ("chosen", "rejected")}
     chosen, rejected = (_replies(named[side], config) for side in ("chosen", "rejected"))
     if chosen[0]["role"] == "assistant":
-        columns = recognise(fields, config, place, next(name for name in fields if plain_name(name) == "chosen"))
+        chosen_column = next(name for name in fields if plain_name(name) == "chosen")
+        columns = recognise(fields, config, place, chosen_column)
         prompt = _turns(fields, columns, config)
-    else:  # it is the whole conversation
-        columns, prompt = Columns((), "chosen", None), _unrepeated(named.get("prompt"), chosen, config)
-        if rejected[0]["role"] == "assistant":  # it stands in for all that follows the last question
-            last = max((n for n, turn in enumerate(chosen) if turn["role"] == "user"), default=0)
+    else:  # `chosen` is the whole conversation
+        columns = Columns((), "chosen", None)
+        prompt = _unrepeated(named.get("prompt"), chosen, config)
+        if rejected[0]["role"] == "assistant":  # `rejected` stands in for all that follows the last question
+            last = max((index for index, turn in enumerate(chosen) if turn["role"] == "user"), default=0)
             rejected = [*chosen[: last + 1], *rejected]
     shared = len(list(takewhile(bool, map(operator.eq, chosen[:-1], rejected[:-1]))))
     if not chosen[shared]["role"] == rejected[shared]["role"] == "assistant":
@@ -131,55 +137,65 @@ def _unrepeated(prompt: object, conversation: Messages, config: DataKeys) -> Mes
     """Return the turns of a `prompt` column that a whole conversation beside it does not repeat."""
     given = prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt or "")}]
     said = [turn["content"].strip() for turn in conversation if turn["content"].strip()]
+
+    def is_repeated(text: str) -> bool:
+        return any(text in other or other in text for other in said[:-1])
+
     turns = (read_turn(turn, config.ignore_fields) for turn in given)
-    return [
-        turn
-        for turn in turns
-        if not any((text := turn["content"].strip()) in each or each in text for each in said[:-1])
-    ]
+    return [turn for turn in turns if not is_repeated(turn["content"].strip())]
 
 
 def _exchange(
     fields: Fields, named: Fields, config: DataKeys, place: str, separator: str | None
 ) -> tuple[Messages, Problem, Columns]:
-    columns = recognise(
-        fields, config, place, next((name for name in fields if plain_name(name) == "completion"), None)
-    )
-    turns, layout = _turns(fields, columns, config), config.answer_format
-    gold, row = gold_answer(named.get("answer")), Problem()
+    """Return the turns before a conversation's last reply, a row with that reply, and the columns that were read."""
+    completion_column = next((name for name in fields if plain_name(name) == "completion"), None)
+    columns = recognise(fields, config, place, completion_column)
+    turns = _turns(fields, columns, config)
+    layout = config.answer_format
+    gold = gold_answer(named.get("answer"))
+    row: Problem = {}
     if turns[-1]["role"] == "assistant" and plain_name(columns.answer or "") != "completion":
-        _check_reply(reply := turns.pop())
+        reply = turns.pop()
+        _check_reply(reply)
     elif columns.answer:
         *earlier, reply = _replies(fields[columns.answer], config)
-        turns, row["earlier"] = [*turns, *earlier], len(earlier)
+        turns = [*turns, *earlier]
+        row["earlier"] = len(earlier)
         if gold and plain_name(columns.answer) == "answer":
             gold = ""  # it is the reply, which may be prose
-        if not layout.matches(reply["content"]) and (
-            solution := _solution(reply["content"], plain_name(columns.answer), named)
-        ):
-            gold = as_table_means(solution[1], config.decimal_mark, separator)
-            reply["content"] = layout.write(solution[0], gold)
+        if not layout.matches(reply["content"]):
+            solution = _solution(reply["content"], plain_name(columns.answer), named)
+            if solution:
+                reasoning, value = solution
+                gold = as_table_means(value, config.decimal_mark, separator)
+                reply["content"] = layout.write(reasoning, gold)
     elif config.data_kind == "prompts":
         return turns, {}, columns
     else:
         raise ValueError("the conversation does not end with a reply. Give it one")
-    gold = gold or (gold_answer(reply["content"]) if layout.matches(reply["content"]) else "")
-    return turns, row | {"completion": [reply]} | ({"answer": gold} if gold else {}), columns
+    if not gold and layout.matches(reply["content"]):
+        gold = gold_answer(reply["content"])
+    row["completion"] = [reply]
+    if gold:
+        row["answer"] = gold
+    return turns, row, columns
 
 
 def _convert(table: Table, config: SharedConfig, sample: ColumnSample, fields: Fields, place: str) -> Problem:
     fields = {name: value for name, value in fields.items() if value is not None}
-    fields |= {
-        name: named_class(fields.get(name), names) for name, names in table.class_names.items() if name == "label"
-    }
-    fields = _as_pair(fields) if config.data_kind == "pairs" else fields
+    if "label" in table.class_names:
+        fields["label"] = named_class(fields.get("label"), table.class_names["label"])
+    if config.data_kind == "pairs":
+        fields = _as_pair(fields)
     named = {plain_name(name): value for name, value in fields.items()}
     if config.data_kind == "pairs":
         turns, row, columns = _pair(fields, named, config, place)
     else:
         turns, row, columns = _exchange(fields, named, config, place, table.separator)
     sample.assign(columns)
-    turns, learnt = _with_columns(turns, named), row.pop("earlier", 0)  # the last turns may be of the completion
+    turns = _with_columns(turns, named)
+    learnt = row.pop("earlier", 0)  # this many of the last turns belong to the completion
     question = "\n".join(turn["content"] for turn in turns if turn["role"] == "user")
     has_user = any(turn["role"] == "user" for turn in turns)
     if not (has_user and (take_images(turns, fields, columns, config, Path(table.name).parent) or question.strip())):
@@ -191,7 +207,11 @@ def _convert(table: Table, config: SharedConfig, sample: ColumnSample, fields: F
         before = before[1:]  # a chat is not in the format, and would teach the model to ignore the instruction
     is_ready = plain_name(columns.messages or "") == "prompt"
     prompt = turns if is_ready or turns[: len(before)] == before else with_preamble(before, turns)
-    row["context"] = len(prompt) - learnt if is_ready else len(prompt) - len(turns) + (turns[0]["role"] == "system")
+    if is_ready:
+        row["context"] = len(prompt) - learnt
+    else:
+        system_turns = 1 if turns[0]["role"] == "system" else 0
+        row["context"] = len(prompt) - len(turns) + system_turns
     if tools := tools_text(named.get("tools"), named.get("functions")):
         prompt[0] = prompt[0] | {"tools": tools}
     check_text("".join(turn["content"] for turn in [*prompt, *row.get("rejected", [])]) + reply)
@@ -202,11 +222,13 @@ def _convert(table: Table, config: SharedConfig, sample: ColumnSample, fields: F
 
 
 def read_conversations(source: Source, config: SharedConfig, held_out: bool, sample: ColumnSample) -> list[Problem]:
-    rows = list(
-        converted_rows(source, config, held_out, lambda table: partial(_convert, table, config, sample), sample)
-    )
+    def converter(table: Table) -> Convert:
+        return partial(_convert, table, config, sample)
+
+    rows = list(converted_rows(source, config, held_out, converter, sample))
     if config.data_kind == "conversations" and not held_out:
         replies = ((row["completion"][0]["content"], row.get("answer", "")) for row in rows)
-        if bare := sum(reply == config.answer_format.write("", gold) for reply, gold in replies):
+        bare = sum(reply == config.answer_format.write("", gold) for reply, gold in replies)
+        if bare:
             warn(f"{bare:,} rows have an answer and no worked solution, so they teach answering with no reasoning.")
     return rows

@@ -30,13 +30,14 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # not EP
 _PICTURE_NAME = re.compile(r"(?i)[^\n]{1,1000}\.(?:png|jpe?g|webp|gif|bmp|tiff?|avif|ppm)")
 _BASE64 = re.compile(r"(?:iVBORw0KGgo|/9j/|R0lGOD|UklGR)[A-Za-z\d+/=\s]{40,}")  # PNG, JPEG, GIF and WebP
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"II*\0", b"MM\0*")
-_NUMBERED_MARK = re.compile(r"<image[ _]?(\d+)>")
-SMALL, SMALL_TOLERANCE = 24, 12  # two pictures are one if, at this size, no value differs by more
+_NUMBERED_PLACEHOLDER = re.compile(r"<image[ _]?(\d+)>")
+SMALL = 24  # pixels on each side of the copies by which pictures are compared
+SMALL_TOLERANCE = 12  # two pictures are the same if no value of those copies differs by more
 THUMBNAIL = 160  # pixels on the longer side
 
 
 class ImageError(ValueError):
-    """An image cannot be used. Whoever knows its row adds that."""
+    """An error for an image that cannot be used. A caller that knows the image's row adds it to the message."""
 
 
 def _as_rgb(image: Image.Image) -> Image.Image:
@@ -45,7 +46,13 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":  # a plain conversion would clip, and leave a 16-bit image white
         image = image.convert("F")
         brightest: Any = image.getextrema()[1]
-        scale = 255 / (1 if brightest <= 1 else 255 if brightest <= 255 else max(65535, brightest))
+        if brightest <= 1:
+            white = 1
+        elif brightest <= 255:
+            white = 255
+        else:
+            white = max(65535, brightest)
+        scale = 255 / white
         image = image.point(lambda value: value * scale + 0.5).convert("L")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -72,24 +79,30 @@ def open_image(reference: str) -> Image.Image:
 
 
 class ImageInfo(NamedTuple):
+    """The facts that identify an image: its hash, its size and a small copy."""
+
     mark: int  # 40 bits of a hash of its pixels, so copies have the same under any name
     size: tuple[int, int]
     small: bytes  # its pixels at a small fixed size, which saving it again hardly changes
 
 
 def _measure(reference: str, *version: int) -> ImageInfo:
+    """Read an image's facts. `version` is only a part of the cache key, so that a changed file is read again."""
     image = open_image(reference)
-    mark = int(hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:10], 16)
-    return ImageInfo(mark, image.size, image.resize((SMALL, SMALL), Image.Resampling.BILINEAR).tobytes())
+    image_hash = int(hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:10], 16)
+    small = image.resize((SMALL, SMALL), Image.Resampling.BILINEAR)
+    return ImageInfo(image_hash, image.size, small.tobytes())
 
 
-_facts_of_file, _facts_of_embedded = cache(_measure), lru_cache(256)(_measure)
+_facts_of_file = cache(_measure)
+_facts_of_embedded = lru_cache(256)(_measure)
 
 
 def image_info(reference: str) -> ImageInfo:
     if reference.startswith(EMBEDDED) or not os.path.isfile(reference):
         return _facts_of_embedded(reference)
-    return _facts_of_file(reference, (status := os.stat(reference)).st_mtime_ns, status.st_size)
+    status = os.stat(reference)
+    return _facts_of_file(reference, status.st_mtime_ns, status.st_size)
 
 
 def image_hashes(turns: str | Messages) -> list[str]:
@@ -106,22 +119,24 @@ def require_images(prompts: Iterable[str | Messages]) -> None:
 
 
 def same_pictures(references: Sequence[str]) -> dict[str, str]:
-    """Map each image's mark to that of the first that shows the same, as one that was saved again or resized does."""
+    """Map each image's hash to that of the first image with the same picture, such as a resaved or resized copy."""
     if not references:
         return {}
     import numpy as np
     from scipy.spatial import KDTree
 
     smalls = dict(sorted({str(facts.mark): facts.small for facts in map(image_info, references)}.items()))
-    marks = list(smalls)
-    pixels = np.frombuffer(b"".join(smalls.values()), np.uint8).reshape(len(marks), -1).astype(np.int16)
-    tree = KDTree(pixels.reshape(len(marks), 3, SMALL // 3, 3, SMALL // 3, 3).mean((2, 4)).reshape(len(marks), -1))
+    hashes = list(smalls)
+    pixels = np.frombuffer(b"".join(smalls.values()), np.uint8).reshape(len(hashes), -1).astype(np.int16)
+    # The tree finds candidates by the mean colours of a 3 × 3 grid, and their pixels are then compared.
+    grid = pixels.reshape(len(hashes), 3, SMALL // 3, 3, SMALL // 3, 3).mean((2, 4))
+    tree = KDTree(grid.reshape(len(hashes), -1))
     first: dict[str, str] = {}
-    for index, mark in enumerate(marks):
-        if mark not in first:
+    for index, image_hash in enumerate(hashes):
+        if image_hash not in first:
             near = np.array(tree.query_ball_point(tree.data[index], SMALL_TOLERANCE / 3, p=np.inf))
             for other in near[np.abs(pixels[near] - pixels[index]).max(1) <= SMALL_TOLERANCE]:
-                first.setdefault(marks[other], mark)
+                first.setdefault(hashes[other], image_hash)
     return first
 
 
@@ -130,7 +145,8 @@ def _data_url(content: bytes, kind: str = "") -> str:
 
 
 def _saved(image: Image.Image, kind: str) -> bytes:
-    image.save(buffer := io.BytesIO(), kind)
+    buffer = io.BytesIO()
+    image.save(buffer, kind)
     return buffer.getvalue()
 
 
@@ -140,12 +156,13 @@ def embedded(image: Image.Image) -> str:
 
 def thumbnail(reference: str) -> str:
     """Return a small copy as a data URL, for a run's folder to hold."""
-    (image := open_image(reference)).thumbnail((THUMBNAIL, THUMBNAIL))
+    image = open_image(reference)
+    image.thumbnail((THUMBNAIL, THUMBNAIL))
     return _data_url(_saved(image, "JPEG"), "image/jpeg")
 
 
 def with_thumbnails(turns: Any, small: Callable[[str], str] = thumbnail) -> Any:
-    """Return a prompt or a transcript as a run's folder holds it."""
+    """Return a prompt or a transcript with a thumbnail for each image, as a run's folder stores it."""
     if not images_of(turns):
         return turns
     return [turn | {"images": list(map(small, turn["images"]))} if turn.get("images") else turn for turn in turns]
@@ -157,7 +174,8 @@ def _kept_on_disk(content: bytes) -> str:
     if not path.is_file():
         with explained_writing(path.parent):
             path.parent.mkdir(parents=True, exist_ok=True)
-            (partial := path.with_suffix(f".{os.getpid()}")).write_bytes(content)
+            partial = path.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(content)
             partial.replace(path)
     return str(path)
 
@@ -168,16 +186,17 @@ def as_in_its_row(reference: str) -> str:
 
 
 def _unwrapped(image: Any) -> Any:
-    """Return what an object holds of an image, as Parquet and verl write one. Of a list, return the first."""
+    """Return the image inside an object such as Parquet and verl write. For a list, return its first image."""
     if isinstance(image, list) and image:
         return _unwrapped(image[0])
     if not isinstance(image, dict):
         return image
-    return _unwrapped(next(filter(None, map(image.get, ("bytes", "path", "image", "image_url", "url"))), ""))
+    values = map(image.get, ("bytes", "path", "image", "image_url", "url"))
+    return _unwrapped(next(filter(None, values), ""))
 
 
 def is_picture(value: object) -> bool:
-    """Say whether a cell holds an image or the name of one, or a list of such."""
+    """Say whether a field holds an image or the name of one, or a list of such."""
     image = _unwrapped(value)
     if isinstance(image, bytes):
         return image.startswith(_SIGNATURES) or image[8:12] in (b"WEBP", b"avif")
@@ -187,7 +206,7 @@ def is_picture(value: object) -> bool:
 
 
 def is_embedded(value: object) -> bool:
-    """Say whether a cell holds an image itself, which is too large to keep with its row."""
+    """Say whether a field holds an image itself, which is too large to keep with its row."""
     image = _unwrapped(value)
     return is_picture(image) and not (isinstance(image, str) and _PICTURE_NAME.fullmatch(image))
 
@@ -199,17 +218,19 @@ def _file_of(name: str, folder: Path) -> Path | None:
 
 
 def _is_missing(value: object, folder: Path) -> bool:
-    """Say whether a cell names a file that is not there."""
+    """Say whether a field names a file that is not there."""
     image = _unwrapped(value)
     return isinstance(image, str) and bool(_PICTURE_NAME.fullmatch(image)) and not _file_of(image, folder)
 
 
 def _reference(image: Any, folder: Path) -> str:
-    if isinstance(image := _unwrapped(image), Image.Image):
+    image = _unwrapped(image)
+    if isinstance(image, Image.Image):
         return _kept_on_disk(_saved(_as_rgb(image), "PNG"))
     if isinstance(image, bytes):
         return _kept_on_disk(image)
-    if (name := str(image)).startswith(EMBEDDED) or _BASE64.fullmatch(name):
+    name = str(image)
+    if name.startswith(EMBEDDED) or _BASE64.fullmatch(name):
         return _kept_on_disk(base64.b64decode(name.rpartition(",")[2]))
     if path := _file_of(name, folder):
         return str(path)
@@ -220,7 +241,8 @@ def _reference(image: Any, folder: Path) -> str:
 
 
 def _image_parts(turn: object) -> list[dict[str, Any]]:
-    parts = content if isinstance(turn, dict) and isinstance(content := turn.get("content"), list) else []
+    content = turn.get("content") if isinstance(turn, dict) else None
+    parts = content if isinstance(content, list) else []
     return [part for part in parts if isinstance(part, dict) and "image" in str(part.get("type"))]
 
 
@@ -232,28 +254,35 @@ def inline_images(messages: object) -> list[Any]:
     """Return the images that the parts of OpenAI's messages name."""
     parts = [part for turn in (messages if isinstance(messages, list) else []) for part in _image_parts(turn)]
     found = [part[key] for part in parts for key in ("image_url", "image", "url", "path", "value") if part.get(key)]
-    return [each.get("url", each) if isinstance(each, dict) else each for each in found]
+    return [image.get("url", image) if isinstance(image, dict) else image for image in found]
 
 
 def attach_images(turns: Messages, images: Any, folder: Path) -> list[str]:
-    """Give each <image> in the turns its image, and return them. With no mark, they precede the first question."""
+    """Give each <image> placeholder in the turns its image, and return the images' references.
+
+    If there is no placeholder, the images go before the first question.
+    """
     found = [_reference(image, folder) for image in (images if isinstance(images, list) else [images])]
     for reference in found:
         image_info(reference)  # so that a bad one is named with its row
-    asked, waiting = [turn for turn in turns if turn["role"] in ("user", "tool")], iter(found)
-    if not (marks := sum(turn["content"].count(IMAGE) for turn in asked)):
+    asked = [turn for turn in turns if turn["role"] in ("user", "tool")]
+    placeholders = sum(turn["content"].count(IMAGE) for turn in asked)
+    if not placeholders:
         asked[0]["content"] = IMAGE * len(found) + asked[0]["content"]
-    elif marks != len(found):
-        raise ImageError(f"the questions have {marks} {IMAGE} marks for {len(found)} images. Give one for each")
-    for turn in (turn for turn in asked if turn["role"] == "user" or IMAGE in turn["content"]):
-        turn["images"] = [next(waiting) for _ in range(turn["content"].count(IMAGE))]
+    elif placeholders != len(found):
+        raise ImageError(f"the questions have {placeholders} {IMAGE} marks for {len(found)} images. Give one for each")
+    waiting = iter(found)
+    for turn in asked:
+        if turn["role"] == "user" or IMAGE in turn["content"]:
+            turn["images"] = [next(waiting) for _ in range(turn["content"].count(IMAGE))]
     return found
 
 
 def image_columns(fields: Fields, config: SharedConfig) -> list[str]:
     """Return the columns whose name says that they hold the row's images."""
-    is_off = config.vision is False
-    return [] if is_off else [name for name in fields if plain_name(name) in ("images", "image")]
+    if config.vision is False:
+        return []
+    return [name for name in fields if plain_name(name) in ("images", "image")]
 
 
 def _pictures(fields: Fields, config: SharedConfig, folder: Path, read: Collection[str | None]) -> Any:
@@ -265,21 +294,25 @@ def _pictures(fields: Fields, config: SharedConfig, folder: Path, read: Collecti
         fields[name] for name in fields if name not in (*read, *config.ignore_fields) and is_picture(fields[name])
     ]
     present = [value for value in others if not _is_missing(value, folder)]
-    return [each for value in present for each in (value if isinstance(value, list) else [value])] or named
+    return [image for value in present for image in (value if isinstance(value, list) else [value])] or named
 
 
-def _at_numbered_marks(turns: Messages, images: list[Any]) -> list[Any]:
-    """Write marks such as <image 1> as plain ones, and return an image for each. Those with none come first."""
+def _at_numbered_placeholders(turns: Messages, images: list[Any]) -> list[Any]:
+    """Rewrite placeholders such as <image 1> as plain ones, and return the images in the placeholders' order.
+
+    Images that no placeholder names come first.
+    """
     asked = [turn for turn in turns if turn["role"] == "user"]
-    if not (numbers := [int(number) for turn in asked for number in _NUMBERED_MARK.findall(turn["content"])]):
+    numbers = [int(number) for turn in asked for number in _NUMBERED_PLACEHOLDER.findall(turn["content"])]
+    if not numbers:
         return images
     if not all(1 <= number <= len(images) for number in numbers):
         raise ImageError(f"the question has a mark for image {max(numbers)}, and the row has {len(images)}. Mend it")
-    unmarked = [image for number, image in enumerate(images, 1) if number not in numbers]
+    unnamed = [image for number, image in enumerate(images, 1) if number not in numbers]
     for turn in asked:
-        turn["content"] = _NUMBERED_MARK.sub(IMAGE, turn["content"])
-    asked[0]["content"] = IMAGE * len(unmarked) + asked[0]["content"]
-    return unmarked + [images[number - 1] for number in numbers]
+        turn["content"] = _NUMBERED_PLACEHOLDER.sub(IMAGE, turn["content"])
+    asked[0]["content"] = IMAGE * len(unnamed) + asked[0]["content"]
+    return unnamed + [images[number - 1] for number in numbers]
 
 
 def take_images(turns: Messages, fields: Fields, columns: Columns, config: SharedConfig, folder: Path) -> list[str]:
@@ -296,30 +329,34 @@ def take_images(turns: Messages, fields: Fields, columns: Columns, config: Share
         raise ImageError("the row has no image, so with freeze_language it would teach nothing. Remove it")
     if not images:
         return []
-    return attach_images(turns, _at_numbered_marks(turns, images if isinstance(images, list) else [images]), folder)
+    images = _at_numbered_placeholders(turns, images if isinstance(images, list) else [images])
+    return attach_images(turns, images, folder)
 
 
 def as_openai_parts(turn: Message) -> Message:
     """Return a turn with its images inside it, as a client of OpenAI's sends them."""
-    if not (images := turn.get("images")):
+    images = turn.get("images")
+    if not images:
         return turn
     turn = in_parts(turn)
-    urls = ({"type": "image_url", "image_url": {"url": embedded(open_image(each))}} for each in images)
+    urls = ({"type": "image_url", "image_url": {"url": embedded(open_image(image))}} for image in images)
     return turn | {"content": [next(urls) if part["type"] == "image" else part for part in turn["content"]]}
 
 
 def shown_parts(value: object) -> tuple[str, list[str]] | None:
     """Return the text and the images of what a tool or an environment returned, if it holds an image."""
     items: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
-    items = [each.get("image", each.get("text", each)) if isinstance(each, dict) else each for each in items]
-    if not (images := [embedded(each) for each in items if isinstance(each, Image.Image)]):
+    items = [item.get("image", item.get("text", item)) if isinstance(item, dict) else item for item in items]
+    images = [embedded(item) for item in items if isinstance(item, Image.Image)]
+    if not images:
         return None
-    return "".join(IMAGE if isinstance(each, Image.Image) else str(each).replace(IMAGE, "") for each in items), images
+    text = "".join(IMAGE if isinstance(item, Image.Image) else str(item).replace(IMAGE, "") for item in items)
+    return text, images
 
 
 @dataclass
 class OpenedLater(Sequence[Any]):
-    """A reward's images for each completion, or its first. They are read only if the reward looks at them."""
+    """A lazy list of each completion's images, or of its first image. They are read only if a reward looks at them."""
 
     references: list[list[str]]
     only_first: bool

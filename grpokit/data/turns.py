@@ -14,7 +14,7 @@ IMAGE = "<image>"
 ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "tool_call": "assistant"}
 ROLES |= dict.fromkeys(("observation", "function", "tool_response"), "tool")
 THOUGHT_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_LABELS = ("role", "from", "name", "id", "tool_call_id", "type", "weight")  # they tell of a message, and say nothing
+_LABELS = ("role", "from", "name", "id", "tool_call_id", "type", "weight")  # metadata, with no text to lose
 _IGNORE = "Put it in the content, or name it in ignore_fields"
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 HOW_TO_CALL = 'Call a tool with <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
@@ -29,14 +29,16 @@ def _parsed(value: object, what: str) -> Any:
 
 def as_functions(value: object, what: str) -> list[Message]:
     """Read tools or their calls, each with or without OpenAI's wrapping."""
-    items = items if isinstance(items := _parsed(value, what), list) else [items]
+    parsed = _parsed(value, what)
+    items = parsed if isinstance(parsed, list) else [parsed]
     functions = [item.get("function", item) if isinstance(item, dict) else None for item in items]
     if not all(isinstance(function, dict) and function.get("name") for function in functions):
         raise ValueError(f"{what} has no name. Give it one")
 
     def with_arguments(function: Message) -> Message:
-        given = function.get("arguments", ...)
-        return function | ({} if given is ... else {"arguments": _parsed(given or "{}", f"the arguments of {what}")})
+        if "arguments" not in function:
+            return dict(function)
+        return function | {"arguments": _parsed(function["arguments"] or "{}", f"the arguments of {what}")}
 
     wrapped = (item if "function" in item else {"type": "function", "function": item} for item in items)
     return [item | {"function": with_arguments(item["function"])} for item in wrapped]
@@ -52,7 +54,8 @@ def _joined(parts: list[Message], is_ignored: Callable[[str], bool]) -> tuple[st
     """Return the text and the thinking of a content that is a list of parts."""
     texts, thoughts = [], []
     for part in parts:
-        if "image" in (kind := str(part.get("type"))):
+        kind = str(part.get("type"))
+        if "image" in kind:
             texts.append(IMAGE)
         elif kind in THOUGHT_FIELDS:
             thoughts.append(str(part.get(kind) or part.get("text") or part.get("value") or ""))
@@ -65,42 +68,51 @@ def _joined(parts: list[Message], is_ignored: Callable[[str], bool]) -> tuple[st
 
 def read_turn(turn: object, ignored: Collection[str] = ("all",)) -> Message:
     """Read a chat message or a turn of ShareGPT's. A text that would be lost is refused, unless it is `ignored`."""
-    if not isinstance(turn, dict) or not isinstance(spoken_as := turn.get("role") or turn.get("from"), str):
+    spoken_as = (turn.get("role") or turn.get("from")) if isinstance(turn, dict) else None
+    if not isinstance(turn, dict) or not isinstance(spoken_as, str):
         raise ValueError("a message lacks its role. Give each a role and a content")
-    if (role := ROLES.get(spoken_as, spoken_as)) not in ("system", "developer", "user", "assistant", "tool"):
+    role = ROLES.get(spoken_as, spoken_as)
+    if role not in ("system", "developer", "user", "assistant", "tool"):
         raise ValueError(f"the role {role!r:.40} is not known. Use system, user, assistant or tool")
 
     def is_ignored(name: str) -> bool:
         return name in ignored or "all" in ignored
 
+    # Fields are taken out of `left` as they are read, so that any text that remains would be lost.
     left = {key: value for key, value in turn.items() if value is not None and key not in ignored}
-    content, thought = left.pop("content" if turn.get("role") else "value", None), ""
+    content = left.pop("content" if turn.get("role") else "value", None)
+    thought = ""
     calls = [left.pop(key, None) for key in ("tool_calls", "function_call")]
     if spoken_as in ("function_call", "tool_call"):
-        content, calls = "", [content, *calls]
+        calls = [content, *calls]
+        content = ""
     is_parts = isinstance(content, list) and all(isinstance(part, dict) for part in content)
     if (
         role == "tool"
         and isinstance(content, list | dict)
-        and not (is_parts and all("type" in each for each in content))
+        and not (is_parts and all("type" in part for part in content))
     ):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif is_parts:
         content, thought = _joined(content, is_ignored)
     thoughts = dict.fromkeys(filter(None, [thought, *(str(left.pop(key, "")) for key in THOUGHT_FIELDS)]))
-    content = "\n".join(map(str, filter(None, [content, left.pop("refusal")]))) if left.get("refusal") else content
+    if left.get("refusal"):
+        content = "\n".join(map(str, filter(None, [content, left.pop("refusal")])))
     if not (isinstance(content, str) or (content is None and (any(calls) or thoughts))):
         raise ValueError("a message lacks its text. Give each a role and a content")
 
     found: Message = {"role": role, "content": content or ""}
     is_unlearnt = left.get("weight") == 0 or (role == "assistant" and left.get("loss_weight") == 0)
     found |= {key: left[key] for key in ("name", "tool_call_id") if isinstance(left.get(key), str)}
-    found |= {"reasoning_content": "\n".join(thoughts)} if thoughts else {}
-    found |= {"weight": 0} if is_unlearnt else {}
-    if functions := [each for call in calls if call for each in as_functions(call, "a tool call")]:
+    if thoughts:
+        found["reasoning_content"] = "\n".join(thoughts)
+    if is_unlearnt:
+        found["weight"] = 0
+    functions = [function for call in calls if call for function in as_functions(call, "a tool call")]
+    if functions:
         found["tool_calls"] = json.dumps(functions, ensure_ascii=False, default=str)
-    for key in (key for key, value in left.items() if value and isinstance(value, str | list | dict)):
-        if key not in _LABELS and not is_ignored(key):
+    for key, value in left.items():
+        if value and isinstance(value, str | list | dict) and key not in _LABELS and not is_ignored(key):
             raise ValueError(f"a message has the field {key}, which no model would see. {_IGNORE}")
     return found
 
@@ -128,16 +140,18 @@ def _spelt_out(turns: Messages, tools: list[Any] | None) -> Messages:
         return f"<{tag}>\n{text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)}\n</{tag}>"
 
     for turn in turns:
-        if calls := [tagged("tool_call", call.get("function", call)) for call in turn.pop("tool_calls", None) or ()]:
+        calls = [tagged("tool_call", call.get("function", call)) for call in turn.pop("tool_calls", None) or ()]
+        if calls:
             turn["content"] = "\n".join(filter(None, [turn["content"], *calls]))
         if turn["role"] == "tool":
             turn.update(role="user", content=tagged("tool_response", turn["content"]))
-    for place in reversed(range(1, len(turns))):  # some templates refuse two turns of the user's in a row
-        if all(each["content"].startswith("<tool_response>") for each in turns[place - 1 : place + 1]):
-            later = turns.pop(place)
-            turns[place - 1]["content"] += f"\n{later['content']}"
-            if images := images_of([turns[place - 1], later]):
-                turns[place - 1]["images"] = images
+    for index in reversed(range(1, len(turns))):  # some templates refuse two user turns in a row
+        if all(turn["content"].startswith("<tool_response>") for turn in turns[index - 1 : index + 1]):
+            later = turns.pop(index)
+            earlier = turns[index - 1]
+            earlier["content"] += f"\n{later['content']}"
+            if images := images_of([earlier, later]):
+                earlier["images"] = images
     if not tools:
         return turns
     offer = "You can call these tools:\n" + tagged("tools", [tool["function"] for tool in tools]) + f"\n{HOW_TO_CALL}"
@@ -158,39 +172,44 @@ def for_template(
     for turn in turns:
         if calls := turn.pop("tool_calls", None):
             turn["tool_calls"] = as_functions(calls, "a tool call")
-        if thought := "\n".join(dict.fromkeys(filter(None, (str(turn.pop(key, "")) for key in THOUGHT_FIELDS)))):
-            turn |= {thought_field: thought} if thought_field else {"content": _thinking(thought, turn["content"])}
+        thoughts = (str(turn.pop(key, "")) for key in THOUGHT_FIELDS)
+        thought = "\n".join(dict.fromkeys(filter(None, thoughts)))
+        if thought and thought_field:
+            turn[thought_field] = thought
+        elif thought:
+            turn["content"] = _with_thinking(thought, turn["content"])
         if not isinstance(turn["content"], str) and turn["role"] == "tool":
             turn["content"] = json.dumps(turn["content"], ensure_ascii=False, default=str)
     return (turns, tools) if has_tool_template else (_spelt_out(turns, tools), None)
 
 
-def _thinking(thought: str, content: str) -> str:
-    return (
-        content
-        if "</think>" in content and thought.strip() in content
-        else f"<think>\n{thought.strip()}\n</think>\n\n{content}"
-    )
+def _with_thinking(thought: str, content: str) -> str:
+    """Put the thinking before the content in <think> tags, unless the content holds it already."""
+    if "</think>" in content and thought.strip() in content:
+        return content
+    return f"<think>\n{thought.strip()}\n</think>\n\n{content}"
 
 
 def in_parts(turn: Message, escape_special_tokens: Callable[[str], str] = str) -> Message:
     """Split a turn into parts, as the template of a model that takes images wants it."""
     texts = turn["content"].split(IMAGE) if turn.get("images") else [turn["content"]]
-    parts = [
-        part for text in texts for part in ({"type": "image"}, {"type": "text", "text": escape_special_tokens(text)})
-    ][1:]
+    parts: list[dict[str, str]] = []
+    for text in texts:
+        if parts:  # an image lies between one text and the next
+            parts.append({"type": "image"})
+        parts.append({"type": "text", "text": escape_special_tokens(text)})
     rest = {name: value for name, value in turn.items() if name != "images"}
     return rest | {"content": [part for part in parts if part.get("text") != ""] or parts}
 
 
 def readable(messages: object) -> str:
     """Return a transcript with a line or more for each message. Anything else is shown as it is."""
-    if not (isinstance(messages, list) and all(isinstance(each, dict) and "role" in each for each in messages)):
+    if not (isinstance(messages, list) and all(isinstance(turn, dict) and "role" in turn for turn in messages)):
         return str(messages)
 
     def line(message: Message) -> str:
         calls = (call["function"] for call in _parsed(message.get("tool_calls"), "a tool call") or ())
-        spelt = [f"{call['name']}({json.dumps(call.get('arguments'), ensure_ascii=False)})" for call in calls]
-        return f"[{message.get('role')}] " + "\n".join(filter(None, [str(message.get("content") or ""), *spelt]))
+        call_lines = [f"{call['name']}({json.dumps(call.get('arguments'), ensure_ascii=False)})" for call in calls]
+        return f"[{message.get('role')}] " + "\n".join(filter(None, [str(message.get("content") or ""), *call_lines]))
 
     return "\n".join(map(line, messages))
