@@ -26,12 +26,12 @@ def _as_array(values: list[object]) -> Any:
     return None
 
 
-def _spelt(values: list[object]) -> str:
+def _as_json(values: list[object]) -> str:
     return json.dumps(values, sort_keys=True, default=str)
 
 
 def to_dataset(problems: list[Problem]) -> Dataset:
-    """Make a data set in which each value keeps its type, and each object its keys. A missing cell is None."""
+    """Make a data set in which each value keeps its type, and each object its keys. A missing field is None."""
     import datasets
     import pyarrow as pa
 
@@ -39,8 +39,10 @@ def to_dataset(problems: list[Problem]) -> Dataset:
 
     arrays = {}
     for name in dict.fromkeys(name for problem in problems for name in problem):
-        array = _as_array(values := [problem.get(name) for problem in problems])
-        if array is None or not (pa.types.is_string(array.type) or _spelt(array.to_pylist()) == _spelt(values)):
+        values = [problem.get(name) for problem in problems]
+        array = _as_array(values)
+        if array is None or not (pa.types.is_string(array.type) or _as_json(array.to_pylist()) == _as_json(values)):
+            # Arrow would refuse or change these values, so they are stored as JSON.
             array = pa.array([json.dumps(value, default=str) for value in values]).cast(datasets.Json().pa_type)
         arrays[name] = array
     table = pa.table(arrays)
@@ -52,7 +54,8 @@ def to_dataset(problems: list[Problem]) -> Dataset:
 def as_fingerprinted(rows: list[Problem]) -> list[Problem]:
     """Return the rows as a fingerprint takes them: with no added column, and in Arrow's own types."""
     added = {ADDED} | {name for row in rows for name in row.get(ADDED) or ()}
-    plain, columns = list(map(without_added, rows)), {}
+    plain = list(map(without_added, rows))
+    columns = {}
     for name in dict.fromkeys(name for row in plain for name in row):
         values = [row.get(name) for row in plain]
         if name not in added or any(value is not None for value in values):
@@ -62,7 +65,10 @@ def as_fingerprinted(rows: list[Problem]) -> list[Problem]:
 
 
 def load_dataset(source: Source, config: SharedConfig) -> Dataset | Documents:
-    """Read the recipe's rows as a data set with `prompt`, `question`, and what else they have. Text is streamed."""
+    """Read the recipe's rows as a data set with `prompt`, `question` and their other columns.
+
+    Plain text is streamed, and comes back as `Documents`.
+    """
     rows, settled = read_source(source, config)
     if isinstance(rows, Documents):
         return rows

@@ -1,4 +1,4 @@
-"""Rows from several sources: the source of each, and how often it is trained on."""
+"""Mix rows from several sources: record each row's source, and weigh how often it is trained on."""
 
 import random
 from collections import defaultdict
@@ -10,13 +10,15 @@ from grpokit.data.records import Fields
 from grpokit.errors import InputError
 
 SOURCE = "data_source"
-ADDED = "added_columns"  # those that repeat a row's question or answer, or name its source
+ADDED = "added_columns"  # lists the columns that repeat a row's question or answer, or name its source
 
 
 def with_added(row: Fields, columns: Fields) -> Fields:
     """Add columns for the rewards, and list them, so that fingerprints and breakdowns can leave them out."""
     new = {name: value for name, value in columns.items() if name not in row}
-    return row | new | {ADDED: [*row.get(ADDED, ()), *new]} if new else row
+    if not new:
+        return row
+    return row | new | {ADDED: [*row.get(ADDED, ()), *new]}
 
 
 def with_source(row: Fields, name: str | None) -> Fields:
@@ -34,20 +36,26 @@ def source_weights(value: object) -> dict[str | None, float]:
 
 
 def weighted_indices(sources: Sequence[str | None], config: DataKeys) -> list[int]:
-    """Return the rows of one epoch. A weight of 2.5 takes each row of its source twice, and a seeded half again."""
-    weights, by_source = source_weights(config.train_data_path), defaultdict(list)
-    for place, source in enumerate(sources):
-        by_source[source].append(place)
-    for name in weights.keys() - by_source.keys():
+    """Return the indices of one epoch's rows.
+
+    A weight of 2.5 takes each row of its source twice, and a seeded half of them a third time.
+    """
+    weights = source_weights(config.train_data_path)
+    by_source = defaultdict(list)
+    for index, source in enumerate(sources):
+        by_source[source].append(index)
+    unmatched = weights.keys() - by_source.keys()
+    if unmatched:
+        name = next(iter(unmatched))
         raise InputError(
             f"train_data_path: no row has {SOURCE} {name}, so its weight would do nothing. "
             f"Give the source the name that its rows have in {SOURCE}, or remove the weight."
         )
     taken = []
-    for source, places in by_source.items():
+    for source, indices in by_source.items():
         times, share = divmod(weights.get(source, 1), 1)
-        extra = round(share * len(places))
+        extra = round(share * len(indices))
         if not (times or extra):
             raise InputError(f"train_data_path: a weight of {share:g} takes none of the rows of {source}. Raise it.")
-        taken += places * int(times) + random.Random(config.seed).sample(places, extra)
+        taken += indices * int(times) + random.Random(config.seed).sample(indices, extra)
     return sorted(taken)

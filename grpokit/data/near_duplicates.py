@@ -37,7 +37,8 @@ def context_finder(config: PromptKeys) -> Callable[[Problem], list[str]]:
     That is its own earlier turns, its images, and the columns that an environment's `reset` names. If `reset` names
     none, all columns count. The config's system prompt and examples are no part of a problem.
     """
-    ours, toolbox = {turn["content"] for turn in preamble(config)}, load_toolbox(config)
+    preamble_texts = {turn["content"] for turn in preamble(config)}
+    toolbox = load_toolbox(config)
     named = inspect.signature(toolbox.environment.reset).parameters.keys() if toolbox and toolbox.environment else None
     system_text = config.system_text
 
@@ -47,7 +48,7 @@ def context_finder(config: PromptKeys) -> Callable[[Problem], list[str]]:
             str(turn["content"]).replace(IMAGE, "").strip() if turn.get("images") else str(turn["content"])
             for turn in turns
         )
-        own = (text for text in texts if text not in {*ours, problem["question"]})
+        own = (text for text in texts if text not in {*preamble_texts, problem["question"]})
         found = [*(folded(text.removesuffix(system_text)) for text in own), *image_hashes(turns)]
         if named is None:
             return found
@@ -72,7 +73,7 @@ def near_keys(rows: Sequence[Problem], config: PromptKeys) -> list[str]:
 
 
 def problem_hash(row: Problem) -> str:
-    """Return a short mark of a problem, which is the same under any recipe and any prompt."""
+    """Return a short hash of a problem, which is the same under any recipe and any prompt."""
     parts = [bare(row["question"].replace(IMAGE, "")), *image_hashes(row["prompt"])]
     return hashlib.sha256("\0".join(parts).encode(errors="replace")).hexdigest()[:12]
 
@@ -83,10 +84,13 @@ def clusters(rows: Sequence[Problem], config: PromptKeys) -> list[int]:
 
     def shared_parts(row: Problem) -> set[str]:
         lines = (line for line in row["question"].splitlines() if len(line) >= PARAGRAPH_CHARS)
-        return {*map(bare, lines), *(alike[mark] for mark in image_hashes(row["prompt"]))}
+        return {*map(bare, lines), *(alike[image_hash] for image_hash in image_hashes(row["prompt"]))}
 
-    parts, parents = list(map(shared_parts, rows)), list(range(len(rows)))
-    counts, first_row = Counter(part for own in parts for part in own), dict[str, int]()
+    parts = list(map(shared_parts, rows))
+    counts = Counter(part for own in parts for part in own)
+    # A union-find joins each row to the first row that has the same key, passage or picture.
+    parents = list(range(len(rows)))
+    first_row: dict[str, int] = {}
 
     def root(index: int) -> int:
         while parents[index] != index:

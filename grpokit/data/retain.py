@@ -1,4 +1,7 @@
-"""The ordinary prompts on which a model should stay as it was. Some are trained on, and others measure what it lost."""
+"""Read the ordinary prompts on which a model should keep its behaviour.
+
+Some are trained on, and the others measure what the model has lost.
+"""
 
 import random
 from pathlib import Path
@@ -13,7 +16,9 @@ from grpokit.data.roles import ColumnSample
 from grpokit.errors import InputError
 from grpokit.text_files import open_text
 
-MIN_OWN_PROMPTS, MAX_TRAINED, MAX_MEASURED = 8, 256, 64
+MIN_OWN_PROMPTS = 8
+MAX_TRAINED = 256
+MAX_MEASURED = 64
 
 
 def _row(question: str) -> Problem:
@@ -25,7 +30,7 @@ def _bundled(name: str) -> list[str]:
 
 
 class _Prompts(SharedConfig):
-    """The keys with which prompts are read as they are, with none of the task's columns or instructions."""
+    """A config that reads prompts as they are, with none of the task's columns or instructions."""
 
     @property
     def data_kind(self) -> DataKind:
@@ -39,9 +44,15 @@ def _own_rows(config: SharedConfig) -> list[Problem]:
         with open_text(Path(source), MAX_FILE_BYTES, config.encoding) as file:
             rows = [_row(line.strip()) for line in file if line.strip()]
     else:
-        plain = {"model_name": "-", "train_data_path": source, "system_prompt": None, "ignore_fields": ["all"]}
-        reading = _Prompts.model_validate(plain | {"encoding": config.encoding, "skip_bad_rows": config.skip_bad_rows})
-        rows = read_conversations(source, reading, True, ColumnSample())
+        keys = {
+            "model_name": "-",
+            "train_data_path": source,
+            "system_prompt": None,
+            "ignore_fields": ["all"],
+            "encoding": config.encoding,
+            "skip_bad_rows": config.skip_bad_rows,
+        }
+        rows = read_conversations(source, _Prompts.model_validate(keys), True, ColumnSample())
     distinct = {bare(row["question"]): {key: row[key] for key in ("prompt", "question")} for row in rows}
     if len(distinct) < MIN_OWN_PROMPTS:
         raise InputError(f"retain_data_path has {len(distinct)} different prompts. Give it at least {MIN_OWN_PROMPTS}.")
@@ -49,7 +60,10 @@ def _own_rows(config: SharedConfig) -> list[Problem]:
 
 
 def retain_rows(config: SharedConfig) -> tuple[list[Problem], list[Problem]]:
-    """Return the prompts to train on, and others to measure on. A bundled one of those lists its right `words`."""
+    """Return the prompts to train on, and other prompts to measure on.
+
+    Each bundled prompt to measure on lists the words of a right answer under `words`.
+    """
     if config.retain_data_path:
         rows = _own_rows(config)
         random.Random(0).shuffle(rows)

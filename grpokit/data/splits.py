@@ -35,7 +35,8 @@ def read_source(source: Source, config: C, held_out: bool = False) -> tuple[Any,
     """
     if config.data_kind == "text":
         return Documents(source, config, held_out), config
-    read, sample = read_problems if config.data_kind == "problems" else read_conversations, ColumnSample()
+    read = read_problems if config.data_kind == "problems" else read_conversations
+    sample = ColumnSample()
     try:
         with ProgressLines("Reading the rows"):
             rows = read(source, config, held_out, sample)
@@ -48,9 +49,10 @@ def read_source(source: Source, config: C, held_out: bool = False) -> tuple[Any,
         note(f"max_rows_read: taking a sample of {len(rows):,} of the {sample.rows_seen:,} rows. null takes all.")
     if any(row.get("images") or images_of(row["prompt"]) for row in rows):
         config = config.with_vision()
-    roles, system_text = column_roles(sample, config), config.system_text
+    roles = column_roles(sample, config)
+    system_text = config.system_text
     labels, config = _find_labels(rows, config, held_out)
-    if config.system_text != system_text:
+    if config.system_text != system_text:  # the labels have changed the system prompt
         rows = read(source, config, held_out, ColumnSample())
     rows = with_kinds(rows, config, labels)
     if held_out:
@@ -71,17 +73,19 @@ def read_rows(source: Source, config: SharedConfig, held_out: bool = False) -> A
 def _find_labels(rows: list[Problem], config: C, held_out: bool) -> tuple[list[str], C]:
     """Return the labels of the training rows, and the config with `labels` and `list_labels` set if they were not.
 
-    `rows` are those that were read first, of either side.
+    `rows` are the rows that have just been read, and `held_out` says whether they are the held-out ones.
     """
     is_unset = config.labels == "auto"
     if config.label_names or config.answer_kind not in ("auto", "label", "set") or not wants_gold(config):
-        return config.label_names, config.with_keys(labels=[]) if is_unset else config
+        return config.label_names, (config.with_keys(labels=[]) if is_unset else config)
     if held_out and is_unset:
         with suppress(InputError):  # a config that only evaluates needs no training data
-            rows, held_out = read_problems(config.train_data_path, config), False
+            rows = read_problems(config.train_data_path, config)
+            held_out = False
     if config.eval_fraction and not held_out:
         rows = [row for row, is_held in zip(rows, held_out_flags(rows, config), strict=True) if not is_held]
-    labels = labels_of(rows, "set" if config.has_sets else config.answer_kind) if rows else []
+    kind = "set" if config.has_sets else config.answer_kind
+    labels = labels_of(rows, kind) if rows else []
     if is_unset:
         config = config.with_keys(labels=[] if held_out else labels)
     if is_unset and config.labels:
@@ -101,7 +105,7 @@ def _refuse_unknown_labels(rows: list[Problem], config: DataKeys, name: str) -> 
         raise InputError(
             f"{name}: every gold answer is -1, as in a test set that hides its labels. Use rows that have them."
         )
-    given = {spelling(each) for gold in golds for each in (members(gold) if config.has_sets else [gold])}
+    given = {spelling(label) for gold in golds for label in (members(gold) if config.has_sets else [gold])}
     if config.label_names and any(golds) and not given & set(map(spelling, config.label_names)):
         raise InputError(
             f"{name}: none of its labels, such as {max(golds)[:40]!r}, is one of the training rows', such as "
@@ -113,7 +117,8 @@ def _draws(rows: list[Problem], config: DataKeys) -> list[float]:
     """Return a number from 0 to 1 for each row. It follows from the seed and the row, and is equal within a cluster."""
     keys = problem_keys(rows, config)
     if config.eval_split == "grouped":
-        numbers, least = clusters(rows, config), dict[int, str]()
+        numbers = clusters(rows, config)
+        least: dict[int, str] = {}
         for number, key in zip(numbers, keys, strict=True):
             least[number] = min(key, least.get(number, key))
         keys = [least[number] for number in numbers]
@@ -127,11 +132,12 @@ def _after_earlier_runs(rows: list[Problem], draws: list[float], config: SharedC
     if not trained:
         return draws
     hashes = list(map(problem_hash, rows))
-    seen = {draw for draw, each in zip(draws, hashes, strict=True) if each in trained}
-    kept_out = {draw for draw, each in zip(draws, hashes, strict=True) if each in held_out} - seen
+    seen = {draw for draw, row_hash in zip(draws, hashes, strict=True) if row_hash in trained}
+    kept_out = {draw for draw, row_hash in zip(draws, hashes, strict=True) if row_hash in held_out} - seen
     if seen == set(draws):  # nothing is left to hold out, which the checks report as an overlap
         return draws
-    return [1.0 if draw in seen else 0.0 if draw in kept_out else draw for draw in draws]
+    moved = dict.fromkeys(seen, 1.0) | dict.fromkeys(kept_out, 0.0)
+    return [moved.get(draw, draw) for draw in draws]
 
 
 def held_out_flags(rows: list[Problem], config: SharedConfig) -> list[bool]:
@@ -139,7 +145,8 @@ def held_out_flags(rows: list[Problem], config: SharedConfig) -> list[bool]:
     if config.eval_split == "shuffle":
         keys = [" ".join([folded(row["question"]), *images_of(row["prompt"])]).strip() for row in rows]
         distinct = list(dict.fromkeys(keys))
-        chosen = set(random.Random(config.seed).sample(distinct, max(1, round(config.eval_fraction * len(distinct)))))
+        count = max(1, round(config.eval_fraction * len(distinct)))
+        chosen = set(random.Random(config.seed).sample(distinct, count))
         return [key in chosen for key in keys]
     draws = _after_earlier_runs(rows, _draws(rows, config), config)
     lowest, highest = min(draws), max(draws)  # each side gets one problem at least
@@ -161,7 +168,8 @@ def _sides(rows: Any, config: C) -> tuple[Any, list[Problem], C]:
             f"eval_fraction {config.eval_fraction} leaves no problem to train on, because copies of a problem stay on "
             "one side. Add problems, lower it, or use eval_data_path."
         )
-    return [row for row, is_held in zip(rows, flags, strict=True) if not is_held], list(compress(rows, flags)), config
+    train = [row for row, is_held in zip(rows, flags, strict=True) if not is_held]
+    return train, list(compress(rows, flags)), config
 
 
 def hold_out(rows: Any, config: C) -> tuple[Any, list[Problem], C]:

@@ -16,7 +16,11 @@ from grpokit.errors import InputError
 def _classes(row: Problem) -> set[tuple[str, str]]:
     """Return the row's source and its labels, which a sample should not lose."""
     gold = gold_answer(row.get("answer"))
-    labels = members(gold) if row.get(KIND) == "set" else [gold] if row.get(KIND) == "label" else []
+    labels: list[str] = []
+    if row.get(KIND) == "set":
+        labels += members(gold)
+    elif row.get(KIND) == "label":
+        labels.append(gold)
     return {("source", str(row.get(SOURCE))), *(("label", spelling(label)) for label in labels)}
 
 
@@ -27,13 +31,16 @@ def _by_priority(rows: list[Problem], seed: int) -> tuple[list[int], list[int]]:
     others: list[int] = []
     for index in random.Random(seed).sample(range(len(rows)), len(rows)):
         classes = _classes(rows[index])
-        (others if classes <= seen else needed).append(index)
+        if classes <= seen:
+            others.append(index)
+        else:
+            needed.append(index)
         seen |= classes
     return needed, others
 
 
 def sample_rows(rows: list[Problem], count: int, seed: int) -> list[Problem]:
-    """Return so many of the rows, in their own order. It has every label, unless there are more labels than that."""
+    """Return `count` of the rows, in their own order. The sample has every label, unless `count` is too small."""
     if count >= len(rows):
         return rows
     needed, others = _by_priority(rows, seed)
@@ -41,7 +48,7 @@ def sample_rows(rows: list[Problem], count: int, seed: int) -> list[Problem]:
 
 
 def limited(rows: list[Problem], key: str, config: DataKeys) -> list[Problem]:
-    """Apply `max_train_rows` or `max_eval_rows`, whichever is the `key`."""
+    """Sample the rows down to the limit that `key` names, which is `max_train_rows` or `max_eval_rows`."""
     count = getattr(config, key)
     if not count or count >= len(rows):
         return rows
