@@ -1,4 +1,4 @@
-"""Prompts to tokens and tokens to text, the same way for training and evaluation."""
+"""Turn prompts into tokens and tokens into text, the same way for training and evaluation."""
 
 import inspect
 import re
@@ -50,30 +50,36 @@ def _known_lengths(tokenizer_name: str, vocabulary: int, setting: str) -> dict[i
 
 
 class PromptCodec:
-    """Its methods take prompts. With `whole`, they take conversations that end with a reply, and close that."""
+    """A tokenizer and its chat template, which render and encode prompts and decode completions.
+
+    With `whole`, a method takes a conversation that ends with a reply, and closes that reply.
+    """
 
     def __init__(self, tokenizer: Tokenizer, config: BaseKeys) -> None:
         """`tokenizer` may be the processor of a model that takes images."""
         self.processor: Any = tokenizer if hasattr(tokenizer, "image_processor") else None
         self.image_processor = ImageProcessor(self.processor) if self.processor else None
-        self.tokenizer = tokenizer = tokenizer.tokenizer if self.processor else tokenizer
+        if self.processor:
+            tokenizer = tokenizer.tokenizer
+        self.tokenizer = tokenizer
         self._template_options = config.trl_options.get("chat_template_kwargs") or {}
         self.start_tokens = [token for token in tokenizer("")["input_ids"][:1] if token == tokenizer.bos_token_id]
         self.added_tokens = {number: str(token) for number, token in tokenizer.added_tokens_decoder.items()}
         self.special_tokens = tuple(str(token) for token in tokenizer.added_tokens_decoder.values() if token.special)
-        self._template = template = str((self.processor or tokenizer).chat_template)
+        template = str((self.processor or tokenizer).chat_template)
+        self._template = template
         # The field of a message from which the template takes a reply's thinking, if it has one.
         fields = (
             name for name in THOUGHT_FIELDS if re.search(rf"(?:message|msg|m)(?:\.|\[.|\.get\(.){name}\b", template)
         )
         self._thought_field = next(fields, None)
         self._unspoken = {tokenizer.eos_token_id, tokenizer.pad_token_id}
-        self._continues = config.samples_in_training  # elsewhere a conversation may hold two replies in a row
+        # Whether a prompt's last reply is continued. Elsewhere a conversation may hold two replies in a row.
+        self._continues = config.samples_in_training
         self.toolbox = load_toolbox(config)
         self.tools = self.toolbox.schemas if self.toolbox else []  # every prompt offers them
-        self.thinks = (
-            bool(re.search(r"<think>|<\|channel", template)) or getattr(config, "reasoning_tag", None) == "think"
-        )
+        has_think_tags = bool(re.search(r"<think>|<\|channel", template))
+        self.thinks = has_think_tags or getattr(config, "reasoning_tag", None) == "think"
         self._parser = cache(partial(response_template, tokenizer))
 
     def offering(self, tools: list[Message]) -> Self:
@@ -85,7 +91,9 @@ class PromptCodec:
     def with_template_options(self, options: dict[str, Any]) -> Self:
         """Return a codec that gives the chat template these variables too. The library's own arguments are refused."""
         arguments = inspect.signature((self.processor or self.tokenizer).apply_chat_template).parameters
-        for name in options.keys() & {*arguments, "messages"}:
+        reserved = options.keys() & {*arguments, "messages"}
+        if reserved:
+            name = next(iter(reserved))
             raise InputError(f"chat_template_kwargs: {name} is no variable of a chat template. Leave it out.")
         other = copy(self)
         other._template_options = self._template_options | options
@@ -97,7 +105,7 @@ class PromptCodec:
 
     @property
     def has_tool_template(self) -> bool:
-        """Whether the template writes calls. Its way is of no use in an episode unless something can read it."""
+        """Whether to let the template write tool calls. In an episode, that needs a parser that can read them."""
         return knows_tools(self._template) and bool(not self.tools or self.parser or OPEN in self._template)
 
     @property
@@ -107,17 +115,16 @@ class PromptCodec:
 
     def as_given(self, turns: Messages) -> Messages:
         """Return turns in the form that the template takes, which for a processor is in parts."""
-        return (
-            [in_parts(turn, self.image_processor.escape_special_tokens) for turn in turns]
-            if self.image_processor
-            else turns
-        )
+        if not self.image_processor:
+            return turns
+        return [in_parts(turn, self.image_processor.escape_special_tokens) for turn in turns]
 
     def _apply_template(self, prompt: Messages, whole: bool) -> str:
         owner = self.processor or self.tokenizer
         turns, tools = for_template(prompt, self.has_tool_template, self._thought_field)
         if not owner.chat_template:
-            earlier = "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in turns[: len(turns) - whole])
+            before_reply = turns[:-1] if whole else turns
+            earlier = "".join(f"{turn['role'].title()}: {turn['content']}\n\n" for turn in before_reply)
             return f"{earlier}Assistant:\n{turns[-1]['content'] if whole else ''}"
         options = {"tokenize": False, "add_generation_prompt": not whole, "tools": tools, **self._template_options}
         has_system = len(turns) > 1 and turns[0]["role"] == "system"
@@ -133,9 +140,12 @@ class PromptCodec:
             raise InputError(
                 f"The model's chat template refuses a prompt ({first_line(error)}). Mend its roles."
             ) from None
-        thought, closed, _ = turns[-1]["content"].partition("</think>") if whole else ("", "", "")
+        if not whole:
+            return text
+        thought, closed, _ = turns[-1]["content"].partition("</think>")
         if closed and thought.replace("<think>", "").strip() not in text and "tool_calls" not in turns[-1]:
-            return self._continued(prompt[:-1], turns[-1]["content"])  # DeepSeek-R1's drops it from any reply
+            # The template has dropped the thinking, as DeepSeek-R1's does from any reply.
+            return self._continued(prompt[:-1], turns[-1]["content"])
         return text
 
     def _continued(self, prompt: Messages, reply: str) -> str:
@@ -160,7 +170,7 @@ class PromptCodec:
         return self._continues and not isinstance(prompt, str) and len(prompt) > 1 and prompt[-1]["role"] == "assistant"
 
     def begun_text(self, prompt: str | Messages) -> str:
-        """Return what the prompt holds of the reply, and `decode` does not add."""
+        """Return the start of the reply that the prompt holds, without an open <think> tag, which `decode` adds."""
         if isinstance(prompt, str) or not self.is_begun(prompt):
             return ""
         before_reply = _OPEN_THINK.sub("", self.render(prompt[:-1]))
@@ -189,11 +199,10 @@ class PromptCodec:
             text = self.tokenizer.bos_token + text.removeprefix(self.tokenizer.bos_token)
         if not whole:
             return text
-        return (
-            text.rstrip()
-            if text.rstrip().endswith(self.special_tokens)
-            else text.rstrip() + (self.tokenizer.eos_token or "")
-        )
+        text = text.rstrip()
+        if text.endswith(self.special_tokens):
+            return text
+        return text + (self.tokenizer.eos_token or "")
 
     def encode(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[list[int]]:
         if self.image_processor:
@@ -213,17 +222,17 @@ class PromptCodec:
         return ImageBatch(self.image_processor, references) if self.image_processor and references else None
 
     def known(self, token_ids: Sequence[int]) -> list[int]:
-        """Return tokens as the tokenizer knows them, with the model's own id for every image's."""
-        return [
-            self.image_processor.token_id if self.image_processor and is_image(token) else token for token in token_ids
-        ]
+        """Return ids that the tokenizer knows: each token of an image is given the model's own image token id."""
+        if not self.image_processor:
+            return list(token_ids)
+        return [self.image_processor.token_id if is_image(token) else token for token in token_ids]
 
     def lengths(self, prompts: Sequence[str | Messages], whole: bool = False) -> list[int]:
-        """Count the tokens of each prompt. The checks and the trainer all ask this, and each is tokenised once."""
+        """Count the tokens of each prompt. The counts are cached, since the checks and the trainer all ask."""
         setting = repr([self._template, self._template_options, self.tools, self._continues, whole])
-        known = (
-            {} if self.image_processor else _known_lengths(self.tokenizer.name_or_path, len(self.tokenizer), setting)
-        )
+        known: dict[int, int] = {}
+        if not self.image_processor:
+            known = _known_lengths(self.tokenizer.name_or_path, len(self.tokenizer), setting)
         keys = [hash(repr(prompt)) for prompt in prompts]
         unknown = list({key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in known}.items())
         for start in range(0, len(unknown), _BATCH):

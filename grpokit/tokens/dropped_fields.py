@@ -15,8 +15,12 @@ from grpokit.tokens.chat_template import PromptCodec
 def _texts(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _texts(item)
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from _texts(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
 
 
 def _parts(turn: Message, is_last: bool) -> Iterator[tuple[str, object]]:
@@ -26,12 +30,13 @@ def _parts(turn: Message, is_last: bool) -> Iterator[tuple[str, object]]:
     yield "reasoning_content", is_last and turn.get("reasoning_content")
     for field, keys in (("tool_calls", ("name", "arguments")), ("tools", ("name", "description"))):
         functions = as_functions(turn[field], field) if turn.get(field) else []
-        yield field, [each["function"].get(key) for each in functions for key in keys]
+        yield field, [function["function"].get(key) for function in functions for key in keys]
 
 
 def _is_plain(turns: Messages) -> bool:
     """Say whether a conversation has only questions and replies, which every template shows."""
-    roles = {turn["role"] for turn in turns[turns[0]["role"] == "system" :]}
+    after_system = turns[1:] if turns[0]["role"] == "system" else turns
+    roles = {turn["role"] for turn in after_system}
     fields = {key for turn in turns for key, value in turn.items() if value}
     return roles <= {"user", "assistant"} and not fields & {"tools", "tool_calls", "reasoning_content"}
 
@@ -39,15 +44,20 @@ def _is_plain(turns: Messages) -> bool:
 def lost_part(codec: PromptCodec, row: Problem) -> str | None:
     """Name the first field whose words are not all in the text that the model gets."""
     sides = [row[side] for side in ("completion", "chosen", "rejected") if row.get(side)]
-    for turns in ([*row["prompt"], *side] for side in sides or [[]] if not isinstance(row["prompt"], str)):
+    if isinstance(row["prompt"], str):
+        return None
+    for side in sides or [[]]:
+        turns = [*row["prompt"], *side]
         # Only a conversation has learnt turns. In a problem, a column called context is the user's own.
         first = max(1, row.get("context") or 0) if "completion" in row else len(turns)
-        learnt = [n + 1 for n in range(first, len(turns)) if turns[n]["role"] == "assistant"]
-        for end in () if _is_plain(turns) else learnt or [len(turns)]:
+        reply_ends = [index + 1 for index in range(first, len(turns)) if turns[index]["role"] == "assistant"]
+        if _is_plain(turns):
+            continue
+        for end in reply_ends or [len(turns)]:
             text = codec.render(turns[:end], whole=bool(sides))
-            for place, turn in enumerate(turns[:end]):
-                for field, value in _parts(turn, place == end - 1):
-                    if not all(word in text for each in _texts(value) for word in re.findall(r"\w+", each)):
+            for index, turn in enumerate(turns[:end]):
+                for field, value in _parts(turn, index == end - 1):
+                    if not all(word in text for piece in _texts(value) for word in re.findall(r"\w+", piece)):
                         return f"{field} of a message with the role {turn['role']}"
     return None
 
@@ -55,11 +65,12 @@ def lost_part(codec: PromptCodec, row: Problem) -> str | None:
 def whole_rows(codec: PromptCodec, rows: list[Problem], config: DataKeys) -> list[Problem]:
     """Return the rows of which the model sees every part. Any other is refused, or left out with `skip_bad_rows`."""
     lost = [None if "all" in config.ignore_fields else lost_part(codec, row) for row in rows]
-    for row, part in ((row, part) for row, part in zip(rows, lost, strict=True) if part):
-        message = f"The model's chat template leaves out the {part}, in {sum(map(bool, lost)):,} rows such as "
+    faulty = [(row, part) for row, part in zip(rows, lost, strict=True) if part]
+    if faulty:
+        row, part = faulty[0]
+        message = f"The model's chat template leaves out the {part}, in {len(faulty):,} rows such as "
         message += f"{row['question'][:80]!r}."
         if not config.skip_bad_rows:
             raise InputError(f"{message} Mend those rows, use another model, or set skip_bad_rows: true.")
         warn(f"{message} They are skipped.")
-        break
     return [row for row, part in zip(rows, lost, strict=True) if not part]

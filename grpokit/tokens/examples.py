@@ -14,7 +14,10 @@ from grpokit.tokens.chat_template import PromptCodec
 from grpokit.tokens.token_ids import IGNORED, common_length, is_image
 from grpokit.types import Tokenizer
 
-SAMPLER, OLD, REFERENCE = "sampler_logprobs", "old_logprobs", "reference_logprobs"  # the columns that we fill in
+# The columns of an example that the library fills in.
+SAMPLER = "sampler_logprobs"
+OLD = "old_logprobs"
+REFERENCE = "reference_logprobs"
 
 
 class Example(TypedDict, total=False):
@@ -25,8 +28,8 @@ class Example(TypedDict, total=False):
     prompt_length: Required[int]
     columns: dict[str, list[float]]  # each has a value for every token that is learnt
     numbers: dict[str, float]  # values for the sequence as a whole, such as its advantage
-    images: list[str]  # those that its tokens stand for
-    row: int  # its place in the list that it came from
+    images: list[str]  # the references of the images that its tokens stand for
+    row: int  # its index in the list that it came from
     pair: list["Example"]  # for DPO: the chosen side, and the rejected one
 
 
@@ -50,7 +53,8 @@ def learnt_tokens(example: Example) -> int:
 
 def reply_example(codec: PromptCodec, prompt: Messages, reply: dict[str, object]) -> Example:
     """Return the example of one reply. It starts where the conversation's tokens part from the prompt's."""
-    (prompt_ids,), (ids,) = codec.encode([prompt]), codec.encode([[*prompt, reply]], whole=True)
+    (prompt_ids,) = codec.encode([prompt])
+    (ids,) = codec.encode([[*prompt, reply]], whole=True)
     start = common_length([prompt_ids, ids])
     return with_images(example_of(ids[:start], ids[start:]), images_of(prompt))
 
@@ -59,15 +63,18 @@ def conversation_examples(codec: PromptCodec, row: Problem, replies_only: bool =
     """Return one example, or more where the template rewrites earlier turns, as by dropping their reasoning."""
     turns = [*row["prompt"], *row["completion"]]
     examples: list[Example] = []
-    for place in range(max(1, row.get("context") or 0), len(turns)):
-        if turns[place]["role"] == "assistant" and turns[place].get("weight") != 0:
-            example = reply_example(codec, turns[:place], turns[place])
-            if examples and example["input_ids"][: len(earlier := examples[-1]["input_ids"])] == earlier:
-                example["labels"][: len(earlier)] = examples.pop()["labels"]
+    for index in range(max(1, row.get("context") or 0), len(turns)):
+        if turns[index]["role"] == "assistant" and turns[index].get("weight") != 0:
+            example = reply_example(codec, turns[:index], turns[index])
+            if examples:
+                earlier = examples[-1]["input_ids"]
+                if example["input_ids"][: len(earlier)] == earlier:  # this one extends the last, and replaces it
+                    example["labels"][: len(earlier)] = examples.pop()["labels"]
             examples.append(example)
     if replies_only:
         return examples
-    return [examples[-1] | {"labels": [IGNORED if is_image(token) else token for token in examples[-1]["input_ids"]]}]
+    last = examples[-1]
+    return [last | {"labels": [IGNORED if is_image(token) else token for token in last["input_ids"]]}]
 
 
 def side_example(codec: PromptCodec, prompt: Messages, side: Messages) -> Example:
@@ -75,12 +82,13 @@ def side_example(codec: PromptCodec, prompt: Messages, side: Messages) -> Exampl
     row = {"prompt": [*prompt, *side[:-1]], "completion": side[-1:], "context": len(prompt)}
     *earlier, whole = conversation_examples(codec, row)
     ids = whole["input_ids"]
-    for example in earlier:  # the template wrote this reply otherwise while it was the last, but closed it alike
+    # The template wrote each of these replies differently while it was the last turn, but with the same end token.
+    for example in earlier:
         start = min(example["prompt_length"], common_length([example["input_ids"], ids]))
         with suppress(ValueError):
             end = ids.index(example["input_ids"][-1], start) + 1
             whole["labels"][start:end] = ids[start:end]
-    first = next(place for place, label in enumerate(whole["labels"]) if label != IGNORED)
+    first = next(index for index, label in enumerate(whole["labels"]) if label != IGNORED)
     return with_images(example_of(ids[:first], ids[first:], whole["labels"][first:]), whole.get("images", ()))
 
 
@@ -97,7 +105,9 @@ def token_weights(tokenizer: Tokenizer, ids: list[int], weigh: Callable[[str], l
         raise InputError("token_weights needs a fast tokenizer, and this model has none. Remove token_weights.")
     stream = DecodeStream(skip_special_tokens=False)
     pieces = [stream.step(tokenizer.backend_tokenizer, token) or "" for token in ids]
-    by_character, weights, start = weigh("".join(pieces)), [], 0
+    by_character = weigh("".join(pieces))
+    weights = []
+    start = 0
     for piece in pieces:
         weights.append(max(by_character[start : start + max(1, len(piece))], default=1.0))
         start += len(piece)

@@ -1,4 +1,4 @@
-"""Measure rows in tokens, make room for them, and leave out those that the user's limit or the model's rules out."""
+"""Measure rows in tokens, raise unset limits to fit them, and leave out those that are still too long."""
 
 from grpokit.config.recipe_keys import AutoKeys
 from grpokit.config.shared_config import C, SharedConfig
@@ -14,8 +14,11 @@ LONGEST_REPLY = {False: 1024, True: 4096}  # tokens, where the user set no limit
 
 
 def fitting_rows(lengths: list[int], limit: int, what: str, whole: bool = False) -> list[int]:
-    """Return the rows whose prompt, or whole conversation, fits. A warning counts the others, which are never cut."""
-    rows = [row for row, length in enumerate(lengths) if length <= limit]
+    """Return the indices of the rows whose prompt, or whole conversation, fits.
+
+    A warning counts the others, which are never cut.
+    """
+    rows = [index for index, length in enumerate(lengths) if length <= limit]
     kind, key = ("conversation", "max_seq_length") if whole else ("prompt", "max_prompt_length")
     if len(rows) < len(lengths):
         fix = f"Raise {key} to {max(lengths)}, if the model's context allows, or shorten them."
@@ -32,11 +35,13 @@ def row_lengths(codec: PromptCodec, rows: list[Problem], whole: bool) -> list[in
         return codec.lengths([row["text" if whole else "prompt"] for row in rows])
     sides = ("chosen", "rejected") if rows and rows[0].get("chosen") else ("completion",)
     lengths = [codec.lengths([[*row["prompt"], *row[side]] for row in rows], whole=True) for side in sides]
-    return [max(each) for each in zip(*lengths, strict=True)]
+    return [max(by_side) for by_side in zip(*lengths, strict=True)]
 
 
 def length_limit(config: SharedConfig, model_config: ModelConfig, whole: bool) -> int:
-    return (sequence_limit if whole else prompt_limit)(config, model_config)
+    if whole:
+        return sequence_limit(config, model_config)
+    return prompt_limit(config, model_config)
 
 
 def fitting(
@@ -46,19 +51,23 @@ def fitting(
     if config.data_kind == "text":
         return rows
     rows = whole_rows(codec, rows, config)
-    kept = fitting_rows(row_lengths(codec, rows, whole), length_limit(config, model_config, whole), what, whole)
-    return [rows[place] for place in kept]
+    lengths = row_lengths(codec, rows, whole)
+    kept = fitting_rows(lengths, length_limit(config, model_config, whole), what, whole)
+    return [rows[index] for index in kept]
 
 
 def with_room_for(rows: list[Problem], config: C) -> C:
-    """Return a copy whose unset limits are high enough for every row that the model's context can hold."""
+    """Return a config whose unset limits are high enough for every row that the model's context can hold."""
     if not config.is_sized_by_data:
         return config
-    codec, context = PromptCodec(read_tokenizer(config), config), context_length(read_model_config(config))
+    codec = PromptCodec(read_tokenizer(config), config)
+    context = context_length(read_model_config(config))
     replied = [row for row in rows if row.get("completion") or row.get("chosen")]
-    prompts, wholes = row_lengths(codec, rows, whole=False), row_lengths(codec, replied, whole=True)
-    prompt = max((length for length in prompts if length <= context - config.max_completion_length), default=0)
+    prompt_lengths = row_lengths(codec, rows, whole=False)
+    whole_lengths = row_lengths(codec, replied, whole=True)
+    prompt = max((length for length in prompt_lengths if length <= context - config.max_completion_length), default=0)
     if isinstance(config, AutoKeys) and "max_completion_length" not in config.model_fields_set:
         room = min(context - max(prompt, config.max_prompt_length or 0), LONGEST_REPLY[codec.thinks])
         config = config.with_keys(max_completion_length=max(config.max_completion_length, room))
-    return config.with_room(prompt, max((length for length in wholes if length <= context), default=0))
+    sequence = max((length for length in whole_lengths if length <= context), default=0)
+    return config.with_room(prompt, sequence)

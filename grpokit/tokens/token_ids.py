@@ -10,12 +10,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-_FIRST, _PLACES = 1 << 61, 1 << 20  # and 40 bits between them for the image's mark
+# The id of an image's token is _FIRST, plus 40 bits of the image's hash, plus 20 bits of the token's index.
+_FIRST = 1 << 61
+_TOKENS_PER_IMAGE = 1 << 20
 T = TypeVar("T", int, Tensor)
 
 
-def image_token(mark: int, place: int) -> int:
-    return _FIRST + mark * _PLACES + place
+def image_token(pixel_hash: int, index: int) -> int:
+    return _FIRST + pixel_hash * _TOKENS_PER_IMAGE + index
 
 
 def is_image(token: T) -> T:
@@ -23,15 +25,16 @@ def is_image(token: T) -> T:
 
 
 def image_hash(token: T) -> T:
-    return (token - _FIRST) // _PLACES
+    return (token - _FIRST) // _TOKENS_PER_IMAGE
 
 
 def place_of(token: T) -> T:
-    return token % _PLACES
+    """Return a token's index among the tokens of its image."""
+    return token % _TOKENS_PER_IMAGE
 
 
 def image_hashes_in(token_ids: Iterable[int]) -> list[int]:
-    """Return the mark of each image among some tokens, in order."""
+    """Return the hash of each image among some tokens, in order."""
     return [image_hash(token) for token in token_ids if is_image(token) and not place_of(token)]
 
 
@@ -41,4 +44,5 @@ IGNORED = -100  # the label of a token that is seen, and not learnt
 def common_length(sequences: Sequence[Any]) -> int:
     """Return the number of leading items that all the sequences share."""
     first, last = min(sequences), max(sequences)
-    return next((n for n, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+    differences = (index for index, (a, b) in enumerate(zip(first, last, strict=False)) if a != b)
+    return next(differences, len(first))
