@@ -26,7 +26,9 @@ def read_manifest(checkpoint: Path) -> Stored:
 
 
 def _damage(checkpoint: Path) -> str | None:
-    if not (files := read_manifest(checkpoint).get("files")):
+    """Return what is wrong with a checkpoint, or None if every file matches its checksum."""
+    files = read_manifest(checkpoint).get("files")
+    if not files:
         return f"{MANIFEST} cannot be read"
     for name, expected in files.items():
         if not (checkpoint / name).is_file() or digest(checkpoint / name) != expected:
@@ -35,6 +37,8 @@ def _damage(checkpoint: Path) -> str | None:
 
 
 class Checkpoints:
+    """The checkpoint-N folders inside one folder."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
@@ -54,7 +58,8 @@ class Checkpoints:
 
     def commit(self, step: int, ranks: int, **facts: object) -> None:
         """Turn the partial folder into checkpoint-N, once it and the run's logs are on the disk."""
-        partial, target = self.partial(step), self.folder / f"checkpoint-{step}"
+        partial = self.partial(step)
+        target = self.folder / f"checkpoint-{step}"
         files = {path for path in partial.rglob("*") if path.is_file()}
         files |= {partial / f"loop_state_{rank}.pt" for rank in range(ranks)}  # each rank writes this last
         digests = {str(path.relative_to(partial)): digest(path) for path in sorted(files)}
@@ -72,8 +77,10 @@ class Checkpoints:
         return path if path and not _damage(path) else None
 
     def prune(self, keep: int | None, best: int | None = None) -> None:
-        """Remove all but the newest few, and the one of the `best` step."""
-        for step, path in list(self.by_step().items())[:-keep] if keep else []:
+        """Remove all checkpoints but the newest `keep`, and that of the `best` step. With no `keep`, all stay."""
+        if not keep:
+            return
+        for step, path in list(self.by_step().items())[:-keep]:
             if step != best:
                 shutil.rmtree(self.partial(step), ignore_errors=True)
                 shutil.rmtree(path.rename(self.partial(step)))  # so that a crash leaves no half of one
@@ -83,9 +90,10 @@ class Checkpoints:
             shutil.rmtree(path)
 
     def newest_whole(self) -> tuple[int, Path | None]:
-        """Return the step and the place of the newest whole checkpoint. Damaged ones are set aside, with a warning."""
+        """Return the step and the path of the newest whole checkpoint. Damaged ones are set aside, with a warning."""
         for step, path in reversed(self.by_step().items()):
-            if not (damage := _damage(path)):
+            damage = _damage(path)
+            if not damage:
                 return step, path
             aside = path.with_name(f"damaged-{path.name}")
             warn(f"{path} is damaged ({damage}), so the run goes back to before it. It is kept as {aside.name}.")

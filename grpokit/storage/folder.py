@@ -14,7 +14,8 @@ from grpokit.files import explained_writing, write_json
 from grpokit.storage.checkpoints import Checkpoints
 from grpokit.storage.migrations import RUN_VERSION, SPLIT_VERSION, Stored, current_config, current_record
 
-VALIDATION_LOG, SPLIT = "validation.jsonl", "split.json"
+VALIDATION_LOG = "validation.jsonl"
+SPLIT = "split.json"
 LOGS = ("metrics.jsonl", "samples.jsonl", "kept.jsonl", VALIDATION_LOG)
 UNTOUCHED = "untouched"  # the folder of the weights that the run began with
 WARM_START = "warm_start"  # the folder of that stage and of the weights after it, and the name of its evaluation
@@ -23,7 +24,7 @@ _FILES = ("config.yaml", *LOGS, SPLIT, UNTOUCHED, WARM_START, *_SCORES, "report.
 
 
 def parse_line(line: bytes) -> Stored | None:
-    """Return a row of a log, or None for a line that a crash has torn."""
+    """Return a record of a log, or None for a line that a crash has torn."""
     try:
         row = json.loads(line)
     except ValueError:
@@ -32,6 +33,8 @@ def parse_line(line: bytes) -> Stored | None:
 
 
 class RunFolder:
+    """A run's output folder, with its record, config, logs and checkpoints."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.checkpoints = Checkpoints(self.path)
@@ -65,7 +68,7 @@ class RunFolder:
         return stored | self.record().get("variables", {})
 
     def split(self) -> Stored:
-        """Return the hashes of the problems that were `trained` on and `held_out`. An early run has none."""
+        """Return the hashes of the problems that were `trained` on and `held_out`. An old run may have none."""
         try:
             split = self.read(SPLIT) or {}
         except ValueError as error:
@@ -86,9 +89,12 @@ class RunFolder:
         self.checkpoints.prune(keep, best[-1] if best else None)
 
     def locate(self, name: str) -> str:
-        """Return a path from the run's config, from here: a relative one began where the run did. A hub name stays."""
-        place = Path(self.record().get("directory", ""), name)
-        return str(place) if place.exists() else name
+        """Resolve a path in the run's config against the directory that the run began in.
+
+        A name that is not found there, such as a hub name, is returned as it is.
+        """
+        path = Path(self.record().get("directory", ""), name)
+        return str(path) if path.exists() else name
 
     def write(self, name: str, value: object) -> None:
         write_json(self.path / name, value)
@@ -105,7 +111,7 @@ class RunFolder:
         return [row for row in map(parse_line, lines) if row]
 
     def continue_from_checkpoint(self) -> tuple[int, Path | None]:
-        """Return the step and the place of the newest whole checkpoint, and drop what was logged after it."""
+        """Return the step and the path of the newest whole checkpoint, and drop what was logged after it."""
         step, checkpoint = self.checkpoints.newest_whole()
         self.rewind(step)
         return step, checkpoint
@@ -117,12 +123,13 @@ class RunFolder:
                 end = position = 0
                 for line in log:
                     position += len(line)
-                    if (row := parse_line(line)) and row["step"] <= step:
+                    record = parse_line(line)
+                    if record and record["step"] <= step:
                         end = position
                 log.truncate(end)
 
     def own_paths(self) -> list[Path]:
-        """Return what a run writes here, as far as it exists."""
+        """Return the run's own files and folders that exist here."""
         folders = [*self.checkpoints.by_step().values(), *self.path.glob("damaged-checkpoint-*"), self.path / "adapter"]
         return [path for path in (*folders, *(self.path / name for name in _FILES)) if path.exists()]
 
