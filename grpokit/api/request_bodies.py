@@ -14,13 +14,17 @@ def _unsupported(value: object) -> None:
         raise ValueError("this server does not support it. Leave it out")
 
 
-def _lone(prompt: object) -> object:
-    return prompt[0] if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int) else prompt
+def _single_prompt(prompt: object) -> object:
+    """Unwrap a list that holds one prompt. A list that holds one token is a prompt already."""
+    if isinstance(prompt, list) and len(prompt) == 1 and not isinstance(prompt[0], int):
+        return prompt[0]
+    return prompt
 
 
 def _functions(tools: list[Message]) -> list[Message]:
     found = as_functions(tools, "a tool")
-    for function in (tool["function"] for tool in found):
+    for tool in found:
+        function = tool["function"]
         if not (isinstance(function["name"], str) and isinstance(function.get("parameters") or {}, dict)):
             raise ValueError("a tool's name is a text, and its parameters are a JSON schema. Mend it")
     return found
@@ -48,6 +52,8 @@ class Body(BaseModel):
 
 
 class _Call(Body):
+    """The fields that completions and chat completions share."""
+
     model: str
     max_tokens: int | None = Field(None, ge=1)
     temperature: float | None = None
@@ -68,7 +74,9 @@ class _Call(Body):
 
 
 class CompletionCall(_Call):
-    prompt: Annotated[str | list[StrictInt], BeforeValidator(_lone)]  # one text, or its tokens
+    """The body of a call to OpenAI's completions API."""
+
+    prompt: Annotated[str | list[StrictInt], BeforeValidator(_single_prompt)]  # one text, or its tokens
     max_tokens: int | None = Field(16, ge=1)
     logprobs: Literal[0] | None = None  # the number of other tokens to report beside the sampled one
     echo: Unsupported = None
@@ -76,24 +84,34 @@ class CompletionCall(_Call):
 
 
 class _Name(BaseModel):
+    """The name of a function."""
+
     name: str
 
 
 class _ChosenTool(BaseModel):
+    """A `tool_choice` that names the one tool to call."""
+
     function: _Name
 
 
 class _Schema(BaseModel):
+    """The JSON schema that a reply must follow."""
+
     body: Message = Field(alias="schema")
     strict: bool | None = None
 
 
 class _ResponseFormat(BaseModel):
+    """The format of a reply: text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
 
 
 class ChatCall(_Call):
+    """The body of a call to OpenAI's chat completions API."""
+
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     tools: Annotated[list[Message], AfterValidator(_functions)] | None = None
@@ -108,29 +126,40 @@ class ChatCall(_Call):
     def offered_tools(self) -> list[Message]:
         """The tools as the model is shown them. `strict` is meant for the server."""
         tools = [] if self.tool_choice == "none" else self.tools or []
-        return [tool | {"function": {k: v for k, v in tool["function"].items() if k != "strict"}} for tool in tools]
+        offered = []
+        for tool in tools:
+            function = {key: value for key, value in tool["function"].items() if key != "strict"}
+            offered.append(tool | {"function": function})
+        return offered
 
     @property
     def json_schema(self) -> Message | None:
-        if not self.response_format or (kind := self.response_format.type) == "text":
+        response_format = self.response_format
+        if not response_format or response_format.type == "text":
             return None
-        if kind == "json_schema" and not self.response_format.json_schema:
+        if response_format.type == "json_schema" and not response_format.json_schema:
             raise ValueError("response_format lacks its json_schema. Give it one")
-        return self.response_format.json_schema.body if self.response_format.json_schema else {"type": "object"}
+        return response_format.json_schema.body if response_format.json_schema else {"type": "object"}
 
     def form(self, calls_in_json: bool) -> OutputConstraint | None:
-        """Return what the reply is held to. `strict` alone never forces a model out of its own way of calling."""
+        """Return the constraint on the reply, if there is one.
+
+        A tool's `strict` alone constrains only a model that writes its calls in JSON, so that no model is forced out
+        of its own format.
+        """
         tools = [tool["function"] for tool in self.tools or () if self.tool_choice != "none"]
         has_one_call = self.parallel_tool_calls is False
         if isinstance(self.tool_choice, _ChosenTool):
-            tools, has_one_call = [tool for tool in tools if tool["name"] == self.tool_choice.function.name], True
+            tools = [tool for tool in tools if tool["name"] == self.tool_choice.function.name]
+            has_one_call = True
         if self.tool_choice not in (None, "auto", "none"):
             if not tools:
                 raise ValueError("tool_choice asks for a tool that is not in tools. Add it")
             return OutputConstraint(None, tools, has_one_call)
-        if (schema := self.json_schema) is not None:
-            asked = self.response_format and self.response_format.json_schema
-            return OutputConstraint(schema, tools, has_one_call, is_strict=bool(asked and asked.strict))
+        schema = self.json_schema
+        if schema is not None:
+            given = self.response_format and self.response_format.json_schema
+            return OutputConstraint(schema, tools, has_one_call, is_strict=bool(given and given.strict))
         is_strict = calls_in_json and any(tool.get("strict") for tool in tools)
         return OutputConstraint(None, tools, has_one_call, allows_text=True) if is_strict else None
 

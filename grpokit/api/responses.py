@@ -21,10 +21,14 @@ router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 
 class _Text(Body):
+    """The settings of a reply's text, of which only its format is supported."""
+
     format: Json | None = None
 
 
 class ResponsesCall(Body):
+    """The body of a call to OpenAI's Responses API."""
+
     model: str
     input: str | list[Json]
     instructions: str | None = None
@@ -46,14 +50,17 @@ class ResponsesCall(Body):
 
 
 def _content(content: str | list[Json]) -> str | list[Json]:
-    def part(each: Json) -> Json:
-        if each["type"] == "input_image":
-            return {"type": "image_url", "image_url": {"url": each.get("image_url")}}
-        if each["type"] not in ("input_text", "output_text", "refusal"):
-            raise InputError(f"This server does not support a part of type {each['type']!r:.40}. Leave it out.")
-        return {"type": "text", "text": each["refusal" if each["type"] == "refusal" else "text"]}
+    """Return a message's content in the form that a chat call has."""
 
-    return content if isinstance(content, str) else list(map(part, content))
+    def chat_part(part: Json) -> Json:
+        if part["type"] == "input_image":
+            return {"type": "image_url", "image_url": {"url": part.get("image_url")}}
+        if part["type"] not in ("input_text", "output_text", "refusal"):
+            raise InputError(f"This server does not support a part of type {part['type']!r:.40}. Leave it out.")
+        field = "refusal" if part["type"] == "refusal" else "text"
+        return {"type": "text", "text": part[field]}
+
+    return content if isinstance(content, str) else list(map(chat_part, content))
 
 
 def _messages(items: list[Json]) -> Messages:
@@ -61,6 +68,7 @@ def _messages(items: list[Json]) -> Messages:
     messages: Messages = []
 
     def reply(unless_it_has: str = "") -> Json:
+        """Return the last message if it is the assistant's and that field is empty, or else start a new one."""
         if not messages or messages[-1]["role"] != "assistant" or messages[-1].get(unless_it_has):
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
@@ -75,9 +83,8 @@ def _messages(items: list[Json]) -> Messages:
             reply()["reasoning_content"] = "".join(part["text"] for part in item.get("content") or item["summary"])
         elif kind == "function_call":
             function = {"name": item["name"], "arguments": item["arguments"]}
-            reply().setdefault("tool_calls", []).append(
-                {"id": item["call_id"], "type": "function", "function": function}
-            )
+            tool_call = {"id": item["call_id"], "type": "function", "function": function}
+            reply().setdefault("tool_calls", []).append(tool_call)
         elif kind == "function_call_output":
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": _content(item["output"])})
         else:
@@ -93,20 +100,20 @@ def _function(tool: Json) -> Json:
 
 
 def _as_chat(call: ResponsesCall, items: list[Json]) -> ChatCall:
-    form = call.text.format if call.text else None
-    same = {"model", "parallel_tool_calls", "temperature", "top_p", "stream", "chat_template_kwargs"}
+    text_format = call.text.format if call.text else None
+    same_fields = {"model", "parallel_tool_calls", "temperature", "top_p", "stream", "chat_template_kwargs"}
     with explained_fields():
         system = [{"role": "system", "content": call.instructions}] if call.instructions else []
-        return ChatCall.model_validate(
-            call.model_dump(include=same)
-            | {
-                "messages": system + _messages(items),
-                "tools": list(map(_function, call.tools or ())),
-                "tool_choice": _function(call.tool_choice) if isinstance(call.tool_choice, dict) else call.tool_choice,
-                "response_format": form and {"type": form["type"], "json_schema": form if "schema" in form else None},
-                "max_tokens": call.max_output_tokens,
-            }
-        )
+        fields = call.model_dump(include=same_fields)
+        fields["messages"] = system + _messages(items)
+        fields["tools"] = list(map(_function, call.tools or ()))
+        fields["tool_choice"] = _function(call.tool_choice) if isinstance(call.tool_choice, dict) else call.tool_choice
+        fields["response_format"] = text_format and {
+            "type": text_format["type"],
+            "json_schema": text_format if "schema" in text_format else None,
+        }
+        fields["max_tokens"] = call.max_output_tokens
+        return ChatCall.model_validate(fields)
 
 
 def _text_item(name: str, text: str) -> Json:
@@ -116,7 +123,9 @@ def _text_item(name: str, text: str) -> Json:
 
 def _output(name: str, message: Json) -> list[Json]:
     """Return a reply as items. Its text is first, because a stream has begun with that."""
-    items = [_text_item(name, message["content"])] if message["content"] or "tool_calls" not in message else []
+    items = []
+    if message["content"] or "tool_calls" not in message:
+        items.append(_text_item(name, message["content"]))
     if thought := message.get("reasoning_content"):
         parts = [{"type": "reasoning_text", "text": thought}]
         items.append({"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": parts})
@@ -126,57 +135,73 @@ def _output(name: str, message: Json) -> list[Json]:
     return items
 
 
-def _finished(head: Json, asked: TokenisedRequest, reply: Reply) -> Json:
-    given, written, is_cut = len(asked.prompt), len(reply.completion.token_ids), reply.finish_reason == "length"
-    usage: Json = {"input_tokens": given, "output_tokens": written, "total_tokens": given + written}
-    usage |= {"input_tokens_details": {"cached_tokens": 0}, "output_tokens_details": {"reasoning_tokens": 0}}
+def _finished(head: Json, request: TokenisedRequest, reply: Reply) -> Json:
+    """Return the whole response, which is `head` with the output, the status and the usage."""
+    input_tokens = len(request.prompt)
+    output_tokens = len(reply.completion.token_ids)
+    is_cut = reply.finish_reason == "length"
+    usage = {
+        "input_tokens": input_tokens,
+        "output_tokens": output_tokens,
+        "total_tokens": input_tokens + output_tokens,
+        "input_tokens_details": {"cached_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": 0},
+    }
     return head | {
         "status": "incomplete" if is_cut else "completed",
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
-        "output": _output(head["id"], as_message(asked, reply)),
+        "output": _output(head["id"], as_message(request, reply)),
         "usage": usage,
     }
 
 
 def _item_events(index: int, item: Json) -> Iterator[tuple[str, Json]]:
-    """Yield the events that open an item, fill it and close it. A text's own pieces come after the first two."""
-    place = {"output_index": index, "item_id": item["id"]}
+    """Yield the events that open an item, fill it and close it. A text's deltas belong after the first two."""
+    item_ref = {"output_index": index, "item_id": item["id"]}
     if item["type"] == "message":
-        part, within = item["content"][0], place | {"content_index": 0}
-        yield "output_item.added", place | {"item": item | {"status": "in_progress", "content": []}}
-        yield "content_part.added", within | {"part": part | {"text": ""}}
-        yield "output_text.done", within | {"text": part["text"], "logprobs": []}
-        yield "content_part.done", within | {"part": part}
+        part = item["content"][0]
+        part_ref = item_ref | {"content_index": 0}
+        yield "output_item.added", item_ref | {"item": item | {"status": "in_progress", "content": []}}
+        yield "content_part.added", part_ref | {"part": part | {"text": ""}}
+        yield "output_text.done", part_ref | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", part_ref | {"part": part}
     elif item["type"] == "function_call":
-        yield "output_item.added", place | {"item": item | {"status": "in_progress", "arguments": ""}}
-        yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
-        yield "function_call_arguments.done", place | {"name": item["name"], "arguments": item["arguments"]}
+        yield "output_item.added", item_ref | {"item": item | {"status": "in_progress", "arguments": ""}}
+        yield "function_call_arguments.delta", item_ref | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", item_ref | {"name": item["name"], "arguments": item["arguments"]}
     else:
-        yield "output_item.added", place | {"item": item}
-    yield "output_item.done", place | {"item": item}
+        yield "output_item.added", item_ref | {"item": item}
+    yield "output_item.done", item_ref | {"item": item}
 
 
 async def _events(
     stream: AsyncIterator[str | Reply], head: Json, finish: Callable[[Reply], Json]
 ) -> AsyncIterator[str]:
-    numbers, opening = count(), list(_item_events(0, text := _text_item(head["id"], "")))[:2]
+    """Write a reply's stream as server-sent events. `finish` turns the whole reply into the response."""
+    numbers = count()
+    text_item = _text_item(head["id"], "")
+    opening = list(_item_events(0, text_item))[:2]
 
     def event(kind: str, body: Json) -> str:
         return named_event(f"response.{kind}", body | {"sequence_number": next(numbers)})
 
     yield event("created", {"response": head})
-    sent = 0  # of the first item's events
+    sent = 0  # how many of the first item's events have gone out
     try:
         async for piece in stream:
             if isinstance(piece, str):
-                for each in opening[sent:]:
-                    yield event(*each)
-                place, sent = {"output_index": 0, "content_index": 0, "item_id": text["id"]}, len(opening)
-                yield event("output_text.delta", place | {"delta": piece, "logprobs": []})
+                for kind, body in opening[sent:]:
+                    yield event(kind, body)
+                sent = len(opening)
+                item_ref = {"output_index": 0, "content_index": 0, "item_id": text_item["id"]}
+                yield event("output_text.delta", item_ref | {"delta": piece, "logprobs": []})
                 continue
             response = finish(piece)
-            for each in [each for pair in enumerate(response["output"]) for each in _item_events(*pair)][sent:]:
-                yield event(*each)
+            item_events: list[tuple[str, Json]] = []
+            for index, item in enumerate(response["output"]):
+                item_events += _item_events(index, item)
+            for kind, body in item_events[sent:]:
+                yield event(kind, body)
             yield event(response["status"], {"response": response})
     except (InputError, RunError) as error:
         failure = {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
@@ -188,17 +213,26 @@ async def respond(host: Hosted, call: ResponsesCall) -> Response:
     earlier = call.previous_response_id
     items = stored_conversation(host, earlier, "previous_response_id", "resp_") if earlier else []
     items += [{"role": "user", "content": call.input}] if isinstance(call.input, str) else call.input
-    asked = await run_in_threadpool(host.read, _as_chat(call, items))
-    head: Json = {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time())}
-    head |= {"model": call.model, "status": "in_progress", "output": [], "tools": call.tools or []}
-    head |= {"tool_choice": call.tool_choice or "auto", "parallel_tool_calls": call.parallel_tool_calls is not False}
+    request = await run_in_threadpool(host.read, _as_chat(call, items))
+    head: Json = {
+        "id": f"resp_{uuid.uuid4().hex}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": call.model,
+        "status": "in_progress",
+        "output": [],
+        "tools": call.tools or [],
+        "tool_choice": call.tool_choice or "auto",
+        "parallel_tool_calls": call.parallel_tool_calls is not False,
+    }
 
     def finish(reply: Reply) -> Json:
-        response = _finished(head, asked, reply)
+        response = _finished(head, request, reply)
         if call.store is not False:
             store(host, head["id"], items + response["output"])
         return response
 
     if call.stream:
-        return StreamingResponse(_events(pieces(host, asked), head, finish), media_type="text/event-stream")
-    return JSONResponse(finish((await host.submit(asked, None))[0]))
+        return StreamingResponse(_events(pieces(host, request), head, finish), media_type="text/event-stream")
+    replies = await host.submit(request, None)
+    return JSONResponse(finish(replies[0]))

@@ -1,4 +1,7 @@
-"""OpenAI's models, completions and chat completions. A `Host` does the sampling: the service, or an agent's rollout."""
+"""OpenAI's routes for models, completions and chat completions.
+
+A `Host` does the sampling. It belongs to `grpokit serve`, or in training to one episode of an agent.
+"""
 
 import asyncio
 import hashlib
@@ -23,12 +26,14 @@ Watch = Callable[[list[int]], None]
 
 
 class Host(Protocol):
+    """The object behind the routes, which tokenises their calls and samples the replies."""
+
     def models(self) -> list[str]: ...
 
     def read(self, call: Call) -> TokenisedRequest:
         """Check a call, and turn it into tokens."""
 
-    def submit(self, asked: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
+    def submit(self, request: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
         """Queue the call at once. `watch` may be given the tokens of its reply as they grow."""
 
 
@@ -55,51 +60,63 @@ def named_event(kind: str, body: Json) -> str:
     return f"event: {kind}\ndata: {json.dumps({'type': kind} | body)}\n\n"
 
 
-def as_message(asked: TokenisedRequest, reply: Reply) -> Json:
+def as_message(request: TokenisedRequest, reply: Reply) -> Json:
     """Return a reply as OpenAI writes it. A call's id follows from its tokens, so that a run can be repeated."""
     calls = []
     for index, call in enumerate(reply.message.get("tool_calls", ())):
-        mark = hashlib.sha256(repr((asked.prompt, reply.completion.token_ids, index)).encode()).hexdigest()[:9]
+        origin = repr((request.prompt, reply.completion.token_ids, index))
+        call_id = hashlib.sha256(origin.encode()).hexdigest()[:9]
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
-        calls.append(
-            {"id": mark, "type": "function", "function": function} | ({"index": index} if asked.call.stream else {})
-        )
-    return reply.message | ({"content": reply.message["content"] or None, "tool_calls": calls} if calls else {})
+        tool_call: Json = {"id": call_id, "type": "function", "function": function}
+        if request.call.stream:
+            tool_call["index"] = index
+        calls.append(tool_call)
+    message = dict(reply.message)
+    if calls:
+        message |= {"content": message["content"] or None, "tool_calls": calls}
+    return message
 
 
-def _logprobs(asked: TokenisedRequest, reply: Reply) -> Json | None:
-    done, is_chat = reply.completion, isinstance(asked.call, ChatCall)
-    if done.logprobs is None or (not asked.call.logprobs if is_chat else asked.call.logprobs is None):
+def _logprobs(request: TokenisedRequest, reply: Reply) -> Json | None:
+    completion = reply.completion
+    is_chat = isinstance(request.call, ChatCall)
+    # A chat call asks for log-probabilities with true, and a completion call with 0.
+    is_wanted = bool(request.call.logprobs) if is_chat else request.call.logprobs is not None
+    if completion.logprobs is None or not is_wanted:
         return None
-    tokens = asked.codec.tokenizer.batch_decode([[token] for token in done.token_ids])
+    tokens = request.codec.tokenizer.batch_decode([[token] for token in completion.token_ids])
     if not is_chat:
-        return {"tokens": tokens, "token_logprobs": done.logprobs}
+        return {"tokens": tokens, "token_logprobs": completion.logprobs}
+    content: list[Json] = []
+    for text, logprob in zip(tokens, completion.logprobs, strict=True):
+        text_bytes = None if "\ufffd" in text else list(text.encode())
+        content.append({"token": text, "logprob": logprob, "bytes": text_bytes, "top_logprobs": []})
+    return {"content": content}
+
+
+def _message_field(request: TokenisedRequest, message: Json) -> Json:
+    """Return the field of a choice that holds the message. Its name depends on the kind of call."""
+    if isinstance(request.call, CompletionCall):
+        return {"text": message["content"]}
+    return {"delta" if request.call.stream else "message": message}
+
+
+def _choice(request: TokenisedRequest, index: int, reply: Reply, message: Json) -> Json:
+    ending = {"index": index, "finish_reason": reply.finish_reason, "logprobs": _logprobs(request, reply)}
+    return ending | _message_field(request, message)
+
+
+def _usage(request: TokenisedRequest, replies: list[Reply]) -> Json:
+    prompt_tokens = len(request.prompt)
+    completion_tokens = sum(len(reply.completion.token_ids) for reply in replies)
     return {
-        "content": [
-            {"token": text, "logprob": value, "bytes": None if "\ufffd" in text else list(text.encode())}
-            | {"top_logprobs": []}
-            for text, value in zip(tokens, done.logprobs, strict=True)
-        ]
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
     }
 
 
-def _said(asked: TokenisedRequest, message: Json) -> Json:
-    if isinstance(asked.call, CompletionCall):
-        return {"text": message["content"]}
-    return {"delta" if asked.call.stream else "message": message}
-
-
-def _choice(asked: TokenisedRequest, index: int, reply: Reply, message: Json) -> Json:
-    ending = {"index": index, "finish_reason": reply.finish_reason, "logprobs": _logprobs(asked, reply)}
-    return ending | _said(asked, message)
-
-
-def _usage(asked: TokenisedRequest, replies: list[Reply]) -> Json:
-    given, written = len(asked.prompt), sum(len(reply.completion.token_ids) for reply in replies)
-    return {"prompt_tokens": given, "completion_tokens": written, "total_tokens": given + written}
-
-
-def pieces(host: Host, asked: TokenisedRequest) -> AsyncIterator[str | Reply]:
+def pieces(host: Host, request: TokenisedRequest) -> AsyncIterator[str | Reply]:
     """Yield a reply's text as it grows, with nothing left out, and then the whole reply.
 
     The call is queued at once, so that a full queue is an error, and not an empty stream.
@@ -116,8 +133,12 @@ def pieces(host: Host, asked: TokenisedRequest) -> AsyncIterator[str | Reply]:
         nonlocal latest
         sent = 0
         try:
-            while not (await asyncio.wait([result], timeout=0.02))[0]:
-                if latest and len(text := asked.settled_text(latest)) > sent:
+            while True:
+                finished, _ = await asyncio.wait([result], timeout=0.02)
+                if finished:
+                    break
+                text = request.settled_text(latest) if latest else ""
+                if len(text) > sent:
                     yield text[sent:]
                     sent = len(text)
             (reply,) = result.result()
@@ -128,27 +149,29 @@ def pieces(host: Host, asked: TokenisedRequest) -> AsyncIterator[str | Reply]:
             yield rest
         yield reply
 
-    return follow(asyncio.ensure_future(host.submit(asked, watch)))
+    return follow(asyncio.ensure_future(host.submit(request, watch)))
 
 
-async def _chunks(asked: TokenisedRequest, stream: AsyncIterator[str | Reply], head: Json) -> AsyncIterator[str]:
+async def _chunks(request: TokenisedRequest, stream: AsyncIterator[str | Reply], head: Json) -> AsyncIterator[str]:
     """Write a stream as OpenAI's chunks. Clients join what the chunks hold, so only the first has the role."""
 
     def event(**body: object) -> str:
         return f"data: {json.dumps(head | body)}\n\n"
 
-    first: Json = {"role": "assistant"}
+    role: Json = {"role": "assistant"}
     try:
         async for piece in stream:
             if isinstance(piece, str):
-                yield event(choices=[{"index": 0, "finish_reason": None} | _said(asked, first | {"content": piece})])
-                first = {}
+                delta = _message_field(request, role | {"content": piece})
+                yield event(choices=[{"index": 0, "finish_reason": None} | delta])
+                role = {}
                 continue
-            rest = {key: value for key, value in as_message(asked, piece).items() if key not in ("role", "content")}
-            rest |= {} if "tool_calls" in rest else {"content": ""}
-            yield event(choices=[_choice(asked, 0, piece, first | rest)])
-            if (asked.call.stream_options or {}).get("include_usage"):
-                yield event(choices=[], usage=_usage(asked, [piece]))
+            rest = {key: value for key, value in as_message(request, piece).items() if key not in ("role", "content")}
+            if "tool_calls" not in rest:
+                rest["content"] = ""
+            yield event(choices=[_choice(request, 0, piece, role | rest)])
+            if (request.call.stream_options or {}).get("include_usage"):
+                yield event(choices=[], usage=_usage(request, [piece]))
     except (InputError, RunError) as error:
         yield event(error={"message": str(error)})
         return
@@ -156,13 +179,13 @@ async def _chunks(asked: TokenisedRequest, stream: AsyncIterator[str | Reply], h
 
 
 async def _answer(host: Host, call: Call, kind: str) -> Response:
-    asked = await run_in_threadpool(host.read, call)
+    request = await run_in_threadpool(host.read, call)
     head = {"id": uuid.uuid4().hex, "object": kind, "created": int(time.time()), "model": call.model}
     if call.stream:
-        return StreamingResponse(_chunks(asked, pieces(host, asked), head), media_type="text/event-stream")
-    replies = await host.submit(asked, None)
-    choices = [_choice(asked, index, reply, as_message(asked, reply)) for index, reply in enumerate(replies)]
-    return JSONResponse(head | {"choices": choices, "usage": _usage(asked, replies)})
+        return StreamingResponse(_chunks(request, pieces(host, request), head), media_type="text/event-stream")
+    replies = await host.submit(request, None)
+    choices = [_choice(request, index, reply, as_message(request, reply)) for index, reply in enumerate(replies)]
+    return JSONResponse(head | {"choices": choices, "usage": _usage(request, replies)})
 
 
 @router.get("/models")

@@ -9,12 +9,17 @@ from grpokit.engines.interface import Sampling
 from grpokit.errors import InputError
 from grpokit.tokens.chat_template import PromptCodec
 
-MAX_SAMPLES, MAX_STOPS, MAX_STOP_BYTES = 1024, 32, 64
+MAX_SAMPLES = 1024
+MAX_STOPS = 32
+MAX_STOP_BYTES = 64
 _Stops = tuple[Annotated[bytes, Field(min_length=1, max_length=MAX_STOP_BYTES)] | StrictInt, ...]
 
 
 class TooLongError(InputError):
-    """A prompt is too long. Clients know that by OpenAI's code and words, or by Anthropic's, so it has them all."""
+    """The error for a prompt that is too long.
+
+    Clients recognise it by OpenAI's code and words, or by Anthropic's words, so it has them all.
+    """
 
     code = "context_length_exceeded"
 
@@ -25,14 +30,18 @@ class TooLongError(InputError):
         )
 
 
+def _zero_if_tiny(temperature: float) -> float:
+    return temperature if temperature > 1e-5 else 0.0
+
+
 class SamplingParams(BaseModel):
-    """Equal for the calls that can share a batch."""
+    """The sampling parameters of a call. Calls with equal parameters can share a batch."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     max_tokens: int | None = Field(None, ge=1)  # None: as many as fit
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    temperature: Annotated[float, AfterValidator(lambda value: value * (value > 1e-5))] = Field(1.0, ge=0, le=100)
+    temperature: Annotated[float, AfterValidator(_zero_if_tiny)] = Field(1.0, ge=0, le=100)
     top_k: int = Field(-1, ge=-1)
     top_p: float = Field(1.0, gt=0, le=1)
     # Texts or tokens, beside the model's end tokens. An empty list turns even those off.
@@ -43,12 +52,14 @@ class SamplingParams(BaseModel):
         return [stop.decode() for stop in self.stop or () if isinstance(stop, bytes)]
 
     def tokens(self, prompt: list[int], count: int) -> int:
+        """Return the most tokens that `count` samples can have in all, with their prompts."""
         return count * (len(prompt) + (self.max_tokens or 0))
 
     def fitted(self, prompt: list[int], count: int, max_length: int, max_call_tokens: int) -> Self:
         """Return the settings with `max_tokens` set, and refuse a call that is past a limit."""
         tokens = self.max_tokens or max(1, max_length - len(prompt))
-        if len(prompt) + tokens > max_length + (tokens == 1):  # one token more needs no further position
+        limit = max_length + 1 if tokens == 1 else max_length  # a single new token needs no further position
+        if len(prompt) + tokens > limit:
             raise TooLongError(max_length, f"it has {len(prompt):,} tokens, and max_tokens is {tokens:,}")
         if (
             not 1 <= count <= MAX_SAMPLES
@@ -63,7 +74,8 @@ class SamplingParams(BaseModel):
 
     def applied_to(self, sampling: Sampling, codec: PromptCodec) -> Sampling:
         """Return the engine's settings, changed to end a completion where these say."""
-        texts, tokens = self.stop_texts, [stop for stop in self.stop or () if isinstance(stop, int)]
+        texts = self.stop_texts
+        tokens = [stop for stop in self.stop or () if isinstance(stop, int)]
 
         def holds_stop(token_ids: list[int]) -> bool:
             text = codec.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)

@@ -23,7 +23,10 @@ def explain(errors: Any) -> str:
 
 
 def openai_app(more_statuses: Mapping[type[Exception], int], **options: Any) -> FastAPI:
-    """Return an app with the three APIs. No error has status 500, which a client would try again for minutes."""
+    """Return an app with OpenAI's completions and Responses APIs, and Anthropic's Messages API.
+
+    No error has status 500, because a client would retry that for minutes.
+    """
     statuses = {**more_statuses, InputError: 400, RunError: 422}
 
     async def refuse(request: object, error: Exception) -> Response:

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from grpokit.api.routes import Host
 from grpokit.errors import InputError
 
-MAX_STORED_BYTES = 64 * 2**20  # of each host's conversations; the oldest go first
+MAX_STORED_BYTES = 64 * 2**20  # the limit on each host's conversations; the oldest are dropped first
 _stored: WeakKeyDictionary[Host, OrderedDict[str, str]] = WeakKeyDictionary()  # each as JSON, by its id
 
 

@@ -1,4 +1,4 @@
-"""A call as tokens and settings, and what was sampled for it as a reply. Training and `grpokit serve` share this."""
+"""Turn a call into tokens and settings, and its completions into replies. Training and `grpokit serve` share this."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,10 +37,11 @@ def codec_for(call: Call, codec: PromptCodec) -> PromptCodec:
     return codec.with_template_options(call.chat_template_kwargs) if call.chat_template_kwargs else codec
 
 
-def _embedded_images(message: Message, marks: int) -> list[str]:
+def _embedded_images(message: Message, placeholders: int) -> list[str]:
     """Return a message's images. A client may name no file of this machine's, and no address."""
     images = inline_images([message])
-    if len(images) != marks or not all(isinstance(each, str) and each.startswith(EMBEDDED) for each in images):
+    are_embedded = all(isinstance(image, str) and image.startswith(EMBEDDED) for image in images)
+    if len(images) != placeholders or not are_embedded:
         raise ValueError("each image must be a data URL, because no URL is fetched. Send its bytes in base64")
     for image in images:
         image_info(image)
@@ -50,7 +51,8 @@ def _embedded_images(message: Message, marks: int) -> list[str]:
 def read_messages(messages: Messages, codec: PromptCodec) -> Messages:
     """Return a call's messages as the turns of an episode. A tool's result gets the name of the tool."""
     with _explained():
-        turns, names = list(map(read_turn, messages)), dict[str, str]()
+        turns = list(map(read_turn, messages))
+        names: dict[str, str] = {}  # the tool of each call, by the call's id
         for turn, message in zip(turns, messages, strict=True):
             if message.get("images"):
                 raise ValueError("a message has the field images. Send each as an image_url part, with a data URL")
@@ -73,14 +75,15 @@ def encode(prompt: str | list[Any], codec: PromptCodec, limit: int) -> list[int]
     if isinstance(prompt, list) and not (prompt and isinstance(prompt[0], dict)):
         return prompt
     with _explained():
-        check_text(text := codec.render(prompt))
+        text = codec.render(prompt)
+        check_text(text)
     if len(text) > limit * MAX_CHARS_PER_TOKEN:
         raise TooLongError(limit, f"it has {len(text):,} characters")
     return codec.encode([prompt])[0]
 
 
 class CallParams(SamplingParams):
-    """With what only OpenAI's calls can ask for."""
+    """The sampling parameters, with those that only the OpenAI and Anthropic routes can set."""
 
     grammar: str | None = None
     ends_with_calls: bool = False
@@ -106,20 +109,24 @@ def params_of(call: Call, codec: PromptCodec, prompt: list[int]) -> CallParams:
         given["max_tokens"] = call.max_completion_tokens or call.max_tokens
         given["ends_with_calls"] = bool(ToolCallParser(codec, ()).early_stop)
         with _explained():
-            if form := call.form(codec.calls_in_json):
-                given["grammar"] = write_grammar(form, codec, is_thinking=bool(codec.decode(prompt, [])))
+            if constraint := call.form(codec.calls_in_json):
+                given["grammar"] = write_grammar(constraint, codec, is_thinking=bool(codec.decode(prompt, [])))
     return CallParams(**given, stop=call.stop or None)  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
 class Reply:
-    completion: Completion  # without what followed its calls
+    """A sampled completion, with the message that was parsed from it."""
+
+    completion: Completion  # without any tokens that followed its tool calls
     message: Message  # as an episode's transcript holds it
     finish_reason: str
 
 
 @dataclass
 class TokenisedRequest:
+    """A checked call, with its prompt's tokens and all else that is needed to sample and parse its replies."""
+
     call: Call
     codec: PromptCodec  # which offers the call's tools
     prompt: list[int]
@@ -129,12 +136,14 @@ class TokenisedRequest:
     def _text(self, token_ids: list[int]) -> tuple[str, bool]:
         """Return the text up to the first stop string, and whether there was one."""
         is_chat = isinstance(self.call, ChatCall)
-        lead = [] if is_chat else self.prompt[-4:]  # alone, a first word may lose the space before it
-        before, text = (self.codec.decode([], ids) for ids in (lead, lead + token_ids))
+        # A few tokens of the prompt are decoded too, because a first word alone may lose the space before it.
+        lead = [] if is_chat else self.prompt[-4:]
+        before = self.codec.decode([], lead)
+        text = self.codec.decode([], lead + token_ids)
         text = text[len(before) :] if text.startswith(before) else self.codec.decode([], token_ids)
-        places = [text.index(stop) for stop in self.params.stop_texts if stop in text]
+        stop_indices = [text.index(stop) for stop in self.params.stop_texts if stop in text]
         opened = self.codec.decode(self.prompt, []) if is_chat else ""  # <think>, where the template opened it
-        return opened + text[: min(places, default=len(text))], bool(places)
+        return opened + text[: min(stop_indices, default=len(text))], bool(stop_indices)
 
     @property
     def _sets_thinking_apart(self) -> bool:
@@ -146,22 +155,25 @@ class TokenisedRequest:
             return ""
         text, stopped = self._text(token_ids)
         text = text.rstrip("\ufffd")
+        if stopped:
+            return text
         sizes = [size for stop in self.params.stop_texts for size in range(len(stop)) if text.endswith(stop[:size])]
-        return text if stopped else text[: len(text) - max(sizes, default=0)]
+        return text[: len(text) - max(sizes, default=0)]
 
-    def reply(self, done: Completion, end_tokens: tuple[int, ...]) -> Reply:
-        call_parser, only_first = (
-            ToolCallParser(self.codec, end_tokens),
-            getattr(self.call, "parallel_tool_calls", None) is False,
-        )
-        done = done.first(call_parser.turn_length(self.prompt, done.token_ids, only_first))
-        ids = done.token_ids
+    def reply(self, completion: Completion, end_tokens: tuple[int, ...]) -> Reply:
+        """Parse a completion into a message, and work out why it ended."""
+        call_parser = ToolCallParser(self.codec, end_tokens)
+        only_first = getattr(self.call, "parallel_tool_calls", None) is False
+        completion = completion.first(call_parser.turn_length(self.prompt, completion.token_ids, only_first))
+        ids = completion.token_ids
         text, stopped = self._text(ids[:-1] if ids[-1] in end_tokens else ids)
         message, _ = call_parser.read(self.prompt, ids, text)
         if calls := message.get("tool_calls"):
-            return Reply(done, message | {"tool_calls": calls[:1] if only_first else calls}, "tool_calls")
-        if self._sets_thinking_apart and (said := AnswerFormat().after_thinking(text).strip()) != text:
-            thought = text.partition("</think>")[0].removeprefix("<think>").strip()
-            message |= {"content": said, "reasoning_content": thought}
+            return Reply(completion, message | {"tool_calls": calls[:1] if only_first else calls}, "tool_calls")
+        if self._sets_thinking_apart:
+            answer = AnswerFormat().after_thinking(text).strip()
+            if answer != text:
+                thought = text.partition("</think>")[0].removeprefix("<think>").strip()
+                message |= {"content": answer, "reasoning_content": thought}
         is_whole = stopped or ids[-1] in end_tokens or len(ids) < (self.params.max_tokens or 0)
-        return Reply(done, message, "stop" if is_whole else "length")
+        return Reply(completion, message, "stop" if is_whole else "length")
