@@ -33,20 +33,23 @@ from grpokit.secrets import without_credentials
 from grpokit.tokens.chat_template import PromptCodec
 from grpokit.waiting import in_background
 
-MAX_BODY_BYTES, MAX_CHOICES = 64 * 2**20, 64
-_entrances: dict[str, Route] = {}  # of the attempts that are under way, by the first part of their path
+MAX_BODY_BYTES = 64 * 2**20
+MAX_CHOICES = 64
+_routes: dict[str, Route] = {}  # the route of each episode that is under way, by the first part of its path
 
 
 @cache
 def _address() -> str:
-    """Start the process's one server, on a free port."""
+    """Start the process's one server on a free port, and return its address."""
     listener = socket.create_server((HOST, 0), backlog=1024)
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply waits 40 ms
     key_hint = "Use the api_key that came with this base_url, and only until the function returns"
-    guard = Authentication(
-        openai_app({}), lambda path: _entrances.get(path[1:].partition("/")[0]), key_hint, MAX_BODY_BYTES, "Shorten it"
-    )
-    run_in_thread(guard, listener)
+
+    def find_route(path: str) -> Route | None:
+        return _routes.get(path[1:].partition("/")[0])
+
+    app = Authentication(openai_app({}), find_route, key_hint, MAX_BODY_BYTES, "Shorten it")
+    run_in_thread(app, listener)
     return f"http://{HOST}:{listener.getsockname()[1]}"
 
 
@@ -57,7 +60,7 @@ def _without_secrets(turn: Message) -> Message:
 
 @dataclass(frozen=True)
 class EpisodeSettings:
-    """What all the attempts of a batch share."""
+    """The settings that all the episodes of a batch share."""
 
     agent: Agent
     codec: PromptCodec
@@ -68,29 +71,40 @@ class EpisodeSettings:
 
 @dataclass
 class Request(TokenisedRequest):
+    """A call of an agent's, with the future that gets its replies."""
+
     turns: Messages
-    earlier: Exchange | None
+    earlier: Exchange | None  # the exchange that this call continues
     replies: Future[list[Reply]] = field(default_factory=Future)
 
 
 class AgentEpisode:
-    """The host of one rollout's calls. `changed` guards its state, and is notified when it calls or ends."""
+    """One run of the agent's function, and the host that answers its calls.
+
+    The condition `changed` guards its state, and is notified when the agent makes a call or ends.
+    """
 
     def __init__(
-        self, setting: EpisodeSettings, problem: Problem, worker: AgentWorker, changed: threading.Condition
+        self, settings: EpisodeSettings, problem: Problem, worker: AgentWorker, changed: threading.Condition
     ) -> None:
-        self._setting, self._agent, self._problem, self._changed = setting, setting.agent, problem, changed
-        self._calls, self._transcript = 0, Transcript(setting.sampling)
+        self._settings = settings
+        self._agent = settings.agent
+        self._problem = problem
+        self._worker = worker
+        self._changed = changed
+        self._calls = 0
+        self._transcript = Transcript(settings.sampling)
         self._ending: dict[str, Any] | None = None  # the fields of the rollout that its end decides
         self.waiting: list[Request] = []
 
-        self._name, key, self._worker = secrets.token_hex(8), secrets.token_urlsafe(24), worker
-        _entrances[self._name] = Route([key], self, f"/{self._name}")
+        self._name = secrets.token_hex(8)
+        key = secrets.token_urlsafe(24)
+        _routes[self._name] = Route([key], self, f"/{self._name}")
         arguments = self._agent.arguments(problem, f"{_address()}/{self._name}/v1", key)
         self._running = in_background(partial(self._run, arguments))
 
     def _run(self, arguments: dict[str, object]) -> bool:
-        """Have the worker make the attempt, and say whether it can make another."""
+        """Have the worker run the agent's function, and say whether the worker can be used again."""
         try:
             outcome = self._worker.attempt(arguments)
         except Exception as error:  # the row cannot be pickled
@@ -109,8 +123,10 @@ class AgentEpisode:
         """End the rollout, unless it has ended. Its key stops working, and its waiting calls are refused."""
         with self._changed:
             if not self.is_over:
-                self._ending, unanswered, self.waiting = ending, self.waiting, []
-                del _entrances[self._name]
+                self._ending = ending
+                unanswered = self.waiting
+                self.waiting = []
+                del _routes[self._name]
                 for request in unanswered:
                     request.replies.set_exception(InputError("This rollout has ended."))
                 self._changed.notify()
@@ -127,54 +143,60 @@ class AgentEpisode:
         return []
 
     def rollout(self) -> Rollout:
-        return replace(self._transcript.rollout(as_turns(self._problem["prompt"])), **self._ending or {})
+        rollout = self._transcript.rollout(as_turns(self._problem["prompt"]))
+        return replace(rollout, **(self._ending or {}))
 
     def answer(self, request: Request, completions: list[Completion]) -> None:
         with self._changed:
             if not self.is_over:
-                self.waiting = [each for each in self.waiting if each is not request]
-                replies = [request.reply(done, self._setting.sampling.end_tokens) for done in completions]
+                self.waiting = [other for other in self.waiting if other is not request]
+                end_tokens = self._settings.sampling.end_tokens
+                replies = [request.reply(completion, end_tokens) for completion in completions]
                 for reply in replies:
                     self._transcript.add(request.turns, request.codec.tools, request.earlier, request.prompt, reply)
                 request.replies.set_result(replies)
 
-    # What the server calls
+    # The server calls the methods below, which make this a `Host`.
 
     def models(self) -> list[str]:
         return [self._agent.model]
 
     def read(self, call: Call) -> TokenisedRequest:
-        setting, codec = self._setting, codec_for(call, self._setting.codec)
+        settings = self._settings
+        codec = codec_for(call, settings.codec)
         with self._changed:
             self._calls += 1
-            if self._calls > (limit := setting.keys.turn_limit):
-                self.fail("too_many_calls", message := f"The agent made more calls than max_turns, which is {limit}.")
+            limit = settings.keys.turn_limit
+            if self._calls > limit:
+                message = f"The agent made more calls than max_turns, which is {limit}."
+                self.fail("too_many_calls", message)
                 raise InputError(message)
         if isinstance(call, ChatCall):
             turns = list(map(_without_secrets, read_messages(call.messages, codec)))
             earlier, prompt = self._transcript.continued(turns, codec) or (None, [])
-            prompt = prompt or encode(turns, codec, setting.longest_context)
+            prompt = prompt or encode(turns, codec, settings.longest_context)
         elif isinstance(call.prompt, str) and call.prompt:
-            turns, earlier, prompt = as_turns(call.prompt), None, encode(call.prompt, codec, setting.longest_context)
+            turns = as_turns(call.prompt)
+            earlier = None
+            prompt = encode(call.prompt, codec, settings.longest_context)
         else:
             raise InputError("In training, a completion's prompt is a text that is not empty. Send one.")
-        if len(prompt) > setting.longest_context:
-            raise TooLongError(setting.longest_context, f"it has {len(prompt):,} tokens, before a reply")
+        if len(prompt) > settings.longest_context:
+            raise TooLongError(settings.longest_context, f"it has {len(prompt):,} tokens, before a reply")
         if not 1 <= call.count <= MAX_CHOICES:
             raise InputError(f"In training, n is 1 to {MAX_CHOICES}. Change it.")
-        params = params_of(
-            call.model_copy(update=dict.fromkeys(("temperature", "top_p", "top_k", "seed"))), codec, prompt
-        )
-        tokens = min(filter(None, [params.max_tokens, setting.sampling.max_tokens]))
-        return Request(
-            call, codec, prompt, params.model_copy(update={"max_tokens": tokens}), images_of(turns), turns, earlier
-        )
+        # The run's own sampling settings apply. A call may lower the limit on tokens, but not raise it.
+        cleared = dict.fromkeys(("temperature", "top_p", "top_k", "seed"))
+        params = params_of(call.model_copy(update=cleared), codec, prompt)
+        max_tokens = min(filter(None, [params.max_tokens, settings.sampling.max_tokens]))
+        params = params.model_copy(update={"max_tokens": max_tokens})
+        return Request(call, codec, prompt, params, images_of(turns), turns, earlier)
 
-    def submit(self, asked: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
-        assert isinstance(asked, Request)
+    def submit(self, request: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
+        assert isinstance(request, Request)
         with self._changed:
             if self.is_over:
                 raise InputError("This rollout has ended.")
-            self.waiting.append(asked)
+            self.waiting.append(request)
             self._changed.notify()
-        return asyncio.shield(asyncio.wrap_future(asked.replies))
+        return asyncio.shield(asyncio.wrap_future(request.replies))

@@ -16,7 +16,7 @@ from grpokit.tokens.tool_call_parser import ToolCallParser
 
 
 def _gist(turn: Message) -> str:
-    """Return what a turn says, whatever a client did to its spacing, its thinking and the JSON of its calls."""
+    """Return a key for comparing turns, which ignores outer spaces, thinking and the spelling of a call's JSON."""
     text = AnswerFormat().after_thinking(turn["content"]) if turn["role"] == "assistant" else turn["content"]
     calls = [[call["function"]["name"], call["function"].get("arguments")] for call in turn.get("tool_calls", ())]
     return json.dumps([turn["role"], text.strip(), calls, image_hashes([turn])], sort_keys=True)
@@ -29,7 +29,7 @@ class Exchange:
     gists: list[str]
     tools: list[Message]
     sequence: Sequence
-    turns: int  # of the sequence, up to the reply
+    turns: int  # how many turns the sequence has, up to and including the reply
 
     @property
     def is_last(self) -> bool:
@@ -37,14 +37,16 @@ class Exchange:
 
     @property
     def token_ids(self) -> list[int]:
-        return (
-            self.sequence.prompt.token_ids + replace(self.sequence, turns=self.sequence.turns[: self.turns]).token_ids
-        )
+        up_to_reply = replace(self.sequence, turns=self.sequence.turns[: self.turns])
+        return self.sequence.prompt.token_ids + up_to_reply.token_ids
 
 
 class Transcript:
+    """The record of one episode's calls and replies, from which its rollout is built."""
+
     def __init__(self, sampling: Sampling) -> None:
-        self._end_tokens, self._max_tokens = sampling.end_tokens, sampling.max_tokens
+        self._end_tokens = sampling.end_tokens
+        self._max_tokens = sampling.max_tokens
         self._exchanges: list[Exchange] = []
         self._sequences: list[Sequence] = []
         self._prompt: Messages = []
@@ -52,9 +54,12 @@ class Transcript:
         self._last: Reply | None = None
 
     def continued(self, turns: Messages, codec: PromptCodec) -> tuple[Exchange, list[int]] | None:
-        """Return the exchange that these turns only answer, if there is one, and the tokens to sample from."""
+        """Find an exchange to which these turns add only user or tool turns. Return it and the tokens to sample from.
+
+        An exchange that ends its sequence is preferred.
+        """
         gists = list(map(_gist, turns))
-        for earlier in sorted(self._exchanges, key=lambda each: not each.is_last):
+        for earlier in sorted(self._exchanges, key=lambda exchange: not exchange.is_last):
             answers = turns[len(earlier.gists) :]
             is_answer = answers and all(turn["role"] in ("user", "tool") for turn in answers)
             if is_answer and gists[: len(earlier.gists)] == earlier.gists and earlier.tools == codec.tools:
@@ -68,36 +73,39 @@ class Transcript:
         """Add a sampled reply. A second answer to an exchange starts a sequence, so no token is learnt twice."""
         if earlier and earlier.is_last:
             sequence = earlier.sequence
-            sequence.turns.append(
-                Turn(
-                    prompt[len(earlier.token_ids) :],
-                    sampled=False,
-                    images=tuple(images_of(turns[len(earlier.gists) :])),
-                )
-            )
+            inserted = prompt[len(earlier.token_ids) :]
+            images = tuple(images_of(turns[len(earlier.gists) :]))
+            sequence.turns.append(Turn(inserted, sampled=False, images=images))
         else:
-            self._sequences.append(sequence := Sequence(Prompt(prompt, tuple(images_of(turns)))))
+            sequence = Sequence(Prompt(prompt, tuple(images_of(turns))))
+            self._sequences.append(sequence)
         sequence.turns.append(Turn(reply.completion.token_ids, reply.completion.logprobs))
-        self._exchanges.append(
-            Exchange(list(map(_gist, [*turns, reply.message])), tools, sequence, len(sequence.turns))
-        )
+        gists = list(map(_gist, [*turns, reply.message]))
+        self._exchanges.append(Exchange(gists, tools, sequence, len(sequence.turns)))
         if self._last:
-            self._messages += turns[len(earlier.gists) if earlier else 0 :]
+            known = len(earlier.gists) if earlier else 0
+            self._messages += turns[known:]
+        elif tools:
+            self._prompt = [turns[0] | {"tools": json.dumps(tools, ensure_ascii=False)}, *turns[1:]]
         else:
-            self._prompt = [turns[0] | {"tools": json.dumps(tools, ensure_ascii=False)}, *turns[1:]] if tools else turns
+            self._prompt = turns
         self._messages.append(reply.message)
         self._last = reply
 
-    def rollout(self, unasked: Messages) -> Rollout:
-        """Return the rollout. One with no call has the prompt `unasked`, and a sequence that teaches nothing."""
+    def rollout(self, default_prompt: Messages) -> Rollout:
+        """Return the rollout. With no call, it has `default_prompt`, and a sequence with no sampled token."""
         prompt, messages = map_texts(
-            [self._prompt or unasked, self._messages], lambda _, text: without_credentials(text)
+            [self._prompt or default_prompt, self._messages], lambda _, text: without_credentials(text)
         )
-        is_long = self._last and len(self._last.completion.token_ids) >= self._max_tokens  # not the call's own limit
+        last = self._last
+        # Only the run's limit on tokens counts as cutting off, and not a lower one that the call set.
+        cut_off = (
+            last is not None and len(last.completion.token_ids) >= self._max_tokens and last.finish_reason == "length"
+        )
         return Rollout(
             self._sequences or [Sequence(Prompt([0]), [Turn([0], sampled=False)])],
-            without_credentials(self._last.message["content"]) if self._last else "",
-            cut_off=bool(is_long and self._last and self._last.finish_reason == "length"),
+            without_credentials(last.message["content"]) if last else "",
+            cut_off=cut_off,
             prompt=prompt,
             messages=messages,
         )

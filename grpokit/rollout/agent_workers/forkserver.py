@@ -17,7 +17,7 @@ import psutil
 
 from grpokit.rollout.agent_workers.worker import serve
 
-EXIT_SECONDS = 2.0  # that workers get for their exit handlers, once the trainer has gone
+EXIT_SECONDS = 2.0  # the time that workers get for their exit handlers, once the trainer has gone
 
 
 def _become_worker(handle: int) -> None:
@@ -36,14 +36,15 @@ def _end_workers() -> None:
     for process in alive:
         with suppress(psutil.Error):
             process.kill()
-    os.killpg(0, signal.SIGKILL)  # with the programs whose worker ended before them
+    os.killpg(0, signal.SIGKILL)  # this also ends the programs that have outlived their worker
 
 
 def main(trainer: Connection) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that a worker that has ended leaves no zombie
     while True:
         try:
-            (environment, path, folder, libraries), handle = trainer.recv(), recv_handle(trainer)
+            environment, path, folder, libraries = trainer.recv()
+            handle = recv_handle(trainer)
         except (EOFError, ConnectionError):
             return _end_workers()
         os.environ.clear()

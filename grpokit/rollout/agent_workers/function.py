@@ -17,7 +17,7 @@ from grpokit.errors import InputError, UserCodeError, suggest
 from grpokit.rollout.agent_workers.pool import AgentPool
 from grpokit.waiting import MAX_FAILED_BATCHES
 
-if TYPE_CHECKING:  # it loads torch, which finding a config's rewards must not
+if TYPE_CHECKING:  # this import loads torch, and finding a config's rewards must not do that
     from grpokit.rollout.groups import Rollout
 
 ARGUMENTS = ("row", "base_url", "api_key", "model", "client")
@@ -31,17 +31,21 @@ FAULTS = {
 
 @dataclass
 class Agent:
+    """The user's agent function, with its pool of workers and a record of its faults."""
+
     function: Function
     pool: AgentPool
     model: str  # the name under which `grpokit serve` lists the finished run
-    _failed_batches: int = MAX_FAILED_BATCHES  # one that has never worked has no benefit of the doubt
+    # The batches in a row that failed whole. It starts at the limit, so an agent that has never worked stops at once.
+    _failed_batches: int = MAX_FAILED_BATCHES
     _told: frozenset[str] = frozenset()  # the kinds of fault that a warning has shown
     _asked: set[int] = field(default_factory=set)  # a hash of each problem about which it has asked the model
 
     def arguments(self, problem: Problem, base_url: str, api_key: str) -> dict[str, object]:
         """Return what the function is offered for one attempt."""
         row = {name: value for name, value in problem.items() if name != ADDED}
-        row["prompt"] = row["prompt"] if isinstance(row["prompt"], str) else list(map(as_openai_parts, row["prompt"]))
+        if not isinstance(row["prompt"], str):
+            row["prompt"] = list(map(as_openai_parts, row["prompt"]))
         return {"row": row, "base_url": base_url, "api_key": api_key, "model": self.model}
 
     def describe(self, rollout: "Rollout") -> str:
@@ -49,9 +53,9 @@ class Agent:
 
     def _refuse_cache(self, problems: list[Problem], rollouts: list["Rollout"]) -> None:
         """Stop if most attempts at problems that the model has been asked about before no longer ask it."""
-        attempts = [(hash(str(problem)), each) for problem, each in zip(problems, rollouts, strict=True)]
-        self._asked |= {key for key, each in attempts if each.length}
-        silent = [not each.length for key, each in attempts if key in self._asked and not each.fault]
+        attempts = [(hash(str(problem)), rollout) for problem, rollout in zip(problems, rollouts, strict=True)]
+        self._asked |= {key for key, rollout in attempts if rollout.length}
+        silent = [not rollout.length for key, rollout in attempts if key in self._asked and not rollout.fault]
         if sum(silent) > max(1, len(silent) / 2):
             raise UserCodeError(
                 f"agent: {sum(silent)} of {len(silent)} attempts of {name_of(self.function)} ended with no call to the "
@@ -62,7 +66,8 @@ class Agent:
     def review(self, problems: list[Problem], rollouts: list["Rollout"]) -> None:
         """Warn of each new kind of fault in a batch. Stop the run if the agent always fails, or uses a cache."""
         self._refuse_cache(problems, rollouts)
-        failed, name = [each for each in rollouts if each.fault], name_of(self.function)
+        failed = [rollout for rollout in rollouts if rollout.fault]
+        name = name_of(self.function)
         self._failed_batches = self._failed_batches + 1 if len(failed) == len(rollouts) else 0
         if self._failed_batches >= MAX_FAILED_BATCHES:
             raise UserCodeError(f"agent: all {len(failed)} attempts of {name} failed. {self.describe(failed[0])}")
@@ -75,17 +80,17 @@ class Agent:
 
 
 def load_agent(config: BaseKeys) -> Agent | None:
-    if not (spec := config.agent):
+    spec = config.agent
+    if not spec:
         return None
-    for missing in (name for name in ("fastapi", "uvicorn", "llguidance", "openai") if not find_spec(name)):
-        raise InputError(f"agent needs the package {missing}. Run pip install '.[agent]'.")
+    for package in ("fastapi", "uvicorn", "llguidance", "openai"):
+        if not find_spec(package):
+            raise InputError(f"agent needs the package {package}. Run pip install '.[agent]'.")
     function = find_code(config, "agent", spec)
-    for name, each in inspect.signature(function).parameters.items():
-        if (
-            name not in ARGUMENTS
-            and each.default is each.empty
-            and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        ):
+    for name, parameter in inspect.signature(function).parameters.items():
+        is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        is_required = parameter.default is parameter.empty and not is_variadic
+        if is_required and name not in ARGUMENTS:
             raise InputError(
                 f"agent: {name_of(function)} needs the argument {name}.{suggest(name, ARGUMENTS)} "
                 f"It can get {', '.join(ARGUMENTS)}, and the problem's columns are in row."

@@ -32,7 +32,8 @@ class ForkServer:
 
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
-        self._lock, self._libraries = threading.Lock(), list[str]()
+        self._lock = threading.Lock()
+        self._libraries: list[str] = []
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "grpokit.rollout.agent_workers.forkserver", str(theirs.fileno())],
@@ -49,8 +50,8 @@ class ForkServer:
 
     def fork(self) -> Connection:
         """Start a worker with this process's variables and working directory, and return the connection to it."""
-        spared = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        environment = os.environ | {"no_proxy": ",".join(filter(None, [spared, HOST]))}
+        no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+        environment = os.environ | {"no_proxy": ",".join(filter(None, [no_proxy, HOST]))}
         ours, theirs = Pipe()
         with self._lock, theirs:
             self._connection.send((environment, sys.path, Path.cwd(), list(dict.fromkeys(self._libraries))))
@@ -71,8 +72,9 @@ class AgentWorker:
         self._connection = _fork_server().fork()
         self._process = psutil.Process(self._connection.recv())
         # A notebook's cells are in no file, so a traceback needs their lines from here.
-        fields = {name: entry for name, entry in linecache.cache.copy().items() if entry[1:2] == (None,)}
-        self._connection.send((agent, fields))
+        # Their entries in linecache are the ones with no time of modification.
+        cell_sources = {name: cached for name, cached in linecache.cache.copy().items() if cached[1:2] == (None,)}
+        self._connection.send((agent, cell_sources))
 
     def _receive(self) -> Outcome:
         try:
@@ -85,7 +87,8 @@ class AgentWorker:
 
     def wait_until_loaded(self) -> None:
         in_time = self._connection.poll(LOAD_SECONDS)
-        if trace := self._receive().trace if in_time else f"It took over {LOAD_SECONDS} s.":
+        trace = self._receive().trace if in_time else f"It took over {LOAD_SECONDS} s."
+        if trace:
             self.kill()
             raise InputError(
                 "agent: each worker process loads the function for itself, and one could not. Move whatever can "
@@ -109,12 +112,15 @@ class AgentPool:
     """The idle workers of one agent, which is a function or the name of one."""
 
     def __init__(self, agent: str | Function) -> None:
-        self._agent, self._idle, self._lock = agent, list[AgentWorker](), threading.Lock()
+        self._agent = agent
+        self._idle: list[AgentWorker] = []
+        self._lock = threading.Lock()
 
     @cached_property
     def _pickled(self) -> bytes:
         try:
-            FilenamePickler(file := io.BytesIO()).dump(self._agent)
+            file = io.BytesIO()
+            FilenamePickler(file).dump(self._agent)
             return file.getvalue()
         except Exception as error:
             raise InputError(
@@ -129,7 +135,7 @@ class AgentPool:
         self._idle += workers
 
     def take(self, count: int) -> list[AgentWorker]:
-        """Return so many workers, and start those that are missing."""
+        """Return `count` workers, and start any that are missing."""
         with self._lock:
             if len(self._idle) < count:
                 self._start(1)  # the first shows which libraries the others can share

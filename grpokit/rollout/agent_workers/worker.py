@@ -27,25 +27,28 @@ class Outcome:
 
     reward: float | None = None
     reward_parts: dict[str, float] = field(default_factory=dict)
-    trace: str = ""  # of the error, if there was one
+    trace: str = ""  # the traceback of the error, if there was one
     is_reusable: bool = True  # whether the worker can make another attempt
     libraries: list[str] = field(default_factory=list)  # the installed modules that it has newly imported
 
 
 def _failure(error: BaseException) -> Outcome:
     """Describe an error by its traceback from the agent's own frame on."""
-    traceback.clear_frames(error.__traceback__)  # they may hold all the memory that there is
+    traceback.clear_frames(error.__traceback__)  # the frames may hold all the memory that there is
     report = traceback.TracebackException.from_exception(error)
-    ours = (str(Path(__file__).parents[2]), str(Path(asyncio.__file__).parent))
-    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    hidden_folders = (str(Path(__file__).parents[2]), str(Path(asyncio.__file__).parent))
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(hidden_folders)]
     return Outcome(trace="".join(report.format()).strip(), is_reusable=not isinstance(error, MemoryError))
 
 
 def _read_reward(value: Any) -> Outcome:
-    numbers = [] if value is None else list(value.values()) if isinstance(value, Mapping) else [value]
-    if not all(hasattr(each, "__float__") and math.isfinite(each) for each in numbers):
+    """Turn what the agent returned, which is a number, a dict of named numbers or None, into an outcome."""
+    if value is None:
+        return Outcome()
+    numbers = list(value.values()) if isinstance(value, Mapping) else [value]
+    if not all(hasattr(number, "__float__") and math.isfinite(number) for number in numbers):
         raise TypeError(f"it returned {value!r:.200}. Return a finite number, a dict of named numbers, or None")
-    parts = {str(name): float(each) for name, each in value.items()} if isinstance(value, Mapping) else {}
+    parts = {str(name): float(number) for name, number in value.items()} if isinstance(value, Mapping) else {}
     return Outcome(sum(map(float, numbers)) if numbers else None, parts)
 
 
@@ -65,7 +68,8 @@ def _call(function: Any, offered: dict[str, Any], runner: asyncio.Runner) -> obj
 
     import openai
 
-    # A call waits for its whole batch. The address is plain HTTP, so no certificates need loading.
+    # A call waits for its whole batch, so it has no timeout.
+    # The address is plain HTTP, so no certificates need loading.
     options = {"base_url": offered["base_url"], "api_key": offered["api_key"], "timeout": None, "max_retries": 0}
     http: Any = {"verify": False, "trust_env": False}
 
@@ -80,13 +84,13 @@ def _call(function: Any, offered: dict[str, Any], runner: asyncio.Runner) -> obj
 
 
 def _new_libraries(function: Function, known: set[str]) -> list[str]:
-    """Return the installed modules that are not in `known`. The agent's own package is no library."""
-    own = str(getattr(function, "__module__", "")).partition(".")[0]
+    """Return the installed modules that are not in `known`, and add them to it. The agent's package is left out."""
+    agent_package = str(getattr(function, "__module__", "")).partition(".")[0]
     names = [name for name in list(sys.modules) if name not in known]
     known.update(names)
     files = {name: str(inspect.getattr_static(sys.modules.get(name), "__file__", "")) for name in names}
     installed = (name for name in names if any(folder in files[name] for folder in INSTALLED_IN))
-    return [name for name in installed if name.partition(".")[0] != own]
+    return [name for name in installed if name.partition(".")[0] != agent_package]
 
 
 def serve(trainer: Connection) -> None:
@@ -95,8 +99,8 @@ def serve(trainer: Connection) -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     known = set(sys.modules)
     trainer.send(os.getpid())
-    pickled, fields = trainer.recv()
-    linecache.cache.update(fields)
+    pickled, cell_sources = trainer.recv()
+    linecache.cache.update(cell_sources)
     try:
         agent = pickle.loads(pickled)
         function = function_named(agent, "agent") if isinstance(agent, str) else agent
@@ -104,7 +108,9 @@ def serve(trainer: Connection) -> None:
         trainer.send(_failure(error))
         return
 
-    outcome, folder, runner = Outcome(), Path.cwd(), asyncio.Runner()
+    outcome = Outcome()  # the first one tells the trainer that the agent has loaded
+    folder = Path.cwd()
+    runner = asyncio.Runner()
     while True:
         outcome.libraries = _new_libraries(function, known)
         trainer.send(outcome)
