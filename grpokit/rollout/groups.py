@@ -46,7 +46,7 @@ class Sequence:
         return [*self.prompt.images, *(image for turn in self.turns for image in turn.images)]
 
     def example(self) -> Example:
-        """Return it as an example that learns the sampled tokens, with the sampler's log-probabilities of them."""
+        """Return an example that trains on the sampled tokens, with the sampler's log-probabilities of them."""
         labels = [token if turn.sampled else IGNORED for turn in self.turns for token in turn.token_ids]
         sampled = [turn.logprobs or [math.nan] * len(turn.token_ids) for turn in self.turns if turn.sampled]
         example = with_images(example_of(self.prompt.token_ids, self.token_ids, labels), self.images)
@@ -58,14 +58,14 @@ class Rollout:
     """One attempt at a problem. Scoring fills in the fields that have a default."""
 
     sequences: list[Sequence]  # several where a later request does not continue an earlier one
-    text: str  # of the last reply
+    text: str  # the text of the last reply
     cut_off: bool
     correct: bool = False
     lenient_correct: bool = False  # with tags ignored
     formatted: bool = False
     rewards: list[float] = field(default_factory=list)  # each reward's value, and NaN where it abstains
     counted: list[float] = field(default_factory=list)  # the values that are learnt from; see scoring/abstentions.py
-    reward: float = 0.0  # the weighted total of those
+    reward: float = 0.0  # the weighted total of `counted`
     failed: bool = False  # whether the call of a reward failed, through no fault of the rollout's
     extras: dict[str, Any] = field(default_factory=dict)  # what the rewards passed to `log_extra`
     # Only with tools, an environment or an agent:
@@ -73,8 +73,8 @@ class Rollout:
     messages: Messages | None = None  # all that followed the prompt
     calls: list[tuple[str | None, bool]] = field(default_factory=list)  # each call's tool, and whether it failed
     out_of_turns: bool = False
-    environment: Any = None  # on the rank that sampled
-    environment_reward: Any = None  # or what an agent returned, summed
+    environment: Any = None  # the instance, only on the rank that sampled the rollout
+    environment_reward: Any = None  # the environment's own reward, or the sum of what an agent returned
     reward_parts: dict[str, float] = field(default_factory=dict)  # the named numbers that an agent returned
     fault: str | None = None  # how an agent failed, as a key of FAULTS. No reward scores such a rollout.
     trace: str = ""  # what to show of that fault
@@ -111,12 +111,12 @@ class Rollout:
 
     @property
     def is_scored(self) -> bool:
-        """Whether it has a total to compare with its group's. One that has none is left out, and is not a 0."""
+        """Whether the rollout has a total reward. One that has none is left out of its group, and is not a 0."""
         return not all(map(math.isnan, self.counted))
 
     @property
     def is_blamed(self) -> bool:
-        """Whether a reward could not score it, although it scored others for the same problem."""
+        """Whether a reward could not score this rollout, although it scored others for the same problem."""
         return any(
             math.isnan(given) != math.isnan(used) for given, used in zip(self.rewards, self.counted, strict=True)
         )

@@ -24,27 +24,41 @@ class LabelSet:
 
     def is_given_in(self, reply: str) -> bool:
         """Say whether a reply's answer consists of labels that exist."""
-        known, said = set(map(spelling, self.names)), self.layout.after_thinking(reply).strip()
-        answers = self.layout.answers(reply) or [said]
+        known = set(map(spelling, self.names))
+        text = self.layout.after_thinking(reply).strip()
+        marked_answers = self.layout.answers(reply)
+        answers = marked_answers or [text]
         parts = [part for answer in answers for part in (members(answer) if self.takes_several else [answer])]
         if parts and all(spelling(part) in known for part in parts):
             return True
-        named = [] if self.takes_several or self.layout.answers(reply) else named_in(said, self.names)
-        return (
-            len(named) == 1 and count_words(said) > count_words(named[0]) + 1 and "_" not in said.replace(named[0], "")
-        )
+        if self.takes_several or marked_answers:
+            return False
+        # A sentence that names exactly one label also counts.
+        named = named_in(text, self.names)
+        if len(named) != 1:
+            return False
+        is_sentence = count_words(text) > count_words(named[0]) + 1
+        return is_sentence and "_" not in text.replace(named[0], "")
 
     def opening(self, reply: str, uses_format: bool) -> tuple[str, str]:
         """Return the part of a reply that stays, up to where its label begins, and the text that follows the label."""
-        thought, closed, rest = reply.rpartition("</think>")
-        if "<think>" in rest:  # it was cut off
-            thought, closed, rest = f"{reply}\n", "</think>", ""
-        kept = thought + closed + "\n\n" * bool(closed)
+        thought, closing_tag, rest = reply.rpartition("</think>")
+        if "<think>" in rest:  # the thinking was cut off
+            kept = f"{reply}\n</think>\n\n"
+            rest = ""
+        elif closing_tag:
+            kept = f"{thought}</think>\n\n"
+        else:
+            kept = ""
         if not uses_format:
             return kept, ""
-        before, after = self.layout.write("", "\0").partition(f"</{self.layout.reasoning_tag}>\n")[2].split("\0")
+        # Write a reply with a placeholder as its answer, to find the text on either side of an answer.
+        template = self.layout.write("", "\0")
+        before, after = template.partition(f"</{self.layout.reasoning_tag}>\n")[2].split("\0")
         working = rest.partition(self.layout.answer_mark)[0].strip()
-        return f"{kept}{working}\n{before}" if working else kept + before, after
+        if working:
+            kept += f"{working}\n"
+        return kept + before, after
 
     def grammar(self, closing: str) -> str:
         """Return a grammar, in llguidance's Lark, of the labels and what follows them."""

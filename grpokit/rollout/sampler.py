@@ -1,4 +1,4 @@
-"""Prompts in, text out: an engine with its tokenizer and its settings."""
+"""The sampler, which turns prompts into completions, and the choice of the engine that it uses."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -38,13 +38,13 @@ from grpokit.tokens.chat_template import PromptCodec
 from grpokit.types import Model, Tokenizer
 from grpokit.upstream.model_parts import base_of, is_sharded
 
-MAX_MEMBERS = 8  # of a set of labels that is chosen again
+MAX_MEMBERS = 8  # a reply that chooses a set of labels again has room for this many
 
 
 def _end_tokens(model: Model, codec: PromptCodec) -> tuple[int, ...]:
     """Return every token that the model, its tokenizer or its chat template calls an end."""
     declared = (codec.tokenizer.eos_token_id, model.generation_config.eos_token_id, codec.reply_closer())
-    tokens = [token for entry in declared for token in (entry if isinstance(entry, list) else [entry])]
+    tokens = [token for ids in declared for token in (ids if isinstance(ids, list) else [ids])]
     return tuple(dict.fromkeys(token for token in tokens if token is not None))
 
 
@@ -56,9 +56,8 @@ def make_sampling(config: SamplingKeys, model: Model, tokenizer: Tokenizer) -> S
     if config.trl_options.get("repetition_penalty", 1) != 1:
         extra["repetition_penalty"] = config.trl_options["repetition_penalty"]
     codec = PromptCodec(tokenizer, config)
-    placeholders = (
-        (codec.image_processor.token_id,) if codec.image_processor else ()
-    )  # a sampled one would stand for no image
+    # The image placeholder is suppressed, because a sampled one would stand for no image.
+    placeholders = (codec.image_processor.token_id,) if codec.image_processor else ()
     return Sampling(
         max_tokens=config.max_completion_length,
         end_tokens=_end_tokens(model, codec),
@@ -73,13 +72,15 @@ def make_sampling(config: SamplingKeys, model: Model, tokenizer: Tokenizer) -> S
 
 @dataclass
 class Sampler:
+    """A generation engine, with the model, the tokenizer and the settings that rollouts are sampled with."""
+
     model: Model
     engine: Engine
     sampling: Sampling
     codec: PromptCodec
     why_not_packed: str | None  # why our attention cannot serve the model; None where it can
     keys: EpisodeKeys
-    longest_context: int  # that leaves room for one more turn
+    longest_context: int  # the most tokens that still leave room for one more turn
     agent: Agent | None = None
     labels: LabelSet | None = None
     _cache: CompletionCache | None = None
@@ -98,41 +99,46 @@ class Sampler:
         sampling = sampling or self.sampling
         if not (sampling.holds_to_labels and self.labels):
             return self._generate(prompts, sampling)
-        completions = self._held_to(self.labels, prompts, replace(sampling, watch=None))
+        completions = self._generate_with_labels(self.labels, prompts, replace(sampling, watch=None))
         if sampling.watch:  # only now, because a made-up label must not be shown
             sampling.watch(completions[0].token_ids)
         return completions
 
-    def _held_to(self, labels: LabelSet, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
+    def _generate_with_labels(self, labels: LabelSet, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
         """Sample freely, and have each reply that gives no label choose one."""
-        completions, tokenizer = self._generate(prompts, sampling), self.codec.tokenizer
-        room = (
-            max(map(len, tokenizer(list(labels.names))["input_ids"])) * (MAX_MEMBERS if labels.takes_several else 2)
-            + 16
-        )
+        completions = self._generate(prompts, sampling)
+        tokenizer = self.codec.tokenizer
+        longest_label = max(map(len, tokenizer(list(labels.names))["input_ids"]))
+        room = longest_label * (MAX_MEMBERS if labels.takes_several else 2) + 16  # in tokens, for the second choice
+        # The text that closes a label depends on whether the answer format is in use, so each case has a grammar.
         for uses_format in (True, False):
-            begun, closing = {}, labels.opening("", uses_format)[1]
-            for index, (prompt, done) in enumerate(zip(prompts, completions, strict=True)):
-                reply, opened = self.text(prompt, done.token_ids), self.codec.decode(prompt, [])
-                is_told = labels.layout.answer_mark in tokenizer.decode(self.codec.known(prompt)) + reply
-                if is_told == uses_format and not labels.is_given_in(reply):
-                    kept = labels.opening(reply, uses_format)[0].removeprefix(opened)
-                    ids = tokenizer.encode(kept, add_special_tokens=False)
-                    begun[index] = ids[max(0, len(ids) + room - max(sampling.max_tokens, room + 16)) :]
+            _, closing = labels.opening("", uses_format)
+            kept_ids: dict[int, list[int]] = {}  # the part that is kept of each reply that must choose again
+            for index, (prompt, completion) in enumerate(zip(prompts, completions, strict=True)):
+                reply = self.text(prompt, completion.token_ids)
+                opened = self.codec.decode(prompt, [])
+                mentions_format = labels.layout.answer_mark in tokenizer.decode(self.codec.known(prompt)) + reply
+                if mentions_format == uses_format and not labels.is_given_in(reply):
+                    kept, _ = labels.opening(reply, uses_format)
+                    ids = tokenizer.encode(kept.removeprefix(opened), add_special_tokens=False)
+                    excess = len(ids) + room - max(sampling.max_tokens, room + 16)
+                    kept_ids[index] = ids[max(0, excess) :]
             grammar = Grammar(labels.grammar(closing), tokenizer)
-            held = replace(sampling, max_tokens=room, grammar=grammar, on_finished=None)
-            chosen = self._generate([prompts[index] + ids for index, ids in begun.items()], held)
-            for (index, ids), done in zip(begun.items(), chosen, strict=True):
-                completions[index] = Completion(
-                    ids + done.token_ids, done.logprobs and [0.0] * len(ids) + done.logprobs
-                )
+            constrained = replace(sampling, max_tokens=room, grammar=grammar, on_finished=None)
+            choices = self._generate([prompts[index] + ids for index, ids in kept_ids.items()], constrained)
+            for (index, ids), choice in zip(kept_ids.items(), choices, strict=True):
+                logprobs = [0.0] * len(ids) + choice.logprobs if choice.logprobs else choice.logprobs
+                completions[index] = Completion(ids + choice.token_ids, logprobs)
         return completions
 
     def _generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Completion]:
-        own, most = len(prompts), max(gather_object([len(prompts)]))
+        count = len(prompts)
+        most = max(gather_object([count]))
         if not most:
             return []
-        prompts = prompts + (prompts[:1] or [[0]]) * (most - own)  # a vLLM server needs as many of each rank
+        # A vLLM server needs the same number of prompts from each rank.
+        filler = prompts[0] if prompts else [0]
+        prompts = prompts + [filler] * (most - count)
 
         def generate() -> list[Completion]:
             with nullcontext() if self.engine.name == "vllm" else sharded_inference(self.model), suppress(Stopped):
@@ -140,10 +146,13 @@ class Sampler:
             stop_together()
             return completions
 
-        return (self._cache.completions(prompts, sampling, generate) if self._cache else generate())[:own]
+        padded = self._cache.completions(prompts, sampling, generate) if self._cache else generate()
+        return padded[:count]
 
     def text(self, prompt_ids: list[int], completion_ids: list[int]) -> str:
-        return self.codec.decode(prompt_ids, completion_ids if self.is_cut_off(completion_ids) else completion_ids[:-1])
+        """Return a completion's text, without its end token."""
+        ids = completion_ids if self.is_cut_off(completion_ids) else completion_ids[:-1]
+        return self.codec.decode(prompt_ids, ids)
 
     def is_cut_off(self, completion_ids: list[int]) -> bool:
         return not completion_ids or completion_ids[-1] not in self.sampling.end_tokens
@@ -160,7 +169,8 @@ def _choose_engine(
         return prove(started[0], True)
 
     if plan.rollout_engine == "vllm":
-        if not (reason := plan.proofs.prove("vllm", start_vllm)):
+        reason = plan.proofs.prove("vllm", start_vllm)
+        if not reason:
             return started[0]
         plan.rollout_engine = without_vllm(config, f"vLLM fails here ({reason})", plan.notes)
         note(plan.notes[-1])
@@ -169,7 +179,8 @@ def _choose_engine(
         torch.cuda.empty_cache()
     if plan.rollout_engine == "hf":
         return None
-    if not (reason := why_not_native or plan.proofs.prove("native", lambda: prove(NativeEngine(model), False))):
+    reason = why_not_native or plan.proofs.prove("native", lambda: prove(NativeEngine(model), False))
+    if not reason:
         return NativeEngine(model)
     if config.rollout_engine == "native":
         raise InputError(f"rollout_engine: our engine cannot serve this run: {reason}. Set rollout_engine: hf.")
@@ -178,23 +189,27 @@ def _choose_engine(
 
 
 def make_sampler(config: SharedConfig, plan: Plan, model: Model, tokenizer: Tokenizer, trains: bool = False) -> Sampler:
-    """Settle the engine, now that the model can be tried. With `trains`, the weights will change under it."""
+    """Choose an engine by testing it on the loaded model. `trains` says that the weights are going to change."""
     codec = PromptCodec(tokenizer, config)
-    sampling, tokenizer = make_sampling(config, model, tokenizer), codec.tokenizer
+    sampling = make_sampling(config, model, tokenizer)
+    tokenizer = codec.tokenizer
     names = () if config.has_episodes else tuple(config.label_names)
-    probes, grammar = make_probes(model, codec), probe_grammar(codec) if names or config.agent else None
+    probes = make_probes(model, codec)
+    grammar = probe_grammar(codec) if names or config.agent else None
     why_not_packed = plan.proofs.prove("packed pass", partial(prove_packing, model, probes))
 
     def prove(engine: Engine, has_own_copy: bool) -> str:
         if not has_own_copy:
             require_own_attention_to_fit(model, probes)
         with awake(engine):
-            follows = has_own_copy or (trains and config.samples_in_training)
-            return prove_engine(engine, model, probes, sampling, grammar, follows)
+            must_follow_weights = has_own_copy or (trains and config.samples_in_training)
+            return prove_engine(engine, model, probes, sampling, grammar, must_follow_weights)
 
-    # Where our engine calls the layers one by one, it shares no code with a packed pass, and may work alone.
+    # Where our engine calls the layers one by one, it shares no code with a packed forward pass,
+    # so it may work even if packing does not.
     why_not_native = None if runs_layer_by_layer(base_of(model)) else why_not_packed
-    why_not_native = why_not_native or (f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None)
+    if not why_not_native:
+        why_not_native = f"it does not take {', '.join(sampling.extra)}" if sampling.extra else None
     engine = _choose_engine(config, plan, model, prove, why_not_native) or GenerateEngine(model, tokenizer.pad_token_id)
     room = sequence_limit(config, model.config) - config.max_completion_length
     labels = LabelSet(names, config.answer_format, config.has_sets) if names else None
