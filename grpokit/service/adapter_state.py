@@ -20,13 +20,15 @@ from grpokit.models.adapters import saved_options
 from grpokit.storage.saved_weights import WEIGHTS
 
 Tensors = dict[str, Tensor]
-PREFIX = "base_model.model."  # of the names in PEFT's files
+PREFIX = "base_model.model."  # starts each tensor's name in PEFT's files
 OPTIMISER = "optimizer.safetensors"
 _Rate = Annotated[float, Field(ge=0, le=1e30)]
 _Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
 class AdamParams(BaseModel):
+    """The settings of one AdamW step, as a client sends them."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     learning_rate: _Rate = 1e-4
@@ -34,7 +36,7 @@ class AdamParams(BaseModel):
     beta2: _Decay = 0.95
     eps: _Rate = 1e-12
     weight_decay: _Rate = 0.0
-    grad_clip_norm: _Rate = 0.0  # 0: never
+    grad_clip_norm: _Rate = 0.0  # 0 turns clipping off
 
 
 def are_finite(tensors: Tensors) -> bool:
@@ -43,6 +45,8 @@ def are_finite(tensors: Tensors) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
+    """The weights of a LoRA adapter, with its rank and alpha."""
+
     weights: Tensors  # under PEFT's names
     rank: int
     alpha: float
@@ -63,26 +67,25 @@ class Adapter:
 
 @dataclass(frozen=True, eq=False)
 class Moments:
-    """AdamW's."""
+    """The state of AdamW: the running means of the gradients and of their squares, and the number of steps."""
 
     means: Tensors = field(default_factory=dict)
     squares: Tensors = field(default_factory=dict)
     steps: int = 0
 
     def write(self, folder: Path) -> None:
-        named = {
-            f"{kind}.{name}": value for kind in ("means", "squares") for name, value in getattr(self, kind).items()
-        }
+        named = {f"means.{name}": value for name, value in self.means.items()}
+        named |= {f"squares.{name}": value for name, value in self.squares.items()}
         save_file(named | {"steps": torch.tensor(self.steps)}, folder / OPTIMISER)
 
     @classmethod
     def read(cls, folder: Path, device: torch.device) -> "Moments":
         named = load_file(folder / OPTIMISER, str(device))
-        means, squares = (
-            {name.removeprefix(kind): value for name, value in named.items() if name.startswith(kind)}
-            for kind in ("means.", "squares.")
-        )
-        return cls(means, squares, int(named["steps"]))
+
+        def under(prefix: str) -> Tensors:
+            return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
+
+        return cls(under("means."), under("squares."), int(named["steps"]))
 
 
 def adam_step(
@@ -91,10 +94,14 @@ def adam_step(
     """Return the new weights and moments, and the gradient's norm before clipping."""
     norm = torch.nn.utils.get_total_norm(gradients.values()).item()
     scale = min(1.0, params.grad_clip_norm / (norm + 1e-6)) if params.grad_clip_norm else 1.0
-    weights, means, squares = (
-        {name: old[name].clone() if old else torch.zeros_like(value) for name, value in adapter.weights.items()}
-        for old in (adapter.weights, moments.means, moments.squares)
-    )
+
+    def copy_or_zeros(old: Tensors) -> Tensors:
+        return {name: old[name].clone() if old else torch.zeros_like(value) for name, value in adapter.weights.items()}
+
+    # `adamw` works in place, so it gets copies. Before the first step, the moments are empty.
+    weights = copy_or_zeros(adapter.weights)
+    means = copy_or_zeros(moments.means)
+    squares = copy_or_zeros(moments.squares)
     adamw(
         list(weights.values()),
         [gradients[name] * scale for name in weights],

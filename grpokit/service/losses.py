@@ -12,7 +12,7 @@ from grpokit.service.registry import register_loss
 AtLeast0 = Annotated[float, Field(ge=0)]
 Weights = Tensor | float
 
-# The SDK's own. `logprobs` are the sampler's.
+# The losses that the Tinker SDK defines. `logprobs` are the sampler's log-probabilities.
 
 
 @register_loss
@@ -36,9 +36,8 @@ def ppo(
     clip_high_threshold: AtLeast0 = 1.2,
 ) -> Tensor:
     ratio = (new - logprobs).exp()
-    return (
-        -torch.minimum(ratio * advantages, ratio.clamp(clip_low_threshold, clip_high_threshold) * advantages) * weights
-    )
+    clipped = ratio.clamp(clip_low_threshold, clip_high_threshold)
+    return -torch.minimum(ratio * advantages, clipped * advantages) * weights
 
 
 @register_loss
@@ -51,7 +50,8 @@ def cispo(
     clip_low_threshold: AtLeast0 = 0.0,
     clip_high_threshold: AtLeast0 = 4.0,
 ) -> Tensor:
-    return -(new.detach() - logprobs).exp().clamp(clip_low_threshold, clip_high_threshold) * new * advantages * weights
+    ratio = (new.detach() - logprobs).exp()
+    return -ratio.clamp(clip_low_threshold, clip_high_threshold) * new * advantages * weights
 
 
 @register_loss
@@ -59,7 +59,7 @@ def dro(new: Tensor, logprobs: Tensor, advantages: Tensor, weights: Weights = 1.
     return (beta / 2 * (new - logprobs).square() - new * advantages) * weights
 
 
-# Ours
+# The losses that grpokit adds.
 
 
 @register_loss

@@ -25,17 +25,23 @@ from grpokit.service.adapter_state import PREFIX, Adapter, Tensors, are_finite
 from grpokit.tokens.examples import example_of
 
 PADDED_ROWS = 8
-MAX_LOGITS = 1 << 28  # of a pass, unless max_tokens_per_pass is set: all are held, a few times over
+# The most logits of a micro-batch, unless max_tokens_per_pass is set. All are held in memory, a few times over.
+MAX_LOGITS = 1 << 28
 
 
 @dataclass(frozen=True)
 class Datum:
+    """One sequence of a call, with the tensors that its loss takes."""
+
     tokens: list[int]
     inputs: Tensors  # `target_tokens` is (tokens,), or (tokens, candidates)
 
 
 class _LogProbsAt(torch.autograd.Function):
-    """`logits.log_softmax(-1)[rows, tokens]`, with no further tensor of that size for the backward pass."""
+    """An autograd function for `logits.log_softmax(-1)[rows, tokens]`.
+
+    Its backward pass works in place, so it needs no further tensor of the size of the logits.
+    """
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
@@ -45,14 +51,20 @@ class _LogProbsAt(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         logprobs, rows, tokens = vars(ctx).pop("kept")
-        by_row = grad.new_zeros(len(logprobs)).index_add_(0, rows, grad)
-        return logprobs.exp_().mul_(-by_row[:, None]).index_put_((rows, tokens), grad, accumulate=True), None, None
+        grad_by_row = grad.new_zeros(len(logprobs)).index_add_(0, rows, grad)
+        grad_logits = logprobs.exp_().mul_(-grad_by_row[:, None])
+        grad_logits.index_put_((rows, tokens), grad, accumulate=True)
+        return grad_logits, None, None
 
 
 class SharedModel:
+    """The frozen base model that all runs share, with LoRA layers into which any adapter can be put."""
+
     def __init__(self, config: SharedConfig) -> None:
         plan = set_up(config)
-        self.name, self.device, self._alpha = config.model_name, plan.torch_device, config.lora_alpha
+        self.name = config.model_name
+        self.device = plan.torch_device
+        self._alpha = config.lora_alpha
         self.max_length = sequence_limit(config, read_model_config(config))
         with captured_output(config.verbose):
             base = load_base(config, plan)
@@ -73,7 +85,13 @@ class SharedModel:
         generator = torch.Generator().manual_seed(secrets.randbits(62) if seed is None else seed)
         weights = {}
         for path, layer in self._layers.items():
-            if head if path == self._head else attention if "attn" in path or "attention" in path else mlp:
+            if path == self._head:
+                is_trained = head
+            elif "attn" in path or "attention" in path:
+                is_trained = attention
+            else:
+                is_trained = mlp
+            if is_trained:
                 a = (2 * torch.rand(rank, layer.in_features, generator=generator) - 1) / layer.in_features**0.5
                 weights[f"{PREFIX}{path}.lora_A.weight"] = a.to(self.device)
                 weights[f"{PREFIX}{path}.lora_B.weight"] = torch.zeros(layer.out_features, rank, device=self.device)
@@ -92,33 +110,38 @@ class SharedModel:
             layer.scaling["default"] = adapter.alpha / adapter.rank if adapter else 0.0
         return parameters
 
-    def _passes(self, data: list[Datum]) -> Iterator[list[int]]:
-        # All that rows have in common may be a prompt, which a pass should not have to repeat for each.
-        examples = [example_of(datum.tokens[:-1], datum.tokens[-1:]) | {"row": n} for n, datum in enumerate(data)]
-        for part in plan_examples(examples, self._budget, PADDED_ROWS if self.sampler.why_not_packed else None):
-            yield [example["row"] for example in part]
+    def _micro_batches(self, data: list[Datum]) -> Iterator[list[int]]:
+        """Split the data into micro-batches, and yield the indices of each one's data."""
+        # All but the last token counts as the prompt, so that a micro-batch need not repeat a shared prefix.
+        examples = [
+            example_of(datum.tokens[:-1], datum.tokens[-1:]) | {"row": index} for index, datum in enumerate(data)
+        ]
+        most_rows = PADDED_ROWS if self.sampler.why_not_packed else None
+        for micro_batch in plan_examples(examples, self._budget, most_rows):
+            yield [example["row"] for example in micro_batch]
 
     def _logprobs(self, data: list[Datum], temperature: float) -> list[Tensor]:
         """Return the log-probabilities of each datum's targets. The model's own head runs; it may have an adapter."""
         sequences = [datum.tokens for datum in data]
         if self.sampler.why_not_packed:  # padded on the right, which no token attends to
             logits = self._model(input_ids=pad(sequences, 0, self.device), use_cache=False).logits
-            slots = [
-                list(range(row * logits.shape[1], row * logits.shape[1] + len(ids)))
-                for row, ids in enumerate(sequences)
-            ]
+            width = logits.shape[1]
+            slots = [list(range(row * width, row * width + len(ids))) for row, ids in enumerate(sequences)]
         else:
-            row = PackedRow(sequences, self.device)
-            logits, slots = row.run(self._model, use_cache=False).logits, row.slots
+            packed = PackedRow(sequences, self.device)
+            logits = packed.run(self._model, use_cache=False).logits
+            slots = packed.slots
         logits = logits.float() if temperature == 1 else logits.float() / temperature
         targets = [datum.inputs["target_tokens"].to(self.device) for datum in data]
-        places = [
-            each.new_tensor(own).repeat_interleave(each[0].numel()) for own, each in zip(slots, targets, strict=True)
+        # Each target is read from a row of the flattened logits. The candidates for one token share a row.
+        logit_rows = [
+            target.new_tensor(datum_slots).repeat_interleave(target[0].numel())
+            for datum_slots, target in zip(slots, targets, strict=True)
         ]
-        found = _LogProbsAt.apply(
-            logits.flatten(0, 1), torch.cat(places), torch.cat([each.flatten() for each in targets])
-        )
-        return [own.view_as(each) for own, each in zip(found.split(list(map(len, places))), targets, strict=True)]
+        flat_targets = torch.cat([target.flatten() for target in targets])
+        flat_logprobs = _LogProbsAt.apply(logits.flatten(0, 1), torch.cat(logit_rows), flat_targets)
+        by_datum = flat_logprobs.split([len(rows) for rows in logit_rows])
+        return [logprobs.view_as(target) for logprobs, target in zip(by_datum, targets, strict=True)]
 
     def run(
         self,
@@ -129,22 +152,26 @@ class SharedModel:
         temperature: float = 1.0,
     ) -> tuple[list[Tensor], float, Tensors]:
         """Return each datum's log-probabilities, the summed loss, and if asked, the adapter's gradient."""
-        parameters, total = self.use(adapter), 0.0
-        found: dict[int, Tensor] = {}
-        self._model.train(backward and self._model.is_gradient_checkpointing)  # which needs that mode
+        parameters = self.use(adapter)
+        total = 0.0
+        all_logprobs: dict[int, Tensor] = {}
+        # Gradient checkpointing works only in training mode.
+        self._model.train(backward and self._model.is_gradient_checkpointing)
         attention = nullcontext() if self.sampler.why_not_packed else layout_attention(self._model)
         with torch.set_grad_enabled(backward), attention, fused_layers(self._model):
-            for rows in self._passes(data):
-                logprobs = dict(zip(rows, self._logprobs([data[row] for row in rows], temperature), strict=True))
+            for indices in self._micro_batches(data):
+                micro_batch = [data[index] for index in indices]
+                logprobs = dict(zip(indices, self._logprobs(micro_batch, temperature), strict=True))
                 if loss:
-                    value = torch.stack([loss(own, data[row].inputs) for row, own in logprobs.items()]).sum()
+                    value = torch.stack([loss(values, data[index].inputs) for index, values in logprobs.items()]).sum()
                     total += value.item()
                     if backward:
                         value.backward()
-                found |= {row: own.detach().cpu() for row, own in logprobs.items()}
-        gradients = {
-            name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in parameters.items() if backward
-        }
+                all_logprobs |= {index: values.detach().cpu() for index, values in logprobs.items()}
+        gradients: Tensors = {}
+        if backward:
+            for name, parameter in parameters.items():
+                gradients[name] = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if not are_finite(gradients | {"loss": torch.tensor(total, device=self.device)}):
             raise InputError("The loss or its gradient is not finite, so nothing was added. Check loss_fn_inputs.")
-        return [found[row] for row in range(len(data))], total, gradients
+        return [all_logprobs[index] for index in range(len(data))], total, gradients

@@ -15,37 +15,47 @@ Function = TypeVar("Function", bound=Callable[..., "Tensor"])
 
 
 class Loss:
+    """A registered loss function, with the inputs and the options that its signature declares."""
+
     def __init__(self, function: Callable[..., "Tensor"]) -> None:
-        self._function, self.name = function, function.__name__
+        self._function = function
+        self.name = function.__name__
         _, *parameters = inspect.signature(function).parameters.values()
         hints = get_type_hints(function, include_extras=True)
-        self._inputs = {p.name: p.default is p.empty for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}
-        fields: Any = {
-            p.name: (hints.get(p.name, float), ... if p.default is p.empty else p.default)
-            for p in parameters
-            if p.kind is p.KEYWORD_ONLY
-        }
+        self._is_required: dict[str, bool] = {}  # for each input tensor, by its name
+        fields: Any = {}
+        for parameter in parameters:
+            is_required = parameter.default is parameter.empty
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                self._is_required[parameter.name] = is_required
+            elif parameter.kind is parameter.KEYWORD_ONLY:
+                default = ... if is_required else parameter.default
+                fields[parameter.name] = (hints.get(parameter.name, float), default)
         self._options = create_model(self.name, __config__=ConfigDict(extra="forbid", allow_inf_nan=False), **fields)
 
     def check_inputs(self, inputs: Mapping[str, object], place: str) -> None:
-        known = list(dict.fromkeys(["target_tokens", *self._inputs]))
-        missing = [name for name, required in self._inputs.items() if required and name not in inputs]
-        for fault in [*(f"lacks {name}" for name in missing), *(f"has {n!r:.60}" for n in inputs if n not in known)]:
-            raise InputError(f"{place}: loss_fn_inputs {fault}. {self.name} takes {', '.join(known)}.")
+        known = list(dict.fromkeys(["target_tokens", *self._is_required]))
+        missing = [name for name, required in self._is_required.items() if required and name not in inputs]
+        faults = [f"lacks {name}" for name in missing]
+        faults += [f"has {name!r:.60}" for name in inputs if name not in known]
+        if faults:
+            raise InputError(f"{place}: loss_fn_inputs {faults[0]}. {self.name} takes {', '.join(known)}.")
 
     def with_options(self, given: Mapping[str, float | str]) -> Callable[["Tensor", Mapping[str, "Tensor"]], "Tensor"]:
-        """Return one datum's loss, from its log-probabilities and its inputs."""
+        """Return a function that computes one datum's loss from its log-probabilities and its inputs."""
         try:
             options = dict(self._options(**given))
         except ValidationError as failure:
-            error, known = failure.errors()[0], ", ".join(self._options.model_fields) or "nothing"
+            error = failure.errors()[0]
+            known = ", ".join(self._options.model_fields) or "nothing"
             raise InputError(
                 f"loss_fn_config: {error['loc'][0]!s:.60}: {error['msg']}. {self.name} takes {known}."
             ) from None
 
         def loss(logprobs: "Tensor", inputs: Mapping[str, "Tensor"]) -> "Tensor":
-            wanted = {name: value.to(logprobs.device) for name, value in inputs.items() if name in self._inputs}
-            if (values := self._function(logprobs, **wanted, **options)).numel() > logprobs.numel():  # by broadcasting
+            wanted = {name: value.to(logprobs.device) for name, value in inputs.items() if name in self._is_required}
+            values = self._function(logprobs, **wanted, **options)
+            if values.numel() > logprobs.numel():  # an input of the wrong shape was broadcast
                 raise InputError(f"{self.name} needs its inputs shaped like target_tokens. Reshape them.")
             return values.sum()
 

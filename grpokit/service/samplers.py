@@ -39,12 +39,17 @@ def _link(source: str, target: str) -> None:
 
 
 class Snapshots:
-    """Each sampler's weights, as they were when it was made. They wait on the disk, and the latest few in memory."""
+    """The weights of each sampler, as they were when it was made.
+
+    All are kept on the disk, and the latest few in memory too.
+    """
 
     def __init__(self, model: SharedModel, store: Store, options: ServiceOptions) -> None:
-        self._model, self._store, self._options = model, store, options
+        self._model = model
+        self._store = store
+        self._options = options
         self._used_at: OrderedDict[str, float] = OrderedDict()
-        self._linked: dict[str, float] = {}  # likewise, for the samplers that were made from a checkpoint
+        self._linked: dict[str, float] = {}  # when the links to each checkpoint's files were last used
         self._lock = threading.RLock()
         self._read = lru_cache(2)(lambda name: Adapter.read(store.scratch / name, model.device))
 
@@ -65,18 +70,21 @@ class Snapshots:
     def add_saved(self, path: str) -> str:
         """Add a sampler that links to a checkpoint's files, so that they last for as long as they are in use."""
         with self._store.lock, self._lock:
-            place = self._store.find_for(path, self._model.name)
-            if (linked := digest(place / MANIFEST)[:16]) not in self._linked:
-                shutil.copytree(place, self._store.scratch / linked, copy_function=_link, dirs_exist_ok=True)
+            folder = self._store.find_for(path, self._model.name)
+            linked = digest(folder / MANIFEST)[:16]
+            if linked not in self._linked:
+                shutil.copytree(folder, self._store.scratch / linked, copy_function=_link, dirs_exist_ok=True)
             self._linked[linked] = time.monotonic()
         return f"{linked}-{uuid.uuid4().hex}"
 
     def touch(self, name: str) -> None:
+        """Note that a sampler has been used, and refuse one that is gone."""
+        linked = name.partition("-")[0]
         with self._lock:
             if name in self._used_at:
                 self._used_at[name] = time.monotonic()
                 self._used_at.move_to_end(name)
-            elif (linked := name.partition("-")[0]) in self._linked:
+            elif linked in self._linked:
                 self._linked[linked] = time.monotonic()
             elif not name.startswith(_BASE):
                 raise NotFoundError(
@@ -90,13 +98,16 @@ class Snapshots:
             return None if name.startswith(_BASE) else self._read(name.partition("-")[0])
 
     def free(self) -> None:
+        """Delete the snapshots that are idle or past the limit, and idle links to checkpoints that are gone."""
         with self._lock:
             oldest = time.monotonic() - self._options.idle_seconds
             while self._used_at and (
                 len(self) > self._options.max_samplers or next(iter(self._used_at.values())) < oldest
             ):
-                shutil.rmtree(self._store.scratch / self._used_at.popitem(last=False)[0], ignore_errors=True)
-            for name in [name for name, used_at in self._linked.items() if used_at < oldest]:
+                least_recent, _ = self._used_at.popitem(last=False)
+                shutil.rmtree(self._store.scratch / least_recent, ignore_errors=True)
+            idle_links = [name for name, used_at in self._linked.items() if used_at < oldest]
+            for name in idle_links:
                 with suppress(OSError):
                     if (self._store.scratch / name / MANIFEST).stat().st_nlink == 1:  # the checkpoint is gone
                         del self._linked[name]
@@ -105,7 +116,7 @@ class Snapshots:
 
 @dataclass(eq=False)
 class FinishedRun:
-    """It may have any base, so it gets a model of its own."""
+    """A finished run that clients can sample from. It may have any base, so it gets a model of its own."""
 
     folder: RunFolder
     config: SharedConfig
@@ -114,8 +125,9 @@ class FinishedRun:
 
     @classmethod
     def of(cls, folder: RunFolder, config: SharedConfig, max_length: int) -> Self:
-        shape, longest = read_model_config(config), config.model_copy(update={"max_seq_length": max_length})
-        return cls(folder, config, sequence_limit(longest, shape), shape.get_text_config().vocab_size)
+        model_config = read_model_config(config)
+        limit = sequence_limit(config.model_copy(update={"max_seq_length": max_length}), model_config)
+        return cls(folder, config, limit, model_config.get_text_config().vocab_size)
 
     @cached_property
     def codec(self) -> PromptCodec:
@@ -124,31 +136,36 @@ class FinishedRun:
     @cached_property
     def preamble(self) -> list[dict[str, Any]]:
         """The turns that came before each question in training. An agent brings its own."""
-        return [] if self.folder.keys().get("agent") else trained_preamble(self.folder, self.config) or []
+        if self.folder.keys().get("agent"):
+            return []
+        return trained_preamble(self.folder, self.config) or []
 
 
 class FinishedRuns:
-    """Those in the folders that the owner named. One at a time is in memory."""
+    """The finished runs in the folders that the server's owner named. One at a time is in memory."""
 
     def __init__(self, folders: list[str], open_run: OpenRun, max_length: int) -> None:
-        self._folders, self._open_run, self._max_length = list(map(Path, folders)), open_run, max_length
+        self._folders = [Path(folder) for folder in folders]
+        self._open_run = open_run
+        self._max_length = max_length
         self._opened = lru_cache(16)(self._open)
         self._loaded: tuple[FinishedRun, Sampler] | None = None
         self._used_at = 0.0
 
     def by_name(self) -> dict[str, RunFolder]:
         found: dict[str, RunFolder] = {}
-        for file in (
-            file for folder in self._folders for file in [*folder.glob("run.json"), *sorted(folder.glob("*/run.json"))]
-        ):
-            try:
-                if (run := RunFolder(file.parent.resolve())).record().get("state") == "finished":
-                    found.setdefault(run.path.name, run)
-            except InputError:  # a damaged run hides no other
-                continue
+        for folder in self._folders:
+            for file in [*folder.glob("run.json"), *sorted(folder.glob("*/run.json"))]:
+                try:
+                    run = RunFolder(file.parent.resolve())
+                    if run.record().get("state") == "finished":
+                        found.setdefault(run.path.name, run)
+                except InputError:  # a damaged run must not hide the others
+                    continue
         return found
 
     def _open(self, path: Path, start_id: str | None) -> FinishedRun:
+        """Open a run. `start_id` is only part of the cache's key, so that a new run in the folder is read afresh."""
         run, config = self._open_run(path)
         return FinishedRun.of(run, with_weights(config, str(path), "model"), self._max_length)
 
@@ -158,7 +175,7 @@ class FinishedRuns:
 
     def sampler(self, run: FinishedRun) -> Sampler:
         if not self._loaded or self._loaded[0] is not run:
-            self._loaded = None  # first, to make room
+            self._loaded = None  # free the earlier model first, to make room
             self._loaded = run, load_sampler(run.config)
         self._used_at = time.monotonic()
         return self._loaded[1]

@@ -15,8 +15,10 @@ from grpokit.rollout.sampler import Sampler
 
 @dataclass
 class Sampled:
+    """The completions that were sampled for one call."""
+
     completions: list[Completion]
-    stopped: list[bool]  # for each: whether it ended before max_tokens cut it off
+    stopped: list[bool]  # whether each completion ended before max_tokens cut it off
     prompt_logprobs: list[float] | None = None
 
 
@@ -27,20 +29,29 @@ def draw(
     watch: Callable[[list[int]], None] | None = None,
     images: Sequence[str] = (),
 ) -> list[Sampled]:
-    """Sample for `calls`, each a prompt and a number of samples. A call with a seed comes alone, so that it repeats."""
-    drawn = replace(sampler.sampling.greedy(), temperature=params.temperature, top_k=params.top_k, top_p=params.top_p)
-    sampling = replace(params.applied_to(drawn, sampler.codec), image_batch=sampler.codec.image_batch(images))
+    """Sample for `calls`, each of which is a prompt and a number of samples.
+
+    A call with a seed must be the only one, so that its result can be repeated.
+    """
+    base = replace(sampler.sampling.greedy(), temperature=params.temperature, top_k=params.top_k, top_p=params.top_p)
+    sampling = params.applied_to(base, sampler.codec)
+    sampling = replace(sampling, image_batch=sampler.codec.image_batch(images))
     if watch:
-        sampling = replace(sampling, watch=lambda ids: watch([each for each in ids if each not in drawn.end_tokens]))
-    torch.manual_seed(params.seed) if params.seed is not None else torch.seed()
+        sampling = replace(sampling, watch=lambda ids: watch([token for token in ids if token not in base.end_tokens]))
+    if params.seed is not None:
+        torch.manual_seed(params.seed)
+    else:
+        torch.seed()
     completions = sampler.generate([prompt for prompt, count in calls for _ in range(count)], sampling)
-    if any(math.isnan(value) for done in completions for value in done.logprobs or ()):
+    if any(math.isnan(value) for completion in completions for value in completion.logprobs or ()):
         raise InputError(
             "These weights give NaN, so they cannot be sampled. Go back to a checkpoint, with a lower rate."
         )
-    stream, holds_stop = iter(completions), sampling.holds_stop or (lambda _: False)
-    groups = [list(islice(stream, count)) for _, count in calls]
-    return [
-        Sampled(group, [done.token_ids[-1] in sampling.end_tokens or holds_stop(done.token_ids) for done in group])
-        for group in groups
-    ]
+    holds_stop = sampling.holds_stop or (lambda _: False)
+
+    def has_stopped(token_ids: list[int]) -> bool:
+        return token_ids[-1] in sampling.end_tokens or holds_stop(token_ids)
+
+    remaining = iter(completions)
+    groups = [list(islice(remaining, count)) for _, count in calls]
+    return [Sampled(group, [has_stopped(completion.token_ids) for completion in group]) for group in groups]

@@ -19,12 +19,13 @@ from grpokit.storage.migrations import Stored
 FORMAT_VERSION = 1
 SWEEP_SECONDS = 60
 KINDS = {"weights": "training", "sampler_weights": "sampler"}  # a checkpoint's folder, and the SDK's name for it
-RECORD, MANIFEST = "service_run.json", "saved.json"
+RECORD = "service_run.json"  # describes a run
+MANIFEST = "saved.json"  # describes a checkpoint
 _NAME = re.compile(r"\w[\w.:=+-]{0,127}", re.ASCII)
 
 
 class NotFoundError(InputError):
-    """The run, checkpoint, sampler or model that a client names is not here."""
+    """The error for a run, checkpoint, sampler or model that a client names and that is not here."""
 
 
 def checked_name(name: str) -> str:
@@ -54,14 +55,18 @@ def _expiry(manifest: Stored) -> datetime | None:
 
 
 class Store:
+    """The folder in which the service keeps its runs and their checkpoints."""
+
     def __init__(self, folder: Path) -> None:
-        self.folder, self.scratch = folder, folder / ".scratch"
+        self.folder = folder
+        self.scratch = folder / ".scratch"
         self.lock = threading.RLock()  # held while a checkpoint is read, replaced or deleted
         self._next_sweep = 0.0
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir(parents=True)
         for old in folder.glob("*/*/.replaced-*"):  # a crash fell between the two moves of `save`
-            if (target := old.with_name(old.name.removeprefix(".replaced-"))).exists():
+            target = old.with_name(old.name.removeprefix(".replaced-"))
+            if target.exists():
                 shutil.rmtree(old)
             else:
                 old.rename(target)
@@ -78,30 +83,35 @@ class Store:
             flush(self.folder)
 
     def run(self, run_id: str) -> Stored:
-        if not (record := _read(self.folder / checked_name(run_id) / RECORD)):
+        record = _read(self.folder / checked_name(run_id) / RECORD)
+        if not record:
             raise NotFoundError(f"There is no run {run_id}. list_training_runs shows those that there are.")
         return record | {"id": run_id}
 
     def runs(self) -> list[Stored]:
         """List the runs, newest first."""
-        found = [
-            record | {"id": file.parent.name} for file in self.folder.glob(f"*/{RECORD}") if (record := _read(file))
-        ]
+        found = []
+        for file in self.folder.glob(f"*/{RECORD}"):
+            if record := _read(file):
+                found.append(record | {"id": file.parent.name})
         return sorted(found, key=lambda record: record["time"], reverse=True)
 
     def log(self, run_id: str) -> RunFolder:
-        """Add a row to the run's metrics.jsonl."""
+        """Return the run's folder, through which its metrics.jsonl is read and added to."""
         return RunFolder(self.folder / checked_name(run_id))
 
     def place(self, path: str) -> Path:
+        """Return the folder that a tinker:// path stands for, whether or not it exists."""
         match = re.fullmatch(rf"tinker://([^/]+)/({'|'.join(KINDS)})/(.+)", path)
         if not match:
             raise InputError(f"{path!r:.80} is not a checkpoint's path. Write tinker://RUN/weights/NAME.")
-        return self.folder / checked_name(match[1]) / match[2] / checked_name(match[3])
+        run_id, kind, name = match.groups()
+        return self.folder / checked_name(run_id) / kind / checked_name(name)
 
     def save(self, path: str, write: Callable[[Path], None], overwrite: bool = False, **facts: object) -> None:
         """Save a checkpoint. Until it is whole on the disk, an earlier one of that name stays."""
-        target, partial = self.place(path), self.scratch / uuid.uuid4().hex
+        target = self.place(path)
+        partial = self.scratch / uuid.uuid4().hex
         if target.exists() and not overwrite:
             raise InputError(f"{path} exists. Choose another name, or for save_state, pass overwrite=True.")
         try:
@@ -111,11 +121,11 @@ class Store:
                 files = list(partial.iterdir())
                 listed = {
                     "size": sum(file.stat().st_size for file in files),
-                    "files": {f.name: digest(f) for f in files},
+                    "files": {file.name: digest(file) for file in files},
                 }
                 write_json(partial / MANIFEST, {"format_version": FORMAT_VERSION, "time": now(), **facts, **listed})
-                for each in (*files, partial):
-                    flush(each)
+                for written in (*files, partial):
+                    flush(written)
                 with self.lock:
                     replaced = target.with_name(f".replaced-{target.name}")
                     if target.exists():
@@ -127,12 +137,16 @@ class Store:
             shutil.rmtree(partial, ignore_errors=True)
 
     def find(self, path: str, verify: bool = False) -> Path:
-        if not (manifest := _read((place := self.place(path)) / MANIFEST)):
+        """Return a checkpoint's folder. With `verify`, check its files against their hashes."""
+        folder = self.place(path)
+        manifest = _read(folder / MANIFEST)
+        if not manifest:
             raise NotFoundError(f"There is no checkpoint {path}. list_checkpoints shows those that there are.")
-        for name, expected in manifest["files"].items() if verify else ():
-            if not (place / name).is_file() or digest(place / name) != expected:
-                raise InputError(f"{path} is damaged: {name} is missing or has changed. Use another checkpoint.")
-        return place
+        if verify:
+            for name, expected in manifest["files"].items():
+                if not (folder / name).is_file() or digest(folder / name) != expected:
+                    raise InputError(f"{path} is damaged: {name} is missing or has changed. Use another checkpoint.")
+        return folder
 
     def delete(self, path: str) -> None:
         with self.lock:
@@ -167,13 +181,14 @@ class Store:
             return
         self._next_sweep = time.monotonic() + SWEEP_SECONDS
         with suppress(InputError, OSError):
-            for each in self.all_checkpoints():
-                if each["expires_at"] and each["expires_at"] < datetime.now(UTC):
-                    self.delete(each["tinker_path"])
+            for checkpoint in self.all_checkpoints():
+                if checkpoint["expires_at"] and checkpoint["expires_at"] < datetime.now(UTC):
+                    self.delete(checkpoint["tinker_path"])
 
     def find_for(self, path: str, base_model: str) -> Path:
         """Find a checkpoint that is whole, and that was trained on this model."""
-        place = self.find(path, verify=True)
-        if (own := self.run(place.parents[1].name)["base_model"]) != base_model:
-            raise InputError(f"{path} was trained on {own}, and this server holds {base_model}. Use another.")
-        return place
+        folder = self.find(path, verify=True)
+        trained_on = self.run(folder.parents[1].name)["base_model"]
+        if trained_on != base_model:
+            raise InputError(f"{path} was trained on {trained_on}, and this server holds {base_model}. Use another.")
+        return folder

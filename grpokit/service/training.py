@@ -14,42 +14,53 @@ from grpokit.service.flags import ServiceOptions
 from grpokit.service.model import Datum, SharedModel
 from grpokit.service.store import NotFoundError, Store
 
-SILENT_SECONDS = 300  # with no heartbeat, which the SDK sends every 10: its program has gone
+SILENT_SECONDS = 300  # a client with no heartbeat for this long has gone; the SDK sends one every 10 s
 RESCUED = "when_freed"  # the checkpoint of a run that was freed with steps unsaved
 
 
 @dataclass
 class Scored:
+    """The result of a forward pass: each datum's log-probabilities, and the summed loss."""
+
     logprobs: list[Tensor]
     loss: float
 
 
 @dataclass
 class TrainingRun:
+    """One client's run in memory: its adapter, its optimiser's state and its accumulated gradient."""
+
     adapter: Adapter
     moments: Moments = field(default_factory=Moments)
-    gradients: Tensors = field(default_factory=dict)  # since the last step
-    loss: float = 0.0  # likewise
+    gradients: Tensors = field(default_factory=dict)  # summed since the last step
+    loss: float = 0.0  # summed since the last step
     is_saved: bool = True
-    used_at: float = field(default_factory=time.monotonic)
-    heard_at: float = field(default_factory=time.monotonic)
+    used_at: float = field(default_factory=time.monotonic)  # the time of the last call
+    heard_at: float = field(default_factory=time.monotonic)  # the time of the last call or heartbeat
 
 
 class TrainingRuns:
+    """The training runs that are in memory, by their ids."""
+
     def __init__(self, model: SharedModel, store: Store, options: ServiceOptions) -> None:
-        self._model, self._store, self._options = model, store, options
+        self._model = model
+        self._store = store
+        self._options = options
         self.live: dict[str, TrainingRun] = {}
 
     def get(self, run_id: str) -> TrainingRun:
-        if not (run := self.live.get(run_id)):
+        """Return a run that is in memory, and note that it has been used."""
+        run = self.live.get(run_id)
+        if not run:
             saved = [
-                each["tinker_path"] for each in self._store.checkpoints(run_id) if each["checkpoint_type"] == "training"
+                checkpoint["tinker_path"]
+                for checkpoint in self._store.checkpoints(run_id)
+                if checkpoint["checkpoint_type"] == "training"
             ]
-            fix = (
-                f"Go on with create_training_client_from_state_with_optimizer({saved[0]!r})"
-                if saved
-                else "Start a new one"
-            )
+            if saved:
+                fix = f"Go on with create_training_client_from_state_with_optimizer({saved[0]!r})"
+            else:
+                fix = "Start a new one"
             raise NotFoundError(
                 f"The run {run_id} is no longer in memory: it was idle, or the server restarted. {fix}."
             )
@@ -60,7 +71,8 @@ class TrainingRuns:
         return {run_id: run for run_id, run in self.live.copy().items() if run_id.startswith(f"{session_id}:")}
 
     def check_room(self) -> None:
-        if len(self.live) >= (limit := self._options.max_runs):
+        limit = self._options.max_runs
+        if len(self.live) >= limit:
             raise InputError(f"The server is at its limit of {limit} runs. Close a ServiceClient, or raise --max_runs.")
 
     def start(self, run_id: str, adapter: Adapter, moments: Moments, metadata: dict[str, object] | None) -> None:
@@ -73,10 +85,11 @@ class TrainingRuns:
 
     def load(self, run_id: str, path: str, with_optimiser: bool, metadata: dict[str, object] | None) -> None:
         with self._store.lock:
-            place, device = self._store.find_for(path, self._model.name), self._model.device
-            if with_optimiser and not (place / OPTIMISER).exists():
+            folder = self._store.find_for(path, self._model.name)
+            if with_optimiser and not (folder / OPTIMISER).exists():
                 raise InputError(f"{path} has weights for a sampler, and no optimiser. Name one from save_state.")
-            adapter, moments = Adapter.read(place, device), Moments.read(place, device) if with_optimiser else Moments()
+            adapter = Adapter.read(folder, self._model.device)
+            moments = Moments.read(folder, self._model.device) if with_optimiser else Moments()
         self.start(run_id, adapter, moments, metadata)
 
     def score(
@@ -88,7 +101,8 @@ class TrainingRuns:
             summed = {name: value + run.gradients.get(name, 0) for name, value in gradients.items()}
             if not are_finite(summed):
                 raise InputError("The summed gradient is not finite, so nothing was added. Scale the loss down.")
-            run.gradients, run.loss = summed, run.loss + total
+            run.gradients = summed
+            run.loss += total
         return Scored(logprobs, total)
 
     def step(self, run_id: str, params: AdamParams) -> dict[str, float]:
@@ -98,14 +112,18 @@ class TrainingRuns:
             return {"grad_norm": 0.0, "step": run.moments.steps}
         adapter, moments, norm = adam_step(run.adapter, run.moments, run.gradients, params)
         metrics = {"grad_norm": norm, "step": moments.steps}
-        self._store.log(run_id).append(
-            "metrics.jsonl", [metrics | {"loss": run.loss, "learning_rate": params.learning_rate}]
-        )
-        run.adapter, run.moments, run.gradients, run.loss, run.is_saved = adapter, moments, {}, 0.0, False
+        record = metrics | {"loss": run.loss, "learning_rate": params.learning_rate}
+        self._store.log(run_id).append("metrics.jsonl", [record])
+        run.adapter = adapter
+        run.moments = moments
+        run.gradients = {}
+        run.loss = 0.0
+        run.is_saved = False
         return metrics
 
     def save(self, run_id: str, kind: str, name: str, overwrite: bool = False, **facts: object) -> str:
-        run, path = self.get(run_id), f"tinker://{run_id}/{kind}/{name}"
+        run = self.get(run_id)
+        path = f"tinker://{run_id}/{kind}/{name}"
 
         def write(folder: Path) -> None:
             run.adapter.write(folder, self._model.name)
@@ -113,13 +131,17 @@ class TrainingRuns:
                 run.moments.write(folder)
 
         self._store.save(path, write, overwrite, **facts)
-        run.is_saved |= kind == "weights"
+        if kind == "weights":
+            run.is_saved = True
         return path
 
     def idle(self) -> list[str]:
-        now, limit = time.monotonic(), self._options.idle_seconds
+        """Return the ids of the runs that have had no call, or no heartbeat, for too long."""
+        now = time.monotonic()
         return [
-            name for name, run in self.live.items() if now - run.used_at > limit or now - run.heard_at > SILENT_SECONDS
+            run_id
+            for run_id, run in self.live.items()
+            if now - run.used_at > self._options.idle_seconds or now - run.heard_at > SILENT_SECONDS
         ]
 
     def free(self, run_id: str) -> None:
