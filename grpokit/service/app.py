@@ -30,11 +30,13 @@ from grpokit.user_code import import_file
 _STATUSES: dict[type[Exception], int] = {NotFoundError: 404, BusyError: 429}
 
 
-def _guarded(app: FastAPI, host: ServiceHost | RunHost, key: str, options: ServiceOptions) -> Authentication:
-    entrance, key_hint = Route([key, f"tml-{key}"], host), "Give the server's GRPOKIT_API_KEY, or the one it printed"
-    return Authentication(
-        app, lambda _: entrance, key_hint, int(options.max_body_mb * 2**20), "Split it, or raise --max_body_mb"
-    )
+def _with_authentication(
+    app: FastAPI, host: ServiceHost | RunHost, key: str, options: ServiceOptions
+) -> Authentication:
+    route = Route([key, f"tml-{key}"], host)
+    key_hint = "Give the server's GRPOKIT_API_KEY, or the one it printed"
+    max_bytes = int(options.max_body_mb * 2**20)
+    return Authentication(app, lambda _: route, key_hint, max_bytes, "Split it, or raise --max_body_mb")
 
 
 def make_app(service: Service, key: str) -> Authentication:
@@ -43,11 +45,11 @@ def make_app(service: Service, key: str) -> Authentication:
     app.state.service = service
     for module in (tinker_calls, tinker_records, page):
         app.include_router(module.router)
-    return _guarded(app, ServiceHost(service), key, service.options)
+    return _with_authentication(app, ServiceHost(service), key, service.options)
 
 
 def _start(app: Authentication, listener: socket.socket, verbose: bool) -> str:
-    """Answer requests in a thread of their own, and return their address."""
+    """Answer requests in a thread of their own, and return the server's address."""
     run_in_thread(app, listener.dup(), verbose)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     host, port = listener.getsockname()[:2]
@@ -60,8 +62,9 @@ def serve_run(
     """Answer OpenAI clients with a finished run's model, until a signal comes."""
     with suppress(KeyboardInterrupt):
         host = RunHost(name, run, options)
-        app = _guarded(openai_app(_STATUSES, title="grpokit serve"), host, get_key(), options)
-        note(f"Serving the model {name} at {_start(app, listener, run.config.verbose)}/v1.")
+        app = _with_authentication(openai_app(_STATUSES, title="grpokit serve"), host, get_key(), options)
+        address = _start(app, listener, run.config.verbose)
+        note(f"Serving the model {name} at {address}/v1.")
         while True:
             host.jobs.work()
 
@@ -78,8 +81,9 @@ def serve(
         if not (Path(name).is_file() and name.endswith(".py")):
             raise InputError(f"--losses: {name} is not a Python file. Relative paths start at {Path.cwd()}.")
         import_file(Path(name))
-    for name in (name for name in options.finished_runs if not Path(name).is_dir()):
-        raise InputError(f"--finished_runs: {name} is not a folder. Relative paths start at {Path.cwd()}.")
+    for name in options.finished_runs:
+        if not Path(name).is_dir():
+            raise InputError(f"--finished_runs: {name} is not a folder. Relative paths start at {Path.cwd()}.")
     if config.init_adapter:
         warn(f"The adapter in {config.init_adapter} is not used: clients train on {config.model_name} alone.")
     frozen = {"full_finetuning": False, "vision": False, "processor_options": {}, "model_options": {}}

@@ -7,6 +7,8 @@ from grpokit.config.value_types import Count, Keys, List, Positive
 
 
 class ServiceOptions(Keys):
+    """The address, the folders and the limits of the server."""
+
     host: Name = "127.0.0.1"
     """The address to listen on. Only this machine can reach the default."""
     port: int = Field(8000, ge=0, le=65535)

@@ -13,28 +13,37 @@ from typing import Any
 
 from grpokit.errors import InputError, RunError, first_line
 
-GAP_SECONDS = 3.0  # that a call waits for an earlier one of its run, which may have been lost or refused unread
-LINGER_SECONDS, MAX_LINGER_SECONDS = 0.05, 1.0  # that a call waits for others to share its batch
-QUEUED_FULL_CALLS = 8  # the queue holds as many tokens as this many of the largest calls, and a batch as one
-KEPT_SECONDS = 600  # a result that nobody has fetched
+# A call waits this long for an earlier call of its run, which may have been lost or refused unread.
+GAP_SECONDS = 3.0
+# A batch starts once no call has joined it for LINGER_SECONDS, or its first call has waited MAX_LINGER_SECONDS.
+LINGER_SECONDS = 0.05
+MAX_LINGER_SECONDS = 1.0
+# The queue holds as many tokens as this many of the largest calls. A batch holds as many as one of them.
+QUEUED_FULL_CALLS = 8
+KEPT_SECONDS = 600  # the longest that a result is kept, even if nobody has fetched it
 KEPT_FETCHED = 64  # the latest fetched results stay, in case the reply was lost
 
 
 class BusyError(Exception):
-    """The queue is full."""
+    """The error with which a full queue refuses a call."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """The result of a call that failed. `is_clients` says whether the client was at fault."""
+
     message: str
     is_clients: bool = True
 
 
 @dataclass(eq=False)
 class Job:
+    """A call in the queue, with the future that gets its result."""
+
     kind: str
-    work: Callable[..., Any]  # takes nothing; or with a `batch`, a list of `argument`s, and returns a list
-    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # a retried call has the same
+    # Without a `batch`, this takes nothing. With one, it takes the jobs' `argument`s and returns their results.
+    work: Callable[..., Any]
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # a retried call has the same id
     run_id: str | None = None
     turn: int | None = None  # a run's calls go in this order, from 1
     batch: Hashable = None  # equal for the calls that can be worked together
@@ -45,8 +54,12 @@ class Job:
 
 
 def _outcomes(jobs: list[Job]) -> list[object]:
+    """Run a single job or a batch, and return each job's result or `Failure`."""
     try:
-        return [jobs[0].work()] if jobs[0].batch is None else jobs[0].work([job.argument for job in jobs])
+        first = jobs[0]
+        if first.batch is None:
+            return [first.work()]
+        return first.work([job.argument for job in jobs])
     except (InputError, RunError) as error:
         return [Failure(str(error), isinstance(error, InputError))] * len(jobs)
     except Exception as error:  # such as a lack of memory, or a fault in the owner's loss
@@ -55,20 +68,25 @@ def _outcomes(jobs: list[Job]) -> list[object]:
 
 
 class Jobs:
+    """A queue of calls that keeps each run's calls in order, batches similar calls, and holds their results."""
+
     def __init__(self, limit: int, call_tokens: int) -> None:
-        self._limit, self._call_tokens, self._changed = limit, call_tokens, threading.Condition()
+        self._limit = limit
+        self._call_tokens = call_tokens
+        self._changed = threading.Condition()
         self._waiting: list[Job] = []
         self._working: list[Job] = []
         self._unfetched: dict[str, Job] = {}
         self._fetched: OrderedDict[str, Job] = OrderedDict()
-        self._turns: dict[str | None, int] = {}  # each run's next
+        self._turns: dict[str | None, int] = {}  # the next turn of each run
 
     def submit(self, job: Job, remember: bool = True) -> None:
         """Queue a call, unless it came before. Without `remember`, only `job.future` gets the result."""
         with self._changed:
             if self.find(job.id) or (job.turn and job.turn < self._turns.get(job.run_id, 1)):
                 return
-            is_heavy = sum(each.tokens for each in self._waiting) >= QUEUED_FULL_CALLS * self._call_tokens
+            waiting_tokens = sum(other.tokens for other in self._waiting)
+            is_heavy = waiting_tokens >= QUEUED_FULL_CALLS * self._call_tokens
             if is_heavy or len(self._waiting) >= self._limit or len(self._unfetched) >= 4 * self._limit:
                 raise BusyError(f"The queue is full, at {len(self._waiting):,} calls. Try again later.")
             self._waiting.append(job)
@@ -97,22 +115,31 @@ class Jobs:
 
     def summary(self) -> dict[str, object]:
         with self._changed:
-            working, waiting = (Counter(job.kind for job in jobs) for jobs in (self._working, self._waiting))
-            return {"working": working, "waiting": waiting, "results": len(self._unfetched) + len(self._fetched)}
+            return {
+                "working": Counter(job.kind for job in self._working),
+                "waiting": Counter(job.kind for job in self._waiting),
+                "results": len(self._unfetched) + len(self._fetched),
+            }
 
     def _is_due(self, job: Job, now: float) -> bool:
+        """Say whether a job's turn has come, or it has waited long enough for an earlier call that is missing."""
         if not job.turn or job.turn <= self._turns.get(job.run_id, 1):
             return True
         earlier = (other for other in self._waiting if other.run_id == job.run_id and (other.turn or 0) < job.turn)
         return now - job.time > GAP_SECONDS and not any(earlier)
 
     def _take(self) -> list[Job]:
+        """Remove the next job or batch from the queue and return it. The list is empty if none is ready."""
         now = time.monotonic()
-        if not (first := next((job for job in self._waiting if self._is_due(job, now)), None)):
+        first = next((job for job in self._waiting if self._is_due(job, now)), None)
+        if not first:
             return []
         jobs = [first] if first.batch is None else [job for job in self._waiting if job.batch == first.batch]
-        jobs = jobs[: max(1, sum(total <= self._call_tokens for total in accumulate(job.tokens for job in jobs)))]
-        if first.batch is not None and now - jobs[-1].time < LINGER_SECONDS and now - first.time < MAX_LINGER_SECONDS:
+        running_totals = accumulate(job.tokens for job in jobs)
+        fitting = sum(total <= self._call_tokens for total in running_totals)
+        jobs = jobs[: max(1, fitting)]
+        more_may_join = now - jobs[-1].time < LINGER_SECONDS and now - first.time < MAX_LINGER_SECONDS
+        if first.batch is not None and more_may_join:
             return []
         self._waiting = [job for job in self._waiting if job not in jobs]
         if first.turn:
@@ -127,8 +154,12 @@ class Jobs:
                 self._changed.wait(LINGER_SECONDS / 5 if self._waiting else 0.5)
                 return []
         jobs = [job for job in self._working if not job.future.done()]  # a refused call only takes its turn
-        for job, outcome in zip(jobs, _outcomes(jobs) if jobs else [], strict=True):
-            job.time, job.work, job.argument = time.monotonic(), lambda: None, None  # which frees the request
+        outcomes = _outcomes(jobs) if jobs else []
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            job.time = time.monotonic()
+            # The job is kept for its result, so drop what refers to the request's data.
+            job.work = lambda: None
+            job.argument = None
             job.future.set_result(outcome)
         self._working = []
         return jobs
@@ -137,5 +168,6 @@ class Jobs:
         oldest = time.monotonic() - min(seconds, KEPT_SECONDS)
         with self._changed:
             for held in (self._unfetched, self._fetched):
-                for job in [job for job in held.values() if job.future.done() and job.time < oldest]:
+                expired = [job for job in held.values() if job.future.done() and job.time < oldest]
+                for job in expired:
                     del held[job.id]

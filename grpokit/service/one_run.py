@@ -18,7 +18,9 @@ class RunHost:
     """The host of OpenAI's routes for one run, which clients call by its `name`."""
 
     def __init__(self, name: str, run: FinishedRun, options: ServiceOptions) -> None:
-        self._name, self._run, self._options = name, run, options
+        self._name = name
+        self._run = run
+        self._options = options
         self._sampler = load_sampler(run.config)
         self.jobs = Jobs(options.max_queue, options.max_call_tokens)
 
@@ -30,5 +32,5 @@ class RunHost:
             raise NotFoundError(f"There is no model {call.model!r:.80} here. Name {self._name}.")
         return read_call(call, self._run, self._options)
 
-    def submit(self, asked: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
-        return submit_call(self.jobs, partial(draw_replies, self._sampler, watch), asked, watch)
+    def submit(self, request: TokenisedRequest, watch: Watch | None) -> Awaitable[list[Reply]]:
+        return submit_call(self.jobs, partial(draw_replies, self._sampler, watch), request, watch)

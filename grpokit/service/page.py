@@ -8,7 +8,9 @@ from grpokit.runs.charts import chart
 from grpokit.service.requests import Served
 
 router = APIRouter(tags=["Status"])
-MAX_RUNS, MAX_CHECKPOINTS = 24, 10  # on the page: the newest
+# The page shows only the newest runs, and the newest checkpoints of each.
+MAX_RUNS = 24
+MAX_CHECKPOINTS = 10
 _TEMPLATE = Environment(loader=PackageLoader("grpokit", ""), autoescape=True).get_template("service/page.html.jinja")
 _POLICY = {"content-security-policy": "default-src 'none'; style-src 'unsafe-inline'; img-src data:"}
 
@@ -30,7 +32,10 @@ def page(service: Served) -> HTMLResponse:
     runs = sorted(service.store.runs(), key=lambda run: run["id"] not in service.runs.live)
     for run in runs[:MAX_RUNS]:
         metrics = service.store.log(run["id"]).read_lines("metrics.jsonl")
-        run["steps"], run["chart"] = metrics[-1]["step"] if metrics else 0, chart("Loss", "loss", [metrics])
-        run["checkpoints"], run["is_live"] = service.store.checkpoints(run["id"]), run["id"] in service.runs.live
+        run["steps"] = metrics[-1]["step"] if metrics else 0
+        run["chart"] = chart("Loss", "loss", [metrics])
+        run["checkpoints"] = service.store.checkpoints(run["id"])
+        run["is_live"] = run["id"] in service.runs.live
     facts = {"model": service.model.name, "queue": service.jobs.summary(), "count": len(runs), "most": MAX_CHECKPOINTS}
-    return HTMLResponse(_TEMPLATE.render(runs=runs[:MAX_RUNS], **facts).encode(errors="replace"), headers=_POLICY)
+    html = _TEMPLATE.render(runs=runs[:MAX_RUNS], **facts)
+    return HTMLResponse(html.encode(errors="replace"), headers=_POLICY)

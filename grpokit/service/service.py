@@ -21,9 +21,14 @@ from grpokit.service.training import TrainingRuns
 
 
 class Service:
+    """The state of `grpokit serve`: the shared model, the queue of calls, the training runs and the samplers."""
+
     def __init__(self, config: SharedConfig, options: ServiceOptions, folder: Path, open_run: OpenRun) -> None:
-        self.options, self.store, self.jobs = options, Store(folder), Jobs(options.max_queue, options.max_call_tokens)
-        self.model, self._verbose = SharedModel(config), config.verbose
+        self.options = options
+        self.store = Store(folder)
+        self.jobs = Jobs(options.max_queue, options.max_call_tokens)
+        self.model = SharedModel(config)
+        self._verbose = config.verbose
         self.runs = TrainingRuns(self.model, self.store, options)
         self.snapshots = Snapshots(self.model, self.store, options)
         self.finished = FinishedRuns([config.output_dir, *options.finished_runs], open_run, config.max_seq_length or 0)
@@ -33,7 +38,8 @@ class Service:
             raise NotFoundError(f"This server holds {self.model.name}, and no model {name!r:.80}. Name that one.")
 
     def check_tokens(self, tokens: list[int], place: str) -> None:
-        if not 0 < len(tokens) <= (limit := self.model.max_length):
+        limit = self.model.max_length
+        if not 0 < len(tokens) <= limit:
             raise InputError(
                 f"{place} has {len(tokens):,} tokens. Give it 1 to {limit:,}, or raise the server's max_seq_length."
             )
@@ -47,8 +53,8 @@ class Service:
     ) -> list[list[float]]:
         """Return the log-probability of each token, given those before it. The first has NaN."""
         data = [Datum(ids[:-1] or ids, {"target_tokens": torch.tensor(ids[1:] or ids)}) for ids in sequences]
-        found = self.model.run(adapter, data, temperature=temperature)[0]
-        return [[torch.nan, *own.tolist()][: len(ids)] for own, ids in zip(found, sequences, strict=True)]
+        logprobs, _, _ = self.model.run(adapter, data, temperature=temperature)
+        return [[torch.nan, *values.tolist()][: len(ids)] for values, ids in zip(logprobs, sequences, strict=True)]
 
     def sample(
         self,
@@ -70,10 +76,12 @@ class Service:
         try:
             while True:
                 started = time.monotonic()
-                if (done := self.jobs.work()) and self._verbose:
+                done = self.jobs.work()
+                if done and self._verbose:
                     note(f"{len(done)} {done[0].kind}: {time.monotonic() - started:.2f} s")
                 self.jobs.free_results(self.options.idle_seconds)
-                if not self.jobs.summary()["waiting"]:  # a waiting call may need what has been idle during a long step
+                # A waiting call may need something that has been idle during a long step.
+                if not self.jobs.summary()["waiting"]:
                     self.snapshots.free()
                     self.finished.free(self.options.idle_seconds)
                     self.store.delete_expired()

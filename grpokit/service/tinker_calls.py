@@ -36,7 +36,7 @@ from grpokit.service.service import Service
 from grpokit.service.store import checked_name
 
 router = APIRouter(prefix="/api/v1", tags=["Tinker: calls"])
-CANDIDATES_PER_TOKEN = 32  # so many count as one token
+CANDIDATES_PER_TOKEN = 32  # towards max_call_tokens, this many candidate targets count as one token
 POLL_SECONDS = 30  # the SDK gives up on a request after 45
 _UNKNOWN = (
     "The server does not know this call. It has restarted since, or has freed the result, or later calls of the run "
@@ -45,25 +45,33 @@ _UNKNOWN = (
 Work = Callable[[], Any]
 
 
-def _in_turn(
+def _queue_in_turn(
     service: Service, kind: str, call: RunCall, prepare: Callable[[], Work], tokens: int = 0
 ) -> dict[str, str]:
     """Queue a call of a run. One that `prepare` refuses fails at once, and still takes its turn."""
     service.runs.get(call.model_id)
-    job = Job(kind, lambda: None, f"{call.model_id}:{call.seq_id or uuid.uuid4().hex}", call.model_id, call.seq_id)
+    job_id = f"{call.model_id}:{call.seq_id or uuid.uuid4().hex}"
+    job = Job(kind, lambda: None, job_id, run_id=call.model_id, turn=call.seq_id)
     try:
-        job.work, job.tokens = prepare(), tokens
+        job.work = prepare()
+        job.tokens = tokens
     except (InputError, ValidationError) as error:
-        job.future.set_result(Failure(explain(error.errors()) if isinstance(error, ValidationError) else str(error)))
+        message = explain(error.errors()) if isinstance(error, ValidationError) else str(error)
+        job.future.set_result(Failure(message))
     service.jobs.submit(job)
     return {"request_id": job.id, "model_id": call.model_id}
 
 
-def _new_run(service: Service, kind: str, body: NewRun, start: Work) -> dict[str, str]:
+def _queue_new_run(service: Service, kind: str, body: NewRun, start: Work) -> dict[str, str]:
+    def work() -> dict[str, str]:
+        start()
+        return {"model_id": body.run_id, "type": kind}
+
     service.check_model(body.base_model)
-    if (job_id := checked_name(body.run_id)) not in service.runs.live:  # otherwise this is a retry
+    job_id = checked_name(body.run_id)
+    if job_id not in service.runs.live:  # otherwise this is a retry
         service.runs.check_room()
-        service.jobs.submit(Job(kind, lambda: start() or {"model_id": body.run_id, "type": kind}, job_id))
+        service.jobs.submit(Job(kind, work, job_id))
     return {"request_id": job_id, "model_id": body.run_id}
 
 
@@ -79,7 +87,7 @@ def create_model(service: Served, body: CreateModel) -> dict[str, str]:
         adapter = service.model.new_adapter(lora.rank, lora.seed, lora.train_attn, lora.train_mlp, lora.train_unembed)
         service.runs.start(body.run_id, adapter, Moments(), body.user_metadata)
 
-    return _new_run(service, "create_model", body, start)
+    return _queue_new_run(service, "create_model", body, start)
 
 
 @router.post("/load_weights")
@@ -87,31 +95,37 @@ def load_weights(service: Served, body: LoadWeights) -> dict[str, str]:
     """Start a new run from a checkpoint."""
     service.store.find(body.path)
     start = partial(service.runs.load, body.run_id, body.path, body.optimizer, body.user_metadata)
-    return _new_run(service, "load_weights", body, start)
+    return _queue_new_run(service, "load_weights", body, start)
 
 
 def _forward_backward(service: Service, body: bytes) -> dict[str, str]:
     request = wire.read_request(body)
 
     def prepare() -> Work:
-        loss, data, room = find_loss(request.loss_fn), [], service.options.max_call_tokens
-        for number, datum in enumerate(request.data):
-            service.check_tokens(tokens := wire.read_tokens(datum, place := f"Datum {number}"), place)
-            loss.check_inputs(datum.loss_fn_inputs, place)
-            data.append(wire.read_datum(datum, tokens, service.model.vocabulary, place))
-            if (
-                room := room
-                - max(len(tokens), max(map(Tensor.numel, data[-1].inputs.values())) // CANDIDATES_PER_TOKEN)
-            ) < 0:
+        loss = find_loss(request.loss_fn)
+        data = []
+        room = service.options.max_call_tokens
+        for index, message in enumerate(request.data):
+            place = f"Datum {index}"
+            token_ids = wire.read_tokens(message, place)
+            service.check_tokens(token_ids, place)
+            loss.check_inputs(message.loss_fn_inputs, place)
+            datum = wire.read_datum(message, token_ids, service.model.vocabulary, place)
+            data.append(datum)
+            largest_input = max(map(Tensor.numel, datum.inputs.values()))
+            room -= max(len(token_ids), largest_input // CANDIDATES_PER_TOKEN)
+            if room < 0:
                 raise InputError(f"One call is limited to {service.options.max_call_tokens:,} tokens. Split this one.")
         if not data or request.head_losses:
             raise InputError("A call needs at least one datum, and this server has no head_losses. Mend the call.")
-        summed = loss.with_options(wire.loss_options(request))
-        return partial(service.runs.score, request.model_id, data, summed, not request.forward_only)
+        datum_loss = loss.with_options(wire.loss_options(request))
+        return partial(service.runs.score, request.model_id, data, datum_loss, not request.forward_only)
 
-    tokens = sum(len(chunk.encoded_text.tokens) for datum in request.data for chunk in datum.model_input) // 4
+    token_bytes = sum(len(chunk.encoded_text.tokens) for datum in request.data for chunk in datum.model_input)
+    tokens = token_bytes // 4  # each is an int32
     call = RunCall(model_id=request.model_id, seq_id=max(0, request.seq_id))
-    return _in_turn(service, "forward" if request.forward_only else "forward_backward", call, prepare, tokens)
+    kind = "forward" if request.forward_only else "forward_backward"
+    return _queue_in_turn(service, kind, call, prepare, tokens)
 
 
 @router.post("/forward_backward")
@@ -128,10 +142,10 @@ def optim_step(service: Served, body: OptimStep) -> dict[str, str]:
         params = AdamParams.model_validate(body.adam_params)
         return lambda: {"metrics": service.runs.step(body.model_id, params)}
 
-    return _in_turn(service, "optim_step", body, prepare)
+    return _queue_in_turn(service, "optim_step", body, prepare)
 
 
-def _saving(service: Service, body: Save, kind: str) -> Work:
+def _prepare_save(service: Service, body: Save, kind: str) -> Work:
     name = checked_name(uuid.uuid4().hex if body.path is None else body.path)
     facts = {"user_metadata": body.user_metadata, "ttl_seconds": body.ttl_seconds}
     return lambda: {"path": service.runs.save(body.model_id, kind, name, body.overwrite, **facts)}
@@ -140,21 +154,21 @@ def _saving(service: Service, body: Save, kind: str) -> Work:
 @router.post("/save_weights")
 def save_weights(service: Served, body: Save) -> dict[str, str]:
     """Save the weights with the optimiser's state."""
-    return _in_turn(service, "save_weights", body, partial(_saving, service, body, "weights"))
+    return _queue_in_turn(service, "save_weights", body, partial(_prepare_save, service, body, "weights"))
 
 
 @router.post("/save_weights_for_sampler")
 def save_weights_for_sampler(service: Served, body: Save) -> dict[str, str]:
-    """Save the weights as a checkpoint, or without a path for a new sampler alone."""
+    """Save the weights as a checkpoint. Without a path, they are kept only for a new sampler."""
 
     def prepare() -> Work:
         if body.kind != "snapshot":
             raise InputError("A sampler here keeps the weights that it was made from. Pass kind='snapshot'.")
         if body.path is not None:
-            return _saving(service, body, "sampler_weights")
+            return _prepare_save(service, body, "sampler_weights")
         return lambda: {"sampling_session_id": service.snapshots.add(service.runs.get(body.model_id).adapter)}
 
-    return _in_turn(service, "save_weights_for_sampler", body, prepare)
+    return _queue_in_turn(service, "save_weights_for_sampler", body, prepare)
 
 
 def _sample(
@@ -164,7 +178,8 @@ def _sample(
     results = service.sample(adapter, params, [(prompt, body.num_samples) for prompt, body in calls])
     for (prompt, body), result in zip(calls, results, strict=True):
         if body.prompt_logprobs:
-            wanted = service.logprobs(adapter, [prompt])[0][-(body.prompt_logprobs_last_n or len(prompt)) :]
+            count = body.prompt_logprobs_last_n or len(prompt)
+            wanted = service.logprobs(adapter, [prompt])[0][-count:]
             result.prompt_logprobs = [math.nan] * (len(prompt) - len(wanted)) + wanted
     return results
 
@@ -172,8 +187,10 @@ def _sample(
 @router.post("/asample")
 def asample(service: Served, body: Sample) -> dict[str, object]:
     """Sample. Calls that wait together, with the same sampler and settings and no seed, share one batch."""
-    service.snapshots.touch(sampler_id := body.sampling_session_id)
-    service.check_tokens(prompt := [token for chunk in body.prompt.chunks for token in chunk.tokens], "The prompt")
+    sampler_id = body.sampling_session_id
+    service.snapshots.touch(sampler_id)
+    prompt = [token for chunk in body.prompt.chunks for token in chunk.tokens]
+    service.check_tokens(prompt, "The prompt")
     params = body.sampling_params.fitted(
         prompt, body.num_samples, service.model.max_length, service.options.max_call_tokens
     )
@@ -195,13 +212,15 @@ def asample(service: Served, body: Sample) -> dict[str, object]:
 @router.post("/retrieve_future")
 async def retrieve_future(service: Served, body: Retrieve, request: Request) -> Response:
     """Wait a while for a call's result. Status 408 means that it is not ready."""
-    if not (job := service.jobs.find(body.request_id)):
+    job = service.jobs.find(body.request_id)
+    if not job:
         return JSONResponse({"error": _UNKNOWN, "category": "server"})
     await asyncio.wait([asyncio.wrap_future(job.future)], timeout=POLL_SECONDS)
     if not job.future.done() or await request.is_disconnected():  # a client that was cut off will ask again
         return JSONResponse({"type": "try_again", "request_id": job.id, "queue_state": "active"}, 408)
     service.jobs.mark_fetched(job)
-    if isinstance(result := job.future.result(), Failure):
+    result = job.future.result()
+    if isinstance(result, Failure):
         return JSONResponse({"error": result.message, "category": "user" if result.is_clients else "server"})
     if isinstance(result, dict):
         return JSONResponse(result)

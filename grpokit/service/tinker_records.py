@@ -60,7 +60,7 @@ async def session_heartbeat(service: Served, body: Session) -> Json:
 
 @router.post("/sessions/{session_id}/finish", status_code=204)
 def finish_session(service: Served, session_id: str) -> None:
-    """Free the client's runs, after the calls that they have waiting."""
+    """Free the client's runs, once their waiting calls are done."""
     jobs = [Job("free", partial(service.free, run_id)) for run_id in service.runs.of_session(session_id)]
     for job in jobs:
         service.jobs.submit(job, remember=False)
@@ -69,7 +69,8 @@ def finish_session(service: Served, session_id: str) -> None:
 
 @router.post("/get_info")
 def get_info(service: Served, body: RunCall) -> Json:
-    name, rank = service.model.name, service.runs.get(body.model_id).adapter.rank
+    name = service.model.name
+    rank = service.runs.get(body.model_id).adapter.rank
     data = {"arch": service.model.architecture, "model_name": name, "tokenizer_id": name}
     return {"model_id": body.model_id, "model_data": data, "model_name": name, "is_lora": True, "lora_rank": rank}
 
@@ -87,9 +88,9 @@ def get_sampler(service: Served, sampler_id: str) -> Json:
     return {"sampler_id": sampler_id, "base_model": service.model.name}
 
 
-def _described(service: Service, run: Json) -> Json:
+def _describe_run(service: Service, run: Json) -> Json:
     checkpoints = service.store.checkpoints(run["id"])
-    newest = {each["checkpoint_type"]: each for each in reversed(checkpoints)}
+    newest = {checkpoint["checkpoint_type"]: checkpoint for checkpoint in reversed(checkpoints)}
     return {
         "training_run_id": run["id"],
         "base_model": run["base_model"],
@@ -107,12 +108,12 @@ def _described(service: Service, run: Json) -> Json:
 def list_runs(service: Served, limit: Whole = 20, offset: Whole = 0) -> Json:
     runs = service.store.runs()
     cursor = {"offset": offset, "limit": limit, "total_count": len(runs)}
-    return {"training_runs": [_described(service, run) for run in runs[offset:][:limit]], "cursor": cursor}
+    return {"training_runs": [_describe_run(service, run) for run in runs[offset:][:limit]], "cursor": cursor}
 
 
 @router.get("/training_runs/{run_id}")
 def get_run(service: Served, run_id: str) -> Json:
-    return _described(service, service.store.run(run_id))
+    return _describe_run(service, service.store.run(run_id))
 
 
 @router.get("/training_runs/{run_id}/checkpoints")
@@ -136,5 +137,6 @@ def delete_checkpoint(service: Served, run_id: str, kind: str, name: str) -> Non
 
 @router.post("/weights_info")
 def weights_info(service: Served, body: WeightsInfo) -> Json:
-    run = service.store.run(service.store.find(body.tinker_path).parents[1].name)
+    run_id = service.store.find(body.tinker_path).parents[1].name
+    run = service.store.run(run_id)
     return {"base_model": run["base_model"], "is_lora": True, "lora_rank": run["rank"]}

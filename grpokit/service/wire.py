@@ -1,4 +1,4 @@
-"""The SDK's protobuf messages, to and from tensors."""
+"""Convert the Tinker SDK's protobuf messages to tensors, and results to its messages."""
 
 import math
 from typing import Any
@@ -14,7 +14,7 @@ from grpokit.service.model import Datum
 from grpokit.service.sampling import Sampled
 from grpokit.service.training import Scored
 
-MAX_CANDIDATES = 256  # for each token, in a tensor of two dimensions
+MAX_CANDIDATES = 256  # the most values for each token, in a tensor of two dimensions
 _TYPES = {proto.DTYPE_FLOAT32: np.float32, proto.DTYPE_INT64: np.int64, proto.DTYPE_INT32: np.int32}
 
 
@@ -36,26 +36,30 @@ def loss_options(request: Any) -> dict[str, float | str]:
 
 
 def _tensor(message: Any, length: int) -> Tensor:
-    kind, shape = _TYPES[message.dtype], tuple(message.shape)
+    """Read a dense or CSR tensor whose first dimension is `length`. The caller explains any error."""
+    dtype = _TYPES[message.dtype]
+    shape = tuple(message.shape)
     if shape and (shape[0] != length or len(shape) > 2 or not 0 < math.prod(shape[1:]) <= MAX_CANDIDATES):
         raise ValueError
     if not message.HasField("sparse_csr"):
-        return torch.from_numpy(np.frombuffer(message.dense, kind).reshape(shape or length).copy())
-    sparse, dense = message.sparse_csr, np.zeros(shape, kind)
+        return torch.from_numpy(np.frombuffer(message.dense, dtype).reshape(shape or length).copy())
+    sparse = message.sparse_csr
+    dense = np.zeros(shape, dtype)
     counts: Any = np.diff(np.frombuffer(sparse.crow_indices, np.int64))
     if counts.min() < 0 or counts.max() > shape[1]:
         raise ValueError
     rows = np.repeat(np.arange(length), counts)
-    dense[rows, np.frombuffer(sparse.col_indices, np.int64)] = np.frombuffer(sparse.values, kind)
+    columns = np.frombuffer(sparse.col_indices, np.int64)
+    dense[rows, columns] = np.frombuffer(sparse.values, dtype)
     return torch.from_numpy(dense)
 
 
 def read_tokens(datum: Any, place: str) -> list[int]:
-    if not all(
-        chunk.HasField("encoded_text") and len(chunk.encoded_text.tokens) % 4 == 0 for chunk in datum.model_input
-    ):
+    chunks = datum.model_input
+    if not all(chunk.HasField("encoded_text") and len(chunk.encoded_text.tokens) % 4 == 0 for chunk in chunks):
         raise InputError(f"{place}: this server takes text only. Build model_input with ModelInput.from_ints.")
-    return np.frombuffer(b"".join(chunk.encoded_text.tokens for chunk in datum.model_input), np.int32).tolist()
+    token_bytes = b"".join(chunk.encoded_text.tokens for chunk in chunks)
+    return np.frombuffer(token_bytes, np.int32).tolist()
 
 
 def read_datum(datum: Any, tokens: list[int], vocabulary: int, place: str) -> Datum:
@@ -76,26 +80,26 @@ def read_datum(datum: Any, tokens: list[int], vocabulary: int, place: str) -> Da
     return Datum(tokens, {name: value.long() if value is targets else value.float() for name, value in inputs.items()})
 
 
-def _bytes(values: Any, kind: Any) -> bytes:
-    return np.asarray(values, kind).tobytes()
+def _bytes(values: Any, dtype: Any) -> bytes:
+    return np.asarray(values, dtype).tobytes()
 
 
 def write_result(result: Scored | Sampled) -> bytes:
     if isinstance(result, Sampled):
         sequences = [
             proto.SampledSequence(
-                tokens=_bytes(done.token_ids, np.int32),
-                logprobs=_bytes(done.logprobs, np.float32),
+                tokens=_bytes(completion.token_ids, np.int32),
+                logprobs=_bytes(completion.logprobs, np.float32),
                 stop_reason=proto.STOP_REASON_STOP if stopped else proto.STOP_REASON_LENGTH,
             )
-            for done, stopped in zip(result.completions, result.stopped, strict=True)
+            for completion, stopped in zip(result.completions, result.stopped, strict=True)
         ]
         prompt = _bytes(result.prompt_logprobs or [], np.float32)
         return proto.SampleResponse(sequences=sequences, prompt_logprobs=prompt).SerializeToString()
     output = proto.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics={"loss:sum": result.loss})
-    for own in result.logprobs:  # a record for each, because their shapes may differ
-        data = own.numpy().tobytes()
-        tensor: Any = {"data": data, "offsets": _bytes([0, len(data)], np.int64), "trailing_shape": own.shape[1:]}
+    for logprobs in result.logprobs:  # each datum gets a record, because their shapes may differ
+        data = logprobs.numpy().tobytes()
+        tensor: Any = {"data": data, "offsets": _bytes([0, len(data)], np.int64), "trailing_shape": logprobs.shape[1:]}
         output.loss_fn_outputs.add(
             num_datums=1, fields={"logprobs": proto.BatchedTensor(**tensor, dtype=proto.DTYPE_FLOAT32)}
         )
