@@ -1,4 +1,4 @@
-"""Replay a decoding step as a CUDA graph, which spares the host its thousand launches."""
+"""Replay a decoding step as a CUDA graph, which spares the host about a thousand kernel launches."""
 
 from collections.abc import Callable
 from functools import cache
@@ -18,7 +18,9 @@ def captured(step: Callable[[], None], device: torch.device) -> Callable[[], Non
     """Capture `step` as a graph. It may use only tensors that stay in place, and a second run must change nothing."""
     if device.type != "cuda":
         return step
-    stream, graph, mode = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
+    stream = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    debug_mode = torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(stream):
@@ -28,7 +30,7 @@ def captured(step: Callable[[], None], device: torch.device) -> Callable[[], Non
             try:
                 step()
             finally:
-                torch.cuda.set_sync_debug_mode(mode)
+                torch.cuda.set_sync_debug_mode(debug_mode)
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             step()
     except torch.OutOfMemoryError:

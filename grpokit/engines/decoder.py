@@ -1,8 +1,8 @@
-"""The forward pass that our engine decodes with.
+"""The forward pass that the native engine decodes with.
 
-With one token a row, Python and small tensor operations take as long as the matrix products. So Llama and its
-close relatives get a pass with a third of the operations. Under Unsloth on a GPU their `forward` bypasses our
-attention, so we call their layers one by one. Any other model runs its own `forward`.
+With one token in each row, Python and small tensor operations take as long as the matrix products. So Llama and its
+close relatives get a forward pass with a third of the operations. Under Unsloth on a GPU their `forward` bypasses
+our attention, so we call their layers one by one. Any other model runs its own `forward`.
 """
 
 from collections.abc import Callable, Iterator
@@ -20,17 +20,21 @@ from grpokit.forward.packing import Layout, layout_attention
 from grpokit.types import Model
 from grpokit.upstream.workarounds import has_unsloths_forward
 
-MLP_ROWS = 192  # of a long prefill at a time, so that the MLP's wide tensors stay in the CPU's cache
+# A long prefill goes through the MLP this many tokens at a time, so that the wide tensors stay in the CPU's cache.
+MLP_ROWS = 192
 
-# Takes ids and positions shaped (batch, tokens), a layout, and the tokens to score. Returns their logits.
+# A decoder takes ids and positions shaped (batch, tokens), a layout, and the indices of the tokens to score.
+# It returns the logits of those tokens, or of all tokens if the indices are None.
 Decoder = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
 
 
 def _rms_norm(
     norm: LlamaRMSNorm, order: Callable[[Tensor], Tensor] = lambda weight: weight
 ) -> Callable[[Tensor], Tensor]:
+    """Return a function that applies the norm in few operations. `order` rearranges the norm's weight."""
     root = len(norm.weight) ** 0.5
-    weight, floor = order(norm.weight) * root, torch.tensor(root * norm.variance_epsilon**0.5)
+    weight = order(norm.weight) * root
+    floor = torch.tensor(root * norm.variance_epsilon**0.5)
     return lambda x: x.div(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)).mul_(weight)
 
 
@@ -44,7 +48,7 @@ def _window(attention: LlamaAttention) -> int | None:
 
 
 class _Block:
-    """One layer, with projections that share an input joined into one product."""
+    """A decoder layer in which the projections that share an input are joined into one matrix product."""
 
     def __init__(self, block: LlamaDecoderLayer) -> None:
         attention = block.self_attn
@@ -57,7 +61,8 @@ class _Block:
 
         self._qkv = RolloutLinear(joined(q.reordered(paired), k.reordered(paired), v))
         self._o, self._gate_up, self._down = map(RolloutLinear, (o, joined(gate, up), down))
-        self._norms = _rms_norm(block.input_layernorm), _rms_norm(block.post_attention_layernorm)
+        self._attention_norm = _rms_norm(block.input_layernorm)
+        self._mlp_norm = _rms_norm(block.post_attention_layernorm)
         head_norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
         self._head_norms = [_rms_norm(norm, paired) for norm in head_norms if norm is not None]
         self._heads = [len(layer.weight) // dim for layer in (q, k, v)]
@@ -67,15 +72,16 @@ class _Block:
     def __call__(self, hidden: Tensor, rotation: Tensor, layout: Layout) -> None:
         """Update `hidden`, shaped (batch * tokens, width). `rotation` is (batch, 1, tokens, dim / 2)."""
         batch, _, tokens, half = rotation.shape
-        heads = self._qkv(self._norms[0](hidden)).view(batch, tokens, -1, 2 * half).transpose(1, 2)
+        heads = self._qkv(self._attention_norm(hidden)).view(batch, tokens, -1, 2 * half).transpose(1, 2)
         query, key, value = heads.split_with_sizes(self._heads, 1)
         for part, norm in zip((query, key), self._head_norms, strict=False):
             part.copy_(norm(part))
+        # This rotates the queries and the keys in place, since both are views of `heads`.
         heads.narrow(1, 0, sum(self._heads[:2])).view(torch.complex64).mul_(rotation)
         attended = layout.attend(self, query, key, value, self._scale, self._window)
         hidden += self._o(attended.reshape(batch * tokens, -1))
         for rows in hidden.split(MLP_ROWS):
-            gate, up = self._gate_up(self._norms[1](rows)).chunk(2, 1)
+            gate, up = self._gate_up(self._mlp_norm(rows)).chunk(2, 1)
             rows.add_(self._down(silu(gate).mul_(up)))
 
 
@@ -83,7 +89,8 @@ def _can_fuse(model: Model) -> bool:
     config = model.config.get_text_config()
     if config.model_type not in LLAMA_LIKE or config.hidden_act != "silu" or getattr(config, "mlp_bias", False):
         return False
-    layers = [model.lm_head, *(layer for block in model.get_decoder().layers for layer in _projections(block))]
+    projections = [layer for block in model.get_decoder().layers for layer in _projections(block)]
+    layers = [model.lm_head, *projections]
     return can_copy(model) and all(map(is_plain, layers))
 
 
@@ -91,7 +98,8 @@ def _fused_decoder(model: Model) -> Decoder | None:
     if not _can_fuse(model):
         return None
     backbone = model.get_decoder()
-    blocks, norm = list(map(_Block, backbone.layers)), _rms_norm(backbone.norm)
+    blocks = [_Block(layer) for layer in backbone.layers]
+    norm = _rms_norm(backbone.norm)
     head = RolloutLinear(factors(model.lm_head))
 
     def decode(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
@@ -112,13 +120,18 @@ def runs_layer_by_layer(model: Model) -> bool:
 def _layerwise_decoder(model: Model) -> Decoder:
     backbone = model.model
     rotary = backbone.rotary_emb
-    frequencies, size = rotary.inv_freq.float().to(model.device).repeat(2), getattr(rotary, "attention_scaling", 1.0)
+    frequencies = rotary.inv_freq.float().to(model.device).repeat(2)
+    scaling = getattr(rotary, "attention_scaling", 1.0)
 
     def decode(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
-        hidden, angles = backbone.embed_tokens(input_ids), position_ids[:, None, :, None] * frequencies
-        cos, sin = (size * angles.cos()).to(hidden.dtype), (size * angles.sin()).to(hidden.dtype)
+        hidden = backbone.embed_tokens(input_ids)
+        angles = position_ids[:, None, :, None] * frequencies
+        cos = (scaling * angles.cos()).to(hidden.dtype)
+        sin = (scaling * angles.sin()).to(hidden.dtype)
         for block in backbone.layers:
-            attention, normed, heads = block.self_attn, block.input_layernorm(hidden), []
+            attention = block.self_attn
+            normed = block.input_layernorm(hidden)
+            heads = []
             for name in "qkv":
                 part = getattr(attention, f"{name}_proj")(normed).unflatten(2, (-1, attention.head_dim))
                 part = getattr(attention, f"{name}_norm", lambda x: x)(part).transpose(1, 2)
@@ -135,16 +148,22 @@ def _layerwise_decoder(model: Model) -> Decoder:
 
 @contextmanager
 def decoder(model: Model, prefix_cache: PrefixCache | None = None) -> Iterator[Decoder]:
-    """Return the quickest forward pass for the model's current weights."""
+    """Provide the quickest forward pass for the model's current weights."""
 
     def own_forward(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
-        inputs = {"input_ids": input_ids, "position_ids": position_ids, "logits_to_keep": 0 if keep is None else keep}
-        return model(**inputs, use_cache=False, grpokit_layout=layout).logits.flatten(0, 1)
+        return model(
+            input_ids=input_ids,
+            position_ids=position_ids,
+            logits_to_keep=0 if keep is None else keep,
+            use_cache=False,
+            grpokit_layout=layout,
+        ).logits.flatten(0, 1)
 
     if runs_layer_by_layer(model):
         yield _layerwise_decoder(model)
     elif fused := (prefix_cache or PrefixCache()).once(_fused_decoder, model):
-        with torch.inference_mode():  # it saves the bookkeeping of views, and this pass keeps no tensor in the model
+        # Inference mode saves the bookkeeping of views. It is safe, as this decoder leaves no tensor in the model.
+        with torch.inference_mode():
             yield fused
     else:
         with rollout_layers(model), layout_attention(model):

@@ -1,8 +1,9 @@
-"""The key-value cache of our engine on a CPU: preallocated, shared within a group, and free of finished rows.
+"""The native engine's key-value cache on a CPU. It is preallocated, shared within a group, and drops finished rows.
 
 It holds float32 whatever the model's type: Qwen2's keys are so large that 16-bit scores overflow or lose their order.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,8 @@ from grpokit.tokens.token_ids import common_length
 
 @dataclass
 class _Layer:
+    """The keys and values of one layer: those that the rows of a group share, and each row's own."""
+
     shared_keys: Tensor  # (groups * kv heads, dim, shared tokens), times the attention's scale
     shared_values: Tensor  # (groups * kv heads, shared tokens, dim)
     own_keys: Tensor  # (rows * kv heads, capacity, dim)
@@ -23,21 +26,22 @@ class _Layer:
 
 
 def _left_pad(slots: list[list[int]], device: torch.device, multiple: int = 1) -> Tensor:
-    width = -(-max(map(len, slots)) // multiple) * multiple
+    width = multiple * math.ceil(max(map(len, slots)) / multiple)
     return torch.tensor([[-1] * (width - len(row)) + row for row in slots], dtype=torch.long, device=device)
 
 
 class KeyValueCache:
-    """Serves one prefill over the packed prompts, then one token for each live row at a time.
+    """A cache that serves one prefill of the packed prompts, and then one token for each live row at a time.
 
-    It starts with one row a prompt, and `branch` adds and drops rows. A row's keys lie in two places:
+    It starts with one row for each prompt, and `branch` adds and drops rows. A row's keys lie in two places:
     those that it shares with its group, and its own. Where prompts will branch, a group is the rows
     of one prompt. Otherwise they all form one group, which shares their common prefix.
     """
 
     def __init__(self, packed: Prefill, max_rows: int, max_tokens: int) -> None:
         self._packed = packed
-        self._max_rows, self._max_tokens = max_rows, max_tokens
+        self._max_rows = max_rows
+        self._max_tokens = max_tokens
         self._device = device = packed.input_ids.device
         self._layers: dict[object, _Layer] = {}
         self._masks: dict[object, tuple[Tensor, Tensor]] = {}
@@ -45,14 +49,16 @@ class KeyValueCache:
         self._prefilling = True
 
         paths = packed.slots
-        cut = max(map(len, paths)) if max_rows >= 2 * len(paths) else common_length(paths)
+        will_branch = max_rows >= 2 * len(paths)
+        cut = max(map(len, paths)) if will_branch else common_length(paths)
         groups: dict[tuple[int, ...], int] = {}
         self._group_of_row = [groups.setdefault(tuple(path[:cut]), len(groups)) for path in paths]
-        self._shared_slots = _left_pad([list(path) for path in groups], device, multiple=16)  # whole vectors
+        # A multiple of 16 lets the kernels read whole vectors.
+        self._shared_slots = _left_pad([list(path) for path in groups], device, multiple=16)
         self._own_slots = _left_pad([path[cut:] for path in paths], device)
         self._length = self._own_slots.shape[1]
 
-        # The position of every cached token; -1 marks padding.
+        # These hold the position of every cached token, and -1 for padding.
         position_of_slot = torch.cat([packed.position_ids[0], packed.position_ids.new_tensor([-1])])
         future = torch.tensor([len(path) for path in paths])[:, None] + torch.arange(max_tokens)
         self._shared_positions = position_of_slot[self._shared_slots][self._group_of_row]
@@ -78,17 +84,20 @@ class KeyValueCache:
             yield name, layer.own_keys[own, span], layer.own_values[own, span]
 
     def branch(self, parents: list[int]) -> list[int]:
-        """Replace the rows by new ones that each continue a parent row, and return where each new row lies.
+        """Replace the rows by new ones that each continue a parent row, and return the index of each new row.
 
-        A parent's first child stays in its place if it can, so that few rows are copied.
+        A parent's first child keeps the parent's index if it can, so that few rows are copied.
         """
-        heirs = {parent: child for child, parent in reversed(list(enumerate(parents))) if parent < len(parents)}
-        gaps = (place for place in range(len(parents)) if place not in heirs)
-        places = [parent if heirs.get(parent) == child else next(gaps) for child, parent in enumerate(parents)]
-        sources = [parent for _, parent in sorted(zip(places, parents, strict=True))]
+        first_child: dict[int, int] = {}
+        for child, parent in enumerate(parents):
+            if parent < len(parents):
+                first_child.setdefault(parent, child)
+        free = (index for index in range(len(parents)) if index not in first_child)
+        indices = [parent if first_child.get(parent) == child else next(free) for child, parent in enumerate(parents)]
+        sources = [parent for _, parent in sorted(zip(indices, parents, strict=True))]
         if sources == list(range(self.rows)):
-            return places
-        moves = [(place, parent) for place, parent in enumerate(sources) if place != parent]
+            return indices
+        moves = [(index, parent) for index, parent in enumerate(sources) if index != parent]
         if moves and self._length:
             targets, origins = torch.tensor(moves, device=self._device).T
             for layer in self._layers.values():
@@ -99,7 +108,7 @@ class KeyValueCache:
         self._shared_positions = self._shared_positions[sources]
         self._own_positions = self._own_positions[sources]
         self._grids.clear()
-        return places
+        return indices
 
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -125,9 +134,11 @@ class KeyValueCache:
         shared_mask, own_mask = self._row_masks(window, kv_heads)
         sources, to_grid, from_grid = self._grid(kv_heads)
         query = query.reshape(rows * kv_heads, -1, dim)  # the query heads of one kv head lie together
-        if value.shape[-1] == dim and (kernels := load_kernels()):
+        kernels = load_kernels() if value.shape[-1] == dim else None
+        if kernels:
             shared = cached.shared_keys, cached.shared_values, shared_mask
-            output = kernels.attend(query, shared, (cached.own_keys, cached.own_values, own_mask), sources, scale)
+            own = cached.own_keys, cached.own_values, own_mask
+            output = kernels.attend(query, shared, own, sources, scale)
             return output.view(rows, 1, -1, dim)
 
         def times_shared(per_row: Tensor, shared: Tensor) -> Tensor:
@@ -137,7 +148,8 @@ class KeyValueCache:
             return product.view(-1, heads, shared.shape[2]).index_select(0, from_grid)
 
         own_scores = torch.baddbmm(own_mask, query, own_keys.mT, alpha=scale)
-        if shared_length := shared_mask.shape[-1]:
+        shared_length = shared_mask.shape[-1]
+        if shared_length:
             scores = torch.cat([times_shared(query, cached.shared_keys).add_(shared_mask), own_scores], -1)
             shared_weights, own_weights = scores.softmax(-1).split_with_sizes([shared_length, length], -1)
             output = times_shared(shared_weights, cached.shared_values).baddbmm(own_weights, own_values)
@@ -158,9 +170,10 @@ class KeyValueCache:
         return _Layer(shared(keys * scale).mT.contiguous(), shared(values).contiguous(), own(keys), own(values))
 
     def _grid(self, kv_heads: int) -> list[Tensor]:
-        """Return each (row, kv head)'s (group, kv head), and indices to a grid of (group, kv head, member) and back.
+        """Return three index tensors that relate the rows to their groups.
 
-        Empty cells borrow row 0.
+        The first gives the (group, kv head) of each (row, kv head). The second gathers the rows into a grid of
+        (group, kv head, member), in which unused positions borrow row 0. The third gathers them back.
         """
         if kv_heads not in self._grids:
             sizes = [0] * len(self._shared_slots)
@@ -176,7 +189,8 @@ class KeyValueCache:
         return self._grids[kv_heads]
 
     def _row_masks(self, window: int | None, kv_heads: int) -> tuple[Tensor, Tensor]:
-        if (kind := (window, kv_heads)) not in self._masks:
+        kind = (window, kv_heads)
+        if kind not in self._masks:
             own = self._own_positions[:, : self._length]
             oldest = 0 if window is None else (own[:, -1:] - window + 1).clamp(min=0)
             shared_mask, own_mask = (
@@ -188,7 +202,7 @@ class KeyValueCache:
 
 
 class JoinedCaches:
-    """Decodes the rows of several caches in one batch, so that the weights are read once for all of them."""
+    """Several caches whose rows decode in one batch, so that the weights are read once for all of them."""
 
     def __init__(self, caches: list[KeyValueCache]) -> None:
         self._caches = caches

@@ -1,8 +1,10 @@
-"""Our own rollout engine: one prefill for what prompts share, and a batch that refills as rows finish.
+"""The native rollout engine, which prefills shared prompt tokens once and refills its batch as rows finish.
 
-This file decodes on a CPU, where each row costs time, so rows are shared and dropped. static.py decodes on a GPU.
+This file decodes on a CPU, where each row costs time. Identical sequences therefore share a row, and finished rows
+are dropped. static_batch.py decodes on a GPU.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
 
@@ -19,29 +21,31 @@ from grpokit.signals import stop_if_asked
 from grpokit.types import Model
 from grpokit.upstream.model_parts import base_of
 
-MAX_ROWS = 128  # of one wave
-MAX_CACHED_TOKENS = 49_152  # of one wave: for long sequences, fewer rows
+MAX_ROWS = 128  # in one wave
+MAX_CACHED_TOKENS = 49_152  # in one wave, which therefore has fewer rows if sequences are long
 
 
 class _Wave:
-    """Prompts that start together, and so share a cache."""
+    """A batch of prompts that start decoding together, and so share a key-value cache."""
 
     def __init__(self, prompts: Sequence[Sequence[int]], sampling: Sampling, decode: Decoder, model: Model) -> None:
         device = model.device
         row_of_prompt: dict[tuple[int, ...], int] = {}
         rows = [row_of_prompt.setdefault(tuple(ids), len(row_of_prompt)) for ids in prompts]
-        packed = Prefill(
-            list(row_of_prompt), device, sampling.prefix_cache, vision_features_of(model, sampling.image_batch)
-        )
+        vision_features = vision_features_of(model, sampling.image_batch)
+        packed = Prefill(list(row_of_prompt), device, sampling.prefix_cache, vision_features)
         self.cache = KeyValueCache(packed, len(prompts), sampling.max_tokens)
         self.logits = packed.logits(decode, self.cache)
 
-        self._prompts, self._sampling, self._guide, self._step = prompts, sampling, sampling.guide(), 0
+        self._prompts = prompts
+        self._sampling = sampling
+        self._guide = sampling.guide()
+        self._step = 0
         self._token_ids = torch.zeros(len(prompts), sampling.max_tokens, dtype=torch.long, device=device)
         self._logprobs = torch.zeros(len(prompts), sampling.max_tokens, device=device)
         self._end_tokens = torch.tensor(sampling.end_tokens, dtype=torch.long, device=device)
         self._suppressed = torch.tensor(sampling.suppress_tokens, dtype=torch.long, device=device)
-        self._samples = torch.arange(len(prompts), device=device)  # those still running
+        self._samples = torch.arange(len(prompts), device=device)  # the completions that are still running
         self._rows = torch.tensor(rows, device=device)  # each one's row in the cache
         self._shifts = packed.shifts[self._rows]
 
@@ -55,31 +59,43 @@ class _Wave:
     def sample(self) -> bool:
         """Draw the next tokens from `logits` into `input_ids`, and return whether any row goes on."""
         tokens, logprobs = draw(self.logits, self._rows, self._sampling, self._suppressed, self._forbidden())
-        self._token_ids[self._samples, self._step], self._logprobs[self._samples, self._step] = tokens, logprobs
+        self._token_ids[self._samples, self._step] = tokens
+        self._logprobs[self._samples, self._step] = logprobs
+
         live = (tokens[:, None] != self._end_tokens).all(-1)
-        if stops := self._sampling.holds_stop:
-            recent = self._token_ids[self._samples, max(0, self._step - STOP_WINDOW) : self._step + 1]
-            live &= live.new_tensor([not stops(ids) for ids in recent.tolist()])
+        if holds_stop := self._sampling.holds_stop:
+            window_start = max(0, self._step - STOP_WINDOW)
+            recent = self._token_ids[self._samples, window_start : self._step + 1]
+            live &= live.new_tensor([not holds_stop(ids) for ids in recent.tolist()])
         if prefix_cache := self._sampling.prefix_cache:
             ending = ~live | (self._step + 1 == self._sampling.max_tokens)
             for sample, row in zip(self._samples[ending].tolist(), self._rows[ending].tolist(), strict=True):
-                read = self._token_ids[sample, : self._step].tolist()
-                prefix_cache.extend(self._prompts[sample], read, self.cache.decoded(row), tokens.device)
+                cached_ids = self._token_ids[sample, : self._step].tolist()
+                prefix_cache.extend(self._prompts[sample], cached_ids, self.cache.decoded(row), tokens.device)
         tokens = self._keep(live, tokens)
         self._step += 1
+
         if self._sampling.on_finished:
-            self._sampling.on_finished(len(live) if self._step == self._sampling.max_tokens else int((~live).sum()))
+            is_last_step = self._step == self._sampling.max_tokens
+            self._sampling.on_finished(len(live) if is_last_step else int((~live).sum()))
         if self._sampling.watch:
             self._sampling.watch(self._sampling.trim(self._token_ids[0, : self._step].tolist()))
         self.input_ids = tokens.new_empty(self.cache.rows).index_put_((self._rows,), tokens)[:, None]
         return self.cache.rows > 0 and self._step < self._sampling.max_tokens
 
     def _keep(self, live: Tensor, tokens: Tensor) -> Tensor:
-        self._samples, rows, tokens = self._samples[live], self._rows[live], tokens[live]
-        histories = list(zip(rows.tolist(), tokens.tolist(), strict=True))  # samples share a row while they agree
+        """Drop the samples that have finished, and return the new tokens of the others.
+
+        Samples share a row of the cache for as long as they draw the same tokens.
+        """
+        self._samples = self._samples[live]
+        rows = self._rows[live]
+        tokens = tokens[live]
+        histories = list(zip(rows.tolist(), tokens.tolist(), strict=True))
         distinct = list(dict.fromkeys(histories))
-        places = dict(zip(distinct, self.cache.branch([row for row, _ in distinct]), strict=True))
-        self._rows = rows.new_tensor([places[history] for history in histories])
+        new_rows = self.cache.branch([row for row, _ in distinct])
+        row_of_history = dict(zip(distinct, new_rows, strict=True))
+        self._rows = rows.new_tensor([row_of_history[history] for history in histories])
         return tokens
 
     def positions(self) -> Tensor:
@@ -89,16 +105,21 @@ class _Wave:
 
     def completions(self) -> list[Completion]:
         trimmed = map(self._sampling.trim, self._token_ids.tolist())
-        return [Completion(ids, row[: len(ids)]) for ids, row in zip(trimmed, self._logprobs.tolist(), strict=True)]
+        pairs = zip(trimmed, self._logprobs.tolist(), strict=True)
+        return [Completion(ids, logprobs[: len(ids)]) for ids, logprobs in pairs]
 
 
 def _wave_size(prompts: Sequence[Sequence[int]], max_tokens: int) -> int:
-    """Return the size of about equal waves that fit the limits."""
-    rows = max(1, min(MAX_ROWS, MAX_CACHED_TOKENS // (max(map(len, prompts)) + max_tokens)))
-    return -(-len(prompts) // -(-len(prompts) // rows))
+    """Return the number of prompts in a wave, so that waves fit the limits and are about equal in size."""
+    longest = max(map(len, prompts)) + max_tokens
+    max_rows = max(1, min(MAX_ROWS, MAX_CACHED_TOKENS // longest))
+    wave_count = math.ceil(len(prompts) / max_rows)
+    return math.ceil(len(prompts) / wave_count)
 
 
 class NativeEngine:
+    """The engine that samples from the training model itself: in waves on a CPU, and in a static batch on a GPU."""
+
     name = "native"
 
     def __init__(self, model: Model, static: bool | None = None) -> None:
@@ -118,11 +139,12 @@ class NativeEngine:
         finished: dict[int, list[Completion]] = {}
         while waiting or running:
             stop_if_asked()
-            # The next wave joins once half the rows are free. Two caches at most bound the memory.
+            # The next wave joins once half the rows are free. At most two run at once, to bound the memory.
             if waiting and len(running) < 2 and sum(wave.cache.rows for wave in running.values()) <= size / 2:
                 start = waiting.popleft()
                 running[start] = _Wave(prompts[start : start + size], sampling, decode, self.model)
-            for start in [start for start, wave in running.items() if not wave.sample()]:
+            ended = [start for start, wave in running.items() if not wave.sample()]
+            for start in ended:
                 finished[start] = running.pop(start).completions()
             if running:
                 _advance(list(running.values()), decode)
@@ -130,8 +152,10 @@ class NativeEngine:
 
 
 def _advance(waves: list[_Wave], decode: Decoder) -> None:
+    """Run the latest tokens of all the waves in one forward pass, and give each wave its next logits."""
     caches = [wave.cache for wave in waves]
-    input_ids, positions = torch.cat([wave.input_ids for wave in waves]), torch.cat([w.positions() for w in waves])
+    input_ids = torch.cat([wave.input_ids for wave in waves])
+    positions = torch.cat([wave.positions() for wave in waves])
     logits = decode(input_ids, positions, JoinedCaches(caches) if len(caches) > 1 else caches[0], None)
-    for wave, own in zip(waves, logits.split([cache.rows for cache in caches]), strict=True):
-        wave.logits = own
+    for wave, wave_logits in zip(waves, logits.split([cache.rows for cache in caches]), strict=True):
+        wave.logits = wave_logits
