@@ -1,6 +1,6 @@
-"""Keep the untouched model's greedy completions on disk, so that a second try does not pay for its first score again.
+"""Keep the untrained model's greedy completions on disk, so that a second run need not sample its baseline again.
 
-Only tokens are kept. The rewards and the grader run each time, so no edit of theirs can leave a score stale.
+Only tokens are kept. The rewards and the grader run each time, so editing them cannot leave a score stale.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ MAX_FILES = 200  # the oldest go first
 
 
 def _describe_model(model: Model) -> list[object]:
-    """Return all of a model that decides its output. A new adapter has no effect, whatever its seed and its rank."""
+    """Return everything that decides a model's output. A new adapter has no effect, whatever its seed and its rank."""
     weights = dict(model.named_parameters())
     is_new = not any(weight.any() for name, weight in weights.items() if "lora_B" in name)
     if is_new:
@@ -41,7 +41,7 @@ def _describe_model(model: Model) -> list[object]:
 
 
 class CompletionCache:
-    """Greedy completions of one state of the weights, under a hash of all that decides them."""
+    """A disk cache of greedy completions for one state of the weights, keyed by a hash of all that decides them."""
 
     def __init__(self, model: Model, engine_name: str) -> None:
         machine = [describe_hardware(model.device), installed_versions()]
@@ -59,7 +59,7 @@ class CompletionCache:
         file = self._folder / f"{hashlib.sha256(key.encode()).hexdigest()}.json"
         stored: list[Completion] = []
         with suppress(OSError, ValueError, TypeError):
-            stored = [Completion(*each) for each in json.loads(file.read_bytes())]
+            stored = [Completion(*fields) for fields in json.loads(file.read_bytes())]
         if all(gather_object([len(stored) == len(prompts)])):
             return stored
         started = time.monotonic()
@@ -68,6 +68,7 @@ class CompletionCache:
             with suppress(OSError, RunError):  # a run does not depend on the cache
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # a reply may repeat private data
                 write_text(file, json.dumps(list(map(astuple, completions))))
-                for old in sorted(self._folder.glob("*.json"), key=lambda each: each.stat().st_mtime)[:-MAX_FILES]:
+                oldest_first = sorted(self._folder.glob("*.json"), key=lambda path: path.stat().st_mtime)
+                for old in oldest_first[:-MAX_FILES]:
                     old.unlink()
         return completions

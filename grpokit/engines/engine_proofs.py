@@ -1,4 +1,4 @@
-"""The proofs that an engine and a packed pass reproduce the model's plain forward pass, as the model is loaded."""
+"""The checks, run as the model loads, that an engine and a packed forward pass reproduce the plain forward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -23,7 +23,8 @@ from grpokit.upstream.model_parts import base_of, is_sharded
 
 PROBE_TEXT = "Twelve apples and five pears make seventeen"
 NEW_TOKENS = 3
-# These two are in log-probability for each token: the largest mean gap, and the effect of the change to the adapter.
+# These two are in log-probability for each token. TOLERANCE is the largest mean gap that is accepted, and MOVE is
+# the effect that a trial change of the trained weights should have.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
 MOVE = {torch.float32: 0.02, torch.float16: 0.3, torch.bfloat16: 0.3}
 MAX_LAG = 0.4  # the share of that effect by which a sampler may miss it
@@ -44,14 +45,12 @@ def make_probes(model: Model, codec: PromptCodec) -> list[Probe]:
     probes = [Probe([ids, ids, *jumbled])]
     if codec.image_processor:
         picture = embedded(Image.linear_gradient("L").resize((96, 64)))
-        shown, image_batch = (
-            codec.image_processor.encode(codec.image_processor.placeholder, [picture]),
-            codec.image_batch([picture]),
-        )
+        image_ids = codec.image_processor.encode(codec.image_processor.placeholder, [picture])
+        image_batch = codec.image_batch([picture])
         assert image_batch
         with sharded_inference(model), inference(model):
-            VisionFeatures(base_of(model), image_batch).learn(shown + ids)
-        probes.append(Probe([shown + ids, shown + jumbled[2]], image_batch))
+            VisionFeatures(base_of(model), image_batch).learn(image_ids + ids)
+        probes.append(Probe([image_ids + ids, image_ids + jumbled[2]], image_batch))
     return probes
 
 
@@ -63,7 +62,8 @@ def _plain_logprobs(
     model: Model, sequences: list[list[int]], image_batch: ImageBatch | None, temperature: float = 1
 ) -> Tensor:
     """Return the log-probabilities of each sequence's last few tokens. The sequences have one length."""
-    ids, is_16_bit = torch.tensor(sequences, device=model.device), _dtype(model) != torch.float32
+    ids = torch.tensor(sequences, device=model.device)
+    is_16_bit = _dtype(model) != torch.float32
     with (
         sharded_inference(model),
         torch.autocast("cuda", _dtype(model)) if ids.is_cuda and is_16_bit else nullcontext(),
@@ -74,12 +74,15 @@ def _plain_logprobs(
 
 
 def _require_close(gaps: Tensor, tolerance: float, where: str = "") -> float:
-    if not (gap := gaps.abs().mean().item()) <= tolerance:
+    gap = gaps.abs().mean().item()
+    if not gap <= tolerance:  # written so that NaN fails too
         raise ProofError(f"its log-probabilities differ from the plain pass's by {gap:.2g}{where}")
     return gap
 
 
 class _WindowProbe(PackedRow):
+    """A packed row that records the sliding windows which the model's layers ask for."""
+
     windows: set[int | None]
 
     def attend(
@@ -90,7 +93,7 @@ class _WindowProbe(PackedRow):
 
 
 def require_own_attention_to_fit(model: Model, probes: list[Probe]) -> None:
-    """Refuse a model that has more than attention between its tokens, which a short probe might not show."""
+    """Refuse a model that mixes its tokens by other means than attention, which a short probe might not show."""
     kinds = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     if others := kinds - {"full_attention", "sliding_attention"}:
         raise ProofError(f"it has layers of type {', '.join(sorted(others))}")
@@ -110,19 +113,19 @@ def _require_named_windows(model: Model, windows: set[int | None]) -> None:
 
 
 def prove_packing(model: Model, probes: list[Probe]) -> str:
-    """Hold a packed forward pass against the plain one."""
+    """Compare a packed forward pass with the plain one."""
     require_own_attention_to_fit(model, probes)
     gaps = []
     for probe in probes:
         with inference(model):
             with sharded_inference(model):
-                row = _WindowProbe(
-                    probe.prompts, model.device, vision_features=vision_features_of(base_of(model), probe.image_batch)
-                )
+                vision_features = vision_features_of(base_of(model), probe.image_batch)
+                row = _WindowProbe(probe.prompts, model.device, vision_features=vision_features)
                 row.windows = set()
                 logits = row.run(base_of(model), use_cache=False).logits[0]
             _require_named_windows(model, row.windows)
-            slots, ids = torch.tensor(row.slots)[:, -NEW_TOKENS - 1 : -1], torch.tensor(probe.prompts)[:, -NEW_TOKENS:]
+            slots = torch.tensor(row.slots)[:, -NEW_TOKENS - 1 : -1]
+            ids = torch.tensor(probe.prompts)[:, -NEW_TOKENS:]
             packed = logits[slots].float().log_softmax(-1).cpu().gather(2, ids[..., None])[..., 0]
             plain = _plain_logprobs(model, probe.prompts, probe.image_batch)
         gaps.append(_require_close(packed - plain, TOLERANCE[_dtype(model)]))
@@ -130,15 +133,15 @@ def prove_packing(model: Model, probes: list[Probe]) -> str:
 
 
 def _sample(engine: Engine, model: Model, probe: Probe, sampling: Sampling) -> tuple[list[list[int]], Tensor]:
-    """Return the sampled sequences, and how far the engine's log-probabilities lie above the plain pass's."""
+    """Return the sampled sequences, and how far the engine's log-probabilities lie above the plain forward pass's."""
     with nullcontext() if engine.name == "vllm" else sharded_inference(model):
         completions = engine.generate(probe.prompts, replace(sampling, image_batch=probe.image_batch))
-    sequences = [prompt + done.token_ids for prompt, done in zip(probe.prompts, completions, strict=True)]
+    sequences = [prompt + completion.token_ids for prompt, completion in zip(probe.prompts, completions, strict=True)]
     with inference(model):
         plain = _plain_logprobs(model, sequences, probe.image_batch, sampling.temperature or 1)
-    if completions[0].logprobs is None:  # it reports none, and so no wrong ones
+    if completions[0].logprobs is None:  # an engine that reports none reports no wrong ones
         return sequences, torch.zeros_like(plain)
-    return sequences, torch.tensor([done.logprobs for done in completions]) - plain
+    return sequences, torch.tensor([completion.logprobs for completion in completions]) - plain
 
 
 @contextmanager
@@ -146,21 +149,25 @@ def _nudged(model: Model, logprobs: Callable[[], Tensor], wanted: float) -> Iter
     """Change the trained weights so that these log-probabilities rise by about `wanted`, and provide how far they do.
 
     The change follows the gradient's sign, as Adam's first step does. So it is far smaller in each weight than a random
-    one of the same effect, and a merge into 16 bits loses it as it would lose training's.
+    one of the same effect, and a merge into 16 bits would round it away, as it would a training step.
     """
-    trained = [each for each in model.parameters() if each.requires_grad]
-    trained = trained if hasattr(model, "peft_config") else trained[-1:]
-    saved = [each.detach().clone() for each in trained]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not hasattr(model, "peft_config"):
+        trained = trained[-1:]
+    saved = [parameter.detach().clone() for parameter in trained]
     try:
         with inference(model), torch.enable_grad():
-            (before := logprobs().mean()).backward()
-        moved = [(each, each.grad) for each in trained if each.grad is not None]
-        step = wanted / max(1e-9, float(sum(gradient.abs().sum(dtype=torch.float32) for _, gradient in moved)))
+            before = logprobs().mean()
+            before.backward()
+        moved = [(parameter, parameter.grad) for parameter in trained if parameter.grad is not None]
+        l1_norm = float(sum(gradient.abs().sum(dtype=torch.float32) for _, gradient in moved))
+        step = wanted / max(1e-9, l1_norm)
         with inference(model):
             for _ in range(3):  # the gradient overrates a step, as a probability nears 1
                 for parameter, gradient in moved:
                     parameter.add_(gradient.sign(), alpha=step)
-                if (move := abs(float(logprobs().mean() - before))) > 0.7 * wanted:
+                move = abs(float(logprobs().mean() - before))
+                if move > 0.7 * wanted:
                     break
         yield move
     finally:
@@ -171,11 +178,17 @@ def _nudged(model: Model, logprobs: Callable[[], Tensor], wanted: float) -> Iter
 
 
 def _prove_following(engine: Engine, model: Model, probe: Probe, sequences: list[list[int]], gaps: Tensor) -> str:
-    """Change the adapter a little. The engine's log-probabilities must move as the plain pass's do, and move back."""
-    greedy, wanted = Sampling(NEW_TOKENS, (), 0.0), MOVE[_dtype(model)]
+    """Change the adapter a little. The engine's log-probabilities must move as the model's do, and move back."""
+    greedy = Sampling(NEW_TOKENS, (), temperature=0.0)
+    wanted = MOVE[_dtype(model)]
+
+    def change_in_gap() -> Tensor:
+        _, new_gaps = _sample(engine, model, probe, greedy)
+        return new_gaps.mean() - gaps.mean()
+
     with _nudged(model, lambda: _plain_logprobs(model, sequences, probe.image_batch), wanted) as move:
-        lags = {"a change of the weights": _sample(engine, model, probe, greedy)[1].mean() - gaps.mean()}
-    lags["the weights back"] = _sample(engine, model, probe, greedy)[1].mean() - gaps.mean()
+        lags = {"a change of the weights": change_in_gap()}
+    lags["the weights back"] = change_in_gap()
     for what, lag in lags.items():
         if not abs(lag) <= MAX_LAG * max(move, wanted):
             raise ProofError(f"it does not follow {what}: of a move of {move:.2g} a token, it misses {abs(lag):.2g}")
@@ -185,21 +198,30 @@ def _prove_following(engine: Engine, model: Model, probe: Probe, sequences: list
 def prove_engine(
     engine: Engine, model: Model, probes: list[Probe], sampling: Sampling, grammar: Grammar | None, follows: bool
 ) -> str:
-    """Hold an engine against the plain pass: greedily, and under the run's filters and a grammar where it has them.
+    """Compare an engine's greedy log-probabilities with those of the plain forward pass.
 
-    With `follows`, it must also follow the weights. Sharded ones have no gradient yet to change them by.
+    With `follows`, compare them under the run's filters and a grammar too, where it has those. The engine must then
+    also follow a change of the weights, unless they are sharded: those have no gradient yet to change them by.
     """
-    tolerance, greedy, gaps, findings = TOLERANCE[_dtype(model)], Sampling(NEW_TOKENS, (), 0.0), [], []
+    tolerance = TOLERANCE[_dtype(model)]
+    greedy = Sampling(NEW_TOKENS, (), temperature=0.0)
+    gaps = []
+    findings = []
     for probe in probes:
-        sequences, signed = _sample(engine, model, probe, greedy)
-        gaps.append(_require_close(signed, tolerance, " with an image" if probe.image_batch else ""))
+        sequences, signed_gaps = _sample(engine, model, probe, greedy)
+        gaps.append(_require_close(signed_gaps, tolerance, " with an image" if probe.image_batch else ""))
         if follows and not is_sharded(model):
-            findings.append(_prove_following(engine, model, probe, sequences, signed))
-    masks = {"a filter": {"top_k": 1}} if follows and sampling.filters and sampling.temperature else {}
-    for name, mask in (masks | ({"a grammar": {"grammar": grammar}} if follows and grammar else {})).items():
-        masked = replace(greedy, temperature=sampling.temperature if "top_k" in mask else 0.0, **mask)
-        signed = _sample(engine, model, probes[0], masked)[1]
-        gaps.append(_require_close(signed, tolerance / min(1, masked.temperature or 1), f" under {name}"))
+            findings.append(_prove_following(engine, model, probe, sequences, signed_gaps))
+
+    variants = {}
+    if follows and sampling.filters and sampling.temperature:
+        variants["a filter"] = replace(greedy, temperature=sampling.temperature, top_k=1)
+    if follows and grammar:
+        variants["a grammar"] = replace(greedy, grammar=grammar)
+    for name, variant in variants.items():
+        _, signed_gaps = _sample(engine, model, probes[0], variant)
+        # A temperature below 1 magnifies every gap.
+        gaps.append(_require_close(signed_gaps, tolerance / min(1, variant.temperature or 1), f" under {name}"))
     return "; ".join([f"gap {max(gaps):.2g}", *findings[-1:]])
 
 

@@ -17,6 +17,8 @@ MAX_ROWS = 32
 
 
 class GenerateEngine:
+    """The engine that samples with transformers' `generate`, in batches that are padded on the left."""
+
     name = "hf"
 
     def __init__(self, model: Model, pad_token_id: int) -> None:
@@ -37,23 +39,26 @@ class GenerateEngine:
             "remove_invalid_values": True,  # on a GPU, sampling from NaN would end the process
             "disable_compile": True,
         }
-        if refused := set(sampling.extra) & {*options, "stop_strings", "num_return_sequences"}:
+        refused = set(sampling.extra) & {*options, "stop_strings", "num_return_sequences"}
+        if refused:
             raise InputError(f"trl_options: generation_kwargs cannot set {', '.join(sorted(refused))}. Remove it.")
         settings = GenerationConfig(**options | sampling.extra)
         # `generate` fills whatever is unset from the model's own defaults, such as a repetition penalty.
         base = base_of(self.model)
-        defaults, base.generation_config = base.generation_config, settings
+        defaults = base.generation_config
+        base.generation_config = settings
         try:
             with inference(self.model):
                 batches = (prompts[start : start + MAX_ROWS] for start in range(0, len(prompts), MAX_ROWS))
-                return [done for batch in batches for done in self._batch(batch, settings, sampling)]
+                return [completion for batch in batches for completion in self._batch(batch, settings, sampling)]
         finally:
             base.generation_config = defaults
 
     def _batch(
         self, prompts: Sequence[Sequence[int]], settings: GenerationConfig, sampling: Sampling
     ) -> list[Completion]:
-        width, device = max(map(len, prompts)), self.model.device
+        width = max(map(len, prompts))
+        device = self.model.device
         input_ids = torch.tensor([[self._pad] * (width - len(ids)) + list(ids) for ids in prompts], device=device)
         mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=device)
 
@@ -69,13 +74,17 @@ class GenerateEngine:
                 logprobs.append(logits.pop().log_softmax(-1).gather(1, ids[:, -1:]))
             if sampling.watch:
                 sampling.watch(ids[0, width:].tolist())
-            stops, recent = sampling.holds_stop, ids[:, width:][:, -STOP_WINDOW:]
-            return ids.new_tensor(list(map(stops, recent.tolist())) if stops else [0] * len(ids)).bool()
+            if not sampling.holds_stop:
+                return ids.new_tensor([0] * len(ids)).bool()
+            recent = ids[:, width:][:, -STOP_WINDOW:]
+            return ids.new_tensor([sampling.holds_stop(row) for row in recent.tolist()]).bool()
 
         guide = sampling.guide()
 
         def guided(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            return scores.masked_fill(guide.forbidden(ids[:, width:].tolist(), scores), -torch.inf) if guide else scores
+            if not guide:
+                return scores
+            return scores.masked_fill(guide.forbidden(ids[:, width:].tolist(), scores), -torch.inf)
 
         with (
             base_of(self.model).register_forward_hook(keep_logits),
@@ -91,7 +100,6 @@ class GenerateEngine:
             )
         trimmed = map(sampling.trim, output[:, width:].tolist())
         if len(logprobs) != output.shape[1] - width:
-            return list(map(Completion, trimmed))
-        return [
-            Completion(ids, row[: len(ids)]) for ids, row in zip(trimmed, torch.cat(logprobs, 1).tolist(), strict=True)
-        ]
+            return [Completion(ids) for ids in trimmed]
+        pairs = zip(trimmed, torch.cat(logprobs, 1).tolist(), strict=True)
+        return [Completion(ids, row[: len(ids)]) for ids, row in pairs]

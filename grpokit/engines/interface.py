@@ -21,7 +21,7 @@ STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to draw completions. These settings alone decide; the model's own defaults never apply."""
+    """The settings for drawing completions. They alone decide, and the model's own defaults never apply."""
 
     max_tokens: int
     end_tokens: tuple[int, ...]
@@ -33,12 +33,14 @@ class Sampling:
     grammar: Grammar | None = None  # only the tokens that it allows are drawn
     holds_to_labels: bool = False  # whether the answer must be one of the sampler's labels, if it has any
     extra: dict[str, Any] = field(default_factory=dict)  # further options of `generate` or of vLLM
-    watch: Callable[[list[int]], None] | None = None  # gets a lone prompt's tokens as they grow; not under vLLM
-    on_finished: Callable[[int], None] | None = None  # gets the number of completions that have just ended, on a CPU
+    # This is called with the tokens of a single prompt's completion as they grow. vLLM does not call it.
+    watch: Callable[[list[int]], None] | None = None
+    # On a CPU, this is called with the number of completions that have just ended.
+    on_finished: Callable[[int], None] | None = None
     holds_stop: Callable[[list[int]], bool] | None = None  # whether tokens spell a stop string
     stop_texts: tuple[str, ...] = ()  # those strings, for an engine that can look for them itself
     image_batch: "ImageBatch | None" = None  # the images among the prompts' tokens
-    prefix_cache: PrefixCache | None = None  # where our engine keeps its cache from one call to the next
+    prefix_cache: PrefixCache | None = None  # where the native engine keeps keys and values between calls
 
     def greedy(self) -> "Sampling":
         """Return the settings for evaluation."""
@@ -47,9 +49,8 @@ class Sampling:
     @property
     def filters(self) -> bool:
         """Whether tokens are drawn from another distribution than the model's at this temperature."""
-        return bool(
-            self.top_k > 0 or self.top_p < 1 or self.min_p or self.suppress_tokens or self.grammar or self.extra
-        )
+        truncates = self.top_k > 0 or self.top_p < 1 or self.min_p
+        return bool(truncates or self.suppress_tokens or self.grammar or self.extra)
 
     def guide(self) -> GrammarMatcher | None:
         return GrammarMatcher(self.grammar, self.end_tokens) if self.grammar else None
@@ -57,19 +58,23 @@ class Sampling:
     def trim(self, token_ids: list[int]) -> list[int]:
         """Cut after the first end token, or after the token that completes a stop string."""
         ends = (index + 1 for index, token in enumerate(token_ids) if token in self.end_tokens)
-        ids, stops = token_ids[: next(ends, len(token_ids))], self.holds_stop
-        return ids[: bisect_left(range(len(ids)), True, key=lambda last: stops(ids[: last + 1])) + 1] if stops else ids
+        ids = token_ids[: next(ends, len(token_ids))]
+        holds_stop = self.holds_stop
+        if not holds_stop:
+            return ids
+        last = bisect_left(range(len(ids)), True, key=lambda index: holds_stop(ids[: index + 1]))
+        return ids[: last + 1]
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Sampled tokens, with the end token unless the completion was cut off."""
+    """The tokens sampled for one prompt. They include the end token, unless the completion was cut off."""
 
     token_ids: list[int]
     logprobs: list[float] | None = None  # the model's at the sampling temperature, before any filter or penalty
 
     def first(self, count: int) -> "Completion":
-        """Return the completion's first so many tokens."""
+        """Return the completion's first `count` tokens."""
         return Completion(self.token_ids[:count], self.logprobs and self.logprobs[:count])
 
 
@@ -78,7 +83,8 @@ def draw(
 ) -> tuple[Tensor, Tensor]:
     """Pick one token from each of `logits[rows]`. Its log-probability is the model's, before any is filtered out."""
     scores: Any = logits.float() if sampling.temperature in (0, 1) else logits.float() / sampling.temperature
-    unfiltered, probs = scores, scores.softmax(-1)
+    unfiltered = scores
+    probs = scores.softmax(-1)
     if len(suppressed):
         scores = scores.index_fill(1, suppressed, -torch.inf)
     if forbidden is not None:
@@ -93,19 +99,22 @@ def draw(
         weights = probs if scores is unfiltered else scores.softmax(-1)
         if sampling.min_p > 0:
             weights = weights.where(weights >= sampling.min_p * weights.amax(-1, keepdim=True), 0)
-        # Inverse CDF needs one random number a row, where `multinomial` draws one a token.
+        # Inverting the CDF needs one random number for each row. `multinomial` draws one for each token.
         cumulative = weights.cumsum(-1).index_select(0, rows)
         total = cumulative[:, -1:]
         tokens = torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)  # in (0, total]
-    tokens.clamp_(max=logits.shape[1] - 1)  # NaN logits: the gradient check names the cause
+    # NaN logits give an index past the vocabulary. The gradient check will name the cause.
+    tokens.clamp_(max=logits.shape[1] - 1)
     return tokens[:, 0], probs[rows, tokens[:, 0]].clamp_(min=1e-37).log_()
 
 
 class Engine(Protocol):
+    """A rollout engine, which samples completions from the model that is being trained."""
+
     name: str
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        """Draw one completion a prompt from the model's current weights. Repeat a prompt to get a group."""
+        """Draw one completion for each prompt from the model's current weights. Repeat a prompt to get a group."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Write a JSON schema, or the calls of some tools, as a grammar that a reply can be held to."""
+"""Write a JSON schema, or the calls of some tools, as a grammar that constrains a reply."""
 
 import json
 from collections.abc import Sequence
@@ -8,14 +8,15 @@ from grpokit.data.prompts import Message
 from grpokit.data.turns import CLOSE, OPEN
 from grpokit.tokens.chat_template import PromptCodec
 
-FOR_LLGUIDANCE = 'UNUSED: "::="'  # with this rule vLLM's xgrammar, which reads Lark otherwise, leaves a grammar alone
+# vLLM's xgrammar reads Lark differently. With this rule in a grammar, it leaves that grammar to llguidance.
+FOR_LLGUIDANCE = 'UNUSED: "::="'
 # With free whitespace, a weak model can write blanks until it is cut off.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 
 
 @dataclass(frozen=True)
 class OutputConstraint:
-    """What a reply may be. Each field that is set adds one possibility."""
+    """The forms that a reply may take. Each field that is set adds one possibility."""
 
     schema: Message | None = None
     tools: Sequence[Message] = ()  # each has a `name`, and may have `parameters`
@@ -28,14 +29,18 @@ def _json_rule(schema: Message, is_strict: bool) -> str:
     """Write a schema as a rule. Unless it is strict, what cannot be enforced is left out, at worst all but its type."""
     from llguidance import LLMatcher
 
-    rule = f"%json {json.dumps(schema | {'x-guidance': _OPTIONS | {'lenient': not is_strict}})}"
+    options = _OPTIONS | {"lenient": not is_strict}
+    rule = f"%json {json.dumps(schema | {'x-guidance': options})}"
     if is_strict or not LLMatcher.validate_grammar(f"start: {rule}"):
         return rule
     return _json_rule({"type": "object"} if schema.get("type") == "object" else {}, is_strict=True)
 
 
-def write_grammar(form: OutputConstraint, codec: PromptCodec, is_thinking: bool) -> str:
-    """Return the form in llguidance's Lark. A model may think first. Raise ValueError for a schema that it refuses."""
+def write_grammar(constraint: OutputConstraint, codec: PromptCodec, is_thinking: bool) -> str:
+    """Return the constraint in llguidance's Lark syntax, in which a model may think before it replies.
+
+    Raise ValueError for a schema that llguidance refuses.
+    """
     from llguidance import LLMatcher
 
     added = {text: f"<[{token}]>" for token, text in codec.added_tokens.items()}
@@ -44,26 +49,35 @@ def write_grammar(form: OutputConstraint, codec: PromptCodec, is_thinking: bool)
         return added.get(text) or json.dumps(text)
 
     def text_until(name: str, text: str) -> str:
-        return f"{name}{'' if text in added else '[lazy]'}: TEXT {tag(text)}"
+        modifier = "" if text in added else "[lazy]"
+        return f"{name}{modifier}: TEXT {tag(text)}"
 
-    rules, bodies = ["TEXT: /(.|\\n)*/", "BLANKS: /\\n{1,2}/"], ["TEXT"] * form.allows_text
-    if form.schema is not None:
-        rules.append(f"value: {_json_rule(form.schema, form.is_strict)}")
+    rules = ["TEXT: /(.|\\n)*/", "BLANKS: /\\n{1,2}/"]
+    bodies = ["TEXT"] if constraint.allows_text else []
+    if constraint.schema is not None:
+        rules.append(f"value: {_json_rule(constraint.schema, constraint.is_strict)}")
         bodies.append("value")
-    for number, tool in enumerate(form.tools):
+    for number, tool in enumerate(constraint.tools):
         start = json.dumps(f'\n{{"name": {json.dumps(tool["name"])}, "arguments": ')
         rules.append(f'call_{number}: {start} arguments_{number} "}}\\n" {tag(CLOSE)}')
         arguments = _json_rule(tool.get("parameters") or {"const": {}}, bool(tool.get("strict")))
         rules.append(f"arguments_{number}: {arguments}")
-    if form.tools:
-        rules += [text_until("lead", OPEN), "call: " + " | ".join(f"call_{n}" for n in range(len(form.tools)))]
-        more = "" if form.has_one_call else f' ("\\n" {tag(OPEN)} call)*'
-        bodies.append(f"{'lead' if form.allows_text else tag(OPEN)} call{more}")
-    thinking = "thought BLANKS?" if is_thinking else f"({tag('<think>')} thought BLANKS?)?" if codec.thinks else ""
-    text = "\n".join([f"start: {thinking} ({' | '.join(bodies)})", text_until("thought", "</think>"), *rules])
-    text += f"\n{FOR_LLGUIDANCE}"
+    if constraint.tools:
+        rules.append(text_until("lead", OPEN))
+        rules.append("call: " + " | ".join(f"call_{number}" for number in range(len(constraint.tools))))
+        opening = "lead" if constraint.allows_text else tag(OPEN)
+        more_calls = "" if constraint.has_one_call else f' ("\\n" {tag(OPEN)} call)*'
+        bodies.append(f"{opening} call{more_calls}")
+
+    if is_thinking:
+        thinking = "thought BLANKS?"
+    elif codec.thinks:
+        thinking = f"({tag('<think>')} thought BLANKS?)?"
+    else:
+        thinking = ""
+    start_rule = f"start: {thinking} ({' | '.join(bodies)})"
+    text = "\n".join([start_rule, text_until("thought", "</think>"), *rules, FOR_LLGUIDANCE])
     if fault := LLMatcher.validate_grammar(text):
-        raise ValueError(
-            f"its JSON schema cannot be enforced ({fault.splitlines()[0][:200]}). Simplify it, or drop strict"
-        )
+        reason = fault.splitlines()[0][:200]
+        raise ValueError(f"its JSON schema cannot be enforced ({reason}). Simplify it, or drop strict")
     return text

@@ -22,15 +22,19 @@ from grpokit.types import Model
 
 
 class VllmEngine:
+    """The engine that samples with vLLM, and sends it the trained weights whenever they have changed."""
+
     name = "vllm"
 
     def __init__(self, config: SharedConfig, model: Model) -> None:
         self.is_server = bool(config.vllm_server_base_url)
         with captured_output(config.verbose):
             self.vllm = (VllmServer if self.is_server else LocalVllm)(config, model)
-        self._model, self._regex = model, config.trl_options.get("vllm_structured_outputs_regex")
+        self._model = model
+        self._regex = config.trl_options.get("vllm_structured_outputs_regex")
         self._sent_version: list[int] | None = None
-        self._follows_weights, self._is_awake = True, False
+        self._follows_weights = True
+        self._is_awake = False
 
     @contextmanager
     def awake(self) -> Iterator[None]:
@@ -47,7 +51,10 @@ class VllmEngine:
             self.vllm.sleep()
 
     def _send_weights(self) -> None:
-        """Send each version of the policy once. It looks at the weights, so no step or resume can leave them stale."""
+        """Send each version of the policy once.
+
+        The version is a checksum of the weights, so no step or resume can leave vLLM with stale ones.
+        """
         version = weights_version(self._model)
         if any(gather_object([version != self._sent_version])):
             self.vllm.load(self._model)
@@ -78,39 +85,41 @@ class VllmEngine:
             options |= {"stop": list(sampling.stop_texts), "skip_special_tokens": False}
         if sampling.grammar:
             options["structured_outputs"] = {"grammar": sampling.grammar.ending_in(sampling.end_tokens)}
-        elif self._regex and sampling.end_tokens:  # a proof has none
+        elif self._regex and sampling.end_tokens:  # the proofs at start-up sample with no end tokens
             options["structured_outputs"] = {"regex": self._regex}
         return options | sampling.extra
 
     def generate(self, prompts: Sequence[Sequence[int]], sampling: Sampling) -> list[Completion]:
-        options, image_batch = self._options(sampling), sampling.image_batch
-        # vLLM reports log-probabilities after its filters, and the trainer's know of none. So too after a grammar.
+        options = self._options(sampling)
+        image_batch = sampling.image_batch
+        # vLLM reports log-probabilities after its filters and its grammar, but the trainer needs them from before.
         has_grammar = "structured_outputs" in options
         unfilters = sampling.filters and sampling.temperature > 0 and self.vllm.can_unfilter
-        is_unknown = has_grammar or (sampling.filters and not unfilters)
-        if is_unknown and sampling.temperature:
+        lacks_logprobs = has_grammar or (sampling.filters and not unfilters)
+        if lacks_logprobs and sampling.temperature:
             _note_no_gap()
-        known = given = list(map(list, prompts))
+
+        expected_ids = sent_ids = [list(ids) for ids in prompts]
         images: list[list[Any]] = [[] for _ in prompts]
         if image_batch:
-            opened = cache(image_batch.images)
-            images = [opened(tuple(image_hashes_in(ids))) for ids in prompts]
-            known = [[image_batch.token_id if is_image(token) else token for token in ids] for ids in prompts]
-            given = (
-                known if self.is_server else list(map(image_batch.collapsed, prompts))
-            )  # vLLM would expand them again
+            open_images = cache(image_batch.images)
+            images = [open_images(tuple(image_hashes_in(ids))) for ids in prompts]
+            expected_ids = [[image_batch.token_id if is_image(token) else token for token in ids] for ids in prompts]
+            # vLLM in this process expands each image's placeholder itself, so it gets one token for each image.
+            sent_ids = expected_ids if self.is_server else [image_batch.collapsed(ids) for ids in prompts]
+
         with self.awake():
             if self._follows_weights:
                 self._send_weights()
-            outputs = self.vllm.generate(given, images, options, unfilters, image_batch and image_batch.token_id)
-        if image_batch and [read for read, _, _ in outputs] != known:
+            outputs = self.vllm.generate(sent_ids, images, options, unfilters, image_batch and image_batch.token_id)
+        if image_batch and [prompt_ids for prompt_ids, _, _ in outputs] != expected_ids:
             raise InputError(f"vLLM makes other tokens of an image than the model's processor does. {WITHOUT_VLLM}")
         trimmed = [(sampling.trim(ids), logprobs) for _, ids, logprobs in outputs]  # vLLM knows nothing of `holds_stop`
-        return [Completion(ids, None if is_unknown else logprobs[: len(ids)]) for ids, logprobs in trimmed]
+        return [Completion(ids, None if lacks_logprobs else logprobs[: len(ids)]) for ids, logprobs in trimmed]
 
 
 def awake(engine: Engine) -> AbstractContextManager[None]:
-    """Keep an engine that sleeps between calls awake for several."""
+    """Return a context in which a vLLM engine does not sleep between calls. Other engines never sleep."""
     return engine.awake() if isinstance(engine, VllmEngine) else nullcontext()
 
 

@@ -27,10 +27,12 @@ def _start(config: SharedConfig, model: Model, group_size: int) -> Any:
     """Start vLLM on this rank's device. `group_size` ranks share one copy of the model."""
     from vllm import LLM
 
-    state, options = PartialState(), config.trl_options
+    state = PartialState()
+    options = config.trl_options
     if state.num_processes % group_size:
         raise InputError(f"trl_options: vllm_tensor_parallel_size must divide the {state.num_processes} processes")
     adapter = {"enable_lora": True, "max_lora_rank": vllm_rank(config)} if hasattr(model, "peft_config") else {}
+    sequences = config.per_device_train_batch_size * config.gradient_accumulation_steps * group_size
     return LLM(
         model=model.name_or_path,
         revision=config.revision,
@@ -45,26 +47,34 @@ def _start(config: SharedConfig, model: Model, group_size: int) -> Any:
         gpu_memory_utilization=config.gpu_memory_utilization,
         enable_sleep_mode=options.get("vllm_enable_sleep_mode", False),
         max_model_len=sequence_limit(config, model.config),
-        max_num_seqs=max(config.per_device_train_batch_size * config.gradient_accumulation_steps * group_size, 64),
+        max_num_seqs=max(sequences, 64),
         max_num_batched_tokens=4096,
         logprobs_mode="processed_logprobs",
     )
 
 
 class LocalVllm:
+    """A vLLM instance in this process, which may sleep between calls to give its memory to training."""
+
     def __init__(self, config: SharedConfig, model: Model) -> None:
-        size = config.trl_options.get("vllm_tensor_parallel_size", 1)
-        self._is_unsloths, self._processor_options = hasattr(model, "vllm_engine"), config.processor_options
-        if self._is_unsloths and size > 1:
+        group_size = config.trl_options.get("vllm_tensor_parallel_size", 1)
+        self._is_unsloths = hasattr(model, "vllm_engine")
+        self._processor_options = config.processor_options
+        if self._is_unsloths and group_size > 1:
             raise InputError("Unsloth's vLLM takes no vllm_tensor_parallel_size. Set backend: transformers")
-        self.llm = model.vllm_engine if self._is_unsloths else start_on_this_rank(partial(_start, config, model, size))
-        self._group = torch.distributed.new_subgroups(size)[0] if size > 1 else None
+        if self._is_unsloths:
+            self.llm = model.vllm_engine
+        else:
+            self.llm = start_on_this_rank(partial(_start, config, model, group_size))
+        self._group = torch.distributed.new_subgroups(group_size)[0] if group_size > 1 else None
         self._adapter: Any = None
         self._folder = TemporaryDirectory(prefix="grpokit-", ignore_cleanup_errors=True)
         settings = self.llm.llm_engine.vllm_config.model_config
-        self._sleeps, self.can_unfilter = settings.enable_sleep_mode, can_report_unfiltered(self.llm)
+        self._sleeps = settings.enable_sleep_mode
+        self.can_unfilter = can_report_unfiltered(self.llm)
         self.sleep()
-        if settings.max_model_len < (needed := sequence_limit(config, model.config)):  # Unsloth shortens it to fit
+        needed = sequence_limit(config, model.config)
+        if settings.max_model_len < needed:  # Unsloth shortens it to fit the memory
             raise ProofError(f"it has room for {settings.max_model_len:,} tokens a sequence, and needs {needed:,}")
 
     def sleep(self) -> None:
@@ -89,7 +99,7 @@ class LocalVllm:
             self._adapter = LoRARequest(f"policy-{number}", number, self._folder.name)
         else:
             for weight in checkpoint_weights(model):
-                self.llm.apply_model(lambda own, weight=weight: own.load_weights([weight]))
+                self.llm.apply_model(lambda vllm_model, weight=weight: vllm_model.load_weights([weight]))
         self.llm.reset_prefix_cache()
 
     def generate(
@@ -98,24 +108,28 @@ class LocalVllm:
         from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
         requests: list[dict[str, Any]] = [{"prompt_token_ids": ids} for ids in prompts]
-        for request, own in zip(requests, images, strict=True):
-            if own:
-                request |= {"multi_modal_data": {"image": own}, "mm_processor_kwargs": dict(self._processor_options)}
+        for request, prompt_images in zip(requests, images, strict=True):
+            if prompt_images:
+                request["multi_modal_data"] = {"image": prompt_images}
+                request["mm_processor_kwargs"] = dict(self._processor_options)
         first = 0
-        if self._group:  # its ranks must all make the same call, and each has as many prompts
+        if self._group:
+            # The ranks of a tensor-parallel group must all make the same call. Each has as many prompts.
             parts: list[Any] = [None] * self._group.size()
             torch.distributed.all_gather_object(parts, requests, self._group)
-            requests, first = [request for part in parts for request in part], self._group.rank() * len(prompts)
+            requests = [request for part in parts for request in part]
+            first = self._group.rank() * len(prompts)
         changes: dict[str, Any] = {"temperature": 1.0} if unfilters else {}
-        if form := options.get("structured_outputs"):
-            changes["structured_outputs"] = StructuredOutputsParams(**form)
+        if constraint := options.get("structured_outputs"):
+            changes["structured_outputs"] = StructuredOutputsParams(**constraint)
         with reporting_unfiltered(self.llm, options["temperature"]) if unfilters else nullcontext():
             results = self.llm.generate(
                 requests, SamplingParams(**options | changes), use_tqdm=False, lora_request=self._adapter
             )
         outputs = []
         for result in results[first : first + len(prompts)]:
-            ids, steps = list(result.outputs[0].token_ids), result.outputs[0].logprobs
+            ids = list(result.outputs[0].token_ids)
+            steps = result.outputs[0].logprobs
             logprobs = [step[token].logprob for token, step in zip(ids, steps, strict=True)]
             outputs.append((list(result.prompt_token_ids), ids, logprobs))
         return outputs

@@ -1,4 +1,4 @@
-"""vLLM as a separate server: whether it was started as training needs, and how to give it weights and prompts."""
+"""Check that a vLLM server was started as training needs, and send it weights and prompts."""
 
 import math
 import time
@@ -34,14 +34,17 @@ def _command(rank: int | None) -> str:
 def _health(address: str) -> int | None:
     """Return the status of the server's own check, or None while it is not up."""
     with suppress(requests.RequestException):
-        if (status := requests.get(f"{address}/health", timeout=10).status_code) < 500:
+        status = requests.get(f"{address}/health", timeout=10).status_code
+        if status < 500:
             return status
     return None
 
 
 def _fault(address: str, seconds: float, rank: int | None) -> str | None:
+    """Wait up to `seconds` for the server, and return why it cannot be used, or None if it can."""
     deadline = time.monotonic() + seconds
-    if (status := _health(address)) is None:
+    status = _health(address)
+    if status is None:
         note(f"Waiting up to {seconds:g} s for the vLLM server...")
     while status is None and time.monotonic() < deadline:
         time.sleep(1)
@@ -50,12 +53,15 @@ def _fault(address: str, seconds: float, rank: int | None) -> str | None:
         return f"its /health answers with status {status}" if status else "nothing answers there"
     try:
         info = requests.get(f"{address}/server_info", params={"config_format": "json"}, timeout=120).json()
-        mode, lora = info["vllm_config"]["model_config"]["logprobs_mode"], info["vllm_config"].get("lora_config")
+        mode = info["vllm_config"]["model_config"]["logprobs_mode"]
+        lora = info["vllm_config"].get("lora_config")
     except (requests.RequestException, KeyError, TypeError):
         return "the server does not show its settings, so it is not in the mode that takes new weights"
     if mode != "processed_logprobs":
         return "the server's log-probabilities would ignore the temperature"
-    return "the server has no room for this adapter" if rank and (lora or {}).get("max_lora_rank", 0) < rank else None
+    if rank and (lora or {}).get("max_lora_rank", 0) < rank:
+        return "the server has no room for this adapter"
+    return None
 
 
 def require_server(address: str, seconds: float, rank: int | None) -> None:
@@ -64,36 +70,42 @@ def require_server(address: str, seconds: float, rank: int | None) -> None:
         raise InputError(f"vllm_server_base_url: {fault}. Check the address, and start it with: {_command(rank)}")
 
 
-def _placed(features: dict[str, Any] | None, prompt: list[int], image_token: int) -> dict[str, Any] | None:
-    """Return the features of a prompt's images, with the places of their tokens."""
+def _with_placeholders(features: dict[str, Any] | None, prompt: list[int], image_token: int) -> dict[str, Any] | None:
+    """Return the features of a prompt's images, with the offset and the length of each image's tokens."""
     if features is None:
         return None
-    runs = [list(run) for is_image, run in groupby(range(len(prompt)), lambda n: prompt[n] == image_token) if is_image]
+    groups = groupby(range(len(prompt)), lambda index: prompt[index] == image_token)
+    runs = [list(run) for is_image, run in groups if is_image]
     if len(runs) != len(features["mm_placeholders"]["image"]):
         raise InputError("A vLLM server needs one run of tokens for each image. Leave vllm_server_base_url out.")
-    return features | {"mm_placeholders": {"image": [{"offset": run[0], "length": len(run)} for run in runs]}}
+    placeholders = [{"offset": run[0], "length": len(run)} for run in runs]
+    return features | {"mm_placeholders": {"image": placeholders}}
 
 
 class VllmServer:
-    """The first rank speaks to the server for all, through TRL's client. Every rank calls each method."""
+    """A connection to a vLLM server, through TRL's client.
+
+    Every rank calls each method, and the first rank talks to the server for all of them.
+    """
 
     can_unfilter = False
 
     def __init__(self, config: SharedConfig, model: Model) -> None:
         from trl.generation.vllm_client import VLLMClient
 
-        address, options = str(config.vllm_server_base_url), config.trl_options
-        self._rank = vllm_rank(config) if hasattr(model, "peft_config") else None
-        require_server(address, options.get("vllm_server_timeout", 240), self._rank)
+        address = str(config.vllm_server_base_url)
+        options = config.trl_options
+        self._lora_rank = vllm_rank(config) if hasattr(model, "peft_config") else None
+        require_server(address, options.get("vllm_server_timeout", 240), self._lora_rank)
         self._adapter: str | None = None
-        self._beside = Path(config.output_dir).absolute().parent
+        self._shared_folder = Path(config.output_dir).absolute().parent
         if is_main_rank():
             self._client = VLLMClient(address, group_port=options.get("vllm_group_port", 51216))
-            if not self._rank:
+            if not self._lora_rank:
                 self._client.init_communicator(device=PartialState().device)
 
     def sleep(self) -> None:
-        """A server keeps its own devices."""
+        """Do nothing, because a server has devices of its own."""
 
     wake_up = sleep
 
@@ -101,29 +113,38 @@ class VllmServer:
         return requests.post(f"{self._client.base_url}/v1/{route}", json=body, timeout=600)
 
     def _send_adapter(self, model: Model) -> str | None:
-        """The server takes only a path. It lies beside `output_dir`, which several machines already have to share."""
-        weights, name = gather_trained(model), f"grpokit-{uuid.uuid4().hex}"
+        """Save the adapter and have the server load it. Return the server's error, if there is one.
+
+        The server takes only a path. The files lie beside `output_dir`, which several machines already have to share.
+        """
+        weights = gather_trained(model)
+        name = f"grpokit-{uuid.uuid4().hex}"
         if not is_main_rank():
             return None
-        self._beside.mkdir(parents=True, exist_ok=True)
-        self._folder = TemporaryDirectory(prefix=".adapter-", dir=self._beside, ignore_cleanup_errors=True)
+        self._shared_folder.mkdir(parents=True, exist_ok=True)
+        self._folder = TemporaryDirectory(prefix=".adapter-", dir=self._shared_folder, ignore_cleanup_errors=True)
         write_weights(model, weights, Path(self._folder.name))
         if self._adapter:
             self._post("unload_lora_adapter", lora_name=self._adapter)
-        self._adapter, answer = name, self._post("load_lora_adapter", lora_name=name, lora_path=self._folder.name)
+        answer = self._post("load_lora_adapter", lora_name=name, lora_path=self._folder.name)
+        self._adapter = name
         return None if answer.ok else answer.text[:300]
 
     def load(self, model: Model) -> None:
         """Give the server the present adapter, or the whole weights of a model that has none."""
-        if self._rank:
-            if fault := gather_object([self._send_adapter(model)])[0]:
+        if self._lora_rank:
+            fault = gather_object([self._send_adapter(model)])[0]
+            if fault:
                 raise InputError(
                     f"vllm_server_base_url: the server refuses the adapter ({fault}). It must be able to read "
-                    f"{self._beside}, and be started with: {_command(self._rank)}"
+                    f"{self._shared_folder}, and be started with: {_command(self._lora_rank)}"
                 )
             return
-        types = ((name, str(each.dtype).removeprefix("torch."), each) for name, each in checkpoint_weights(model))
-        shapes = [(name, dtype, list(each.shape)) for name, dtype, each in types]  # mixed precision changes them
+        # The types are read each time, because mixed precision changes them.
+        shapes = [
+            (name, str(weight.dtype).removeprefix("torch."), list(weight.shape))
+            for name, weight in checkpoint_weights(model)
+        ]
         if is_main_rank():
             self._client.update_named_params(shapes, checkpoint_weights(model))
             self._client.reset_prefix_cache()
@@ -132,10 +153,12 @@ class VllmServer:
                 pass
 
     def _ask(self, rows: list[tuple[list[int], list[Any]]], options: dict[str, Any], image_token: Any) -> list[Output]:
-        prompts, images, features = [ids for ids, _ in rows], [own for _, own in rows], None
+        prompts = [ids for ids, _ in rows]
+        images = [prompt_images for _, prompt_images in rows]
+        features = None
         if any(images):
-            found = self._client.image_features(images)
-            features = [_placed(each, ids, image_token) for each, ids in zip(found, prompts, strict=True)]
+            pairs = zip(self._client.image_features(images), prompts, strict=True)
+            features = [_with_placeholders(found, ids, image_token) for found, ids in pairs]
         client = copy(self._client)
         client.model = self._adapter or client.model
         answer = client.generate(prompts, features, generation_kwargs=options)
@@ -145,7 +168,7 @@ class VllmServer:
     def generate(
         self, prompts: list[list[int]], images: list[list[Any]], options: dict[str, Any], _: bool, image_token: object
     ) -> list[Output]:
-        rows = gather_object(list(zip(prompts, images, strict=True)))  # as many of each rank
+        rows = gather_object(list(zip(prompts, images, strict=True)))  # every rank has the same number
         (outputs,) = broadcast_object_list([self._ask(rows, options, image_token) if is_main_rank() else None])
         first = PartialState().process_index * len(prompts)
         return outputs[first : first + len(prompts)]
