@@ -9,54 +9,69 @@ from torch.utils.checkpoint import checkpoint
 from grpokit.cpu.bfloat16 import product
 from grpokit.types import Context
 
-CHUNK_LOGITS = 1 << 23  # held at once
-CPU_TILE_LOGITS = 1 << 20  # held at once by the frozen head on a CPU, where they then stay in the cache
-HEAD_TOKENS = 2048  # in one call of the frozen head; with more, its tiles would be too narrow
+CHUNK_LOGITS = 1 << 23  # the most logits that are held at once
+CPU_TILE_LOGITS = 1 << 20  # the same for the frozen head on a CPU, where so few stay in the cache
+HEAD_TOKENS = 2048  # the most tokens in one call of the frozen head; with more, its tiles would be too narrow
 
 
 class _FrozenHead(torch.autograd.Function):
-    """With a frozen head, a token's gradient is a fixed vector, times whatever the loss sends back.
+    """The autograd function for log-probabilities and entropy under a head that is not trained.
 
-    So the forward pass keeps that vector, and the backward pass needs no logits at all. The vocabulary is taken a tile
-    at a time, with sums that are relative to the highest logit so far. That reads the head once for many tokens.
+    With a frozen head, a token's gradient is a fixed vector, times whatever the loss sends back. So the forward pass
+    keeps that vector, and the backward pass needs no logits at all. The vocabulary is taken a tile at a time, with sums
+    that are relative to the highest logit so far. That reads the head once for many tokens.
     """
 
     @staticmethod
     def forward(ctx: Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float) -> Any:
-        size = max(1, (CPU_TILE_LOGITS if hidden.is_cpu else CHUNK_LOGITS) // max(1, len(hidden)))
+        tile_logits = CPU_TILE_LOGITS if hidden.is_cpu else CHUNK_LOGITS
+        size = max(1, tile_logits // max(1, len(hidden)))
+        # `top` is the highest logit so far, and `odds` is exp(logit - top). Over the vocabulary, `mass` sums the odds,
+        # `moment` sums odds * (logit - top), and `expected` sums the head's rows weighted by their odds.
         chosen, logit_sum, mass, moment = hidden.new_zeros(4, len(hidden), 1, dtype=torch.float32)
-        top, expected = torch.full_like(mass, -1e30), torch.zeros_like(hidden, dtype=torch.float32)
+        top = torch.full_like(mass, -1e30)
+        expected = torch.zeros_like(hidden, dtype=torch.float32)
         for start in range(0, len(weight), size):
-            tile, places = weight[start : start + size], labels[:, None] - start
-            logits = _logits(hidden, tile, None if bias is None else bias[start : start + size], scale, None, 1.0)
-            chosen = logits.gather(1, places.clamp(0, len(tile) - 1)).where(places >= 0, chosen)
+            tile = weight[start : start + size]
+            tile_bias = None if bias is None else bias[start : start + size]
+            indices = labels[:, None] - start
+            logits = _logits(hidden, tile, tile_bias, scale, cap=None, temperature=1.0)
+            chosen = logits.gather(1, indices.clamp(0, len(tile) - 1)).where(indices >= 0, chosen)
             logit_sum += logits.sum(-1, keepdim=True)
-            before, top = top, top.maximum(logits.amax(-1, keepdim=True))
-            odds, decay = logits.sub_(top).exp(), (before - top).exp()
-            moment = (moment + mass * (before - top)) * decay + logits.mul_(odds).sum(-1, keepdim=True)
+            old_top = top
+            top = top.maximum(logits.amax(-1, keepdim=True))
+            odds = logits.sub_(top).exp()
+            decay = (old_top - top).exp()
+            moment = (moment + mass * (old_top - top)) * decay + logits.mul_(odds).sum(-1, keepdim=True)
             mass = mass * decay + odds.sum(-1, keepdim=True)
             expected.mul_(decay).add_(product(odds, tile.T))
         ctx.save_for_backward(hidden, weight, bias, (weight[labels] - expected / mass) * scale)
         ctx.scale = scale
         ctx.set_materialize_grads(False)
-        columns = chosen - top - mass.log(), mass.log() - moment / mass, logit_sum / len(weight), chosen >= top
-        return tuple(column[:, 0] for column in columns)
+
+        logprobs = chosen - top - mass.log()
+        entropy = mass.log() - moment / mass
+        mean_logits = logit_sum / len(weight)
+        is_top1 = chosen >= top
+        return tuple(column[:, 0] for column in (logprobs, entropy, mean_logits, is_top1))
 
     @staticmethod
     def backward(ctx: Context, chosen_grad: Tensor | None, entropy_grad: Tensor | None, *unused: object) -> Any:
         hidden, weight, bias, direction = ctx.saved_tensors
         grad = torch.zeros_like(direction) if chosen_grad is None else chosen_grad[:, None] * direction
         if entropy_grad is not None:  # only with an entropy bonus
-            for total, part, sent in zip(*(x.split(_rows(weight)) for x in (grad, hidden, entropy_grad)), strict=True):
+            size = _chunk_tokens(weight)
+            chunks = zip(grad.split(size), hidden.split(size), entropy_grad.split(size), strict=True)
+            for total, part, part_grad in chunks:
                 with torch.enable_grad():
                     part = part.detach().requires_grad_()
                     entropy = _entropy(_logits(part, weight, bias, ctx.scale, None, 1.0).log_softmax(-1))
-                total += torch.autograd.grad(entropy, part, sent)[0]
+                total += torch.autograd.grad(entropy, part, part_grad)[0]
         return grad.to(hidden.dtype), None, None, None, None
 
 
-def _rows(weight: Tensor) -> int:
-    """Return the tokens of one chunk."""
+def _chunk_tokens(weight: Tensor) -> int:
+    """Return the number of tokens whose logits fit in one chunk."""
     return max(1, CHUNK_LOGITS // len(weight))
 
 
@@ -64,9 +79,13 @@ def _logits(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, scale: float, cap: float | None, temperature: float
 ) -> Tensor:
     logits = product(hidden, weight) if bias is None else product(hidden, weight) + bias
-    logits = logits if scale == 1 else logits * scale
-    logits = logits if cap is None else (logits / cap).tanh() * cap
-    return logits if temperature == 1 else logits / temperature
+    if scale != 1:
+        logits = logits * scale
+    if cap is not None:
+        logits = (logits / cap).tanh() * cap
+    if temperature != 1:
+        logits = logits / temperature
+    return logits
 
 
 def _entropy(logprobs: Tensor) -> Tensor:
@@ -87,7 +106,7 @@ def _score(details: bool, labels: Tensor, *arguments: Any) -> tuple[Tensor, ...]
 
 
 class ChunkedLogProbs:
-    """Stands in for TRL's Triton kernel, with its signature."""
+    """A replacement for TRL's Triton kernel for log-probabilities, with the same signature."""
 
     @staticmethod
     def apply(
@@ -101,20 +120,22 @@ class ChunkedLogProbs:
         logit_scale: float,
         outputs: tuple[str, ...],
     ) -> tuple[Tensor | None, ...]:
-        if unknown := set(outputs) - {"log_probs", "entropy", "mean_logits", "is_top1"}:
+        unknown = set(outputs) - {"log_probs", "entropy", "mean_logits", "is_top1"}
+        if unknown:
             raise NotImplementedError(f"Without Triton, {sorted(unknown)} cannot be computed.")
         details = "is_top1" in outputs or "mean_logits" in outputs
 
-        learns = torch.is_grad_enabled()
-        tiled = learns and softcap is None and not (weight.requires_grad or (bias is not None and bias.requires_grad))
+        needs_grad = torch.is_grad_enabled()
+        trains_head = weight.requires_grad or (bias is not None and bias.requires_grad)
+        tiled = needs_grad and softcap is None and not trains_head
 
         def score(hidden: Tensor, labels: Tensor) -> Any:
             if tiled:
                 return _FrozenHead.apply(hidden, weight, bias, labels, logit_scale / temperature)
             arguments = (details, labels, hidden, weight, bias, logit_scale, softcap, temperature)
-            return checkpoint(_score, *arguments, use_reentrant=False) if learns else _score(*arguments)
+            return checkpoint(_score, *arguments, use_reentrant=False) if needs_grad else _score(*arguments)
 
-        rows = HEAD_TOKENS if tiled else _rows(weight)
+        rows = HEAD_TOKENS if tiled else _chunk_tokens(weight)
         chunks = map(score, hidden.split(rows), labels.split(rows))
         chosen, entropy, *more = map(torch.cat, zip(*chunks, strict=True))
         return chosen, entropy, None, *(more if details else (None, None))

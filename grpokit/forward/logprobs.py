@@ -20,9 +20,8 @@ from grpokit.upstream.workarounds import has_unsloths_forward
 
 def pad(rows: Sequence[Sequence[float]], value: float, device: torch.device | str, multiple: int = 1) -> Tensor:
     batch = pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
-    return torch.nn.functional.pad(batch, (0, -batch.shape[1] % multiple) if batch.ndim == 2 else (), value=value).to(
-        device
-    )
+    padding = (0, -batch.shape[1] % multiple) if batch.ndim == 2 else ()
+    return torch.nn.functional.pad(batch, padding, value=value).to(device)
 
 
 def _packed(
@@ -53,9 +52,8 @@ def token_logprobs(
         with padded_inputs(model, image_batch, batch["input_ids"]) as inputs:
             return (call or model)(**batch | inputs)
     labels = batch.pop("labels")
-    row, slots = _packed(
-        batch.pop("input_ids"), batch.pop("attention_mask"), labels, vision_features_of(model, image_batch)
-    )
+    vision_features = vision_features_of(model, image_batch)
+    row, slots = _packed(batch.pop("input_ids"), batch.pop("attention_mask"), labels, vision_features)
     output = row.run(model, call, shift_labels=row.labels, **batch)
     for name, values in list(output.items()):
         if values.ndim == 2:
@@ -67,11 +65,11 @@ def label_logits(
     model: Model, packed: bool, *, labels: Tensor, image_batch: ImageSource | None = None, **batch: Any
 ) -> tuple[Tensor, Tensor]:
     """Return the logits that predict each label, and those labels, for a loss that needs the whole distribution."""
-    learnt = labels[:, 1:] != IGNORED
+    has_label = labels[:, 1:] != IGNORED
     if not packed:
         with padded_inputs(model, image_batch, batch["input_ids"]) as inputs:
-            return model(**batch | inputs, use_cache=False).logits[:, :-1][learnt], labels[:, 1:][learnt]
+            return model(**batch | inputs, use_cache=False).logits[:, :-1][has_label], labels[:, 1:][has_label]
     row, slots = _packed(**batch, labels=labels, vision_features=vision_features_of(model, image_batch))
-    if has_unsloths_forward(model):  # it takes no list of the logits to keep
-        return row.run(model, use_cache=False).logits[0, slots[learnt]], labels[:, 1:][learnt]
-    return row.run(model, use_cache=False, logits_to_keep=slots[learnt]).logits[0], labels[:, 1:][learnt]
+    if has_unsloths_forward(model):  # Unsloth's forward pass takes no list of the logits to keep
+        return row.run(model, use_cache=False).logits[0, slots[has_label]], labels[:, 1:][has_label]
+    return row.run(model, use_cache=False, logits_to_keep=slots[has_label]).logits[0], labels[:, 1:][has_label]

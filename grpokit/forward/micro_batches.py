@@ -1,4 +1,4 @@
-"""Split examples into forward passes, and make a batch of each."""
+"""Split examples into micro-batches, and pad a micro-batch into tensors."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -14,28 +14,30 @@ Tokens = tuple[int, ...]
 
 
 def _prompt_length(example: Example) -> int:
-    return next((place for place, label in enumerate(example["labels"]) if label != IGNORED), 0)
+    return next((index for index, label in enumerate(example["labels"]) if label != IGNORED), 0)
 
 
 def plan_micro_batches(
     prompts: list[Tokens], completions: list[Tokens], rows: list[int], budget: int
 ) -> list[list[int]]:
-    """Split rows into passes of about `budget` packed tokens, keeping together the rows that start alike.
+    """Split rows into micro-batches of about `budget` packed tokens, keeping together the rows that start alike.
 
-    The budget stretches to twice what rows share, so that repeating a prompt never costs more than its completions.
+    The budget stretches to twice the prompt tokens that rows share, so that repeating a prompt in another micro-batch
+    never costs more than its completions do.
     """
-    passes: list[list[int]] = []
+    micro_batches: list[list[int]] = []
     previous: Tokens = ()
     used = 0
     for sequence, row in sorted((prompts[row] + completions[row], row) for row in rows):
         shared = common_length([previous, sequence])
         used += len(sequence) - shared
-        if not passes or used > max(budget, 2 * min(shared, len(prompts[row]))):
-            passes.append([])
+        limit = max(budget, 2 * min(shared, len(prompts[row])))
+        if not micro_batches or used > limit:
+            micro_batches.append([])
             used = len(sequence)
-        passes[-1].append(row)
+        micro_batches[-1].append(row)
         previous = sequence
-    return passes
+    return micro_batches
 
 
 def may_exceed_budget(examples: Iterable[Example], budget: int) -> bool:
@@ -44,28 +46,31 @@ def may_exceed_budget(examples: Iterable[Example], budget: int) -> bool:
 
 
 def plan_examples(examples: list[Example], budget: int, most_rows: int | None) -> list[list[Example]]:
-    """Split examples into passes of about `budget` tokens. Padded ones have `most_rows`, and packed ones None."""
+    """Split examples into micro-batches of about `budget` tokens.
+
+    `most_rows` limits the rows of a padded micro-batch. It is None if the micro-batches will be packed.
+    """
     if most_rows is None:
-        starts = list(map(_prompt_length, examples))
+        starts = [_prompt_length(example) for example in examples]
         prompts = [tuple(example["input_ids"][:start]) for example, start in zip(examples, starts, strict=True)]
-        rests = [tuple(example["input_ids"][start:]) for example, start in zip(examples, starts, strict=True)]
-        return [
-            [examples[row] for row in rows]
-            for rows in plan_micro_batches(prompts, rests, list(range(len(examples))), budget)
-        ]
-    passes: list[list[Example]] = []
+        completions = [tuple(example["input_ids"][start:]) for example, start in zip(examples, starts, strict=True)]
+        planned = plan_micro_batches(prompts, completions, list(range(len(examples))), budget)
+        return [[examples[row] for row in rows] for rows in planned]
+    micro_batches: list[list[Example]] = []
     for example in sorted(examples, key=lambda example: len(example["input_ids"])):
         room = min(most_rows, budget // len(example["input_ids"]))
-        if not passes or len(passes[-1]) >= room:
-            passes.append([])
-        passes[-1].append(example)
-    return passes
+        if not micro_batches or len(micro_batches[-1]) >= room:
+            micro_batches.append([])
+        micro_batches[-1].append(example)
+    return micro_batches
 
 
 def padded(examples: list[Example], codec: PromptCodec, device: torch.device, multiple: int = 1) -> dict[str, Any]:
     """Return a batch as TRL's collators make it, with any `image_batch`. Its width is a multiple of `multiple`."""
-    batch: dict[str, Any] = {"labels": pad([example["labels"] for example in examples], IGNORED, device, multiple)}
-    if image_batch := codec.image_batch(image for example in examples for image in example.get("images", ())):
+    labels = [example["labels"] for example in examples]
+    batch: dict[str, Any] = {"labels": pad(labels, IGNORED, device, multiple)}
+    image_batch = codec.image_batch(image for example in examples for image in example.get("images", ()))
+    if image_batch:
         batch["image_batch"] = image_batch
     rows = [example["input_ids"] for example in examples]
     return batch | {

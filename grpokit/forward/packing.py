@@ -25,7 +25,7 @@ ATTENTION_NAME = "grpokit"
 
 
 class Layout(Protocol):
-    """Knows which keys each query may see."""
+    """An arrangement of tokens in a batch, which knows the keys that each query may see and computes attention."""
 
     def attend(
         self, layer: object, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
@@ -61,7 +61,8 @@ def layout_attention(model: Model) -> Iterator[None]:
 
     With gradient checkpointing the backward pass runs the layers again, so it belongs inside too.
     """
-    config = getattr(model, "module", model).config.get_text_config()  # DDP and DeepSpeed hold the model there
+    unwrapped = getattr(model, "module", model)  # DDP and DeepSpeed hold the model there
+    config = unwrapped.config.get_text_config()
     original = config._attn_implementation
     config._attn_implementation = ATTENTION_NAME
     try:
@@ -71,7 +72,7 @@ def layout_attention(model: Model) -> Iterator[None]:
 
 
 class PackedRow:
-    """Sequences as one row of tokens. With `labels`, a token is shared only where its label is too."""
+    """One row of tokens that holds many sequences. With `labels`, a token is shared only where its label is too."""
 
     def __init__(
         self,
@@ -80,6 +81,7 @@ class PackedRow:
         labels: Sequence[Sequence[int]] | None = None,
         vision_features: VisionFeatures | None = None,
     ) -> None:
+        # Each item is one sequence, as pairs of a token and its label.
         items = [tuple(zip(ids, labels[row] if labels else ids, strict=True)) for row, ids in enumerate(sequences)]
         nodes: list[tuple[int, int]] = []
         positions: list[int] = []
@@ -89,19 +91,24 @@ class PackedRow:
         path: list[int] = []
         previous: tuple[tuple[int, int], ...] = ()
         for row in sorted(range(len(items)), key=items.__getitem__):
-            shared, previous = common_length([previous, items[row]]), items[row]
-            path = self.slots[row] = [*path[:shared], *range(len(nodes), len(nodes) + len(previous) - shared)]
-            nodes += previous[shared:]
-            positions += range(shared, len(previous))
+            current = items[row]
+            shared = common_length([previous, current])
+            new_slots = range(len(nodes), len(nodes) + len(current) - shared)
+            path = [*path[:shared], *new_slots]
+            self.slots[row] = path
+            nodes += current[shared:]
+            positions += range(shared, len(current))
             if shared < len(path):
                 self._branches.append(Branch(path, shared))
+            previous = current
 
         self.input_ids, self.labels = torch.tensor([nodes], device=device).permute(2, 0, 1).contiguous()
         self.position_ids = torch.tensor([positions], device=device)
         self.fresh = torch.arange(len(nodes), device=device)  # the slots of the tokens that the model runs
         self._attention: BlockAttention | FlashAttention | None = None
 
-        self._vision_features, self.rotary_positions = vision_features, self.position_ids
+        self._vision_features = vision_features
+        self.rotary_positions = self.position_ids
         if vision_features and vision_features.has_axes:
             self.rotary_positions = self.position_ids.repeat(3, 1, 1)
             for ids, path in zip(sequences, self.slots, strict=True):
@@ -114,11 +121,10 @@ class PackedRow:
     def _image_runs(self) -> Tensor | None:
         """Return a number for each token, which is the same within a run of an image that attends both ways."""
         images = is_image(self.input_ids[0])
-        if not (
-            self._vision_features
-            and images.any()
-            and self._vision_features.attends_both_ways(int(self.input_ids[0][images][0]))
-        ):
+        if not self._vision_features or not images.any():
+            return None
+        first_image_token = int(self.input_ids[0][images][0])
+        if not self._vision_features.attends_both_ways(first_image_token):
             return None
         return (~(images & images.roll(1))).cumsum(0)
 
