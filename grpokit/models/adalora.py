@@ -25,16 +25,18 @@ def adalora_config(lora_options: dict[str, Any]) -> AdaLoraConfig:
 
 
 class Pruner(TrainerCallback):
-    """It prunes from a tenth of the run to four fifths, and then keeps what is left."""
+    """A callback that prunes AdaLoRA's directions from a tenth of the run to four fifths, and then keeps the rest."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._allocator = model.get_base_model(), model.base_model.rankallocator
+        self._model = model.get_base_model()
+        self._allocator = model.base_model.rankallocator
         self._kept: dict[str, list[bool]] | None = None
 
     def penalty(self) -> Tensor:
         """Return how far each layer's directions are from orthonormal, which is what lets their scales rank them."""
         named = [(name, value) for name, value in self._model.named_parameters() if value.requires_grad]
-        grams = [p @ p.T if "lora_A" in name else p.T @ p for name, p in named if "lora_E" not in name]
+        factors = [(name, value) for name, value in named if "lora_E" not in name]
+        grams = [value @ value.T if "lora_A" in name else value.T @ value for name, value in factors]
         identity = torch.eye(len(grams[0]), device=grams[0].device)
         return ORTHOGONALITY_WEIGHT * torch.linalg.matrix_norm(torch.stack(grams) - identity).mean()
 
@@ -48,12 +50,16 @@ class Pruner(TrainerCallback):
     def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
-        allocator, schedule, steps = self._allocator, self._allocator.peft_config, state.max_steps
-        schedule.total_step, schedule.tinit, schedule.tfinal = steps, steps // 10, steps // 5
+        allocator = self._allocator
+        schedule = allocator.peft_config
+        schedule.total_step = state.max_steps
+        schedule.tinit = state.max_steps // 10
+        schedule.tfinal = state.max_steps // 5
         if self._kept:
             allocator.mask_using_rank_pattern(self._model, self._kept)
         elif not getattr(kwargs["optimizer"], "step_was_skipped", False):
             allocator.update_ipt(self._model)
-            if (budget := allocator.budget_schedule(state.global_step + 1)[0]) < allocator.init_bgt:
+            budget = allocator.budget_schedule(state.global_step + 1)[0]
+            if budget < allocator.init_bgt:
                 kept = allocator.mask_to_budget(self._model, budget)
                 self._kept = kept if budget == allocator.target_bgt else None

@@ -25,7 +25,7 @@ from grpokit.types import Model
 from grpokit.upstream.model_parts import image_parts
 
 LINEAR = ("Linear", "Bfloat16Linear", "Linear4bit", "Linear8bitLt", "Conv1D")
-# What else decides an adapter's shape and arithmetic.
+# Besides rank, alpha and target modules, these options decide a saved adapter's shape and arithmetic.
 _INHERITED = (
     "use_rslora",
     "use_dora",
@@ -39,9 +39,13 @@ _INHERITED = (
 
 def _linear_paths(model: Model, part: Model | None = None) -> list[str]:
     """Return the paths of the layers that can take an adapter, in the whole model or in a part of it."""
-    inside, head = set((part or model).modules()), model.get_output_embeddings()
-    named = model.named_modules()
-    return [path for path, each in named if each in inside and each is not head and type(each).__name__ in LINEAR]
+    inside = set((part or model).modules())
+    head = model.get_output_embeddings()
+    return [
+        path
+        for path, module in model.named_modules()
+        if module in inside and module is not head and type(module).__name__ in LINEAR
+    ]
 
 
 def is_target(path: str, names: Iterable[str]) -> bool:
@@ -51,7 +55,8 @@ def is_target(path: str, names: Iterable[str]) -> bool:
 def _shortest(model: Model, paths: list[str]) -> list[str]:
     """Return bare names, such as q_proj, unless they would take in other layers too, such as a vision tower's."""
     names = sorted({path.rpartition(".")[2] for path in paths})
-    return names if {path for path, _ in model.named_modules() if is_target(path, names)} == set(paths) else paths
+    matched = {path for path, _ in model.named_modules() if is_target(path, names)}
+    return names if matched == set(paths) else paths
 
 
 def _language_targets(model: Model, wanted: list[str]) -> list[str]:
@@ -60,9 +65,11 @@ def _language_targets(model: Model, wanted: list[str]) -> list[str]:
     names = sorted({path.rpartition(".")[2] for path in paths})
     if wanted == ["all-linear"]:
         return paths
-    if not re.fullmatch(r"[\w.,-]+", pattern := ",".join(wanted)):  # as in PEFT, it must match a whole path
+    pattern = ",".join(wanted)
+    if not re.fullmatch(r"[\w.,-]+", pattern):  # it is a regular expression, which must match a whole path as in PEFT
         with suppress(re.error):
-            if matched := [path for path in paths if re.fullmatch(pattern, path)]:
+            matched = [path for path in paths if re.fullmatch(pattern, path)]
+            if matched:
                 return matched
         raise InputError(f"lora_target_modules: the pattern {pattern} matches no layer. Match paths like {paths[0]}.")
     missing = [name for name in wanted if not any(is_target(path, [name]) for path in paths)]
@@ -96,10 +103,11 @@ def _adapted_paths(model: Model, adapter: Path) -> list[str] | None:
 
 
 def frozen_parts(model: Model, config: BaseKeys) -> list[Model]:
-    """Return the parts of a model that takes images which the config leaves as they are."""
+    """Return the parts of a vision-language model that the config leaves untrained."""
     if not config.vision:
         return []
-    encoder, decoder = model.get_encoder("image"), model.get_decoder()
+    encoder = model.get_encoder("image")
+    decoder = model.get_decoder()
     if model in (encoder, decoder):
         raise InputError("vision: this model does not say which part reads images and which text. Name another.")
     language = [decoder, model.get_output_embeddings()] if config.freeze_language else []
@@ -109,9 +117,8 @@ def frozen_parts(model: Model, config: BaseKeys) -> list[Model]:
 
 def _vision_targets(model: Model, config: ModelKeys) -> list[str]:
     """Return `lora_target_modules` in the language model, and every linear layer outside it that is not frozen."""
-    left_out = {
-        module for part in [*frozen_parts(model, config), model.get_output_embeddings()] for module in part.modules()
-    }
+    untrained = [*frozen_parts(model, config), model.get_output_embeddings()]
+    left_out = {module for part in untrained for module in part.modules()}
     language = set(model.get_decoder().modules())
     wanted = _language_targets(model, config.lora_target_modules)
     targets = [
@@ -130,9 +137,8 @@ def saved_options(adapter: str) -> dict[str, Any]:
     file = find_adapter(adapter) / "adapter_config.json"
     try:
         saved = json.loads(file.read_text(encoding="utf-8"))
-        options = {key: saved[key] for key in ("lora_alpha", "target_modules")} | {
-            "r": saved.get("init_r") or saved["r"]
-        }
+        options = {key: saved[key] for key in ("lora_alpha", "target_modules")}
+        options["r"] = saved.get("init_r") or saved["r"]
     except (ValueError, KeyError) as error:
         raise InputError(
             f"{file} does not describe a LoRA adapter ({first_line(error)}). Name one that does."
@@ -149,8 +155,12 @@ def with_saved_adapter(model: Model, adapter: str | Path) -> Model:
 
 
 def _fitted_options(model: Model, adapter: str) -> dict[str, object]:
+    """Return a saved adapter's options, with its target modules as this model names them."""
     paths = _adapted_paths(model, find_adapter(adapter))
-    return saved_options(adapter) | ({"target_modules": _shortest(model, paths)} if paths else {})
+    options = saved_options(adapter)
+    if paths:
+        options["target_modules"] = _shortest(model, paths)
+    return options
 
 
 def lora_options(model: Model, config: SharedConfig) -> dict[str, Any]:
@@ -168,7 +178,7 @@ def lora_options(model: Model, config: SharedConfig) -> dict[str, Any]:
 
 
 def _paths_of_the_run(model: Model, config: RunKeys) -> list[str] | None:
-    """Return the layers that the run began with, which it goes on with whatever the default is now."""
+    """Return the layers that the run's checkpoints adapt. A resumed run keeps them even if the default has changed."""
     for checkpoint in reversed(Checkpoints(Path(config.output_dir)).by_step().values()):
         with suppress(InputError):  # the run sets a damaged one aside
             return _adapted_paths(model, checkpoint)
@@ -189,15 +199,18 @@ def load_adapter_weights(model: Model, folder: Path) -> None:
         weights = load_file(folder / WEIGHTS)
     weights = {_as_text_model(name): value for name, value in weights.items()}
     parameters = list(model.named_parameters())
-    numbered = {name: torch.tensor(number) for number, (name, _) in enumerate(parameters)}
-    saved_as = get_peft_model_state_dict(model, numbered, save_embedding_layers=False)  # only PEFT knows its names
-    expected = {_as_text_model(name): parameters[int(number)][1] for name, number in saved_as.items()}
-    for name in [name for name in weights if name.endswith(".lora_E") and name not in expected]:  # AdaLoRA's
-        layer, scales = name.removesuffix("E"), weights.pop(name)
-        weights[f"{layer}A.weight"], weights[f"{layer}B.weight"] = (
-            weights.pop(f"{layer}A") * scales,
-            weights.pop(f"{layer}B"),
-        )
+    # Only PEFT knows the name under which it saves a parameter, so have it rename the parameters' indices.
+    indices = {name: torch.tensor(index) for index, (name, _) in enumerate(parameters)}
+    saved_as = get_peft_model_state_dict(model, indices, save_embedding_layers=False)
+    expected = {_as_text_model(name): parameters[int(index)][1] for name, index in saved_as.items()}
+
+    # An AdaLoRA adapter loads into a plain one with its scales multiplied into A.
+    scale_names = [name for name in weights if name.endswith(".lora_E") and name not in expected]
+    for name in scale_names:
+        prefix = name.removesuffix("E")
+        scales = weights.pop(name)
+        weights[f"{prefix}A.weight"] = weights.pop(f"{prefix}A") * scales
+        weights[f"{prefix}B.weight"] = weights.pop(f"{prefix}B")
     for name in expected.keys() | weights.keys():
         own = expected.get(name)
         if own is None or name not in weights or weights[name].shape != getattr(own, "ds_shape", own.shape):

@@ -43,7 +43,9 @@ def _quantization(config: ModelKeys, plan: Plan) -> dict[str, Any]:
     nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": plan.torch_dtype}
     if config.load_in_4bit:  # the same settings as Unsloth's
         return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, **nf4)}
-    return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)} if config.load_in_8bit else {}
+    if config.load_in_8bit:
+        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    return {}
 
 
 def _stored_dtype(config: ModelKeys, plan: Plan) -> torch.dtype:
@@ -52,8 +54,8 @@ def _stored_dtype(config: ModelKeys, plan: Plan) -> torch.dtype:
 
 def load_base(config: ModelKeys, plan: Plan) -> Model:
     """Load the model through transformers, with no adapter."""
-    place = {"": plan.torch_device}
-    return load_pretrained(config, dtype=_stored_dtype(config, plan), device_map=place, **_quantization(config, plan))
+    dtype = _stored_dtype(config, plan)
+    return load_pretrained(config, dtype=dtype, device_map={"": plan.torch_device}, **_quantization(config, plan))
 
 
 def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
@@ -72,20 +74,24 @@ def _load_with_transformers(config: SharedConfig, plan: Plan) -> tuple[Model, To
         return model, tokenizer
     options = lora_options(model, config) | {"task_type": "CAUSAL_LM"}
     set_seed(config.seed)
-    return get_peft_model(model, adalora_config(options) if config.use_adalora else LoraConfig(**options)), tokenizer
+    peft_config = adalora_config(options) if config.use_adalora else LoraConfig(**options)
+    return get_peft_model(model, peft_config), tokenizer
 
 
 def _for_vllm(config: SharedConfig) -> dict[str, Any]:
     """Return what Unsloth must be told when vLLM loads the weights, which takes a folder but no revision."""
-    name, files = config.model_name, ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
-    # Unsloth would allow as few as 8 at once on a small card. Up to 64 cost it next to no memory.
-    sequences = min(max(config.per_device_train_batch_size * config.gradient_accumulation_steps, 64), 128)
-    source = snapshot_download(name, revision=config.revision, allow_patterns=files) if config.revision else name
+    # Unsloth would allow as few as 8 sequences at once on a small card. Up to 64 cost it next to no memory.
+    batch_size = config.per_device_train_batch_size * config.gradient_accumulation_steps
+    sequences = min(max(batch_size, 64), 128)
+    source = config.model_name
+    if config.revision:
+        files = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja"]
+        source = snapshot_download(config.model_name, revision=config.revision, allow_patterns=files)
     return {"model_name": source, "max_num_seqs": sequences}
 
 
 def _load_with_unsloth(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
-    """Unsloth starts vLLM as it loads the model. If that fails, vLLM has failed its proof, and it loads again."""
+    """Load through Unsloth, which also starts vLLM. If that fails, record a failed proof and load again without it."""
     if plan.rollout_engine == "vllm" and not plan.proofs.has_failed("vllm"):
         try:
             return _unsloth_model(config, plan, use_vllm=True)
@@ -130,12 +136,16 @@ def _unsloth_model(config: SharedConfig, plan: Plan, use_vllm: bool) -> tuple[Mo
     tokenizer = without_saved_prompt(getattr(tokenizer, "tokenizer", tokenizer))
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    tokenizer = read_tokenizer(config) if config.vision else tokenizer  # with processor_options
+    if config.vision:
+        tokenizer = read_tokenizer(config)  # this one has the processor_options
+
     options = lora_options(model, config)
-    targets, freezes_vision = options["target_modules"], use_vllm and config.vision
-    if freezes_vision:  # it would refuse vLLM
+    targets = options["target_modules"]
+    freezes_vision = use_vllm and config.vision
+    if freezes_vision:  # otherwise Unsloth would refuse vLLM
         options["finetune_vision_layers"] = False
-    # It would take paths for bare names, and filter a list again once the vision layers are left out.
+    # Unsloth would take paths for bare names, and filter a list again once the vision layers are left out.
+    # So it gets a regular expression.
     if isinstance(targets, list) and (freezes_vision or any("." in name for name in targets)):
         options["target_modules"] = rf"(.*\.)?({'|'.join(map(re.escape, targets))})"
     model = loader.get_peft_model(model, use_gradient_checkpointing=checkpointing, random_state=config.seed, **options)
@@ -143,7 +153,11 @@ def _unsloth_model(config: SharedConfig, plan: Plan, use_vllm: bool) -> tuple[Mo
 
 
 def make_trainable(model: Model) -> None:
-    for name, module in model.named_modules():  # no dropout: the policy that is trained must be the one that sampled
+    """Turn off the base model's dropout, so that the policy that is trained is the one that sampled.
+
+    A 4-bit base is also kept in the layout that gradients need.
+    """
+    for name, module in model.named_modules():
         if isinstance(module, torch.nn.Dropout) and "lora_dropout" not in name:
             module.p = 0.0
         for key, value in vars(module).items():

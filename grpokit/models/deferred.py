@@ -22,19 +22,20 @@ from grpokit.types import Model
 from grpokit.upstream.model_parts import base_of
 from grpokit.upstream.workarounds import loading_in_part, unsharded_loading
 
+# For each model whose weights are still to be read, this holds a function that reads those in a device map.
 _unread: WeakKeyDictionary[nn.Module, Callable[[dict[str, str]], Model]] = WeakKeyDictionary()
 
 
-def _untouched(like: Tensor) -> Tensor:
+def _lazy_zeros(like: Tensor) -> Tensor:
     """Return zeros in pages of their own, which take no memory until they are written, and go back when freed."""
     pages = mmap.mmap(-1, like.nbytes, access=mmap.ACCESS_COPY)
     return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
 
 
-def _read(config: ModelKeys, dtype: torch.dtype, places: dict[str, str]) -> Model:
+def _read(config: ModelKeys, dtype: torch.dtype, device_map: dict[str, str]) -> Model:
     """Read weights through transformers, which knows how the files lay them out. What is on "meta" is not read."""
     with loading_in_part():
-        return load_pretrained(config, dtype=dtype, device_map=places)
+        return load_pretrained(config, dtype=dtype, device_map=device_map)
 
 
 def load_deferred(config: ModelKeys, dtype: torch.dtype) -> Model:
@@ -44,7 +45,7 @@ def load_deferred(config: ModelKeys, dtype: torch.dtype) -> Model:
         model = model_class(config).from_config(read_model_config(config), **options)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, nn.Parameter(_untouched(parameter)))
+            setattr(module, name, nn.Parameter(_lazy_zeros(parameter)))
     model.tie_weights()
     restore_description(model, config)
     _unread[model] = partial(_read, config, dtype)
@@ -54,23 +55,27 @@ def load_deferred(config: ModelKeys, dtype: torch.dtype) -> Model:
 
 def _read_parts(base: Model) -> Iterator[nn.Module]:
     """Read each layer's weights, and then the rest, and yield the module that has just become complete."""
-    if not (load := _unread.pop(base, None)):
+    load = _unread.pop(base, None)
+    if not load:
         return
     layers = layers_of(base)
+    # PEFT's wrappers add parts to a weight's name, which the files do not have.
     own = {
         re.sub(r"\.(base_layer|original_module)\.", ".", name): value
         for name, value in base.state_dict(keep_vars=True).items()
     }
-    outside = [name for name in own if not name.startswith(tuple(f"{path}." for path in layers))]
+    layer_prefixes = tuple(f"{path}." for path in layers)
+    outside = [name for name in own if not name.startswith(layer_prefixes)]
     for wanted, module in [*layers.items(), (None, base)]:
-        places = {path: "cpu" if path == wanted else "meta" for path in layers}
-        places |= dict.fromkeys(outside, "meta" if wanted else "cpu")
-        part = load(places)
+        device_map = {path: "cpu" if path == wanted else "meta" for path in layers}
+        device_map |= dict.fromkeys(outside, "meta" if wanted else "cpu")
+        part = load(device_map)
         base._weight_conversions = part._weight_conversions  # how the files name the weights, for vLLM
         read = {name: value for name, value in part.state_dict(keep_vars=True).items() if not value.is_meta}
         for name, value in read.items():
             set_weight(own[name], value)
-        for value in read.values():  # now, and not when the garbage collector comes to the model that holds them
+        # Free the weights at once, without waiting for the garbage collector to reach the model that holds them.
+        for value in read.values():
             value.data = value.new_empty(0)
         yield module
 
@@ -81,7 +86,7 @@ def read_whole(model: Model) -> None:
 
 
 def shard(model: Model, accelerator: Accelerator, dtype: torch.dtype) -> None:
-    """Do now what accelerate would do when training starts. Every rank calls this."""
+    """Shard a deferred model and read its weights, before accelerate would shard it. Every rank calls this."""
     if base_of(model) not in _unread:
         return
     if accelerator.is_fsdp2:

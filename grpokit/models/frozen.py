@@ -21,8 +21,9 @@ def config_for(config: SharedConfig, name: str, key: str) -> SharedConfig:
 
 def check_vocabulary(config: SharedConfig, teacher: str, key: str) -> None:
     loaded = read_tokenizer(config), read_tokenizer(config_for(config, teacher, key), key)
-    own, theirs = (getattr(each, "tokenizer", each).get_vocab() for each in loaded)
-    if differing := own.items() ^ theirs.items():
+    own, theirs = (getattr(processor, "tokenizer", processor).get_vocab() for processor in loaded)
+    differing = own.items() ^ theirs.items()
+    if differing:
         raise InputError(
             f"{key}: the teacher's vocabulary ({len(theirs):,} tokens) is not the student's ({len(own):,}), as for "
             f"{min(differing)[0]!r}, so their logits cannot be compared. Name a teacher of the student's family, "
@@ -34,12 +35,14 @@ def frozen_model_configs(config: SharedConfig) -> list[ModelConfig]:
     """Return the configs of the teacher and the reward model, and refuse one that cannot serve."""
     names = {key: name for key in KEYS if (name := getattr(config, key))}
     found = {key: read_model_config(config_for(config, name, key), key) for key, name in names.items()}
-    if teacher := config.teacher_model_name:
-        check_vocabulary(config, teacher, "teacher_model_name")
-    if (shape := found.get("reward_model_name")) and (
-        shape.num_labels != 1 or not any("SequenceClassification" in name for name in shape.architectures or ())
-    ):
-        raise InputError("reward_model_name: that is not a sequence classifier with one output. Name one that is.")
+    if config.teacher_model_name:
+        check_vocabulary(config, config.teacher_model_name, "teacher_model_name")
+    if reward_config := found.get("reward_model_name"):
+        is_classifier = reward_config.num_labels == 1 and any(
+            "SequenceClassification" in name for name in reward_config.architectures or ()
+        )
+        if not is_classifier:
+            raise InputError("reward_model_name: that is not a sequence classifier with one output. Name one that is.")
     return list(found.values())
 
 
@@ -47,8 +50,8 @@ def load_frozen(
     config: SharedConfig, name: str, key: str, device: torch.device, dtype: torch.dtype, cls: type | None = None
 ) -> Model:
     """Load a model that is not trained, whole on every rank."""
-    described = config_for(config, name, key)
-    model = load_pretrained(described, cls, key, dtype=dtype, device_map={"": device})
-    if described.init_adapter:
-        model = with_saved_adapter(model, find_adapter(described.init_adapter, key)).get_base_model()
+    frozen_config = config_for(config, name, key)
+    model = load_pretrained(frozen_config, cls, key, dtype=dtype, device_map={"": device})
+    if frozen_config.init_adapter:
+        model = with_saved_adapter(model, find_adapter(frozen_config.init_adapter, key)).get_base_model()
     return model.eval().requires_grad_(False)

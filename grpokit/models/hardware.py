@@ -1,4 +1,4 @@
-"""What this machine has. It needs no config, so that the engines run wherever torch does."""
+"""Find out what hardware this machine has. This module needs no config, so that the engines run wherever torch does."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ import torch
 from grpokit.console import world_size
 from grpokit.errors import InputError
 
-DRIVER_FOR_CUDA = {12: 525, 13: 580}  # the oldest that each major release runs on
+DRIVER_FOR_CUDA = {12: 525, 13: 580}  # the oldest driver that each major release of CUDA runs on
 _ON_THE_CPU = "To train on the CPU instead, set CUDA_VISIBLE_DEVICES=''."
 
 
@@ -29,13 +29,21 @@ def nvidia_gpus() -> list[tuple[str, str]]:
     return []
 
 
+def _major_version(version: str) -> int:
+    return int(version.partition(".")[0])
+
+
 def _refuse_an_unusable_gpu() -> None:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not (gpus := nvidia_gpus()):
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return
-    (name, driver), cuda = gpus[0], torch.version.cuda
+    gpus = nvidia_gpus()
+    if not gpus:
+        return
+    name, driver = gpus[0]
+    cuda = torch.version.cuda
     if cuda is None:
         cause = f"torch {torch.__version__} is built without CUDA. Install a CUDA build of the same release"
-    elif int(driver.partition(".")[0]) < (needed := DRIVER_FOR_CUDA.get(int(cuda.partition(".")[0]), 0)):
+    elif _major_version(driver) < (needed := DRIVER_FOR_CUDA.get(_major_version(cuda), 0)):
         cause = (
             f"torch is built for CUDA {cuda}, which needs driver {needed}, and this is {driver}. Update the driver, "
             "or install a build of the same torch release for an older CUDA"
@@ -75,12 +83,14 @@ def bfloat16_speedup() -> float:
     """Time a product of a layer's size in both types, and return how many times as fast bfloat16 is on this CPU."""
     if not torch.ops.mkldnn._is_mkldnn_bf16_supported():  # torch's fallback is so slow that timing it takes seconds
         return 0.0
-    rows, weight = torch.ones(256, 768), torch.ones(2048, 768)
+    rows = torch.ones(256, 768)
+    weight = torch.ones(2048, 768)
 
     def seconds(weight: torch.Tensor) -> float:
-        return min(
-            timeit.repeat(lambda: torch.nn.functional.linear(rows.to(weight.dtype), weight).float(), number=1, repeat=8)
-        )
+        def product() -> torch.Tensor:
+            return torch.nn.functional.linear(rows.to(weight.dtype), weight).float()
+
+        return min(timeit.repeat(product, number=1, repeat=8))
 
     return seconds(weight) / seconds(weight.bfloat16())
 

@@ -82,9 +82,11 @@ def prepare_for_gpu() -> None:
     # FlashInfer's sampler needs nvcc, and refuses a T4. Unsloth turns it on again unless it is told not to.
     if os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0") == "0":
         os.environ.setdefault("UNSLOTH_VLLM_NO_FLASHINFER", "1")
-    if (scripts := sysconfig.get_path("scripts")) not in os.get_exec_path():  # FlashInfer starts ninja by its name
+    scripts = sysconfig.get_path("scripts")
+    if scripts not in os.get_exec_path():  # FlashInfer starts ninja by its name
         os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), scripts])
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours change with every pass
+    # cuDNN's attention plans anew for each shape, and ours change with every micro-batch.
+    torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def import_backend(config: BaseKeys, plan: Plan) -> None:
@@ -94,9 +96,10 @@ def import_backend(config: BaseKeys, plan: Plan) -> None:
         prepare_for_gpu()
     if plan.backend != "unsloth":
         return
-    if plan.dtype == "float32":  # it would turn autocast on; this value, oddly, leaves it off
+    if plan.dtype == "float32":  # Unsloth would turn autocast on; this value, oddly, leaves it off
         os.environ.setdefault("UNSLOTH_MIXED_PRECISION", "bfloat16")
-    if plan.rollout_engine == "vllm":  # it frees vLLM's cache during the update, and would choose its own share
+    if plan.rollout_engine == "vllm":
+        # Standby frees vLLM's cache during the update. Without the override, it would choose its own share of memory.
         os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "1")
         os.environ.setdefault("UNSLOTH_VLLM_STANDBY_UTIL_OVERRIDE", "1")
         os.environ.setdefault("UNSLOTH_VLLM_MERGED_ROLLOUT", "0")  # a merge into 16 bits rounds an adapter away
@@ -117,17 +120,21 @@ def import_backend(config: BaseKeys, plan: Plan) -> None:
 
 def set_up(config: SharedConfig) -> Plan:
     """Choose the backend, type and engine for this machine, and import the libraries that they need."""
-    if (plan := make_plan(config)).device == "cuda":
+    plan = make_plan(config)
+    if plan.device == "cuda":
         require_compiler()
-    keep_failed_proofs(carry_out(plan, config), config)
+    carry_out(plan, config)
+    keep_failed_proofs(plan, config)
     return plan
 
 
 def carry_out(plan: Plan, config: SharedConfig) -> Plan:
     """Import what a plan needs. Unsloth may then turn out to have no vLLM for this model."""
     import_backend(config, plan)
-    if (plan.backend, plan.rollout_engine) == ("unsloth", "vllm") and (reason := _why_no_vllm_for_model(config)):
-        plan.rollout_engine = without_vllm(config, reason, plan.notes)
+    if plan.backend == "unsloth" and plan.rollout_engine == "vllm":
+        reason = _why_no_vllm_for_model(config)
+        if reason:
+            plan.rollout_engine = without_vllm(config, reason, plan.notes)
     if plan.device == "cpu":
         keep_freed_memory(not plan.shards_weights)
         _share_threads()

@@ -21,21 +21,23 @@ WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine au
 MAX_VLLM_RANK = 512
 BFLOAT16_SPEED = "bfloat16 speed"
 MIN_BFLOAT16_SPEEDUP = 1.4  # so that noise does not choose it
-CPU_TOKEN_BUDGET = 1024  # a larger pass is hardly faster on a CPU, and takes more memory
+CPU_TOKEN_BUDGET = 1024  # a larger micro-batch is hardly faster on a CPU, and takes more memory
 
 
 @dataclass
 class Plan:
+    """The settings that a run really uses on this machine, with every `auto` resolved."""
+
     device: str
     backend: str
     dtype: str
     rollout_engine: str  # "native" may still give way to "hf" once the model is loaded
     optim: str
     gradient_checkpointing: bool
-    token_budget: int  # of a packed pass
+    token_budget: int  # of a packed micro-batch
     sharding: str = "ddp"
     halves_frozen_layers: bool = False  # a float32 model on a CPU holds them in bfloat16, and multiplies in that
-    notes: list[str] = field(default_factory=list)  # each replaced setting, in a line
+    notes: list[str] = field(default_factory=list)  # one line for each setting that was replaced
     proofs: Proofs = field(default_factory=Proofs)
 
     @property
@@ -48,7 +50,9 @@ class Plan:
 
     @property
     def torch_device(self) -> torch.device:
-        return torch.device("cpu" if self.device == "cpu" else f"cuda:{os.environ.get('LOCAL_RANK', '0')}")
+        if self.device == "cpu":
+            return torch.device("cpu")
+        return torch.device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}")
 
 
 def _installed(package: str) -> bool:
@@ -58,12 +62,13 @@ def _installed(package: str) -> bool:
 def _fastest_dtype(device: str) -> str:
     if device == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "float32"  # where bfloat16 pays, only the frozen layers take it
+    return "float32"  # on a CPU where bfloat16 is faster, only the frozen layers use it
 
 
 def _prove_bfloat16() -> Proof:
     """Time bfloat16 against float32 on this CPU. Some CPUs have its instructions, and are still slower with them."""
-    started, speedup = time.monotonic(), bfloat16_speedup()
+    started = time.monotonic()
+    speedup = bfloat16_speedup()
     finding = f"a product is {speedup:.1f} times as fast as in float32" if speedup else "this CPU does not have it"
     return Proof(speedup >= MIN_BFLOAT16_SPEEDUP, finding, round(time.monotonic() - started, 2))
 
@@ -89,7 +94,12 @@ def _choose_sharding(config: UpdateKeys, notes: list[str]) -> str:
 
 def _choose_optimiser(config: UpdateKeys, device: str, notes: list[str]) -> str:
     optim = "lion_32bit" if config.optim == "lion" else config.optim
-    plain = "adamw_torch_fused" if "adamw" in optim else "lion_32bit" if "lion" in optim else optim
+    if "adamw" in optim:
+        plain = "adamw_torch_fused"
+    elif "lion" in optim:
+        plain = "lion_32bit"
+    else:
+        plain = optim
     if device == "cpu" and plain != optim and ("paged" in optim or "8bit" in optim):
         notes.append(f"optim: {optim} needs a GPU, so this CPU uses {plain}.")
         return plain
@@ -118,7 +128,9 @@ def _why_no_fast_inference(config: ModelKeys) -> str | None:
         return "Unsloth runs no vLLM with trust_remote_code"
     if config.dtype == "float32":
         return "Unsloth runs vLLM only in 16 bits"
-    return "Unsloth runs no vLLM on a DGX Spark" if "GB10" in torch.cuda.get_device_name().upper() else None
+    if "GB10" in torch.cuda.get_device_name().upper():
+        return "Unsloth runs no vLLM on a DGX Spark"
+    return None
 
 
 def _why_no_vllm(config: SharedConfig, device: str, backend: str) -> str | None:
@@ -142,7 +154,9 @@ def _why_no_adapter(config: ModelKeys) -> str | None:
         return "vLLM takes no AdaLoRA adapter"
     if config.vision and not config.freeze_vision:
         return "vLLM takes no adapter on a vision tower"
-    return f"vLLM takes no adapter of a rank above {MAX_VLLM_RANK}" if config.lora_rank > MAX_VLLM_RANK else None
+    if config.lora_rank > MAX_VLLM_RANK:
+        return f"vLLM takes no adapter of a rank above {MAX_VLLM_RANK}"
+    return None
 
 
 def demands_vllm(config: SamplingKeys) -> bool:
@@ -164,12 +178,15 @@ def _choose_engine(config: SharedConfig, device: str, backend: str, samples: boo
         if config.use_vllm is False or not samples:
             return "native"
     reason = _why_no_vllm(config, device, backend)
-    return without_vllm(config, reason, notes if device == "cuda" else []) if reason else "vllm"
+    if not reason:
+        return "vllm"
+    return without_vllm(config, reason, notes if device == "cuda" else [])  # on a CPU, it needs no note
 
 
 def token_budget(config: SharedConfig, device: str) -> int:
-    allowed = config.per_device_train_batch_size * (config.max_seq_length or 0)  # TRL's largest pass
-    return config.max_tokens_per_pass or (min(allowed, CPU_TOKEN_BUDGET) if device == "cpu" else allowed)
+    allowed = config.per_device_train_batch_size * (config.max_seq_length or 0)  # TRL's largest micro-batch
+    default = min(allowed, CPU_TOKEN_BUDGET) if device == "cpu" else allowed
+    return config.max_tokens_per_pass or default
 
 
 def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
@@ -177,24 +194,25 @@ def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
     device = find_device()
     notes: list[str] = []
     backend = _choose_backend(config)
-    if device == "cuda" and torch.cuda.device_count() > world_size() == 1:
+    if device == "cuda" and torch.cuda.device_count() > 1 and world_size() == 1:
         notes.append(
             f"This uses one GPU. To use all, start it with torchrun --nproc_per_node {torch.cuda.device_count()}."
         )
     dtype = _choose_dtype(config, device, notes)
     has_plain_base = not (config.full_finetuning or config.load_in_4bit or config.load_in_8bit)
-    is_left_to_us = (config.dtype, device, config.sharding) == ("auto", "cpu", "ddp") and has_plain_base
-    proofs = Proofs({BFLOAT16_SPEED: _prove_bfloat16()} if is_left_to_us else {})
+    may_use_bfloat16_layers = config.dtype == "auto" and device == "cpu" and config.sharding == "ddp" and has_plain_base
+    proofs = Proofs({BFLOAT16_SPEED: _prove_bfloat16()} if may_use_bfloat16_layers else {})
+    checkpointing = config.gradient_checkpointing
+    if checkpointing is None:
+        checkpointing = device == "cuda"
     return Plan(
         device=device,
         backend=backend,
         dtype=dtype,
-        halves_frozen_layers=is_left_to_us and not proofs.has_failed(BFLOAT16_SPEED),
+        halves_frozen_layers=may_use_bfloat16_layers and not proofs.has_failed(BFLOAT16_SPEED),
         rollout_engine=_choose_engine(config, device, backend, samples or config.samples_in_training, notes),
         optim=_choose_optimiser(config, device, notes),
-        gradient_checkpointing=device == "cuda"
-        if config.gradient_checkpointing is None
-        else config.gradient_checkpointing,
+        gradient_checkpointing=checkpointing,
         token_budget=token_budget(config, device),
         sharding=_choose_sharding(config, notes),
         notes=notes,
@@ -203,7 +221,10 @@ def make_plan(config: SharedConfig, samples: bool = False) -> Plan:
 
 
 def keep_failed_proofs(plan: Plan, config: SharedConfig) -> None:
-    """Have a run that continues on the same machine and libraries stay off the paths that `auto` left before."""
+    """Keep a run that continues on the same machine and libraries off the fast paths whose proofs failed in it.
+
+    An engine that the config asks for by name is tried again.
+    """
     with suppress(InputError):
         record = {} if config.overwrite else RunFolder(config.output_dir).record()
         setting = describe_hardware(plan.torch_device), installed_versions()

@@ -11,11 +11,13 @@ from grpokit.errors import InputError, first_line
 
 
 class ProofError(Exception):
-    """A fast path does not give the plain path's result. The message says how it differs."""
+    """The error raised when a fast path does not give the plain path's result. The message says how it differs."""
 
 
 @dataclass(frozen=True)
 class Proof:
+    """The result of trying one fast path."""
+
     passed: bool
     finding: str
     seconds: float = 0.0
@@ -39,12 +41,17 @@ class Proofs:
 
         Every rank calls this. It leaves torch's random state as it was.
         """
-        proof, started = self.results.get(name), time.monotonic()
+        proof = self.results.get(name)
+        started = time.monotonic()
         if not any(gather_object([self.has_failed(name)])):
             try:
-                with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-                    proof = Proof(True, attempt(), round(time.monotonic() - started, 2))
+                devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+                with torch.random.fork_rng(devices):
+                    finding = attempt()
+                    proof = Proof(True, finding, round(time.monotonic() - started, 2))
             except Exception as error:  # an unknown model or machine may fail in any way
                 proof = failure(error)
-        self.results[name] = min(filter(None, gather_object([proof])), key=lambda each: each.passed)
+        # Every rank keeps the same result: the first failure, if there is one.
+        of_all_ranks = [result for result in gather_object([proof]) if result]
+        self.results[name] = min(of_all_ranks, key=lambda result: result.passed)
         return self.results[name].finding if self.has_failed(name) else None

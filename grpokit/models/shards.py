@@ -18,7 +18,10 @@ def layers_of(model: Model) -> dict[str, nn.Module]:
     kinds = getattr(model, "_no_split_modules", None) or ()
     found: dict[str, nn.Module] = {}
     for path, module in model.named_modules():
-        if type(module).__name__.removeprefix("FSDP") in kinds and not path.startswith(tuple(f"{p}." for p in found)):
+        if type(module).__name__.removeprefix("FSDP") not in kinds:
+            continue
+        is_nested = any(path.startswith(f"{outer}.") for outer in found)
+        if not is_nested:
             found[path] = module
     return found
 
@@ -31,7 +34,9 @@ def parts_of(model: Model) -> list[list[nn.Module]]:
 
 
 def _zero_gathered(parameters: Iterable[nn.Parameter], stack: ExitStack, writer: int | None = None) -> None:
-    if split := [parameter for parameter in dict.fromkeys(parameters) if hasattr(parameter, "ds_id")]:
+    """Gather the parameters that ZeRO-3 has split, until `stack` closes. The changes of rank `writer` are kept."""
+    split = [parameter for parameter in dict.fromkeys(parameters) if hasattr(parameter, "ds_id")]
+    if split:
         from deepspeed import zero
 
         stack.enter_context(zero.GatheredParameters(split, modifier_rank=writer))
@@ -74,16 +79,20 @@ def set_weight(parameter: nn.Parameter, value: Tensor) -> None:
 def _without_forward_hooks(model: Model) -> Iterator[None]:
     saved = [(module, module._forward_pre_hooks, module._forward_hooks) for module in model.modules()]
     for module, _, _ in saved:
-        module._forward_pre_hooks, module._forward_hooks = OrderedDict(), OrderedDict()
+        module._forward_pre_hooks = OrderedDict()
+        module._forward_hooks = OrderedDict()
     try:
         yield
     finally:
-        for module, before, after in saved:
-            module._forward_pre_hooks, module._forward_hooks = before, after
+        for module, pre_hooks, hooks in saved:
+            module._forward_pre_hooks = pre_hooks
+            module._forward_hooks = hooks
 
 
 def _any_rank(goes_on: bool, device: torch.device) -> bool:
-    torch.distributed.all_reduce(count := torch.tensor(int(goes_on), device=device))
+    """Say whether any rank has another forward pass to run. This waits for every rank."""
+    count = torch.tensor(int(goes_on), device=device)
+    torch.distributed.all_reduce(count)
     return bool(count)
 
 
@@ -91,12 +100,13 @@ def _any_rank(goes_on: bool, device: torch.device) -> bool:
 def sharded_inference(model: Model) -> Iterator[None]:
     """Let each rank run the model without gradients, as often as it needs. Every rank enters this together.
 
-    A layer is gathered as it runs, which takes all the ranks. So one that has finished runs idle passes.
+    A layer is gathered as it runs, which takes all the ranks. So a rank that has finished runs idle forward passes.
     """
     if not is_sharded(model):
         yield
         return
-    embedding, (outside, *layers) = model.get_input_embeddings(), parts_of(model)
+    embedding = model.get_input_embeddings()
+    outside, *layers = parts_of(model)
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
     def announce(*_: object) -> None:

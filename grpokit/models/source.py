@@ -28,8 +28,11 @@ from grpokit.upstream.workarounds import made_up_weights, unsharded_loading
 PROMPT_END = "{# The prompt of the grpokit run ends here. #}"  # in a saved chat template
 
 
-def _origin(config: ModelKeys) -> dict[str, Any]:
-    return {"trust_remote_code": config.trust_remote_code} | ({"revision": config.revision} if config.revision else {})
+def _hub_options(config: ModelKeys) -> dict[str, Any]:
+    options: dict[str, Any] = {"trust_remote_code": config.trust_remote_code}
+    if config.revision:
+        options["revision"] = config.revision
+    return options
 
 
 def _may_be_pickled(config: ModelKeys) -> bool:
@@ -45,18 +48,23 @@ def _may_be_pickled(config: ModelKeys) -> bool:
 def explained_loading(
     config: ModelKeys, errors: tuple[type[Exception], ...] = (), key: str = "model_name"
 ) -> Iterator[None]:
+    """Turn a loading error into one that names the cause and the fix. `errors` are further types to catch."""
     try:
         yield
     except InputError:
         raise
     except (OSError, HFValidationError, SafetensorError, *errors) as error:
-        name, is_missing = config.model_name, isinstance(error, OSError)
+        name = config.model_name
+        is_missing = isinstance(error, OSError)
         if "trust_remote_code" in str(error):
-            cause, fix = "it needs its own Python code", "If you trust its authors, set trust_remote_code: true"
+            cause = "it needs its own Python code"
+            fix = "If you trust its authors, set trust_remote_code: true"
         elif "safetensors" in str(error) and is_missing and not config.trust_remote_code and _may_be_pickled(config):
-            cause, fix = "it has no safetensors weights", "To load pickled weights, set trust_remote_code: true"
+            cause = "it has no safetensors weights"
+            fix = "To load pickled weights, set trust_remote_code: true"
         elif Path(name).is_dir():
-            cause, fix = first_line(error), "Name a folder with a whole model and its tokenizer"
+            cause = first_line(error)
+            fix = "Name a folder with a whole model and its tokenizer"
         elif is_missing and is_offline_mode():
             cause = "HF_HUB_OFFLINE is set, and the cache does not hold all of it"
             fix = f"While online, run hf download {name} --revision {config.revision or 'main'}"
@@ -87,18 +95,20 @@ def read_model_config(config: ModelKeys, key: str = "model_name") -> ModelConfig
         fix = "Name its base here, and it as init_adapter" if key == "model_name" else "Name its run's folder"
         raise InputError(f"{key}: {config.model_name} is an adapter. {fix}.")
     with explained_loading(config, (ValueError,), key):
-        model_config = AutoConfig.from_pretrained(config.model_name, **_origin(config))
+        model_config = AutoConfig.from_pretrained(config.model_name, **_hub_options(config))
     if config.vision and not hasattr(model_config, "vision_config"):
         raise InputError(
             f"{config.model_name} takes no images. Name a model that does, or set vision: false to leave them out."
         )
-    return _reshaped(model_config, config.model_options) if config.model_options else model_config
+    return _with_model_options(model_config, config.model_options) if config.model_options else model_config
 
 
-def _reshaped(model_config: ModelConfig, changes: Mapping[str, object]) -> ModelConfig:
+def _with_model_options(model_config: ModelConfig, changes: Mapping[str, object]) -> ModelConfig:
     keys = model_config.to_dict()
-    for name in changes.keys() - keys.keys():
+    if unknown := changes.keys() - keys.keys():
+        name = next(iter(unknown))
         raise InputError(f"model_options: this model's config has no {name}.{suggest(name, keys) or ' Remove it.'}")
+    # A value that is derived from a changed one is dropped, so that the config works it out again.
     derived = {"head_dim": {"hidden_size", "num_attention_heads"}, "layer_types": {"num_hidden_layers"}}
     kept = {name: value for name, value in keys.items() if not derived.get(name, set()) & changes.keys()}
     try:
@@ -106,21 +116,17 @@ def _reshaped(model_config: ModelConfig, changes: Mapping[str, object]) -> Model
         if reshaped.num_attention_heads % (getattr(reshaped, "num_key_value_heads", None) or 1):
             raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
     except Exception as error:  # the hub's validation errors have no common base
-        raise InputError(
-            f"model_options do not make a model ({' '.join(str(error).split())[:300]}). Mend them."
-        ) from None
+        reason = " ".join(str(error).split())[:300]
+        raise InputError(f"model_options do not make a model ({reason}). Mend them.") from None
     return reshaped
 
 
 def model_class(config: ModelKeys) -> Any:
     if config.vision:
         return AutoModelForImageTextToText
-    shape = read_model_config(config)
-    if (
-        hasattr(shape, "vision_config")
-        and type(shape) not in MODEL_FOR_CAUSAL_LM_MAPPING
-        and not config.trust_remote_code
-    ):
+    model_config = read_model_config(config)
+    needs_tower = hasattr(model_config, "vision_config") and type(model_config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    if needs_tower and not config.trust_remote_code:
         raise InputError(
             f"{config.model_name} loads only with its vision tower, and no row has an image. Set vision: true."
         )
@@ -131,7 +137,10 @@ def load_pretrained(config: ModelKeys, cls: Any = None, key: str = "model_name",
     """Load the weights of `config.model_name`, with no pickle and none of the model's code unless that is trusted."""
     with loading_weights(config, key), unsharded_loading():
         return (cls or model_class(config)).from_pretrained(
-            config.model_name, use_safetensors=None if config.trust_remote_code else True, **_origin(config), **options
+            config.model_name,
+            use_safetensors=None if config.trust_remote_code else True,
+            **_hub_options(config),
+            **options,
         )
 
 
@@ -139,32 +148,32 @@ def restore_description(model: Model, config: ModelKeys) -> None:
     """Give a model that was built from its config alone its name, and the end tokens that another file holds."""
     model.name_or_path = model.config.name_or_path = config.model_name
     with suppress(OSError):  # not every model has one
-        model.generation_config = GenerationConfig.from_pretrained(
-            config.model_name, revision=config.revision or "main"
-        )
+        revision = config.revision or "main"
+        model.generation_config = GenerationConfig.from_pretrained(config.model_name, revision=revision)
 
 
 def base_revision(config: ModelKeys) -> str | None:
     """Return the hub commit that the model is loaded from, if it comes from the hub."""
-    return None if Path(config.model_name).is_dir() else getattr(read_model_config(config), "_commit_hash", None)
+    if Path(config.model_name).is_dir():
+        return None
+    return getattr(read_model_config(config), "_commit_hash", None)
 
 
 def _read_processor(config: ModelKeys) -> Tokenizer:
     read_model_config(config)  # it refuses a model that takes no images
+    options = config.processor_options
     with processors_without_torchvision():
-        processor = AutoProcessor.from_pretrained(
-            config.model_name, **_origin(config), **(options := config.processor_options)
-        )
+        processor = AutoProcessor.from_pretrained(config.model_name, **_hub_options(config), **options)
     known = {*vars(processor), *processor.image_processor.valid_kwargs.__annotations__}
-    for name in options.keys() - known:
-        raise InputError(
-            f"processor_options: this model's processor has no {name}.{suggest(name, known) or ' Remove it.'}"
-        )
+    if unknown := options.keys() - known:
+        name = next(iter(unknown))
+        fix = suggest(name, known) or " Remove it."
+        raise InputError(f"processor_options: this model's processor has no {name}.{fix}")
     return processor
 
 
 def without_saved_prompt(tokenizer: Tokenizer) -> Tokenizer:
-    """Take off the chat template the prompt that a run put there for other programs. Ours come from the config."""
+    """Remove the prompt that a run saved in the chat template for other programs. Our prompts come from the config."""
     if isinstance(tokenizer.chat_template, str):
         tokenizer.chat_template = tokenizer.chat_template.rpartition(PROMPT_END)[2]
     return tokenizer
@@ -173,12 +182,10 @@ def without_saved_prompt(tokenizer: Tokenizer) -> Tokenizer:
 def read_tokenizer(config: ModelKeys, key: str = "model_name") -> Tokenizer:
     """Load the tokenizer, or the processor of a model that takes images."""
     with explained_loading(config, (ValueError,), key):
-        is_processor = config.vision
-        loaded = (
-            _read_processor(config)
-            if is_processor
-            else AutoTokenizer.from_pretrained(config.model_name, **_origin(config))
-        )
+        if config.vision:
+            loaded = _read_processor(config)
+        else:
+            loaded = AutoTokenizer.from_pretrained(config.model_name, **_hub_options(config))
     tokenizer = getattr(loaded, "tokenizer", loaded)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -199,7 +206,8 @@ def sequence_limit(config: LengthKeys, model_config: ModelConfig) -> int:
 def prompt_limit(config: LengthKeys, model_config: ModelConfig) -> int:
     """Return the longest prompt that leaves room for a completion, under the config and in the model's context."""
     assert config.max_prompt_length
-    if config.max_completion_length >= (context := context_length(model_config)):
+    context = context_length(model_config)
+    if config.max_completion_length >= context:
         raise InputError(
             f"max_completion_length leaves no room for a prompt in this model's {context} tokens. Lower it."
         )

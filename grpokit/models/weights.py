@@ -24,6 +24,7 @@ from grpokit.types import Model
 
 
 def _whole(parameter: Any) -> Tensor:
+    """Return the full value of a weight, which is gathered to the CPU if it is sharded."""
     if isinstance(parameter, DTensor):
         return cast(DTensor, parameter.detach().to(parameter.device_mesh.device_type)).full_tensor().cpu()
     if has_float32_copy(parameter):
@@ -41,7 +42,7 @@ def gather_trained(model: Model, on_every_rank: bool = False) -> dict[str, Tenso
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()  # the shards are in full precision, and a gathered copy may not be
-    is_adapter = hasattr(model, "peft_config")  # otherwise frozen parts are saved too
+    is_adapter = hasattr(model, "peft_config")  # without an adapter, the frozen weights are saved too
     if not is_adapter:
         read_whole(model)
     whole = ((name, _whole(value)) for name, value in model.named_parameters() if value.requires_grad or not is_adapter)
@@ -63,14 +64,16 @@ def load_weights(model: Model, folder: Path) -> None:
     if hasattr(model, "peft_config"):
         load_adapter_weights(model, folder)
     else:
-        own, read = model.state_dict(keep_vars=True), set()
+        own = model.state_dict(keep_vars=True)
+        read = set()
         for file in sorted(folder.glob("model*.safetensors")):
             with safe_open(file, "pt") as saved:
                 for name in sorted(own.keys() & saved.keys()):
                     set_weight(own[name], saved.get_tensor(name))
                     read.add(own[name])
-        for name in (name for name, value in model.named_parameters() if value not in read):
-            raise InputError(f"{folder} lacks the weight {name}. Use a whole checkpoint of this model.")
+        for name, parameter in model.named_parameters():
+            if parameter not in read:
+                raise InputError(f"{folder} lacks the weight {name}. Use a whole checkpoint of this model.")
 
 
 def save_trained(model: Model, folder: Path, add: Callable[[Path], None] = lambda _: None) -> None:
@@ -97,26 +100,30 @@ def copy_to_reference(model: Model) -> None:
     """Give the frozen copy of the adapter, against which KL is measured, the trained weights. Every rank calls this."""
     own = dict(model.named_parameters())
     for name, parameter in own.items():
-        if ".default." in name and (copy := own.get(name.replace(".default.", ".ref."))) is not None:
+        if ".default." not in name:
+            continue
+        copy = own.get(name.replace(".default.", ".ref."))
+        if copy is not None:
             set_weight(copy, _whole(parameter))
 
 
 def weights_version(model: Model) -> list[int]:
     """Return a checksum of each trained weight."""
-    return checksums(each for each in model.parameters() if each.requires_grad)
+    return checksums(parameter for parameter in model.parameters() if parameter.requires_grad)
 
 
 def checksums(weights: Iterable[Tensor]) -> list[int]:
     """Return a checksum of this rank's part of each weight, which changes when any bit does."""
-    parts = (getattr(each, "ds_tensor", each) for each in weights)
-    local = (each.to_local() if isinstance(each, DTensor) else each for each in parts)
-    bits = (each.detach().view(getattr(torch, f"int{8 * each.element_size()}")) for each in local)
-    return torch.stack([each.sum(dtype=each.dtype).long() for each in bits]).tolist()
+    parts = (getattr(weight, "ds_tensor", weight) for weight in weights)
+    local = (part.to_local() if isinstance(part, DTensor) else part for part in parts)
+    as_integers = (part.detach().view(getattr(torch, f"int{8 * part.element_size()}")) for part in local)
+    return torch.stack([bits.sum(dtype=bits.dtype).long() for bits in as_integers]).tolist()
 
 
 def checkpoint_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
     """Yield the weights of a model that has no adapter, under the names in its files, which vLLM knows."""
-    paths, seen = {module: path for path, module in model.named_modules()}, set()
+    paths = {module: path for path, module in model.named_modules()}
+    seen = set()
     for modules in parts_of(model):
         with gathered(modules):
             weights = {}
