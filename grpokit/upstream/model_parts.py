@@ -13,7 +13,8 @@ def base_of(model: Model) -> Model:
 
 def is_sharded(model: Model) -> bool:
     """Say whether the weights are split between the ranks, which only some kinds of sharding do."""
-    return hasattr(next(model.parameters()), "ds_id") or any(isinstance(each, FSDPModule) for each in model.modules())
+    is_zero3 = hasattr(next(model.parameters()), "ds_id")
+    return is_zero3 or any(isinstance(module, FSDPModule) for module in model.modules())
 
 
 def image_parts(model: Model) -> list[torch.nn.Module]:

@@ -24,9 +24,10 @@ else:
 
 
 class TrainerOverrides(Trainer):
-    """Mix it into one of TRL's trainers, ahead of it."""
+    """A mixin that overrides private methods of transformers' `Trainer`. List it before TRL's trainer in the bases."""
 
-    _peak_rates: list[float] | None = None  # of the schedule as it was made, before a checkpoint's replaced them
+    # These are the learning rates that the schedule was made with, before a checkpoint replaced them.
+    _peak_rates: list[float] | None = None
 
     def save_checkpoint(self) -> None:
         raise NotImplementedError
@@ -68,14 +69,16 @@ class TrainerOverrides(Trainer):
         return prepared
 
     def create_scheduler(self, num_training_steps: int, optimizer: object = None) -> Any:
-        is_new, schedule = self.lr_scheduler is None, super().create_scheduler(num_training_steps, optimizer)
+        is_new = self.lr_scheduler is None
+        schedule = super().create_scheduler(num_training_steps, optimizer)
         if is_new:
             self._peak_rates = getattr(schedule, "base_lrs", None)
         return schedule
 
     def refresh_rates(self) -> None:
         """Give the optimiser the rate that the schedule calls for at this step."""
-        if isinstance(schedule := self.lr_scheduler, torch.optim.lr_scheduler.LambdaLR):
+        schedule = self.lr_scheduler
+        if isinstance(schedule, torch.optim.lr_scheduler.LambdaLR):
             schedule.base_lrs = list(self._peak_rates or ())
             schedule._last_lr = [
                 rate * factor(schedule.last_epoch)
@@ -83,7 +86,7 @@ class TrainerOverrides(Trainer):
             ]
             for group, rate in zip(schedule.optimizer.param_groups, schedule._last_lr, strict=True):
                 group["lr"] = rate
-        elif self._peak_rates is None:  # it follows the loss, from wherever the rate stands
+        elif self._peak_rates is None:  # this schedule follows the loss, and goes on from the saved rate
             for group in self.optimizer.param_groups:
                 group["lr"] = min(group["lr"], self.args.learning_rate)
 
@@ -109,17 +112,21 @@ def can_report_unfiltered(llm: object) -> bool:
 def reporting_unfiltered(llm: object, temperature: float) -> Iterator[None]:
     """Have vLLM 0.31 report log-probabilities after the temperature and before the filters, which no option does.
 
-    Inside, it reports the first kind, and the model itself applies the temperature. So sample with a temperature of 1.
+    Inside the block, vLLM reports raw log-probabilities, and the model itself divides its logits by the temperature.
+    So the caller must sample with a temperature of 1.
     """
     runner = _model_runner(llm)
-    model, samplers = runner.get_model(), [runner.sampler, getattr(runner.sampler, "topk_topp_sampler", None)]
+    model = runner.get_model()
+    samplers = [runner.sampler, getattr(runner.sampler, "topk_topp_sampler", None)]
     compute_logits = model.compute_logits
+
+    def tempered_logits(hidden: Tensor) -> Tensor:
+        return compute_logits(hidden).float() / temperature
+
     with ExitStack() as stack:
         for sampler in filter(None, samplers):
             stack.enter_context(mock.patch.object(sampler, "logprobs_mode", "raw_logprobs"))
-        stack.enter_context(
-            mock.patch.object(model, "compute_logits", lambda x: compute_logits(x).float() / temperature)
-        )
+        stack.enter_context(mock.patch.object(model, "compute_logits", tempered_logits))
         yield
 
 
@@ -135,10 +142,10 @@ def taking_several_images() -> Iterator[None]:
     """Unsloth 2026.10 starts vLLM with a limit of one image for each prompt, and has no option for it."""
     from unsloth_zoo import vllm_utils
 
-    own = vllm_utils._get_multimodal_engine_args
+    original = vllm_utils._get_multimodal_engine_args
 
     def without_limit(config: object, is_vision_model: bool) -> dict[str, Any]:
-        arguments = own(config, is_vision_model)
+        arguments = original(config, is_vision_model)
         if is_vision_model:
             del arguments["limit_mm_per_prompt"]["image"]
         return arguments

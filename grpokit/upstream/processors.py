@@ -11,7 +11,7 @@ from transformers.utils import PushToHubMixin, is_torchvision_available
 
 
 class VideoSettings(PushToHubMixin):
-    """Stands in for a video processor, which needs torchvision. It only carries its settings into a saved copy."""
+    """A stand-in for a video processor, which needs torchvision. It only carries its settings into a saved copy."""
 
     _auto_class = None
 
@@ -30,15 +30,21 @@ class VideoSettings(PushToHubMixin):
 
 @contextmanager
 def processors_without_torchvision() -> Iterator[None]:
-    """It takes some of its own image processors for torchvision's, because their docstrings name that."""
+    """Let a processor load inside the block even if torchvision is missing.
+
+    transformers takes some of its PIL image processors for torchvision's, because their docstrings mention it.
+    """
     if is_torchvision_available():
         yield
         return
-    auto = importlib.import_module("transformers.models.auto.image_processing_auto")  # by name, it is a dummy too
-    find, check = auto.get_image_processor_class_from_name, ProcessorMixin.check_argument_for_proper_class
+    # Imported with `from ... import`, this module would be a dummy too.
+    auto = importlib.import_module("transformers.models.auto.image_processing_auto")
+    find = auto.get_image_processor_class_from_name
+    check = ProcessorMixin.check_argument_for_proper_class
 
     def find_in_its_module(name: str) -> object:
-        if getattr(found := find(name), "is_dummy", False) and name.endswith("ImageProcessorPil"):
+        found = find(name)
+        if getattr(found, "is_dummy", False) and name.endswith("ImageProcessorPil"):
             family = name.removesuffix("ImageProcessorPil").lower()
             with suppress(ImportError):
                 module = importlib.import_module(f"transformers.models.{family}.image_processing_pil_{family}")
@@ -50,11 +56,10 @@ def processors_without_torchvision() -> Iterator[None]:
 
     kinds = ("image_processor", "tokenizer", "feature_extractor")
     loaders = {kind: processing_utils.MODALITY_TO_AUTOPROCESSOR_MAPPING[kind] for kind in kinds}
+    loaders["video_processor"] = VideoSettings
     with (
         mock.patch.object(auto, "get_image_processor_class_from_name", find_in_its_module),
-        mock.patch.object(
-            processing_utils, "MODALITY_TO_AUTOPROCESSOR_MAPPING", loaders | {"video_processor": VideoSettings}
-        ),
+        mock.patch.object(processing_utils, "MODALITY_TO_AUTOPROCESSOR_MAPPING", loaders),
         mock.patch.object(ProcessorMixin, "check_argument_for_proper_class", check_unless_video),
     ):
         yield

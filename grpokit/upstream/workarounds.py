@@ -41,7 +41,7 @@ def use_one_gpu_a_process(arguments: TrlConfig) -> None:
 
 @cache
 def load_onto_numbered_cpus() -> None:
-    """transformers 5.17 resumes several CPU ranks onto "cpu:0", a place that `torch.load` does not know."""
+    """transformers 5.17 resumes several CPU ranks onto "cpu:0", a device that `torch.load` does not know."""
     torch.serialization.register_package(11, lambda _: None, lambda storage, at: storage if at == "cpu:0" else None)
 
 
@@ -61,14 +61,16 @@ def adapter_kept_as_it_is(model: Model) -> Iterator[None]:
     And PEFT 0.22's AdaLoRA refuses that copy unless one of the two is marked as frozen.
     """
     saved = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
-    adalora = [each for each in getattr(model, "peft_config", {}).values() if hasattr(each, "init_r")]
-    for each in adalora:
-        each.inference_mode = True
+    peft_configs = getattr(model, "peft_config", {}).values()
+    adalora_configs = [config for config in peft_configs if hasattr(config, "init_r")]
+    for config in adalora_configs:
+        config.inference_mode = True
     yield
-    for each in adalora:
-        each.inference_mode = False
+    for config in adalora_configs:
+        config.inference_mode = False
     for parameter, data in saved:
-        parameter.data, parameter.requires_grad = data.to(parameter.device), True
+        parameter.data = data.to(parameter.device)
+        parameter.requires_grad = True
 
 
 @contextmanager
@@ -93,7 +95,8 @@ def made_up_weights() -> Iterator[set[str]]:
     """
     from transformers import modeling_utils
 
-    names, report = set[str](), modeling_utils.log_state_dict_report
+    names: set[str] = set()
+    report = modeling_utils.log_state_dict_report
 
     def collect(**arguments: Any) -> None:
         names.update(arguments["loading_info"].missing_and_mismatched())
@@ -104,13 +107,14 @@ def made_up_weights() -> Iterator[set[str]]:
 
 
 def stock_trainer(module: str, name: str) -> type:
-    """Return TRL's own class. Unsloth 2026.10 replaces it, with a loss that ignores the weight of a pass."""
+    """Return TRL's own class. Unsloth 2026.10 replaces it, with a loss that ignores a micro-batch's weight."""
     cls = getattr(importlib.import_module(f"trl.trainer.{module}"), name)
     if cls.__module__.startswith("trl.") and "unsloth" not in sys.modules:
         return cls
     path = Path(importlib.import_module("trl.trainer").__path__[0], f"{module}.py")
     spec: Any = importlib.util.spec_from_file_location(f"trl.trainer.stock_{module}", path)
-    sys.modules[spec.name] = fresh = importlib.util.module_from_spec(spec)
+    fresh = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = fresh
     spec.loader.exec_module(fresh)
     return getattr(fresh, name)
 
@@ -156,10 +160,11 @@ def _divert_unsloths_attention() -> None:
         module: Any = importlib.import_module(f"unsloth.models.{family}")
 
         def attend(
-            config: object, context: Any, Q: Tensor, K: Tensor, V: Tensor, own: Any = module.run_attention
+            config: object, context: Any, Q: Tensor, K: Tensor, V: Tensor, original: Any = module.run_attention
         ) -> Tensor:
-            if not hasattr(layout := context.prefix_seg_info, "attend"):
-                return own(config=config, context=context, Q=Q, K=K, V=V)
+            layout = context.prefix_seg_info
+            if not hasattr(layout, "attend"):
+                return original(config=config, context=context, Q=Q, K=K, V=V)
             return layout.attend(None, Q, K.to(Q.dtype), V.to(Q.dtype), Q.shape[-1] ** -0.5, context.sliding_window)
 
         module.run_attention = attend
@@ -191,32 +196,35 @@ def why_unsloth_refuses_vllm(model_config: ModelConfig, is_4bit: bool) -> str | 
     # Without FlashInfer, it forces a kernel on vLLM that cannot attend both ways within an image.
     if types[0] == "gemma3" and os.environ.get("UNSLOTH_VLLM_NO_FLASHINFER") == "1":
         return "Unsloth's vLLM runs Gemma 3 with a vision tower only on FlashInfer"
-    return f"vLLM runs {types[0]} models only on newer GPUs" if loader._vllm_needs_newer_gpu(types) else None
+    if loader._vllm_needs_newer_gpu(types):
+        return f"vLLM runs {types[0]} models only on newer GPUs"
+    return None
 
 
 def lora_request(model: Model, folder: str) -> object:
     """Return the trained adapter, for the vLLM inside Unsloth 2026.10.
 
-    It would send every adapter's tensors, the KL reference's too, and write a folder into the working directory.
+    Unsloth would send every adapter's tensors, the KL reference's too, and write a folder into the working directory.
     """
 
     def drop_others(module: object, state: dict[str, Tensor], *_: object) -> None:
-        for name in [name for name in state if ".lora_" in name and ".default." not in name]:
+        others = [name for name in state if ".lora_" in name and ".default." not in name]
+        for name in others:
             del state[name]
 
     with model.register_state_dict_post_hook(drop_others):
         return model.load_lora(folder, load_tensors=True)
 
 
-_started: WeakSet[object] = WeakSet()
-_kept: list[object] = []
+_started: WeakSet[object] = WeakSet()  # the vLLM instances that are still alive
+_kept: list[object] = []  # those that must never be collected
 
 
 def start_on_this_rank(start: Callable[[], Any]) -> Any:
     """Start vLLM 0.31 in this process. It reads its rank from the environment, where accelerate must not find it later.
 
-    Once it is collected, it destroys every process group. So it is kept for good where other ranks, or a later vLLM,
-    need those.
+    When a vLLM instance is garbage collected, it destroys every process group. So it is kept for good where other
+    ranks, or a later instance, need those groups.
     """
     from trl.trainer.utils import ensure_master_addr_port
 
