@@ -36,19 +36,22 @@ def completion_text(completion: Any) -> str:
         message.get("content") or "" for message in completion if message.get("role", "assistant") == "assistant"
     ]
     reply = replies[-1] if replies else ""
-    return with_think_tags(reply if isinstance(reply, str) else "".join(part.get("text", "") for part in reply))
+    text = reply if isinstance(reply, str) else "".join(part.get("text", "") for part in reply)
+    return with_think_tags(text)
 
 
 def boxed_contents(text: str) -> list[str]:
     """Return what each outermost, closed \\boxed{...} or \\fbox{...} holds. A box of one term needs no braces."""
-    text, contents = _BRACELESS_BOX.sub(r"\\boxed{\1}", text), []
+    text = _BRACELESS_BOX.sub(r"\\boxed{\1}", text)
+    contents = []
     start, depth = 0, 0
     for match in re.finditer(r"\\(?:boxed|fbox) ?\{|\\[{}]|[{}]", text):
-        mark = match.group()
-        if depth == 0 and "box" in mark:
-            start, depth = match.end(), 1
-        elif depth and mark not in ("\\{", "\\}"):
-            depth += -1 if mark == "}" else 1
+        token = match.group()
+        if depth == 0 and "box" in token:
+            start = match.end()
+            depth = 1
+        elif depth and token not in ("\\{", "\\}"):
+            depth += -1 if token == "}" else 1
             if depth == 0:
                 contents.append(text[start : match.start()].strip())
     return contents
@@ -56,7 +59,10 @@ def boxed_contents(text: str) -> list[str]:
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """A reasoning block, then the answer: in a tag of its own, or in \\boxed{} where `answer_tag` is "boxed"."""
+    """The layout of a completion: a reasoning block, and then the answer.
+
+    The answer has a tag of its own, or is in \\boxed{} where `answer_tag` is "boxed".
+    """
 
     reasoning_tag: str = "reasoning"
     answer_tag: str = "answer"
@@ -83,9 +89,10 @@ class AnswerFormat:
         return f"<{self.reasoning_tag}>\n{reasoning}\n</{self.reasoning_tag}>\n{ending}"
 
     def after_thinking(self, text: str) -> str:
-        """Drop the thinking, closed or not. Reasoning in another tag counts as that only where answers are boxed."""
+        """Drop the <think> block, closed or not. Where answers are boxed, drop the reasoning block too."""
         text = with_think_tags(text)
-        for tag in ("think", self.reasoning_tag) if self.answer_tag == BOXED else ("think",):
+        tags = ["think", self.reasoning_tag] if self.answer_tag == BOXED else ["think"]
+        for tag in tags:
             text = text.rpartition(f"</{tag}>")[2].partition(f"<{tag}>")[0]
         return text
 
@@ -94,10 +101,13 @@ class AnswerFormat:
         text = self.after_thinking(text)
         if self.answer_tag == BOXED:
             return boxed_contents(text)
-        *earlier, last = (part.partition(f"</{self.answer_tag}>") for part in text.split(f"<{self.answer_tag}>"))
+        after_openings = text.split(f"<{self.answer_tag}>")[1:]
+        if not after_openings:
+            return []
+        *earlier, last = (part.partition(f"</{self.answer_tag}>") for part in after_openings)
         # An unclosed tag with the end of the reasoning after it is only a mention of the tag.
-        given = [answer for answer, closed, _ in earlier[1:] if closed or not re.search(r"</\w+>", answer)]
-        return [answer.strip() for answer in [*given, last[0]]] if earlier else []
+        given = [answer for answer, closed, _ in earlier if closed or not re.search(r"</\w+>", answer)]
+        return [answer.strip() for answer in [*given, last[0]]]
 
     def sole_answer(self, text: str) -> str | None:
         """Return the marked answer, or else all that follows the thinking. Marked answers that differ give None."""
@@ -113,9 +123,8 @@ class AnswerFormat:
         return joint is not None and f"</{self.answer_tag}>" in after_opening[joint.end() :]
 
     def working(self, text: str) -> str:
-        """Return all that a completion says before its answer, without our tags. With no answer marked, that is all."""
+        """Return what a completion says before its answer, without the tags. With no marked answer, return it all."""
         text = with_think_tags(text)
-        before, mark, _ = text.rpartition(self.answer_mark)
-        return re.sub(
-            "|".join(map(re.escape, [*self.tags, "<think>", "</think>"])), "", before if mark else text
-        ).strip()
+        before, has_answer, _ = text.rpartition(self.answer_mark)
+        any_tag = "|".join(map(re.escape, [*self.tags, "<think>", "</think>"]))
+        return re.sub(any_tag, "", before if has_answer else text).strip()

@@ -16,14 +16,20 @@ def is_sequence(answer: object) -> bool:
     """Say whether a gold answer is a list of several numbers, or of such lists, which is itself the answer."""
 
     def holds_numbers(item: object) -> bool:
-        return bool(item) and all(map(holds_numbers, item)) if isinstance(item, list) else type(item) in (int, float)
+        if isinstance(item, list):
+            return bool(item) and all(map(holds_numbers, item))
+        return type(item) in (int, float)
 
     return isinstance(answer, list) and holds_numbers(answer) and (len(answer) > 1 or isinstance(answer[0], list))
 
 
+def _are_texts(items: list[object]) -> bool:
+    return all(isinstance(item, str) for item in items)
+
+
 def gold_answer(answer: object) -> str:
     """Return the final value of a number, a worked solution, or the first accepted text. Without one it is empty."""
-    if isinstance(answer, str) and PLAIN.fullmatch(answer):  # the usual case, and every completion asks
+    if isinstance(answer, str) and PLAIN.fullmatch(answer):  # the usual case, kept fast for grading
         return answer
     if isinstance(answer, float):
         # 15 digits drop binary noise such as 0.30000000000000004.
@@ -35,19 +41,24 @@ def gold_answer(answer: object) -> str:
         items = list(map(gold_answer, cast(list[object], answer)))
         return f"[{', '.join(items)}]" if all(items) else ""
     if isinstance(answer, list) and len(answer) == 1 and isinstance(answer[0], list):  # texts that form one answer
-        return f"[{', '.join(map(str, answer[0]))}]" if all(isinstance(each, str) for each in answer[0]) else ""
-    if isinstance(answer, list) and answer and (len(answer) == 1 or all(isinstance(each, str) for each in answer)):
+        return f"[{', '.join(map(str, answer[0]))}]" if _are_texts(answer[0]) else ""
+    if isinstance(answer, list) and answer and (len(answer) == 1 or _are_texts(answer)):
         return gold_answer(answer[0])
     if not isinstance(answer, str | bool | Decimal):
         return ""
     _, hashes, text = str(answer).rpartition("####")
     marked = AnswerFormat().answers(text) or boxed_contents(text) or STATED.findall(text)
-    text = (marked[-1] if marked else text.strip().partition("\n")[0] if hashes else text).strip()
+    if marked:
+        text = marked[-1]
+    elif hashes:
+        text = text.strip().partition("\n")[0]
+    text = text.strip()
     is_value = re.search(r"[\w∞()\[\]{}<>]", text) and not _NO_VALUE.fullmatch(text)
     return text if is_value else ""
 
 
 def gold_answers(answer: object) -> list[str]:
     """Return every value that is accepted."""
-    are_several = isinstance(answer, list) and all(isinstance(each, str) for each in answer) and gold_answer(answer)
-    return list(map(gold_answer, cast(list[str], answer) if are_several else [answer]))
+    if isinstance(answer, list) and _are_texts(answer) and gold_answer(answer):
+        return [gold_answer(text) for text in answer]
+    return [gold_answer(answer)]

@@ -17,8 +17,8 @@ from grpokit.answers.options import letters_in, options_of, without_option_text
 from grpokit.answers.phrases import without_lead_in
 
 KIND = "answer_kind"  # the column that holds the kind of each row's gold answer
-MAX_ANSWERS = 4  # differently written answers in one completion
-MAX_ANSWER_CHARS = 10_000  # beyond twice the gold answer's length
+MAX_ANSWERS = 4  # how many differently written answers one completion may give
+MAX_ANSWER_CHARS = 10_000  # how far an answer may exceed twice the gold answer's length
 
 _CLOSING_LINE = re.compile(r"(?i)[ *#]*(?:final )?answer[ *]*:[ *]*(.+)")
 Row = Mapping[str, object]
@@ -26,7 +26,9 @@ Row = Mapping[str, object]
 
 def compared_as(gold: str, kind: object) -> str:
     """Return the kind to compare by. An option that is given by its text is compared as that text would be."""
-    return kind if isinstance(kind, str) and kind in COMPARISONS and kind != "choice" else kind_of(gold)
+    if isinstance(kind, str) and kind in COMPARISONS and kind != "choice":
+        return kind
+    return kind_of(gold)
 
 
 def takes_working(row: Row) -> bool:
@@ -36,7 +38,10 @@ def takes_working(row: Row) -> bool:
 
 
 def same_value(answer: str, gold: str, bare: bool = False, kind: object = None) -> bool:
-    """Compare by value. A `bare` answer must be nothing but the value. With no `kind`, the gold answer shows it."""
+    """Say whether an answer has the same value as the gold answer.
+
+    A `bare` answer must be nothing but the value. With no `kind`, the kind is inferred from the gold answer.
+    """
     if not gold or len(answer) > MAX_ANSWER_CHARS + 2 * len(gold):
         return False
     if answer == gold:
@@ -51,13 +56,14 @@ def same_value(answer: str, gold: str, bare: bool = False, kind: object = None) 
 
 
 def _items(text: str) -> list[str]:
-    """Split a list at its own commas, with or without its brackets."""
+    """Split a list at the commas outside any inner brackets. The list's own brackets are optional."""
     text = re.sub(r"\\left|\\right|\\[,; ]", "", text).strip(" $.\n")
     depths = list(accumulate((char in "([{") - (char in ")]}") for char in text))
     if text[:1] in ("(", "[") and 0 not in depths[:-1]:
-        text, depths = text[1:-1], [depth - 1 for depth in depths[1:-1]]
-    cuts = [-1, *(place for place, char in enumerate(text) if char == "," and not depths[place]), len(text)]
-    return [text[start + 1 : end].strip() for start, end in pairwise(cuts)]
+        text = text[1:-1]
+        depths = [depth - 1 for depth in depths[1:-1]]
+    commas = [index for index, char in enumerate(text) if char == "," and not depths[index]]
+    return [text[start + 1 : end].strip() for start, end in pairwise([-1, *commas, len(text)])]
 
 
 def _same_items(given: str, gold: object, bare: bool) -> bool:
@@ -68,19 +74,23 @@ def _same_items(given: str, gold: object, bare: bool) -> bool:
 
 
 def _gives(given: str, answer: object, row: Row, bare: bool = False) -> bool:
-    """Say whether one answer is right."""
-    kind, options = row.get(KIND), options_of(row) if letters_in(answer, ascii_uppercase) else {}
+    """Say whether `given`, which is one answer from a completion, matches the gold `answer`."""
+    kind = row.get(KIND)
+    options = options_of(row) if letters_in(answer, ascii_uppercase) else {}
     if isinstance(answer, dict):
         return same_value(given, json.dumps(answer, default=str), kind="json")
-    if (letters := letters_in(answer, options)) and (isinstance(answer, str) or len(letters) == 1):
+    letters = letters_in(answer, options)
+    if letters and (isinstance(answer, str) or len(letters) == 1):
         given = without_option_text(given if bare else without_lead_in(given), options)
         if len(letters) > 1 and str(answer).isupper():
             return letters_in(normalise(given), options) == letters
     if isinstance(answer, list) and gold_answer(answer) and kind != "set":
-        whole = answer[0] if len(answer) == 1 and isinstance(answer[0], list) and not is_sequence(answer) else answer
-        if whole is not answer or is_sequence(answer):
-            return _same_items(given, whole, bare) or (whole is not answer and letters_in(given, options) == set(whole))
-        if len(answer) == 1 and _same_items(given, whole, bare):
+        if is_sequence(answer):
+            return _same_items(given, answer, bare)
+        if len(answer) == 1 and isinstance(answer[0], list):  # the inner list is one answer
+            items = answer[0]
+            return _same_items(given, items, bare) or letters_in(given, options) == set(items)
+        if len(answer) == 1 and _same_items(given, answer, bare):
             return True
     return any(same_value(given, gold, bare, kind) for gold in gold_answers(answer))
 
@@ -89,8 +99,10 @@ def marked_answers(text: str, layout: AnswerFormat, row: Row) -> list[str]:
     """Return the answers that a completion marks, in the config's way or in one that the row's own prompt asks for."""
     if answers := layout.answers(text):
         return answers
-    said, asked = layout.after_thinking(text).strip(), f"{row.get('prompt')} {row.get('question')}"
-    if "\\boxed" in asked and (boxes := boxed_contents(said)):
+    said = layout.after_thinking(text).strip()
+    asked = f"{row.get('prompt')} {row.get('question')}"
+    boxes = boxed_contents(said) if "\\boxed" in asked else []
+    if boxes:
         return boxes
     closing = _CLOSING_LINE.fullmatch(said.rpartition("\n")[2])
     return [closing[1]] if closing and "Answer:" in str(row.get("prompt")) else []
@@ -105,8 +117,10 @@ def is_correct(
     The problem's `row` supplies its options, its `answer_kind`, and its `prompt`, which may ask for a box or for a
     closing "Answer:" line instead.
     """
-    layout, row = AnswerFormat(reasoning_tag, answer_tag), row or {}
-    if answers := set(marked_answers(text, layout, row)):
+    layout = AnswerFormat(reasoning_tag, answer_tag)
+    row = row or {}
+    answers = set(marked_answers(text, layout, row))
+    if answers:
         return len(answers) <= MAX_ANSWERS and all(_gives(given, answer, row) for given in answers)
     return _gives(layout.after_thinking(text).strip(), answer, row, bare=True)
 
@@ -144,7 +158,10 @@ def stated_answer(text: str, layout: AnswerFormat, row: Row, labels: Collection[
 def is_leniently_correct(
     text: str, answer: object, answer_tag: str = "answer", row: Row | None = None, labels: Collection[str] = ()
 ) -> bool:
-    """Say whether a completion gives the gold answer to a reader who ignores its tags. `labels` are all that exist."""
+    """Say whether a completion gives the gold answer to a reader who ignores its tags.
+
+    Where the answer is a label, `labels` holds all the labels that exist.
+    """
     row = {**(row or {}), "answer": answer}
     if is_correct(text, answer, answer_tag, row=row):
         return True

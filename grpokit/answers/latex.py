@@ -29,7 +29,8 @@ _COMMANDS |= {letter: unicodedata.name(letter).split()[-1].lower() for letter in
 _COMMANDS |= {letter.upper(): _COMMANDS[letter].capitalize() for letter in "γδθλπσφω"}
 _SYMBOLS = str.maketrans({"−": "-", "~": " "} | {sign: f"\\{name} " for sign, name in _COMMANDS.items()})
 PLAIN_NAME = r"(?<![\\A-Za-z])(pi|ln|log|exp|sin|cos|tan)(?![A-Za-z])"
-_RESPELLINGS = [  # of what math-verify's parser would misread
+# These rewrite the notation that math-verify's parser would misread.
+_RESPELLINGS = [
     (PLAIN_NAME, r"\\\1 "),
     (r"(?i)(?<![\\a-z])inf(?:inity)?\b", r"\\infty "),
     (r"(?<=[\w)])\*\*(-?[\d.]+|[A-Za-z]\b|\([^()]*\))", r"^{\1}"),
@@ -46,7 +47,7 @@ _lock = threading.Lock()
 
 @cache
 def _worker(owner_pid: int) -> Any:
-    """Return this process's own worker, because a forked child must not share its parent's pipes."""
+    """Return this process's worker. It is cached by pid, because a forked child must not share its parent's pipes."""
     # -P keeps this folder, with its numbers.py, off the worker's import path.
     command = [sys.executable, "-P", str(WORKER)]
     worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, start_new_session=True)
@@ -70,9 +71,11 @@ def _ask(answer: str, gold: str) -> bool:
 
 
 def _as_fraction(decimal: re.Match[str]) -> str:
+    """Write a repeating decimal as a LaTeX fraction."""
     whole, fixed, repeated = decimal.groups()
-    top = int(whole + fixed + repeated) - int(f"0{whole}{fixed}")
-    return rf"\frac{{{top}}}{{{'9' * len(repeated)}{'0' * len(fixed)}}}"
+    numerator = int(whole + fixed + repeated) - int(f"0{whole}{fixed}")
+    denominator = "9" * len(repeated) + "0" * len(fixed)
+    return rf"\frac{{{numerator}}}{{{denominator}}}"
 
 
 def _respelt(text: str) -> str:
@@ -85,6 +88,7 @@ def _respelt(text: str) -> str:
 def same_expression(answer: str, gold: str) -> bool:
     """Say whether two expressions are equal. One that is too large to judge is wrong."""
     texts = [_respelt(text[: 2 * MAX_CHARS]) for text in (answer, gold)]
-    if any(len(text) > MAX_CHARS or not _ALLOWED.fullmatch(text) or _HOPELESS.search(text) for text in texts):
-        return False
+    for text in texts:
+        if len(text) > MAX_CHARS or not _ALLOWED.fullmatch(text) or _HOPELESS.search(text):
+            return False
     return _ask(*texts)

@@ -65,6 +65,8 @@ def normalise(text: str) -> str:
 
 @dataclass(frozen=True)
 class Number:
+    """An exact number, held as the fraction `top / bottom`, which may be a percentage."""
+
     top: Decimal
     bottom: Decimal
     percent: bool
@@ -75,11 +77,14 @@ class Number:
         if match["whole"]:
             top = _EXACT.fma(Decimal(match["whole"]), bottom, top)
         top = _EXACT.scaleb(top, int(match["exponent"] or 0) + _SCALES[match["scale"]])
-        return cls(top.copy_negate() if match["minus"] else top, bottom, bool(match["percent"]))
+        if match["minus"]:
+            top = top.copy_negate()
+        return cls(top, bottom, bool(match["percent"]))
 
     def equals(self, other: "Number") -> bool:
         """Compare two numbers. 25% equals both 25 and 0.25, because data sets write it both ways."""
         if not self.bottom or not other.bottom:
             return False
-        mine, theirs = _EXACT.multiply(self.top, other.bottom), _EXACT.multiply(other.top, self.bottom)
+        mine = _EXACT.multiply(self.top, other.bottom)
+        theirs = _EXACT.multiply(other.top, self.bottom)
         return mine == theirs or _EXACT.scaleb(mine, 2 * (other.percent - self.percent)) == theirs

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpokit.answers.numbers import normalise
 
-CHOICES = ("choices", "options")  # the columns that hold them
+CHOICES = ("choices", "options")  # the columns that may hold a row's options
 Options = list[Any] | dict[str, Any]  # a row's choices, in any published layout
 _LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Z])[.):]\s")
 _LABELLED = re.compile(r"(?is)(?:option )?\(?([a-z]) ?[-.:)] ?(.+)")
@@ -19,37 +19,44 @@ def labelled(options: Options) -> tuple[dict[str, str], bool]:
         is_columns = isinstance(options.get("text"), list) and isinstance(options.get("label"), list)  # as in ARC
         pairs = zip(options["label"], options["text"], strict=True) if is_columns else options.items()
         return {str(label): str(text) for label, text in pairs if text is not None}, True
-    if options and all(isinstance(each, dict) and {"label", "text"} <= each.keys() for each in options):
-        return {str(each["label"]): str(each["text"]) for each in options}, True
+    if options and all(isinstance(option, dict) and {"label", "text"} <= option.keys() for option in options):
+        return {str(option["label"]): str(option["text"]) for option in options}, True
     if len(options) > len(ascii_uppercase):
         return {str(number): str(text) for number, text in enumerate(options, 1)}, False
     found = dict(zip(ascii_uppercase, map(str, options), strict=False))
-    own = {letter: re.match(rf"(?i)\s*\(?{letter}\s?[.):]\s*", text) for letter, text in found.items()}
-    if all(own.values()):  # each already starts with its letter
-        found = {letter: found[letter][mark.end() :] for letter, mark in own.items() if mark}
+    prefixes = {letter: re.match(rf"(?i)\s*\(?{letter}\s?[.):]\s*", text) for letter, text in found.items()}
+    if all(prefixes.values()):  # each option already starts with its letter
+        found = {letter: found[letter][prefix.end() :] for letter, prefix in prefixes.items() if prefix}
     return found, False
 
 
 def options_of(row: Mapping[str, Any]) -> dict[str, str]:
     """Return each option's text under its label, from a row's own column, or as its question lists them."""
-    for cell in map(row.get, CHOICES):
-        if isinstance(cell, list | dict) and cell:
-            return labelled(cell)[0]
-    question, marks = str(row.get("question") or ""), list[re.Match[str]]()
-    is_listed = "\nB. " in question  # then a letter within a line is a word
-    for mark in _LABEL.finditer(question):
-        if not is_listed or question[mark.start() - 1] == "\n":
-            is_next = ord(mark[1]) - ord("A") == len(marks)
-            marks = [*marks, mark] if is_next else [mark] if mark[1] == "A" else marks
-    ends = [*(mark.start() for mark in marks[1:]), None]
-    return {mark[1]: question[mark.end() : end].strip() for mark, end in zip(marks, ends, strict=False)}
+    for options in map(row.get, CHOICES):
+        if isinstance(options, list | dict) and options:
+            return labelled(options)[0]
+    question = str(row.get("question") or "")
+    is_listed = "\nB. " in question  # with one option a line, a letter within a line is a word
+    labels: list[re.Match[str]] = []
+    for label in _LABEL.finditer(question):
+        if is_listed and question[label.start() - 1] != "\n":
+            continue
+        if ord(label[1]) - ord("A") == len(labels):
+            labels.append(label)
+        elif label[1] == "A":  # the list starts again
+            labels = [label]
+    ends = [*(label.start() for label in labels[1:]), None]
+    return {label[1]: question[label.end() : end].strip() for label, end in zip(labels, ends, strict=False)}
 
 
 def letters_in(answer: object, labels: Collection[str]) -> frozenset[str] | None:
     """Return the options that an answer such as AD or "A, D" names, or None if it is anything else."""
     text = ",".join(map(str, answer)) if isinstance(answer, list) else str(answer)
     letters = re.sub(r"\band\b|[\s,;&、()\[\]{}'\"]", "", text[:200]).upper()
-    return frozenset(letters) if letters and len(set(letters)) == len(letters) and set(letters) <= set(labels) else None
+    named = frozenset(letters)
+    if named and len(named) == len(letters) and named <= set(labels):
+        return named
+    return None
 
 
 def _folded(text: str) -> str:
@@ -57,9 +64,14 @@ def _folded(text: str) -> str:
 
 
 def without_option_text(answer: str, options: Mapping[str, str]) -> str:
-    """Shorten "D. the option's text" to its letter. Beside another option's text, the letter names nothing."""
+    """Shorten "D. the option's text" to its letter. If the text is another option's, return an empty string."""
     found = _LABELLED.fullmatch(answer.replace("**", "").strip())
-    if not found or (letter := found[1].upper()) not in options:
+    if not found:
+        return answer
+    letter = found[1].upper()
+    if letter not in options:
         return answer
     named = [label for label, text in options.items() if _folded(text) == _folded(found[2])]
-    return letter if letter in named else "" if named else answer
+    if letter in named:
+        return letter
+    return "" if named else answer

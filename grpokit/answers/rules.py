@@ -1,4 +1,7 @@
-"""Small rules for what neither a number nor math-verify settles. Each takes normalised text, with its case."""
+"""Small rules for the comparisons that neither a number nor math-verify settles.
+
+Each rule takes text that has been through `numbers.normalise` and still has its upper and lower case.
+"""
 
 import re
 
@@ -26,7 +29,7 @@ def is_formula(text: str) -> bool:
 
 
 def _tight(formula: str) -> str:
-    """Remove each space that is not between two numbers, and each capital that only begins a word."""
+    """Remove each space that is not between two numbers, and lower each capital that only begins a word."""
     formula = re.sub(r"(?<![\\A-Za-z])[A-Z][a-z]*[aeiou][a-z]{2,}", lambda word: word[0].lower(), formula)
     return re.sub(r"(?<!\d) | (?!\d)", "", formula)
 
@@ -34,7 +37,7 @@ def _tight(formula: str) -> str:
 def same_spelling(text: str, gold: str) -> bool:
     """Compare two texts, ignoring case in words and letters of choices, and spaces in formulas and brackets."""
     is_exact = is_formula(gold) or not re.search(r"\w", gold)
-    text, gold = (_SUBSCRIPT.sub(r"\1\2", each) for each in (text, gold))  # H_2O is H2O
+    text, gold = _SUBSCRIPT.sub(r"\1\2", text), _SUBSCRIPT.sub(r"\1\2", gold)  # H_2O is H2O
     if is_exact:
         return _tight(text) == _tight(gold)
     is_symbol = _LETTERS.fullmatch(gold) and not (_is_word(gold) or re.fullmatch(r"[a-jA-J]|[A-Z]{2,}", gold))
@@ -43,19 +46,21 @@ def same_spelling(text: str, gold: str) -> bool:
 
 def names_another_symbol(text: str, gold: str) -> bool:
     """Say whether case makes it another symbol, as with Co and CO. A litre and words such as No may have either."""
-    given, due = _SHORT_SYMBOL.fullmatch(text), _SHORT_SYMBOL.fullmatch(gold)
-    if not given or not due or due["symbol"].lower() in _EITHER_CASE:
+    given, expected = _SHORT_SYMBOL.fullmatch(text), _SHORT_SYMBOL.fullmatch(gold)
+    if not given or not expected or expected["symbol"].lower() in _EITHER_CASE:
         return False
-    return given["symbol"] != due["symbol"] and given["symbol"].lower() == due["symbol"].lower()
+    return given["symbol"] != expected["symbol"] and given["symbol"].lower() == expected["symbol"].lower()
 
 
 def names_another_variable(text: str, gold: str) -> bool:
     """Say whether the answer is about another variable, as y = 3 is beside x = 3."""
-    given, due = _SUBJECT.search(text), _SUBJECT.match(gold)
-    return bool(given and due and given[1].strip("}").replace("{", "") != due[1].strip("}").replace("{", ""))
+    given, expected = _SUBJECT.search(text), _SUBJECT.match(gold)
+    if not given or not expected:
+        return False
+    return given[1].strip("}").replace("{", "") != expected[1].strip("}").replace("{", "")
 
 
 def may_be_the_range(text: str, gold: str) -> bool:
-    """Say whether an inequality is given for an interval. It is then no hedge."""
+    """Say whether an inequality is given where the gold answer is an interval. It then does not count as hedging."""
     is_interval = "," in gold and re.fullmatch(r"(?:\w ?\\in ?)?(?:\\left)?[(\[].*[)\]]", gold)
     return bool(is_interval and re.search(r"[<>≤≥]|\\[lg]e", text))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from grpokit.answers.numbers import NUMBER, normalise, with_carets
 from grpokit.answers.phrases import without_lead_in
 
+# This maps each spelling of a unit to the first one in its group.
 _NAMES = {
     name: names[0]
     for unit in (
@@ -25,7 +26,7 @@ _NAMES = {
 _SYMBOL = re.compile(r"[pnμmckMGT]?(?:[mgsAKNJWVCFHTΩL]|mol|Pa|Hz|eV|cal)|atm|bar")
 _WORD = re.compile(r"(?=.*[aeiouy])[a-z]{4,}")
 _WRAPPED = re.compile(r"\\(?:text|mathrm|mbox|operatorname) ?\{([^{}]*)\}")
-_MARK = "\0"  # where a wrapper or a thin space says that text follows
+_MARK = "\0"  # stands for a thin space or an edge of \text{...}, which hint that a unit follows
 _TERM = r"([A-Za-zμΩ]+)\0?(?: ?\^ ?\{?(-?\d)\}?)?"
 _ENDING = re.compile(
     rf"(?:(?<=[\d}})])|(?<=\\pi)(?![a-z])|(?=\0))[ \0]*{_TERM}(?:(?:[ \0/·*]|\\cdot)+{_TERM}){{0,5}}[ \0]*$"
@@ -37,7 +38,8 @@ _SCALE = re.compile(
     rf"(?i)(?<=\d) ?(?:[℃℉]|{_DEGREE}? ?(?:celsius|fahrenheit)|{_DEGREE} ?(?:[CF]\b|\\\w+\{{ ?[CF]\}}))"
 )
 _SPEEDS = {"mph": ("mi", "h"), "kph": ("km", "h")}
-# What a number is counted in or from, whatever its unit. Two texts differ if each names another of the same family.
+# The families are currencies, eras, temperature scales and measures of angle.
+# Two texts differ if they name different members of one family.
 _FAMILIES = [
     {
         "dollar": r"\$|\b(?:dollars?|usd|bucks?)\b",
@@ -54,6 +56,8 @@ _FAMILIES = [
 
 
 class Quantity(NamedTuple):
+    """A value, as text, and the unit that was written after it."""
+
     value: str
     unit: frozenset[tuple[str, int]] | None  # each symbol with its power; None where there is none that we know
 
@@ -66,10 +70,17 @@ def _symbol(word: str) -> str | None:
 
 
 def _marked(text: str) -> str:
+    """Write units in one notation, with `_MARK` in place of LaTeX's text wrappers and thin spaces."""
+
+    def as_power(match: re.Match[str]) -> str:
+        power = 3 if match[1] == "cubic" else 2
+        return f"{match[2]}^{power}"
+
     text = _WRAPPED.sub(rf"{_MARK}\1{_MARK}", with_carets(text).strip(" $."))
     text = re.sub(r"(?<=[a-z]) (?:per|an?) (?=[a-z])", "/", text)
-    text = re.sub(r"\\[,; ]|~", _MARK, re.sub(r"\\mu[ \0]*|µ", "μ", text.replace(r"\Omega", "Ω")))
-    return re.sub(r"\b(square|sq|cubic) ([a-z]+)", lambda found: f"{found[2]}^{2 + (found[1] == 'cubic')}", text)
+    text = re.sub(r"\\mu[ \0]*|µ", "μ", text.replace(r"\Omega", "Ω"))
+    text = re.sub(r"\\[,; ]|~", _MARK, text)
+    return re.sub(r"\b(square|sq|cubic) ([a-z]+)", as_power, text)
 
 
 def _reads_as_unit(value: str, written: str, names: list[str]) -> bool:
@@ -81,26 +92,46 @@ def _reads_as_unit(value: str, written: str, names: list[str]) -> bool:
     return is_plain or is_measured or _MARK in written or written == " m"
 
 
+def _powers(written: str) -> Counter[str | None]:
+    """Return the power of each symbol in a written unit. Words that are no known unit are counted under None."""
+    powers = Counter[str | None]()
+    for term in re.finditer(_TERM, written):
+        symbol = _symbol(term[1])
+        power = int(term[2] or 1)
+        if "/" in written[: term.start()]:
+            power = -power
+        if symbol and symbol in _SPEEDS:
+            distance, time = _SPEEDS[symbol]
+            powers[distance] += power
+            powers[time] -= power
+        else:
+            powers[symbol] += power
+    return powers
+
+
 def quantity(text: str) -> Quantity:
     """Split a text into its value and its unit. An ending that may be a variable stays in the value."""
-    ending = _ENDING.search(marked := _marked(text)) if len(text) <= MAX_CHARS else None
-    if not ending or not (value := marked[: ending.start()].replace(_MARK, " ")):
+    if len(text) > MAX_CHARS:
         return Quantity(text, None)
-    written, powers = ending.group().replace(r"\cdot", "·"), Counter[str | None]()
-    for term in re.finditer(_TERM, written):
-        power = int(term[2] or 1) * (-1 if "/" in written[: term.start()] else 1)
-        top, bottom = _SPEEDS.get(_symbol(term[1]) or "", (_symbol(term[1]), ""))
-        powers.update({top: power} | ({bottom: -power} if bottom else {}))
-    names, result = [name for name, _ in re.findall(_TERM, written)], value.rpartition("=")[2]
+    marked = _marked(text)
+    ending = _ENDING.search(marked)
+    if not ending or ending.start() == 0:
+        return Quantity(text, None)
+    value = marked[: ending.start()].replace(_MARK, " ")
+    written = ending.group().replace(r"\cdot", "·")
+    powers = _powers(written)
+    names = [name for name, _ in re.findall(_TERM, written)]
     if None in powers:  # words in \text, such as apples
         are_words = written.count(_MARK) > 1 and all(_WORD.fullmatch(name) or _symbol(name) for name in names)
-        measure, of, _ = marked.rpartition(" of ")  # as in 5 liters of water
-        return Quantity(value if are_words else text, quantity(measure).unit if of else None)
+        measure, has_of, _ = marked.rpartition(" of ")  # as in 5 liters of water
+        return Quantity(value if are_words else text, quantity(measure).unit if has_of else None)
+    result = value.rpartition("=")[2]
     unit = None if _VARIABLE.search(result) else frozenset((str(name), power) for name, power in powers.items())
     return Quantity(value if _reads_as_unit(result, written, names) else text, unit)
 
 
 def _named(text: str, family: dict[str, str]) -> set[str]:
+    """Return the members of a family, such as the currencies, that a text names."""
     text = re.sub(r"\^ ?\{?\\circ\}?", "°", _WRAPPED.sub(r" \1", text))
     text = re.sub(r"(?<!\\)\$+([^$]*[^$\s\\])\$+(?!\d)", r"\1", text)  # LaTeX's dollars come in pairs
     return {name for name, pattern in family.items() if re.search(pattern, text.casefold())}
@@ -109,7 +140,7 @@ def _named(text: str, family: dict[str, str]) -> set[str]:
 def families_differ(answer: str, gold: str) -> bool:
     """Say whether the two name different currencies, eras or scales."""
     named = ((_named(answer[:MAX_CHARS], family), _named(gold[:MAX_CHARS], family)) for family in _FAMILIES)
-    return any(given and due and not given & due for given, due in named)
+    return any(given and expected and not given & expected for given, expected in named)
 
 
 def units_differ(answer: str, gold: str) -> bool:
@@ -118,10 +149,13 @@ def units_differ(answer: str, gold: str) -> bool:
         return True
     if max(len(answer), len(gold)) <= MAX_CHARS:
         for price, other in ((answer, gold), (gold, answer)):
-            if re.match(r" ?\\?[$€£¥₹] ?\d[^$]*$", price) and quantity(other).unit and not _named(other, _FAMILIES[0]):
-                return True
-    given_unit, due_unit = quantity(re.sub(r"^[A-Za-z ,':]{4,80} (?=[-\d])", "", answer)).unit, quantity(gold).unit
-    return bool(given_unit and due_unit and given_unit != due_unit)
+            is_price = re.match(r" ?\\?[$€£¥₹] ?\d[^$]*$", price)
+            if is_price and quantity(other).unit and not _named(other, _FAMILIES[0]):
+                return True  # the other text has a unit, and it is not a currency
+    without_opening_words = re.sub(r"^[A-Za-z ,':]{4,80} (?=[-\d])", "", answer)
+    given_unit = quantity(without_opening_words).unit
+    expected_unit = quantity(gold).unit
+    return bool(given_unit and expected_unit and given_unit != expected_unit)
 
 
 def is_named_unit(word: str) -> bool:
@@ -136,31 +170,40 @@ def _signs(text: str) -> set[str]:
 
 
 def _words(text: str) -> list[str]:
-    """Return what a text says beside its number and its signs, with each unit and each noun in one spelling."""
+    """Return the words of a text other than its number and its `_signs`, with one spelling for each unit and noun."""
     text = _WRAPPED.sub(r" \1 ", text).replace(r"\Omega", "Ω")
     text = without_lead_in(normalise(text)).rpartition("=")[2].casefold()
-    for pattern in (r"\\[a-z]+|per ?cent|degrees?", *(each for family in _FAMILIES for each in family.values())):
+    family_patterns = [pattern for family in _FAMILIES for pattern in family.values()]
+    for pattern in (r"\\[a-z]+|per ?cent|degrees?", *family_patterns):
         text = re.sub(pattern, " ", text)
     words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=\d)(?:st|nd|rd|th)\b", "", text))
     words = [word for word in words if not NUMBER.fullmatch(f"1 {word}") and word not in ("e", "the")]
     return [(_symbol(word) or re.sub(r"(?<=\w\w)(?:ies|e?s|[ey])$", "", word)).casefold() for word in words]
 
 
+def _with_one_scale(text: str) -> str:
+    """Return the end of a text, with any temperature scale written as °C, so that its spelling does not count."""
+    ending = without_temperature_scale(text[-MAX_CHARS:])
+    return f"{ending}°C" if _SCALE.search(text) else ending
+
+
 def words_differ(answer: str, gold: str) -> bool:
-    """Say whether both say something beside their number, which we cannot show to mean the same."""
+    """Say whether both texts have words beside their number, and those cannot be shown to mean the same."""
     if not re.search(r"[^-\d.,/ ]", gold):
         return False
-    answer, gold = (
-        without_temperature_scale(text[-MAX_CHARS:]) + "°C" * bool(_SCALE.search(text)) for text in (answer, gold)
-    )
-    given, due, given_signs, due_signs = _words(answer), _words(gold), _signs(answer), _signs(gold)
-    if not (given or given_signs) or not (due or due_signs):
+    answer, gold = _with_one_scale(answer), _with_one_scale(gold)
+    given, expected = _words(answer), _words(gold)
+    given_signs, expected_signs = _signs(answer), _signs(gold)
+    if not (given or given_signs) or not (expected or expected_signs):
         return False
-    if not (given and due):  # words after the same sign say no more than they would after a bare number
-        return not given_signs & due_signs
-    has_same_unit = quantity(answer).unit is not None and quantity(answer).unit == quantity(gold).unit
-    is_measure = not re.search(r"[^\W\d]{3}", re.sub(r"\\[a-z]+", "", quantity(answer).value + quantity(gold).value))
-    return given != due and not (has_same_unit and is_measure)
+    if not (given and expected):  # words after the same sign say no more than they would after a bare number
+        return not given_signs & expected_signs
+    given_value, given_unit = quantity(answer)
+    expected_value, expected_unit = quantity(gold)
+    has_same_unit = given_unit is not None and given_unit == expected_unit
+    values = re.sub(r"\\[a-z]+", "", given_value + expected_value)
+    is_measure = not re.search(r"[^\W\d]{3}", values)
+    return given != expected and not (has_same_unit and is_measure)
 
 
 def without_temperature_scale(text: str) -> str:

@@ -9,7 +9,7 @@ from grpokit.answers.kinds import choice, date, json, label, math, number, sets,
 Kind = Literal["number", "math", "choice", "label", "set", "date", "json", "text"]
 WORKED_OUT = ("number", "math", "choice")  # the kinds that take reasoning; the others are looked up or recognised
 
-# Each takes an answer and the gold one.
+# Each comparison takes the model's answer and then the gold answer.
 COMPARISONS: dict[str, Callable[[str, str], bool]] = {
     "number": number.same,
     "math": math.same,
@@ -20,7 +20,7 @@ COMPARISONS: dict[str, Callable[[str, str], bool]] = {
     "json": json.same,
     "text": text.same,
 }
-_BY_SIGHT: dict[Kind, Callable[[str], bool]] = {
+_RECOGNISERS: dict[Kind, Callable[[str], bool]] = {
     "json": json.fits,
     "choice": choice.fits,
     "date": date.fits,
@@ -31,5 +31,8 @@ _BY_SIGHT: dict[Kind, Callable[[str], bool]] = {
 
 @lru_cache(maxsize=4096)
 def kind_of(gold: str) -> Kind:
-    """Return the kind that a gold answer shows by itself. Only its whole column can show a label or a set."""
-    return next((kind for kind, fits in _BY_SIGHT.items() if fits(gold)), "text")
+    """Return the kind of a gold answer, judged by its text alone.
+
+    It is never a label or a set, because only the whole column of answers can show those.
+    """
+    return next((kind for kind, fits in _RECOGNISERS.items() if fits(gold)), "text")

@@ -14,23 +14,25 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def _number(digits: str) -> tuple[Decimal]:
-    """Wrap a number, because Python would take 1 for true."""
+    """Wrap a number in a tuple, because Python would otherwise take 1 to equal true."""
     return (Decimal(digits),)
 
 
 def _values(text: str) -> list[object]:
     """Return the text's value in a list, which is empty where it is not JSON."""
     fenced = _FENCE.fullmatch(text.strip())
+    source = fenced[1] if fenced else text
     try:
-        return [
-            json.loads(fenced[1] if fenced else text, object_pairs_hook=_object, parse_int=_number, parse_float=_number)
-        ]
+        return [json.loads(source, object_pairs_hook=_object, parse_int=_number, parse_float=_number)]
     except (ValueError, ArithmeticError, RecursionError):
         return []
 
 
 def fits(gold: str) -> bool:
-    """Say whether it is an object, or a list with texts. A list of numbers may be a point or an interval."""
+    """Say whether the gold answer is a JSON object, or a list with strings in it.
+
+    A list of numbers does not count, because it may be a point or an interval.
+    """
     return gold[:1] in ("{", "[") and '"' in gold and bool(_values(gold))
 
 

@@ -7,7 +7,7 @@ from grpokit.answers.phrases import without_lead_in
 
 
 def spelling(label: str) -> str:
-    """Return a text that is equal for the ways to write one label."""
+    """Return a label in a canonical form, which is the same however the label was written."""
     return " ".join(label.casefold().replace("_", " ").split()).strip("*`\"'“” ").rstrip(".。")
 
 
@@ -17,8 +17,10 @@ def same(answer: str, gold: str) -> bool:
 
 def named_in(reply: str, labels: Iterable[str]) -> list[str]:
     """Return the labels that a reply names. One that is only part of a longer label there does not count."""
-    rest, named = spelling(reply), []
-    for label in sorted({spelling(label): label for label in labels}.values(), key=len, reverse=True):
+    rest = spelling(reply)
+    by_spelling = {spelling(label): label for label in labels}
+    named = []
+    for label in sorted(by_spelling.values(), key=len, reverse=True):
         rest, count = re.subn(whole_words(spelling(label)), "\0", rest)
         if count:
             named.append(label)
@@ -31,5 +33,8 @@ def is_denied(reply: str, label: str) -> bool:
 
 
 def whole_words(text: str) -> str:
-    """Return a pattern for this text, but not within a longer word or number. Chinese has no spaces to look for."""
+    """Return a pattern that matches this text, but not within a longer word or number.
+
+    It does not look for spaces around the text, because Chinese has none.
+    """
     return rf"(?<![a-z\dà-ӿ])(?<!\d[.,]){re.escape(text)}(?![a-z\dà-ӿ]|[.,]\d)"

@@ -19,7 +19,10 @@ _SHORT_WORD = re.compile(r"(?i)(?<!\S)(?:to|on|no|up|of|in|at|by|and)(?!\S)")
 
 
 def fits(gold: str) -> bool:
-    """Say whether it is made of numbers, symbols and operators. 18-24 is a range or a code, and no subtraction."""
+    """Say whether the gold answer is made of numbers, symbols and operators.
+
+    18-24 is taken for a range or a code, and not for a subtraction.
+    """
     value = quantity(gold).value
     plain = normalise(value)
     if _DIGIT_GROUPS.fullmatch(plain) or _CODE.fullmatch(plain) or re.fullmatch(r"[€£¥₹].*|\$\d[^$]*", gold):
@@ -27,7 +30,7 @@ def fits(gold: str) -> bool:
     if re.search(r"\\[a-zA-Z]|[\^√π∞]", plain):
         return True
     runs = re.findall(r"[^\W\d_]{3,}", re.sub(rf"\b(?:{_NAMES}|and)\b", "", plain))
-    if any(re.search(r"[aeiou]|[^\x00-\u03ff]", run) for run in runs):  # a word, and no product of variables
+    if any(re.search(r"[aeiou]|[^\x00-\u03ff]", run) for run in runs):  # a word, not a product of variables
         return False
     if _SHORT_WORD.search(plain) and not re.search(r"[=<>]", plain):
         return False
@@ -35,16 +38,20 @@ def fits(gold: str) -> bool:
 
 
 def same(answer: str, gold: str) -> bool:
-    text, gold_text = without_lead_in(normalise(answer)), normalise(gold)
-    given, due = quantity(answer), quantity(gold)
+    text = without_lead_in(normalise(answer))
+    gold_text = normalise(gold)
+    given, expected = quantity(answer), quantity(gold)
     if names_another_symbol(text, gold_text):
         return False
-    if due.value != gold and (units_differ(answer, gold) or words_differ(answer, gold)):
+    if expected.value != gold and (units_differ(answer, gold) or words_differ(answer, gold)):
         return False
-    if same_spelling(text, gold_text) and given.unit == due.unit:
+    if same_spelling(text, gold_text) and given.unit == expected.unit:
         return True
     if is_hedged(text) and not is_hedged(gold_text) and not may_be_the_range(text, gold_text):
         return False
     if _CODE.fullmatch(text) or _DIGIT_GROUPS.fullmatch(text):
         return False
-    return same_expression(given.value, due.value) or (given.value != answer and same_expression(answer, due.value))
+    if same_expression(given.value, expected.value):
+        return True
+    # What was split off as a unit may be part of the expression.
+    return given.value != answer and same_expression(answer, expected.value)

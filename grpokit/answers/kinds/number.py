@@ -10,7 +10,7 @@ from grpokit.answers.phrases import is_hedged, without_lead_in
 from grpokit.answers.rules import names_another_symbol, names_another_variable
 from grpokit.answers.units import is_named_unit, quantity, units_differ, without_temperature_scale, words_differ
 
-MAX_NUMBERS = 4  # in one answer, all of which must be the gold one
+MAX_NUMBERS = 4  # how many numbers one answer may hold; each must equal the gold answer
 # Beside a number, these change its value: operators, variables and words for arithmetic.
 _ARITHMETIC = re.compile(
     r"[\\^*+√π∞×÷|]|-(?![a-z]{2})|/(?! ?[a-z]{2}| ?[hsm]\b)|[万亿百]|千(?![克米瓦])"
@@ -21,7 +21,8 @@ _ARITHMETIC = re.compile(
 _UNIT = re.compile(r"(?: ?[^\W\d]{2,}[ /]?[^\W\d]*| ?[gmlsh]| ?[^\W\da-z])?")
 _DECADE = re.compile(r"\b\d{3}0s\b")
 _SCALED_PRICE = re.compile(r"(?i)[$€£¥₹] ?[\d.,]+ ?(?:m|bn)\b(?!\$)")  # £30m is not 30
-_ATTACHED = "m g l s h mm cm km ft mi mg kg lb oz ml hr am pm st nd rd th".split()  # no variables, after a number
+# Directly after a number, these letters are not variables.
+_ATTACHED = "m g l s h mm cm km ft mi mg kg lb oz ml hr am pm st nd rd th".split()
 
 
 def _is_algebra(text: str) -> bool:
@@ -42,10 +43,14 @@ def value_of(gold: str) -> Number | None:
     written = normalise(quantity(without_temperature_scale(gold)).value)
     text = re.sub(r"^(?:[a-z] ?= ?|\+)| ?\([a-z]{3,}\)$", "", written.casefold())
     match = NUMBER.match(text)
-    rest = text[match.end() :] if match else ""
-    if not match or len(rest) > 40 or not _UNIT.fullmatch(rest) or _ARITHMETIC.search(rest) or _is_algebra(text):
+    if not match:
         return None
-    return None if _is_name(written) or _SCALED_PRICE.search(gold) else Number.from_match(match)
+    rest = text[match.end() :]
+    if len(rest) > 40 or not _UNIT.fullmatch(rest) or _ARITHMETIC.search(rest) or _is_algebra(text):
+        return None
+    if _is_name(written) or _SCALED_PRICE.search(gold):
+        return None
+    return Number.from_match(match)
 
 
 def fits(gold: str) -> bool:
@@ -53,7 +58,7 @@ def fits(gold: str) -> bool:
 
 
 def _states(text: str, gold: Number) -> bool | None:
-    """Say whether the text states this one number, or return None if it is no plain statement of a number."""
+    """Say whether the text states this one number. Return None if it does not plainly state any number."""
     working, _, result = text.rpartition("=")
     if re.search(r"=.*(?:, |\band\b)|;|\d,? \d+(?![\d/])", working[-500:]):  # x = 17, x = 18
         return False
@@ -66,13 +71,17 @@ def _states(text: str, gold: Number) -> bool | None:
 
 def is_alone(answer: str) -> bool:
     """Say whether an answer is a number and nothing else."""
-    return not re.search(r"[^\W\d]|=", re.sub(r"\\[a-z]+", "", NUMBER.sub("", normalise(answer).casefold())))
+    without_numbers = NUMBER.sub("", normalise(answer).casefold())
+    without_commands = re.sub(r"\\[a-z]+", "", without_numbers)
+    return not re.search(r"[^\W\d]|=", without_commands)
 
 
 def same(answer: str, gold: str) -> bool:
-    if not (due := value_of(gold)):
+    expected = value_of(gold)
+    if not expected:
         return math.same(answer, gold)
-    text, gold_text = without_lead_in(normalise(answer)), normalise(gold)
+    text = without_lead_in(normalise(answer))
+    gold_text = normalise(gold)
     if units_differ(answer, gold) or words_differ(answer, gold) or is_hedged(text):
         return False
     if names_another_symbol(text, gold_text) or names_another_variable(text, gold_text):
@@ -81,10 +90,12 @@ def same(answer: str, gold: str) -> bool:
         return False
     if without_temperature_scale(gold) != gold:
         answer, gold = without_temperature_scale(answer), without_temperature_scale(gold)
-    verdict = _states(without_lead_in(normalise(answer)).casefold(), due)
-    if verdict is None and (value := quantity(answer).value) != answer:  # its unit looked like arithmetic
-        verdict = _states(normalise(value).casefold(), due)
+    verdict = _states(without_lead_in(normalise(answer)).casefold(), expected)
+    if verdict is None:
+        value = quantity(answer).value
+        if value != answer:  # its unit looked like arithmetic
+            verdict = _states(normalise(value).casefold(), expected)
     if verdict is not None:
         return verdict
-    # A power or a root may spell the number. A bare sum or product is work left undone, and is not paid.
+    # A power or a root may spell the number. A bare sum or product is work left undone, and counts as wrong.
     return bool(re.search(r"[\^√]|\\(?!times|cdot|div)[a-z]", text.casefold())) and math.same(answer, gold)
