@@ -24,9 +24,14 @@ from grpokit.sandbox.packages import package_paths
 from grpokit.waiting import off_the_clock
 
 OPT_OUT = "GRPOKIT_UNSAFE_NO_SANDBOX"
-MEMORY_BYTES, DISK_BYTES, OUTPUT_BYTES, OPEN_FILES, THREADS = 1 << 30, 16 << 20, 1 << 20, 32, 256
+MEMORY_BYTES = 1 << 30
+DISK_BYTES = 16 << 20
+OUTPUT_BYTES = 1 << 20
+OPEN_FILES = 32
+THREADS = 256
 DEFAULT_PACKAGES = ("numpy",)
-CLOCK_FACTOR = 3  # the clock's limit is looser than the processor's, so that a busy machine fails no right solution
+# The wall-clock limit is this many times the CPU limit, so that a busy machine fails no right solution.
+CLOCK_FACTOR = 3
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _slots = threading.Semaphore(CORES)
 
@@ -47,7 +52,7 @@ del resource, site, sys, kind, most
 
 
 class SandboxError(UserCodeError):
-    """There is no sandbox that works."""
+    """The error for a machine that has no working sandbox."""
 
 
 def _no_sandbox(cause: str) -> SandboxError:
@@ -68,6 +73,8 @@ def _no_sandbox(cause: str) -> SandboxError:
 
 @dataclass(frozen=True)
 class ProgramResult:
+    """The standard output, standard error and exit status of a program that ran in the sandbox."""
+
     output: str
     errors: str
     status: int
@@ -75,8 +82,8 @@ class ProgramResult:
 
 
 @cache
-def _filter() -> bytes:
-    """Return the seccomp program that refuses those calls, and any `clone` but a thread's."""
+def _seccomp_filter() -> bytes:
+    """Return the seccomp program that refuses `_REFUSED_CALLS`, and any `clone` that does not start a thread."""
     try:
         import pyseccomp
     except (ImportError, RuntimeError):
@@ -91,11 +98,12 @@ def _filter() -> bytes:
         return os.pread(file.fileno(), 1 << 16, 0)
 
 
-def _walls(rules: IO[bytes], paths: Sequence[str]) -> list[str]:
+def _bwrap_command(rules: IO[bytes], paths: Sequence[str]) -> list[str]:
     """Return bubblewrap's command. The code sees only Python, the system's libraries, `paths` and an empty /tmp."""
-    if not (bwrap := shutil.which("bwrap")):
+    bwrap = shutil.which("bwrap")
+    if not bwrap:
         raise _no_sandbox("bwrap is not on the PATH")
-    rules.write(_filter())
+    rules.write(_seccomp_filter())
     rules.seek(0)
     libraries = os.path.realpath(f"{sys.base_prefix}/lib")
     shown = ["/usr/lib", "/usr/lib64", "/lib", "/lib64", "/usr/share/zoneinfo", libraries, _PYTHON, *paths]
@@ -109,11 +117,11 @@ def _walls(rules: IO[bytes], paths: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class SandboxLimits:
-    """What a program gets in the sandbox."""
+    """The time, packages, folders and output that a program is allowed in the sandbox."""
 
-    seconds: int  # of the processor
-    packages: Sequence[str] = ()  # beside the default ones
-    folders: Sequence[str] = ()  # that it may read
+    seconds: int  # CPU time
+    packages: Sequence[str] = ()  # what it may import, in addition to the default packages
+    folders: Sequence[str] = ()  # what it may read
     output_bytes: int = OUTPUT_BYTES
 
 
@@ -123,48 +131,56 @@ def default_packages(code: str) -> list[str]:
 
 
 class Process:
-    """Python in the sandbox. What it prints goes to files with no name, which its limits bound."""
+    """A Python process in the sandbox. Its output goes to anonymous temporary files, whose size is limited."""
 
-    def __init__(self, source: str, given: str, room: SandboxLimits, pipes: Sequence[int], stack: ExitStack) -> None:
+    def __init__(
+        self, source: str, stdin_text: str, limits: SandboxLimits, pipes: Sequence[int], stack: ExitStack
+    ) -> None:
         files = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(5))  # noqa: SIM115
         script, stdin, rules, self._output, self._errors = files
-        for file, text in ((script, source), (stdin, given)):
+        for file, text in ((script, source), (stdin, stdin_text)):
             file.write(text.encode(errors="replace"))
             file.seek(0)
-        limits = {"CPU": room.seconds, "AS": MEMORY_BYTES, "FSIZE": room.output_bytes, "NOFILE": OPEN_FILES, "CORE": 0}
-        start = _LIMITS.format(limits=list(limits.items()))
+        rlimits = {
+            "CPU": limits.seconds,
+            "AS": MEMORY_BYTES,
+            "FSIZE": limits.output_bytes,
+            "NOFILE": OPEN_FILES,
+            "CORE": 0,
+        }
+        start = _LIMITS.format(limits=list(rlimits.items()))
         start += f"exec(compile(open({script.fileno()}, 'rb').read(), 'main.py', 'exec'))"
-        is_open, self._room = os.environ.get(OPT_OUT) == "1", room
-        paths = package_paths([*default_packages(source), *room.packages])
+        is_unprotected = os.environ.get(OPT_OUT) == "1"
+        self._limits = limits
+        paths = package_paths([*default_packages(source), *limits.packages])
+        bwrap = [] if is_unprotected else _bwrap_command(rules, [*paths, *limits.folders])
+        import_folders = sorted({os.path.dirname(path) for path in paths})
         self._process = subprocess.Popen(
-            [
-                *([] if is_open else _walls(rules, [*paths, *room.folders])),
-                _PYTHON,
-                "-sSPB",
-                "-c",
-                start,
-                *map(str, pipes),
-            ],
+            [*bwrap, _PYTHON, "-sSPB", "-c", start, *map(str, pipes)],
             stdin=stdin,
             stdout=self._output,
             stderr=self._errors,
             pass_fds=[script.fileno(), rules.fileno(), *pipes],
-            env=_VARIABLES | {"PYTHONPATH": os.pathsep.join(sorted(set(map(os.path.dirname, paths))))},
-            cwd=stack.enter_context(tempfile.TemporaryDirectory()) if is_open else "/",
+            env=_VARIABLES | {"PYTHONPATH": os.pathsep.join(import_folders)},
+            cwd=stack.enter_context(tempfile.TemporaryDirectory()) if is_unprotected else "/",
             start_new_session=True,
         )
         stack.callback(self._process.wait)
         stack.callback(self.kill)
-        stack.callback((ended := threading.Event()).set)
+        ended = threading.Event()
+        stack.callback(ended.set)
         threading.Thread(target=self._watch, args=(ended,), daemon=True).start()
 
     def _watch(self, ended: threading.Event) -> None:
-        """End the process once its clock runs out, or it has too many threads, which no limit holds root to."""
-        deadline = time.monotonic() + CLOCK_FACTOR * self._room.seconds
+        """Kill the process once it passes its wall-clock limit, or has too many threads.
+
+        The threads are counted here because root ignores the system's limit on them.
+        """
+        deadline = time.monotonic() + CLOCK_FACTOR * self._limits.seconds
         while not ended.wait(0.1):
             with suppress(psutil.Error):
-                inside = psutil.Process(self._process.pid).children(recursive=True)
-                if time.monotonic() > deadline or sum(each.num_threads() for each in inside) > THREADS:
+                children = psutil.Process(self._process.pid).children(recursive=True)
+                if time.monotonic() > deadline or sum(child.num_threads() for child in children) > THREADS:
                     self.kill()
 
     def kill(self) -> None:
@@ -173,15 +189,16 @@ class Process:
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def result(self) -> ProgramResult:
-        status, most = self._process.wait(), self._room.output_bytes
-        output, errors = (os.pread(file.fileno(), most, 0) for file in (self._output, self._errors))
+        status = self._process.wait()
+        output = os.pread(self._output.fileno(), self._limits.output_bytes, 0)
+        errors = os.pread(self._errors.fileno(), self._limits.output_bytes, 0)
         timed_out = any(status in (-number, 128 + number) for number in _TIME_SIGNALS)
         return ProgramResult(output.decode(errors="replace"), errors.decode(errors="replace"), status, timed_out)
 
 
 @contextmanager
 def free_core() -> Iterator[None]:
-    """Wait for a core before starting a process, so that neither its clock nor a tool's runs in a queue."""
+    """Hold a CPU core for the block. The wait for it counts against neither the program's time limit nor a tool's."""
     with off_the_clock():
         _slots.acquire()
     try:
@@ -191,26 +208,28 @@ def free_core() -> Iterator[None]:
 
 
 @contextmanager
-def started(source: str, given: str, room: SandboxLimits, pipes: Sequence[int] = ()) -> Iterator[Process]:
+def started(source: str, stdin_text: str, limits: SandboxLimits, pipes: Sequence[int] = ()) -> Iterator[Process]:
     """Start a program that is dead by the end of the block. `pipes` stay open in it, and are its arguments."""
     with ExitStack() as stack:
-        yield Process(source, given, room, pipes, stack)
+        yield Process(source, stdin_text, limits, pipes, stack)
 
 
 @cache
-def _tried(path: str | None, opt_out: str | None) -> ProgramResult:
+def _try_sandbox(path: str | None, opt_out: str | None) -> ProgramResult:
+    """Run a trivial program in the sandbox. The arguments serve only as the cache's key."""
     with started("print(6 * 7)", "", SandboxLimits(10)) as process:
         return process.result()
 
 
 def require_sandbox() -> None:
-    if (ran := _tried(shutil.which("bwrap"), os.environ.get(OPT_OUT))).output != "42\n":
-        raise _no_sandbox(f"bubblewrap cannot start one here ({ran.errors.strip()[-200:]})")
+    result = _try_sandbox(shutil.which("bwrap"), os.environ.get(OPT_OUT))
+    if result.output != "42\n":
+        raise _no_sandbox(f"bubblewrap cannot start one here ({result.errors.strip()[-200:]})")
 
 
-def run_program(code: str, stdin: str, room: SandboxLimits) -> ProgramResult:
+def run_program(code: str, stdin: str, limits: SandboxLimits) -> ProgramResult:
     require_sandbox()
-    with free_core(), started(code, stdin, room) as process:
+    with free_core(), started(code, stdin, limits) as process:
         return process.result()
 
 

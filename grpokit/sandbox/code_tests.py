@@ -22,7 +22,7 @@ _BEGINNINGS = ("data_prompt", "prompt", "prompts", "question")
 _COLUMNS = (*TEST_COLUMNS, "entry_point", "test_imports", "test_setup_code", "metadata", "fn_name")
 ROW_COLUMNS = (*_COLUMNS, *SOLUTION_COLUMNS, "prompt", "starter_code", "test_info", "challenge_test_list")
 MAX_PACKED_BYTES = 1 << 28  # of LiveCodeBench's private tests, once they are unpacked
-# A problem that names a function comes from a site which imports these for every solution.
+# A problem that names a function comes from a site which imports these modules for every solution.
 _SITE_IMPORTS = "import bisect, collections, functools, heapq, itertools, math, operator, re, string, sys\n" + "".join(
     f"from {module} import *\n" for module in "typing bisect collections functools heapq itertools math string".split()
 )
@@ -31,11 +31,13 @@ _CODE_LINE = re.compile(r"(?m)^(?:def|class|import|from) \w")
 
 @dataclass(frozen=True)
 class CodeTests:
+    """The tests of one coding problem, with the code that runs before them."""
+
     tests: list[Test] = field(default_factory=list)
     pairs: list[tuple[str, str]] = field(default_factory=list)  # what a program reads, and what it must print
     calls: list[tuple[list[object], list[object]]] = field(default_factory=list)  # arguments, and the accepted results
     setup: str = ""  # runs before the tests
-    beginning: str = ""  # runs before the solution, which may go on from it, and before the tests
+    beginning: str = ""  # runs before the tests, and before the solution, which may continue it
     entry_point: str | None = None  # a function's name, or an expression such as Solution().f
 
     def __len__(self) -> int:
@@ -47,12 +49,15 @@ class CodeTests:
 
     @cached_property
     def given(self) -> Needs:
-        """What the row's own beginning defines and imports."""
+        """The classes and imports of `beginning`, the code that the row supplies."""
         return needs_of_source([self.beginning])
 
     @property
     def packages(self) -> set[str]:
-        return self.needs.imports | self.given.imports | {"pytest" for test in self.tests if test.kind != "statements"}
+        packages = self.needs.imports | self.given.imports
+        if any(test.kind != "statements" for test in self.tests):
+            packages.add("pytest")
+        return packages
 
     @property
     def names(self) -> list[str]:
@@ -65,7 +70,7 @@ def _text(value: object) -> str:
 
 
 def _loaded(value: Any) -> Any:
-    """Read a cell that holds JSON or a Python literal as text. Any other is left as it is."""
+    """Parse a field that holds JSON or a Python literal as text. Any other value is returned as it is."""
     if not (isinstance(value, str) and value.lstrip()[:1] in ("[", "{")):
         return value
     try:
@@ -74,12 +79,12 @@ def _loaded(value: Any) -> Any:
         return ast.literal_eval(value.strip())
 
 
-def _unpacked(cell: Any) -> Any:
+def _unpacked(packed: Any) -> Any:
     """Read LiveCodeBench's private tests, which may be a pickle of one text. The pickle is read, and never run."""
-    if not isinstance(cell, str) or cell.lstrip()[:1] in ("[", ""):
-        return _loaded(cell) or []
+    if not isinstance(packed, str) or packed.lstrip()[:1] in ("[", ""):
+        return _loaded(packed) or []
     unpacker = zlib.decompressobj()
-    data = unpacker.decompress(base64.b64decode(cell), MAX_PACKED_BYTES)
+    data = unpacker.decompress(base64.b64decode(packed), MAX_PACKED_BYTES)
     if not unpacker.eof:
         raise ValueError(f"private_test_cases is cut short, or holds more than {MAX_PACKED_BYTES >> 20} MiB")
     framing = ("PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP")
@@ -90,13 +95,16 @@ def _unpacked(cell: Any) -> Any:
 
 
 def _call(given: Any, wanted: Any, is_wrapped: bool) -> tuple[list[object], list[object]]:
+    """Return the arguments of one call, and the results that are accepted for it."""
     if isinstance(given, str):  # one argument a line, each as JSON
-        return [json.loads(line) for line in given.split("\n") if line.strip()], [json.loads(_text(wanted))]
-    return list(given), [wanted, *wanted] if is_wrapped else [wanted]
+        arguments = [json.loads(line) for line in given.split("\n") if line.strip()]
+        return arguments, [json.loads(_text(wanted))]
+    accepted = [wanted, *wanted] if is_wrapped else [wanted]
+    return list(given), accepted
 
 
 def _from_cases(cases: Any, function: str | None, setup: str = "") -> CodeTests:
-    """Read a list of statements and of inputs with outputs, or a table of the latter that is stored by column."""
+    """Read a list of assert statements and input-output pairs, or a mapping with a column for each side of a pair."""
     if isinstance(cases, Mapping):
         names = (("input", "inputs", "stdin"), ("output", "outputs", "stdout"))
         sides = (cases[next((name for name in side if name in cases), side[0])] for side in names)
@@ -107,11 +115,12 @@ def _from_cases(cases: Any, function: str | None, setup: str = "") -> CodeTests:
     if not (function and pairs):
         return CodeTests(tests, [(_text(given), _text(wanted)) for given, wanted in pairs], setup=setup)
     is_wrapped = all(isinstance(wanted, list) and len(wanted) == 1 for _, wanted in pairs)  # as in much of APPS
-    return CodeTests(tests, [], [_call(*pair, is_wrapped) for pair in pairs], setup, _SITE_IMPORTS, function)
+    calls = [_call(given, wanted, is_wrapped) for given, wanted in pairs]
+    return CodeTests(tests, calls=calls, setup=setup, beginning=_SITE_IMPORTS, entry_point=function)
 
 
 def _beginning(texts: list[str]) -> str:
-    """Return the first of these texts that is code. A prompt in words is no beginning."""
+    """Return the first of these texts that is code, or an empty string if they are all prose."""
     for text in filter(_CODE_LINE.search, texts):
         for ending in ("\n", "\n    pass\n"):  # it may end with a bare signature
             with suppress(SyntaxError, ValueError):
@@ -121,22 +130,34 @@ def _beginning(texts: list[str]) -> str:
 
 
 def _read(row: Mapping[str, Any], beginnings: list[str]) -> CodeTests | None:
-    file, entry_point, function = _loaded(row.get("test")), row.get("entry_point"), row.get("fn_name")
+    """Read a row's tests in the first layout that its columns fit."""
+    file = _loaded(row.get("test"))
+    entry_point = row.get("entry_point")
+    function = row.get("fn_name")
     setup = _text([*(row.get("test_imports") or ()), row.get("test_setup_code") or ""])
     if entry_point and isinstance(file, str) and "check" in (node.name for node in definitions(parsed(file))):
-        check = Test("statements", f"check({entry_point})", False)
+        check = Test("statements", f"check({entry_point})", shares_changes=False)
         return CodeTests([check], setup=file, beginning=_beginning(beginnings), entry_point=entry_point)
-    if cases := _loaded(row.get("tests") or row.get("test_list")):
+
+    cases = _loaded(row.get("tests") or row.get("test_list"))
+    if cases:
         return _from_cases([cases] if isinstance(cases, str) else cases, function, setup)
-    if cases := [*_unpacked(row.get("public_test_cases")), *_unpacked(row.get("private_test_cases"))]:
-        return _from_cases(cases, (_loaded(row.get("metadata")) or {}).get("func_name") or function)
+
+    cases = [*_unpacked(row.get("public_test_cases")), *_unpacked(row.get("private_test_cases"))]
+    if cases:
+        metadata = _loaded(row.get("metadata")) or {}
+        return _from_cases(cases, metadata.get("func_name") or function)
+
     if isinstance(file, str) and file.strip():
         return CodeTests([read_test(file, is_file=True)], setup=setup, entry_point=entry_point or None)
-    return _from_cases(cases, function, setup) if (cases := file or _loaded(row.get("input_output"))) else None
+
+    cases = file or _loaded(row.get("input_output"))
+    return _from_cases(cases, function, setup) if cases else None
 
 
 @lru_cache(maxsize=16)
 def _cached(fields: tuple[tuple[str, str], ...], lists: str, beginnings: tuple[str, ...]) -> CodeTests | None:
+    """Read a row's tests from hashable parts: its text fields as pairs, and its other fields as JSON in `lists`."""
     try:
         tests = _read(dict(fields) | json.loads(lists), list(beginnings))
         missing = [name for name in sorted(tests.packages) if not is_installed(name)] if tests else []
@@ -159,34 +180,41 @@ def tests_of(row: Mapping[str, Any]) -> CodeTests | None:
 
 def reference_solutions(row: Mapping[str, Any]) -> list[str]:
     """Return the solutions that come with a row."""
-    for cell in filter(None, map(row.get, SOLUTION_COLUMNS)):
+    for value in filter(None, map(row.get, SOLUTION_COLUMNS)):
         with suppress(ValueError, SyntaxError):
-            cell = _loaded(cell)
-        if found := [each for each in (cell if isinstance(cell, list) else [cell]) if isinstance(each, str)]:
-            return found
+            value = _loaded(value)
+        candidates = value if isinstance(value, list) else [value]
+        solutions = [candidate for candidate in candidates if isinstance(candidate, str)]
+        if solutions:
+            return solutions
     return []
 
 
 def _with_names(question: str, names: list[str], info: object) -> str:
     """Name all that a test file takes from the solution, with the signatures that KodCode gives in `test_info`."""
-    entries = [each for each in info if isinstance(each, dict)] if isinstance(info, list) else []
-    declared = {each.get("function_name"): each.get("function_declaration") for each in entries}
+    records = [record for record in info if isinstance(record, dict)] if isinstance(info, list) else []
+    declared = {record.get("function_name"): record.get("function_declaration") for record in records}
     missing = [declared.get(name) or name for name in names if not re.search(rf"\b{name}[(`]", question)]
     return f"{question}\nThe tests use these from your code: {'; '.join(missing)}" if missing else question
 
 
 def with_call(question: str, row: Mapping[str, Any]) -> str:
     """Add the starter code, or one call without its result, to a question that does not name the function."""
-    tests, starter = tests_of(row), str(row.get("starter_code") or "").strip()
-    if tests and starter and "".join(starter.split()) not in "".join(question.split()):
+    tests = tests_of(row)
+    starter = str(row.get("starter_code") or "").strip()
+    if not tests:
+        return question
+    if starter and "".join(starter.split()) not in "".join(question.split()):
         return f"{question}\nStart from this code:\n```python\n{starter}\n```"
-    if tests and tests.calls and not starter and f"{tests.entry_point}(" not in question:
+    if tests.calls and not starter and f"{tests.entry_point}(" not in question:
         return f"{question}\nCall the function {tests.entry_point}."
-    if tests and tests.tests and tests.tests[0].kind == "file":
+    if tests.tests and tests.tests[0].kind == "file":
         return _with_names(question, tests.names, row.get("test_info"))
-    trees = [parsed(test.source) for test in tests.tests] if tests and not tests.entry_point else []
-    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
-    call = next((node for node in nodes if tests and getattr(node.func, "id", None) in tests.names), None)
+    if tests.entry_point:
+        return question
+    trees = [parsed(test.source) for test in tests.tests]
+    calls = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call))
+    call = next((node for node in calls if getattr(node.func, "id", None) in tests.names), None)
     if call and not re.search(rf"\b{ast.unparse(call.func)}[(`]", question):
         return f"{question}\nIt is called like this: {ast.unparse(call)}"
     return question

@@ -26,21 +26,26 @@ def is_installed(name: str) -> bool:
 
 @cache
 def _paths(names: frozenset[str]) -> list[str]:
-    waiting, seen, paths = [each for name in names for each in _distributions(name)], set(), set()
+    waiting = [distribution for name in names for distribution in _distributions(name)]
+    seen: set[str] = set()
+    paths: set[str] = set()
     while waiting:
-        if (name := canonicalize_name(waiting.pop())) not in seen and _distributions(name):
-            seen.add(name)
-            package = metadata.distribution(name)
-            tops = {file.parts[0] for file in package.files or ()} - {"..", "__pycache__"}
-            paths |= {str(package.locate_file(top)) for top in tops}
-            needs = map(Requirement, package.requires or ())
-            waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+        name = canonicalize_name(waiting.pop())
+        if name in seen or not _distributions(name):
+            continue
+        seen.add(name)
+        package = metadata.distribution(name)
+        tops = {file.parts[0] for file in package.files or ()} - {"..", "__pycache__"}
+        paths |= {str(package.locate_file(top)) for top in tops}
+        needs = map(Requirement, package.requires or ())
+        waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
     return sorted(paths)
 
 
 def package_paths(names: Iterable[str]) -> list[str]:
     """Return the top folders and files of these packages, and of all that they require."""
     wanted = frozenset(names) - sys.stdlib_module_names
-    for name in (name for name in sorted(wanted) if not is_installed(name)):
-        raise ValueError(f"the package {name} is not installed. Install it with pip")
+    for name in sorted(wanted):
+        if not is_installed(name):
+            raise ValueError(f"the package {name} is not installed. Install it with pip")
     return _paths(wanted)

@@ -37,13 +37,15 @@ _DECIMAL = re.compile(r"(?<!\S)[-+]?\d*\.\d+(?:[eE][-+]?\d+)?(?!\S)")
 
 
 class SuiteResult(NamedTuple):
+    """The outcome of running one solution against a row's tests."""
+
     share: float  # of the tests that pass
     timed_out: bool
 
 
 @cache
 def _compile_harness() -> None:
-    """Keep its bytecode, which the sandbox cannot write."""
+    """Compile the harness to bytecode ahead of time, because the sandbox cannot write it."""
     compileall.compile_dir(_FOLDER, quiet=2)
 
 
@@ -51,55 +53,77 @@ def _run_in_harness(code: str, tests: CodeTests, seconds: int, packages: Sequenc
     """Return how many of the tests that call the code pass, and whether time ran out."""
     both: dict[str, object] = {"beginning": tests.beginning, "copied": tests.needs.classes + tests.given.classes}
     solution_job = both | {"code": code, "limits": [seconds, CLOCK_FACTOR * seconds]}
-    test_job = both | {"setup": tests.setup, "tests": tests.tests, "calls": tests.calls, "function": tests.entry_point}
-    test_job |= {"wanted": tests.needs.names, "modules": tests.needs.modules, "entry_point": tests.entry_point}
-    test_job["imports"] = tests.needs.import_lines
-    room = SandboxLimits(ROW_FACTOR * seconds, [*packages, *tests.packages, *default_packages(code)], [_FOLDER])
+    test_job = both | {
+        "setup": tests.setup,
+        "tests": tests.tests,
+        "calls": tests.calls,
+        "function": tests.entry_point,
+        "wanted": tests.needs.names,
+        "modules": tests.needs.modules,
+        "entry_point": tests.entry_point,
+        "imports": tests.needs.import_lines,
+    }
+    all_packages = [*packages, *tests.packages, *default_packages(code)]
+    limits = SandboxLimits(ROW_FACTOR * seconds, all_packages, [_FOLDER])
     require_sandbox()
     _compile_harness()
     with free_core(), ExitStack() as stack:
         questions, answers = os.pipe(), os.pipe()
+        # Each side gets the end that it reads, and then the end that it writes.
+        solution_pipes = (questions[0], answers[1])
+        suite_pipes = (answers[0], questions[1])
         try:
-            solution = stack.enter_context(started(_START, json.dumps(solution_job), room, (questions[0], answers[1])))
-            suite = stack.enter_context(started(_START, json.dumps(test_job), room, (answers[0], questions[1])))
+            solution = stack.enter_context(started(_START, json.dumps(solution_job), limits, solution_pipes))
+            suite = stack.enter_context(started(_START, json.dumps(test_job), limits, suite_pipes))
         finally:
             for end in (*questions, *answers):
                 os.close(end)
-        shares, is_faulty, fault = (ran := suite.result()).output.partition("!")
+        result = suite.result()
+        shares, is_faulty, fault = result.output.partition("!")
         if is_faulty:
             raise ValueError(f"the tests cannot run: {fault.strip()[:200]}")
         passed = sum(map(float, shares.split()))
-        return passed, passed < len(tests.tests + tests.calls) and (ran.timed_out or solution.result().timed_out)
+        some_failed = passed < len(tests.tests) + len(tests.calls)
+        timed_out = some_failed and (result.timed_out or solution.result().timed_out)
+        return passed, timed_out
 
 
 def _prints_the_same(output: str, wanted: str, has_floats: bool) -> bool:
     """Compare the words on each line. Where a problem's results are floats, numbers need only be close."""
 
-    def is_same(given: str, due: str) -> bool:
-        are_numbers = has_floats and _NUMBER.fullmatch(given) and _NUMBER.fullmatch(due)
-        tolerance = TOLERANCE if _DECIMAL.fullmatch(due) or _DECIMAL.fullmatch(given) else None
-        return given == due or bool(
-            are_numbers and tolerance and math.isclose(float(given), float(due), rel_tol=tolerance, abs_tol=tolerance)
-        )
+    def is_same(given: str, expected: str) -> bool:
+        if given == expected:
+            return True
+        if not (has_floats and _NUMBER.fullmatch(given) and _NUMBER.fullmatch(expected)):
+            return False
+        if not (_DECIMAL.fullmatch(expected) or _DECIMAL.fullmatch(given)):
+            return False
+        return math.isclose(float(given), float(expected), rel_tol=TOLERANCE, abs_tol=TOLERANCE)
 
-    ours, theirs = ([line.split() for line in text.strip().splitlines()] for text in (output, wanted))
-    return ours == theirs or (
-        list(map(len, ours)) == list(map(len, theirs)) and all(map(is_same, output.split(), wanted.split()))
-    )
+    output_lines = [line.split() for line in output.strip().splitlines()]
+    wanted_lines = [line.split() for line in wanted.strip().splitlines()]
+    if output_lines == wanted_lines:
+        return True
+    same_shape = list(map(len, output_lines)) == list(map(len, wanted_lines))
+    return same_shape and all(map(is_same, output.split(), wanted.split()))
 
 
 def run_tests(code: str, row: Mapping[str, Any], seconds: int = 5, packages: Sequence[str] = ()) -> SuiteResult | None:
     """Run code against a row's tests, or return None if it has none. After a timeout, the tests that are left fail."""
-    if not (tests := tests_of(row)):
+    tests = tests_of(row)
+    if not tests:
         return None
-    passed, timed_out = _run_in_harness(code, tests, seconds, packages) if tests.tests or tests.calls else (0.0, False)
+    passed, timed_out = 0.0, False
+    if tests.tests or tests.calls:
+        passed, timed_out = _run_in_harness(code, tests, seconds, packages)
     code = re.sub(r"(?<=open\()(['\"])/dev/stdin\1", "0", code)  # that link leads into /proc, which the sandbox lacks
     has_floats = any(_DECIMAL.search(wanted) for _, wanted in tests.pairs)
     for given, wanted in tests.pairs:
-        if not timed_out:
-            ran = run_program(
-                code, given, SandboxLimits(seconds, packages, output_bytes=OUTPUT_BYTES + 4 * len(wanted))
-            )
-            passed += ran.status == 0 and _prints_the_same(ran.output, wanted, has_floats)
-            timed_out = ran.timed_out
+        if timed_out:
+            break
+        limits = SandboxLimits(seconds, packages, output_bytes=OUTPUT_BYTES + 4 * len(wanted))
+        result = run_program(code, given, limits)
+        if result.status == 0 and _prints_the_same(result.output, wanted, has_floats):
+            passed += 1
+        timed_out = result.timed_out
     return SuiteResult(passed / len(tests), timed_out)

@@ -15,27 +15,36 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import IO, Any
 
-    from .values import Entry
+    from .values import Record
 
 
 ERROR, ERROR_CLASS, HANDLE, OWN = "error", "error class", "handle", "own"
 
 
 class NoAnswer(BaseException):
-    """The solution is missing, dead or garbled. No `except Exception` or `pytest.raises` may take that for a pass."""
+    """The error for a solution that is missing, has died or sends garbage.
+
+    It is a BaseException, so that no `except Exception` or `pytest.raises` in a test can take it for a pass.
+    """
 
 
 class RpcConnection:
-    """An object that cannot cross stays here, and the other end gets its number."""
+    """One end of a two-way RPC connection over a pair of pipes.
+
+    An object that cannot be copied across stays at its own end, and the other end refers to it by a number.
+    """
 
     actions: dict[str, Callable[..., object]]  # what the other end may ask for
 
     def __init__(self, incoming: IO[str], outgoing: IO[str]) -> None:
-        self._incoming, self._outgoing, self._turn = incoming, outgoing, RLock()
-        self._shared: Table | None = Table(self)  # of the last call whose changes both sides see; None during one
+        self._incoming = incoming
+        self._outgoing = outgoing
+        self._lock = RLock()
+        # This is the table of the last call whose changes both sides see. It is None during a call.
+        self._shared: Table | None = Table(self)
         self._globals: set[int] = set()  # the ids of containers that stay shared, however many others cross
-        self._held: list[object] = []
-        self._numbers: dict[int, int] = {}
+        self._held: list[object] = []  # the objects that the other end refers to by number
+        self._numbers: dict[int, int] = {}  # their numbers, by their id
         self._stand_ins: dict[int, object] = {}  # for the other end's objects, by their number there
         self._theirs: dict[int, int] = {}  # those numbers, by the id of the stand-in
 
@@ -44,11 +53,11 @@ class RpcConnection:
         raise NotImplementedError
 
     def class_for(self, name: str) -> type:
-        """Return the class to rebuild such an instance with."""
+        """Return the class with which to rebuild an instance that crossed as a copy."""
         raise NotImplementedError
 
     def stand_in(self, name: str = "function", doc: str | None = None) -> object:
-        """Return what takes the place of an object of the other end's. A function comes with its name."""
+        """Return a proxy for an object at the other end. A function comes with its name and docstring."""
         raise NotImplementedError
 
     def _number(self, value: object) -> int:
@@ -57,7 +66,7 @@ class RpcConnection:
             self._held.append(value)
         return self._numbers[id(value)]
 
-    def describe(self, value: object) -> Entry:
+    def describe(self, value: object) -> Record:
         if id(value) in self._theirs:
             return [OWN, self._theirs[id(value)]]
         if isinstance(value, Exception):
@@ -73,9 +82,11 @@ class RpcConnection:
             return self._held[parts[0]]
         if kind == ERROR:
             return _error(*parts)
-        if (number := parts[0]) not in self._stand_ins:
-            self._stand_ins[number] = _error_class(*parts[1:]) if kind == ERROR_CLASS else self.stand_in(*parts[1:])
-            self._theirs[id(self._stand_ins[number])] = number
+        number = parts[0]
+        if number not in self._stand_ins:
+            stand_in = _error_class(*parts[1:]) if kind == ERROR_CLASS else self.stand_in(*parts[1:])
+            self._stand_ins[number] = stand_in
+            self._theirs[id(stand_in)] = number
         return self._stand_ins[number]
 
     def _send(self, *message: object) -> None:
@@ -83,18 +94,21 @@ class RpcConnection:
         self._outgoing.flush()
 
     def _table(self, kept: list[int] | None) -> Table:
-        """Start a call's table with the containers at these places of the last shared one."""
-        return Table(self, (self._shared.values[place] for place in kept) if kept and self._shared else ())
+        """Start a call's table with the containers at these indices of the last shared table."""
+        if kept and self._shared:
+            return Table(self, [self._shared.values[index] for index in kept])
+        return Table(self)
 
     def answer(self, action: str, packed: list[Any], kept: list[int] | None) -> None:
-        """Do what the other end asks. Unless `kept` is None, the answer holds all its containers as they now are."""
+        """Do what the other end asks. Unless `kept` is None, the answer holds the new contents of its containers."""
         table = self._table(kept)
         arguments = table.unpack(packed)
         try:
             outcome: tuple[object, Exception | None] = self.actions[action](*arguments), None
         except Exception as error:
             outcome = None, error
-        self._send((Table(self) if kept is None else table).pack(outcome))
+        answer_table = Table(self) if kept is None else table
+        self._send(answer_table.pack(outcome))
         if kept is not None:
             self._shared = table
 
@@ -106,15 +120,20 @@ class RpcConnection:
 
     def ask(self, action: str, *arguments: object, shares_changes: bool = False) -> Any:
         """Have the other end do something, and return its result or raise its exception."""
-        with self._turn:
+        with self._lock:
             kept = self._shared.recent_containers(self._globals) if shares_changes and self._shared else None
-            table, shared, self._shared = self._table(kept), self._shared, None
+            table = self._table(kept)
+            shared = self._shared
+            self._shared = None
             try:
                 self._send(action, table.pack(arguments), kept)
-                result, error = (Table(self) if kept is None else table).unpack(self.serve())
-                shared = shared if kept is None else table
+                answer_table = Table(self) if kept is None else table
+                result, error = answer_table.unpack(self.serve())
+                if kept is not None:
+                    shared = table
             except Exception as fault:
-                shared = shared and Table(self)
+                if shared is not None:
+                    shared = Table(self)
                 raise NoAnswer from fault
             finally:
                 self._shared = shared
@@ -131,7 +150,9 @@ def _error_class(module: str, name: str, *bases: type) -> type:
     It is never a test runner's own, because unittest has one that ends a test as passed.
     """
     is_barred = module == "solution" or "test" in module
-    known = None if is_barred or name.startswith("_") else vars(sys.modules.get(module, builtins)).get(name)
+    known = None
+    if not (is_barred or name.startswith("_")):
+        known = vars(sys.modules.get(module, builtins)).get(name)
     found = known if isinstance(known, type) else type(name, bases, {})
     return found if issubclass(found, Exception) else Exception
 

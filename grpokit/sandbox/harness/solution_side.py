@@ -34,9 +34,12 @@ def _limited(seconds: float, clock_seconds: float) -> Iterator[None]:
 
 
 class SolutionSide(RpcConnection):
+    """The end of the connection that runs the model's code, and calls it when the tests ask."""
+
     def __init__(self, incoming: IO[str], outgoing: IO[str], copied: list[str], limits: list[float]) -> None:
         super().__init__(incoming, outgoing)
-        self._copied, self._limits = set(copied), limits
+        self._copied = set(copied)
+        self._limits = limits
         self.names = vars(sys.modules.setdefault("solution", types.ModuleType("solution")))
         self._classes: dict[str, type] = {}  # for instances of classes that only the tests define
         plain = (getattr, setattr, delattr, isinstance, bool, str, repr, len, hash, iter, next)
@@ -49,9 +52,8 @@ class SolutionSide(RpcConnection):
         }
 
     def is_copied(self, value: object) -> bool:
-        return (type(value).__name__ in self._copied or type(value) in self._classes.values()) and hasattr(
-            value, "__dict__"
-        )
+        is_known = type(value).__name__ in self._copied or type(value) in self._classes.values()
+        return is_known and hasattr(value, "__dict__")
 
     def class_for(self, name: str) -> type:
         own = self.names.get(name)
@@ -65,7 +67,7 @@ class SolutionSide(RpcConnection):
         return call_back
 
     def build(self, kind: str, parts: list[Any]) -> object:
-        if kind == PICKLE:  # only this way: the tests never unpickle what a model sent
+        if kind == PICKLE:  # only this side unpickles, so the tests never load a model's pickle
             return __import__("pickle").loads(bytes.fromhex(parts[0]))
         return iter(parts) if kind == ITERATOR else super().build(kind, parts)
 
@@ -76,8 +78,9 @@ class SolutionSide(RpcConnection):
     def _watched_call(
         self, function: Callable[..., object], arguments: Any, keywords: Any, show: Any, mocks: Any
     ) -> object:
-        """Call with the test's own `input` or `print`, where it has replaced them, and show it what is printed."""
-        originals, printed = {name: getattr(builtins, name) for name, _ in mocks}, io.StringIO()
+        """Call a function with the test's mocks of `input` and `print` in place, and pass its output to `show`."""
+        originals = {name: getattr(builtins, name) for name, _ in mocks}
+        printed = io.StringIO()
         vars(builtins).update(mocks)
         try:
             with redirect_stdout(printed):
@@ -88,14 +91,16 @@ class SolutionSide(RpcConnection):
                 show(printed.getvalue())
 
     def run(self, beginning: str, code: str) -> None:
-        """Run the code after the row's own, and then serve the tests. Code that is indented goes on from the row's."""
+        """Run the row's `beginning`, then the model's code, and serve the tests. Indented code continues the row's."""
         with _limited(*self._limits):
             try:
                 compiled = compile(code, "solution.py", "exec")
             except IndentationError:
-                beginning, compiled = "", compile(beginning + code, "solution.py", "exec")
+                compiled = compile(beginning + code, "solution.py", "exec")
+                beginning = ""
             exec(beginning, self.names)
-            if "import *" in beginning:  # that of math has two arguments, and returns a float
+            if "import *" in beginning:
+                # math.pow would hide the builtin, but it takes only two arguments and returns a float.
                 self.names.pop("pow", None)
             exec(compiled, self.names)
         self.serve()

@@ -1,4 +1,7 @@
-"""Start one side. Its job comes on standard input, and its two arguments are the ends of the pipes."""
+"""Start one side of the harness: the tests or the solution.
+
+The job comes as JSON on standard input, and the two arguments are the file descriptors of the pipes to the other side.
+"""
 
 from __future__ import annotations
 
@@ -25,19 +28,23 @@ def _test(job: dict[str, Any], incoming: IO[str], outgoing: IO[str]) -> None:
             suite = Suite(side, job["beginning"], job["wanted"], job["modules"], job["entry_point"])
             if not suite.run_statements(job["setup"], "tests"):
                 return
-            for kind, source, side.shares_changes in job["tests"]:
+            for kind, source, shares_changes in job["tests"]:
+                side.shares_changes = shares_changes
                 share = suite.run_statements(source) if kind == "statements" else suite.run_file(source)
-                verdicts.write(f"{float(share if kind == 'file' else share == 1)}\n")
+                credit = share if kind == "file" else share == 1  # only a "file" can pass in part
+                verdicts.write(f"{float(credit)}\n")
             side.shares_changes = False
             for arguments, accepted in job["calls"]:
-                verdicts.write(f"{float(suite.run_call(job['function'], arguments, accepted))}\n")
+                passed = suite.run_call(job["function"], arguments, accepted)
+                verdicts.write(f"{float(passed)}\n")
         except CannotRun as error:
             verdicts.write(f"!{error}\n")
 
 
 def main() -> None:
     with open(int(sys.argv[1])) as incoming, open(int(sys.argv[2]), "w") as outgoing:
-        if "code" not in (job := json.load(sys.stdin)):
+        job = json.load(sys.stdin)
+        if "code" not in job:
             _test(job, incoming, outgoing)
             os._exit(0)  # without waiting for a test's threads
         from .solution_side import SolutionSide

@@ -24,7 +24,7 @@ TOLERANCE = 1e-5  # for a float that a function returns, because published resul
 
 
 class CannotRun(BaseException):
-    """The tests are at fault, whatever the solution is."""
+    """The error for tests that cannot run, whatever the solution is."""
 
 
 def run_given(source: str, names: dict[str, Any]) -> None:
@@ -56,12 +56,17 @@ def _with_number_keys(value: object) -> object:
 
 
 class Suite:
-    """The tests use some names that they do not define: `modules` that they forgot to import, and the `wanted` ones."""
+    """The runner of one row's tests, which holds the namespace that they run in.
+
+    The tests use some names that they do not define: `modules`, which they forgot to import, and the `wanted` names,
+    which are taken from the solution.
+    """
 
     def __init__(
         self, side: SuiteSide, beginning: str, wanted: list[str], modules: dict[str, str], entry_point: str | None
     ) -> None:
-        self._side, self._names = side, side.names
+        self._side = side
+        self._names = side.names
         self._names["__name__"] = "tests"
         run_given(beginning, self._names)
         # The standard library comes before the solution, so that it cannot replace `math` or `Counter`.
@@ -83,21 +88,23 @@ class Suite:
             return test() is not False
         except (Exception, NoAnswer, SystemExit):
             return False
-        except BaseException as error:  # pytest's own failures are no Exceptions
+        except BaseException as error:  # pytest's own failures do not derive from Exception
             if type(error).__name__ not in ("Failed", "Skipped"):
                 raise
             return False
 
     def run_statements(self, source: str, name: str = "__main__") -> bool:
-        """Run asserts. Those under the usual guard run too, because they would otherwise pass."""
-        self._names["__name__"], self._side.is_watching = name, _watches(source)
+        """Run asserts. Those under `if __name__ == "__main__"` run too, because they would otherwise pass."""
+        self._names["__name__"] = name
+        self._side.is_watching = _watches(source)
         return self.passes(lambda: exec(source, self._names))
 
     def run_call(self, name: str, arguments: list[object], accepted: list[object]) -> bool:
         def test() -> bool:
             owner = self._side.find("Solution")
-            function = getattr(owner(), name, None) if isinstance(owner, Remote) else None
-            got = (self._side.find(name) if function is None else function)(*map(_with_number_keys, arguments))  # type: ignore[operator]
+            method = getattr(owner(), name, None) if isinstance(owner, Remote) else None
+            function: Any = self._side.find(name) if method is None else method
+            got = function(*map(_with_number_keys, arguments))
             return any(agrees(got, wanted) for wanted in accepted)
 
         return self.passes(test)
@@ -106,21 +113,22 @@ class Suite:
         """Run a file with pytest. Tests that are marked as skipped or as failing do not count."""
         import pytest
 
-        tally, self._side.is_watching = _Tally(self._side), _watches(source)
+        tally = _Tally(self._side)
+        self._side.is_watching = _watches(source)
         given = {name: value for name, value in self._names.items() if name[:2] != "__"}
         sys.modules["given"] = types.ModuleType("given")
         vars(sys.modules["given"]).update(given, __all__=list(given))
         futures = "".join(re.findall(r"(?m)^from __future__ import .*\n", source))
         with open(f"test_{len(os.listdir())}.py", "w") as file:
             file.write(f"{futures}from given import *\n{source.replace(futures, '')}")
-        off = [f"-pno:{plugin}" for plugin in ("cacheprovider", "faulthandler")]
+        options = ["--assert=plain", "--tb=no", "--capture=sys", "--noconftest", "-c", os.devnull]
+        options += [f"-pno:{plugin}" for plugin in ("cacheprovider", "faulthandler")]
         os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        pytest.main(
-            [file.name, "--assert=plain", "--tb=no", "--capture=sys", "--noconftest", "-c", os.devnull, *off], [tally]
-        )
+        pytest.main([file.name, *options], [tally])
         if not (tally.counted or tally.is_broken):
             raise CannotRun("pytest finds no test to run")
-        return len(tally.counted & tally.passed - tally.failed) / max(1, len(tally.counted))
+        passed = tally.counted & (tally.passed - tally.failed)
+        return len(passed) / max(1, len(tally.counted))
 
 
 def _watches(source: str) -> bool:
@@ -129,14 +137,17 @@ def _watches(source: str) -> bool:
 
 
 class _Tally:
-    """The pytest plugin that counts."""
+    """A pytest plugin that records which tests count, and which of them pass and fail."""
 
     def __init__(self, side: SuiteSide) -> None:
-        self._side, self.is_broken = side, False
-        self.counted, self.passed, self.failed = set[str](), set[str](), set[str]()
+        self._side = side
+        self.is_broken = False  # whether pytest failed to collect the file
+        self.counted: set[str] = set()
+        self.passed: set[str] = set()
+        self.failed: set[str] = set()
 
     def pytest_pycollect_makeitem(self, obj: object) -> list[object] | None:
-        return [] if isinstance(obj, Remote) else None  # a solution's own `test_prime` is no test
+        return [] if isinstance(obj, Remote) else None  # a solution's own `test_prime` is not a test
 
     def pytest_collectreport(self, report: Any) -> None:
         self.is_broken |= not report.passed

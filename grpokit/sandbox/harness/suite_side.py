@@ -16,15 +16,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import IO, Any
 
-    from .values import Entry
+    from .values import Record
 
 
-MAX_ITEMS = 100_000  # that are taken from an iterator which a test passes
+MAX_ITEMS = 100_000  # how many items are taken from an iterator that a test passes to the solution
 _MOCKABLE = {name: getattr(builtins, name) for name in ("input", "print")}
 
 
 class Remote:
-    """An object of the solution's. It is never compared with a plain value, so it cannot claim to equal one."""
+    """A proxy for an object in the solution's process.
+
+    It is never compared with a plain value, so the object cannot claim to equal one.
+    """
 
     __slots__ = ("_side",)
     _side: SuiteSide
@@ -54,7 +57,11 @@ class Remote:
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: object) -> None:
         """Leave the block. It cannot swallow an exception, which may be a failed assert."""
-        self._ask("getattr", "__exit__")(*((kind, error) if isinstance(error, Exception) else (None, None)), None)
+        leave = self._ask("getattr", "__exit__")
+        if isinstance(error, Exception):
+            leave(kind, error, None)
+        else:
+            leave(None, None, None)
 
 
 for _name in "setattr delattr getitem setitem delitem bool str repr len hash iter next".split():
@@ -69,11 +76,14 @@ def _absent(*arguments: object, **keywords: object) -> None:
 
 
 class SuiteSide(RpcConnection):
+    """The end of the connection that the tests use to reach the solution."""
+
     def __init__(self, incoming: IO[str], outgoing: IO[str], copied: list[str]) -> None:
         super().__init__(incoming, outgoing)
         self._copied = copied
-        self.names: dict[str, Any] = {}  # the tests' own
-        self.shares_changes = self.is_watching = False
+        self.names: dict[str, Any] = {}  # the tests' global namespace
+        self.shares_changes = False  # whether the test sees what the solution does to its arguments
+        self.is_watching = False  # whether the test reads what the solution prints, or feeds it input
         self._classes: dict[str, type] = {}
         self.actions = {"call": self._call_back}
 
@@ -82,11 +92,12 @@ class SuiteSide(RpcConnection):
 
     def _call_back(self, function: Callable[..., object], arguments: Any, keywords: Any) -> object:
         if id(function) not in self._numbers:
-            raise NoAnswer  # it may call only what a test has handed to it
+            raise NoAnswer  # the solution may call only what a test has handed to it
         return function(*arguments, **dict(keywords))
 
     def is_copied(self, value: object) -> bool:
-        if found := type(value).__name__ in self._copied and not isinstance(value, Exception):
+        found = type(value).__name__ in self._copied and not isinstance(value, Exception)
+        if found:
             self._classes[type(value).__name__] = type(value)
         return found
 
@@ -98,7 +109,7 @@ class SuiteSide(RpcConnection):
     def stand_in(self, name: str = "function", doc: str | None = None) -> object:
         return Remote(self)
 
-    def describe(self, value: object) -> Entry:
+    def describe(self, value: object) -> Record:
         """Pickle what a library defines, such as a type or a pattern. A test's own function is called back."""
         is_error = isinstance(value, Exception) or (isinstance(value, type) and issubclass(value, Exception))
         is_own = getattr(value, "__module__", "") in (self.names.get("__name__"), __name__)
@@ -125,7 +136,8 @@ class SuiteSide(RpcConnection):
     def call(self, function: Remote, arguments: tuple[object, ...], keywords: tuple[object, ...]) -> object:
         if not self.is_watching:
             return self.use("call", function, arguments, keywords)
-        mocks = tuple((name, now) for name, was in _MOCKABLE.items() if (now := getattr(builtins, name)) is not was)
+        current = {name: getattr(builtins, name) for name in _MOCKABLE}
+        mocks = tuple((name, value) for name, value in current.items() if value is not _MOCKABLE[name])
         return self.use("watched call", function, arguments, keywords, _show, mocks)
 
 

@@ -1,7 +1,7 @@
 """Turn values into JSON and back, without trusting the other side.
 
-A message is a table with one entry for each value that JSON lacks, and `[n]` refers to entry n. So a linked list of
-any length crosses, cycles stay cycles, and a change to an argument can be written back into the caller's own object.
+A message is a table with one record for each value that JSON lacks, and `[n]` refers to record n. So a linked list of
+any length can be sent, cycles stay cycles, and a change to an argument can be written back into the caller's object.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from .rpc import RpcConnection
 
-    Entry = list[Any]  # a kind, and then its parts
+    Record = list[Any]  # the kind of a value, and then its parts
 
 
 ATOMS = {type(None), bool, int, float, str}
@@ -48,7 +48,8 @@ FROZEN: dict[str, Callable[[Any], object]] = {
     "builtins.bytes": bytes,
     "builtins.dict_keys": lambda keys: dict.fromkeys(keys).keys(),
 }
-MAX_SHARED, MAX_SHARED_ITEMS = 64, 10_000  # containers that stay the same on both sides from call to call
+MAX_SHARED = 64  # how many containers are kept the same on both sides from call to call
+MAX_SHARED_ITEMS = 10_000  # how many items those containers may hold in all
 INSTANCE, NAMED_TUPLE, ARRAY = "instance", "named tuple", "numpy.ndarray"
 
 
@@ -61,7 +62,7 @@ def _atom(value: Any) -> object:
     for kind in (int, float, str):
         if isinstance(value, kind):
             return getattr(kind, f"__{kind.__name__}__")(value)
-    is_scalar = type(value).__module__ == "numpy" and "generic" in (each.__name__ for each in type(value).__mro__)
+    is_scalar = type(value).__module__ == "numpy" and "generic" in (base.__name__ for base in type(value).__mro__)
     return value.item() if is_scalar else value
 
 
@@ -70,32 +71,33 @@ def _is_same(first: object, second: object) -> bool:
 
 
 class Table:
-    """The values of one call, and then those of its answer."""
+    """A numbered table of the values that one call sends, followed by those that its answer sends back."""
 
     def __init__(self, side: RpcConnection, values: Iterable[object] = ()) -> None:
-        """`values` crossed before, and the other side starts its table with its own copies of them."""
+        """Start the table with `values`, which were sent before. The other side starts with its own copies of them."""
         self._side = side
         self.values: list[Any] = list(values)
-        self._places = {id(value): place for place, value in enumerate(self.values)}
+        self._indices = {id(value): index for index, value in enumerate(self.values)}
 
     def recent_containers(self, first: set[int]) -> list[int]:
-        """Return the places of the containers to send with each call: those with an id in `first`, then the latest."""
-        places, room = list[int](), MAX_SHARED_ITEMS
-        for place in sorted(range(len(self.values)), key=lambda n: (id(self.values[n]) not in first, -n)):
-            value = self.values[place]
-            if (is_container := isinstance(value, list | dict | set | collections.deque)) or self._side.is_copied(
-                value
-            ):
+        """Return the indices of the containers to send with each call: those with an id in `first`, then the latest."""
+        indices: list[int] = []
+        items_left = MAX_SHARED_ITEMS
+        by_priority = sorted(range(len(self.values)), key=lambda n: (id(self.values[n]) not in first, -n))
+        for index in by_priority:
+            value = self.values[index]
+            is_container = isinstance(value, list | dict | set | collections.deque)
+            if is_container or self._side.is_copied(value):
                 size = len(value) if is_container else 1
-                if size <= room and len(places) < MAX_SHARED:
-                    places.append(place)
-                    room -= size
-        return sorted(places)
+                if size <= items_left and len(indices) < MAX_SHARED:
+                    indices.append(index)
+                    items_left -= size
+        return sorted(indices)
 
-    def _describe(self, value: Any) -> Entry:
+    def _describe(self, value: Any) -> Record:
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return [NAMED_TUPLE, " ".join(value._fields), *value]
-        for kind in (f"{each.__module__}.{each.__name__}" for each in type(value).__mro__):
+        for kind in (f"{base.__module__}.{base.__name__}" for base in type(value).__mro__):
             if kind in MUTABLE or kind in FROZEN:
                 return [kind, *value, *value.values()] if isinstance(value, dict) else [kind, *value]
             if kind in REBUILT:
@@ -107,39 +109,56 @@ class Table:
         return self._side.describe(value)
 
     def _reference(self, value: object) -> object:
-        if type(value) in ATOMS or (id(value) not in self._places and type(value := _atom(value)) in ATOMS):
+        """Return a plain value as it is, and any other as `[n]`, after adding it to the table if it is new."""
+        if type(value) in ATOMS:
             return value
-        if id(value) not in self._places:
-            self._places[id(value)] = len(self.values)
+        if id(value) not in self._indices:
+            value = _atom(value)
+            if type(value) in ATOMS:
+                return value
+        if id(value) not in self._indices:
+            self._indices[id(value)] = len(self.values)
             self.values.append(value)
-        return [self._places[id(value)]]
+        return [self._indices[id(value)]]
 
     def pack(self, value: object) -> list[object]:
         """Return a value as JSON, with the present contents of all that the table already holds."""
-        root, entries = self._reference(value), []
-        for each in self.values:  # it grows meanwhile
-            entry = self._describe(each)
-            entries.append(entry if set(map(type, entry)) <= ATOMS else list(map(self._reference, entry)))
-        return [root, entries]
+        root = self._reference(value)
+        records = []
+        for held in self.values:  # `_reference` appends to this list during the loop
+            record = self._describe(held)
+            is_plain = set(map(type, record)) <= ATOMS
+            records.append(record if is_plain else list(map(self._reference, record)))
+        return [root, records]
 
     def unpack(self, packed: list[Any]) -> Any:
         """Return the value that the other side packed. Containers that the table already holds are updated in place."""
-        (root, entries), made = packed, dict(enumerate(self.values))
-        for place, (kind, *parts) in enumerate(entries):
-            if place not in made and (kind in MUTABLE or kind == INSTANCE):
-                made[place] = MUTABLE[kind]() if kind in MUTABLE else object.__new__(self._side.class_for(parts[0]))
+        root, records = packed
+        made = dict(enumerate(self.values))
+        # Mutable values are made empty first and filled later, so that they can refer to each other.
+        for index, (kind, *parts) in enumerate(records):
+            if index in made:
+                continue
+            if kind in MUTABLE:
+                made[index] = MUTABLE[kind]()
+            elif kind == INSTANCE:
+                made[index] = object.__new__(self._side.class_for(parts[0]))
 
         def value_of(part: object) -> Any:
-            if isinstance(part, list) and part[0] not in made:
-                kind, *parts = entries[part[0]]
+            if not isinstance(part, list):
+                return part
+            if part[0] not in made:
+                kind, *parts = records[part[0]]
                 made[part[0]] = self._build(kind, list(map(value_of, parts)))
-            return made[part[0]] if isinstance(part, list) else part
+            return made[part[0]]
 
-        for place, (kind, *parts) in reversed(list(enumerate(entries))):  # keys are whole before they are hashed
-            if kind in MUTABLE or kind == INSTANCE or (kind == ARRAY and place < len(self.values)):
-                self._fill(made[place], kind, parts if set(map(type, parts)) <= ATOMS else list(map(value_of, parts)))
-        self.values = [value_of([place]) for place in range(len(entries))]
-        self._places = {id(value): place for place, value in enumerate(self.values)}
+        # The order is reversed so that a key is complete before it is hashed.
+        for index, (kind, *parts) in reversed(list(enumerate(records))):
+            if kind in MUTABLE or kind == INSTANCE or (kind == ARRAY and index < len(self.values)):
+                is_plain = set(map(type, parts)) <= ATOMS
+                self._fill(made[index], kind, parts if is_plain else list(map(value_of, parts)))
+        self.values = [value_of([index]) for index in range(len(records))]
+        self._indices = {id(value): index for index, value in enumerate(self.values)}
         return value_of(root)
 
     def _build(self, kind: str, parts: list[Any]) -> object:
@@ -155,20 +174,25 @@ class Table:
         return self._side.build(kind, parts)
 
     def _fill(self, target: Any, kind: str, parts: list[Any]) -> None:
+        """Replace a mutable value's contents in place."""
         if kind == ARRAY:
             target.flat = parts[2:]
             return
         held = self._describe(target)[1:]
-        if len(held) == len(parts) and all(map(_is_same, held, parts)):  # something may be iterating over it
-            return
+        if len(held) == len(parts) and all(map(_is_same, held, parts)):
+            return  # an unchanged container is left alone, because something may be iterating over it
         if kind == INSTANCE:
             if not self._side.is_copied(target):
                 raise TypeError("this object is not one that crosses")
-            target, parts = vars(target), parts[1:]
+            target = vars(target)
+            parts = parts[1:]
         elif not isinstance(target, MUTABLE[kind]):  # type: ignore[arg-type]
             raise TypeError("a value changed its kind")
         target.clear()
         if isinstance(target, dict):
-            target.update(dict(zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True)))
+            half = len(parts) // 2  # the keys come first, and then the values
+            target.update(dict(zip(parts[:half], parts[half:], strict=True)))
+        elif isinstance(target, set):
+            target.update(parts)
         else:
-            (target.update if isinstance(target, set) else target.extend)(parts)
+            target.extend(parts)
