@@ -1,6 +1,6 @@
 """Decide what a reward's None counts as in training, so that a model gains nothing by causing one.
 
-- None for a whole group says that the row is not the reward's business. It adds nothing to any of them.
+- None for a whole group says that the reward does not apply to the row. It adds nothing to any of the completions.
 - None beside scored completions says that this one could not be scored. It counts just below the worst of them.
 - A call that failed says nothing about the completion, which is left out.
 """
@@ -17,34 +17,41 @@ MARGIN = 0.01  # so that being unscored loses even where all the others earn the
 
 
 def _worst(values: Sequence[float], weight: float) -> float:
+    """Return a value just worse than all of these, which is higher where the weight is negative. NaNs are ignored."""
     given = [value for value in values if not math.isnan(value)]
-    return math.nan if not given else min(given) - MARGIN if weight >= 0 else max(given) + MARGIN
+    if not given:
+        return math.nan
+    return min(given) - MARGIN if weight >= 0 else max(given) + MARGIN
 
 
-def _counted(rollouts: list[Rollout], peers: list[Rollout], weights: Sequence[float] | None) -> list[Rollout]:
-    columns = zip(*(peer.rewards for peer in peers), strict=True)
+def _counted(rollouts: list[Rollout], weights: Sequence[float] | None) -> list[Rollout]:
+    """Fill in `counted` and `reward` for rollouts that are compared with each other."""
+    columns = zip(*(rollout.rewards for rollout in rollouts), strict=True)
     worst = list(map(_worst, columns, chain(weights or (), repeat(1.0))))
 
     def count(rollout: Rollout) -> Rollout:
         pairs = zip(rollout.rewards, worst, strict=True)
-        values = [math.nan if rollout.failed else low if math.isnan(own) else own for own, low in pairs]
+        values = [fallback if math.isnan(value) else value for value, fallback in pairs]
+        if rollout.failed:
+            values = [math.nan] * len(values)
         return replace(rollout, counted=values, reward=weighted_total(values, weights) or 0.0)
 
     return list(map(count, rollouts))
 
 
 def with_totals(groups: list[Group], weights: Sequence[float] | None) -> list[Group]:
-    """Give each rollout its `counted` values and their total. One with no group is compared with its whole batch."""
+    """Give each rollout its `counted` values and their total. Groups of one are compared across the whole batch."""
     batch = rollouts_of(groups)
     if len(batch) == len(groups):
-        return [Group(each.problem, [one]) for each, one in zip(groups, _counted(batch, batch, weights), strict=True)]
-    return [Group(group.problem, _counted(group.rollouts, group.rollouts, weights)) for group in groups]
+        counted = _counted(batch, weights)
+        return [Group(group.problem, [rollout]) for group, rollout in zip(groups, counted, strict=True)]
+    return [Group(group.problem, _counted(group.rollouts, weights)) for group in groups]
 
 
 def ranked_last(group: Group, are_barred: list[bool], weights: Sequence[float] | None) -> Group:
-    """Have each barred rollout that would count above another one count just below them all.
+    """Lower each barred rollout that would count above an unbarred one to just below all the unbarred ones.
 
-    Where all are barred, none counts above another.
+    Where every scored rollout is barred, they are all lowered to the lowest.
     """
     pairs = [
         (rollout, is_barred and rollout.is_scored)
@@ -57,8 +64,10 @@ def ranked_last(group: Group, are_barred: list[bool], weights: Sequence[float] |
     columns = zip(lowest.counted, chain(weights or (), repeat(1.0)), strict=False)
     counted = [_worst([value], weight) for value, weight in columns] if others else lowest.counted
     total = weighted_total(counted, weights) or 0.0
-    lowered = (
-        replace(each, counted=counted, reward=total) if is_barred and each.reward > lowest.reward else each
-        for each, is_barred in pairs
-    )
-    return Group(group.problem, list(lowered))
+    rollouts = []
+    for rollout, is_barred in pairs:
+        if is_barred and rollout.reward > lowest.reward:
+            rollouts.append(replace(rollout, counted=counted, reward=total))
+        else:
+            rollouts.append(rollout)
+    return Group(group.problem, rollouts)

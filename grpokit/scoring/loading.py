@@ -22,25 +22,29 @@ Options = Mapping[str, dict[str, Any]]
 
 
 class FromRewards:
-    """A static method that is the function of the same name in rewards/, looked up on first use."""
+    """A descriptor that acts as a static method: the function of the same name in rewards/, found on first use."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
         self._found: dict[str, Function] = {}  # by working directory
 
     def __get__(self, instance: object, owner: type) -> Function:
-        if (folder := os.getcwd()) not in self._found:
+        folder = os.getcwd()
+        if folder not in self._found:
             self._found[folder] = function_in_folder(self._name, "rewards", "rewards")
         return self._found[folder]
 
 
 def _load(spec: Spec, options: Options, config: SharedConfig, key: str) -> Reward:
-    name, function = _name(spec), find_code(config, key, spec)
-    check_options(config, name, own := options.get(str(spec), options.get(name, {})))
+    name = _name(spec)
+    function = find_code(config, key, spec)
+    own_options = options.get(str(spec), options.get(name, {}))
+    check_options(config, name, own_options)
     require_sandbox_for(function)
-    unset = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {}).keys()  # a partial's
-    given = {each: getattr(config, each) for each in CONFIG_PARAMETERS if each in unset}
-    return Reward(name, function, given | own, config.reward_timeout)
+    # A functools.partial has already set the parameters in its `keywords`.
+    unset = inspect.signature(function).parameters.keys() - getattr(function, "keywords", {}).keys()
+    from_config = {parameter: getattr(config, parameter) for parameter in CONFIG_PARAMETERS if parameter in unset}
+    return Reward(name, function, from_config | own_options, config.reward_timeout)
 
 
 def _name(spec: Spec) -> str:
@@ -53,7 +57,9 @@ def _paid_by_environment(environment_reward: list[float | None]) -> list[float |
 
 def environment_reward(config: BaseKeys) -> list[Reward]:
     """Return the environment's `get_reward`, or what the agent returns, as a reward with the name of either."""
-    environment, agent = (toolbox := load_toolbox(config)) and toolbox.environment, load_agent(config)
+    toolbox = load_toolbox(config)
+    environment = toolbox.environment if toolbox else None
+    agent = load_agent(config)
     judge: Any = agent.function if agent else environment
     if not (agent or hasattr(environment, "get_reward")):
         return []
@@ -63,29 +69,33 @@ def environment_reward(config: BaseKeys) -> list[Reward]:
 
 
 def refuse_environments_ahead(rewards: Sequence[Reward]) -> None:
-    for reward in (each for each in rewards if "environments" in each.parameters):
-        raise InputError(
-            f"max_staleness: the reward {reward.__name__} takes environments, which a checkpoint cannot hold. "
-            "Move it into the environment's get_reward, or remove max_staleness."
-        )
+    for reward in rewards:
+        if "environments" in reward.parameters:
+            raise InputError(
+                f"max_staleness: the reward {reward.__name__} takes environments, which a checkpoint cannot hold. "
+                "Move it into the environment's get_reward, or remove max_staleness."
+            )
 
 
 def load_metric(config: SharedConfig) -> Reward | None:
     """Load the reward that `eval_metric` names."""
     if not config.eval_metric:
         return None
-    if config.eval_metric == config.own_judge and (own := environment_reward(config)):
+    own = environment_reward(config) if config.eval_metric == config.own_judge else []
+    if own:
         return own[0]
     return _load(config.eval_metric, config.reward_options, config, "eval_metric")
 
 
 def index_among(rewards: Sequence[Reward], metric: Reward | None) -> int | None:
-    """Return the place of the reward that is the metric. Two functions may share a name, so that does not decide."""
-    return next((place for place, reward in enumerate(rewards) if metric and reward.is_same_as(metric)), None)
+    """Return the index of the reward that is the metric. Names are not compared, since two functions may share one."""
+    if not metric:
+        return None
+    return next((index for index, reward in enumerate(rewards) if reward.is_same_as(metric)), None)
 
 
 def load_rewards(specs: Sequence[Spec], options: Options, config: SharedConfig) -> list[Reward]:
-    """Load the rewards that `reward_funcs` names or holds, each with its entry of `reward_options`."""
+    """Load the rewards that `reward_funcs` names or holds, each with its own `reward_options`."""
     rewards: dict[str, Reward] = {}
     for number, spec in enumerate(specs, 1):
         reward = _load(spec, options, config, "reward_funcs")
@@ -96,6 +106,9 @@ def load_rewards(specs: Sequence[Spec], options: Options, config: SharedConfig) 
                 f"reward_funcs names two rewards called {reward.__name__}. Rename one, or use reward_weights."
             )
         rewards[reward.__name__] = reward
-    for name in options.keys() - {*rewards, *map(str, specs), config.eval_metric, _name(config.eval_metric or "")}:
+    known = {*rewards, *map(str, specs), config.eval_metric, _name(config.eval_metric or "")}
+    unknown = options.keys() - known
+    if unknown:
+        name = next(iter(unknown))
         raise InputError(f"reward_options names {name}, which is not in reward_funcs.{suggest(name, rewards)}")
     return list(rewards.values())

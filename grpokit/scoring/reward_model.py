@@ -21,7 +21,8 @@ class RewardModel:
     """A reward function: a classifier's score for the conversation, in that model's own chat template."""
 
     def __init__(self, model: Model, tokenizer: Tokenizer, config: BaseKeys) -> None:
-        self._model, self._codec = model, PromptCodec(tokenizer, config)
+        self._model = model
+        self._codec = PromptCodec(tokenizer, config)
         context = getattr(model.config, "max_position_embeddings", None) or 1 << 20
         self._limit = min(context, self._codec.tokenizer.model_max_length)
 
@@ -31,9 +32,10 @@ class RewardModel:
             ids = tokenizer(conversation, add_special_tokens=False)["input_ids"]
         elif tokenizer.chat_template:
             ids = self._codec.encode([conversation], whole=True)[0]
-        else:  # as an encoder is trained: the question and the reply, as a pair
+        else:  # an encoder is trained on the question and the reply as a pair
             ids = tokenizer(conversation[-2]["content"], conversation[-1]["content"])["input_ids"]
-        return ids[:1] + ids[1:][1 - self._limit :]  # where it is too long, the reply matters most
+        # A conversation that is too long keeps its first token and its end, because the reply matters most.
+        return ids[:1] + ids[1:][1 - self._limit :]
 
     @torch.no_grad()
     def __call__(self, prompts: list[Messages], completions: list[Messages]) -> list[float]:
@@ -47,8 +49,11 @@ _in_use: WeakValueDictionary[str, Reward] = WeakValueDictionary()
 
 def reward_model(config: SharedConfig, device: torch.device, dtype: torch.dtype) -> Reward:
     """Load the reward model that the config names. Training and its held-out scores share it."""
-    if not (reward := _in_use.get(name := str(config.reward_model_name))):
+    name = str(config.reward_model_name)
+    reward = _in_use.get(name)
+    if not reward:
         model = load_frozen(config, name, KEY, device, dtype, AutoModelForSequenceClassification)
         function = RewardModel(model, read_tokenizer(config_for(config, name, KEY), KEY), config)
-        _in_use[name] = reward = Reward("reward_model", function)
+        reward = Reward("reward_model", function)
+        _in_use[name] = reward
     return reward

@@ -21,15 +21,15 @@ from grpokit.user_code import code_fingerprint, user_line
 from grpokit.waiting import TimeLimitReached, started, time_limit
 
 IMAGE_ARGUMENTS = {"image", "images"}
-QUICK_SECONDS = 0.2  # of a call; a reward that takes longer is called no more than it must be
+QUICK_SECONDS = 0.2  # a reward whose call takes longer is not called again to find the row that failed
 
 
 class RewardError(UserCodeError):
-    """A reward raised, or returned something other than one number or None a completion."""
+    """The error for a reward that raised, or did not return one number or None for each completion."""
 
 
 class FailedCallError(RewardError):
-    """A reward raised, or ran out of time. That may pass, where a broken contract would not."""
+    """The error for a reward that raised or ran out of time. Unlike a wrong return value, that may be temporary."""
 
 
 class Reward:
@@ -43,15 +43,19 @@ class Reward:
         seconds: float | None = None,
     ) -> None:
         self.__name__ = name
-        self._function, self._options, self.seconds = function, options or {}, seconds
+        self._function = function
+        self._options = options or {}
+        self.seconds = seconds
         self.needs = needs_of(function)
         self.is_async = is_async(function)
         parameters = inspect.signature(function).parameters
         self._takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         named = {key: p for key, p in parameters.items() if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         self.parameters = set(named)
-        self.required = [key for key, each in named.items() if each.default is each.empty and key not in self._options]
-        for key in self._options.keys() - self.parameters:
+        self.required = [key for key, p in named.items() if p.default is p.empty and key not in self._options]
+        unknown = self._options.keys() - self.parameters
+        if unknown:
+            key = next(iter(unknown))
             hint = suggest(key, self.parameters) or " Name it in the function's signature."
             raise InputError(f"reward_options: {name} has no parameter {key}.{hint}")
 
@@ -66,8 +70,10 @@ class Reward:
         wanted: dict[str, Any] = {
             key: value for key, value in arguments.items() if self._takes_any or key in self.parameters
         }
-        seen: Any = arguments.get("images") or [[]] * len(cast(list[object], arguments.get("completions", ())))
-        wanted |= {key: OpenedLater(seen, key == "image") for key in IMAGE_ARGUMENTS & {*wanted, *self.parameters}}
+        completions = cast(list[object], arguments.get("completions", ()))
+        images: Any = arguments.get("images") or [[]] * len(completions)
+        for key in IMAGE_ARGUMENTS & {*wanted, *self.parameters}:
+            wanted[key] = OpenedLater(images, key == "image")
         return self._function(**wanted | self._options)
 
     def start(self, arguments: dict[str, object]) -> Future[object]:
@@ -83,16 +89,16 @@ class Reward:
         try:
             with interruptible(), time_limit(None if pending else self.seconds):
                 values = pending.result() if pending else self._call(arguments)
-                values = started(values, None).result() if inspect.isawaitable(values) else values
+                if inspect.isawaitable(values):
+                    values = started(values, None).result()
         except (Exception, SystemExit, TimeLimitReached) as error:
             if isinstance(error, TimeLimitReached) or (pending and type(error) is TimeoutError):
-                fault, fix = f"took more than {self.seconds} s", "Make it quicker, or raise reward_timeout"
+                fault = f"took more than {self.seconds} s"
+                fix = "Make it quicker, or raise reward_timeout"
                 raise self._error(arguments, None, fault, fix, FailedCallError) from None
             is_quick = not pending and time.perf_counter() - began < QUICK_SECONDS
-            fault, row = (
-                f"raised {quoted(error)} ({user_line(error)})",
-                self._failing_row(arguments) if is_quick else None,
-            )
+            fault = f"raised {quoted(error)} ({user_line(error)})"
+            row = self._failing_row(arguments) if is_quick else None
             raise self._error(arguments, row, fault, "Mend the function", FailedCallError) from error
         return self._checked(arguments, values)
 
@@ -100,7 +106,7 @@ class Reward:
         return self.result(arguments, self.start(arguments) if self.is_async else None)
 
     def _failing_row(self, arguments: dict[str, Any]) -> int | None:
-        """Find the row that fails, by halving. Only a quick, plain reward is called again; a slow one may cost."""
+        """Find the failing row by bisection. Only a quick, synchronous reward is retried; others may cost money."""
         rows = range(len(arguments["completions"]))
 
         def fails(part: range) -> bool:
@@ -119,20 +125,22 @@ class Reward:
         self, arguments: dict[str, Any], row: int | None, fault: str, fix: str, kind: type[RewardError] = RewardError
     ) -> RewardError:
         question = str((arguments.get("question") or arguments["prompts"])[row or 0])
-        place = "on a batch that starts with" if row is None else f"on row {row} of the batch:"
-        return kind(f"The reward {self.__name__} {fault}, {place} {question[:200]!r}. {fix}.")
+        where = "on a batch that starts with" if row is None else f"on row {row} of the batch:"
+        return kind(f"The reward {self.__name__} {fault}, {where} {question[:200]!r}. {fix}.")
 
     def _checked(self, arguments: dict[str, Any], values: object) -> list[float | None]:
         values = values.tolist() if hasattr(values, "tolist") else values
         count = len(arguments["completions"])
         if not isinstance(values, list | tuple) or len(values) != count:
             got = f"{len(values)} values" if isinstance(values, list | tuple) else f"a {type(values).__name__}"
-            raise self._error(
-                arguments, 0, f"returned {got} for {count} completions", "Return a list with one for each"
-            )
+            fault = f"returned {got} for {count} completions"
+            raise self._error(arguments, 0, fault, "Return a list with one for each")
         for row, value in enumerate(values):
-            if value is not None and not (hasattr(value, "__float__") and math.isfinite(value) and abs(value) < 1e18):
-                shown = repr(value) if hasattr(value, "__float__") else f"a {type(value).__name__}: “{value!r:.200}”"
+            if value is None:
+                continue
+            is_number = hasattr(value, "__float__")
+            if not (is_number and math.isfinite(value) and abs(value) < 1e18):
+                shown = repr(value) if is_number else f"a {type(value).__name__}: “{value!r:.200}”"
                 raise self._error(arguments, row, f"returned {shown}", "Return a finite number, or None to abstain")
         return [None if value is None else float(value) for value in values]
 
@@ -141,14 +149,13 @@ def reward_arguments(
     rows: list[dict[str, object]], texts: Sequence[Any], token_ids: list[list[int]], state: object = None
 ) -> dict[str, object]:
     """Return what TRL would call a reward with. `state` is the trainer's, where there is one."""
-    columns: dict[str, Any] = {
-        key: [row.get(key) for row in rows] for key in dict.fromkeys(key for row in rows for key in row)
-    }
+    keys = dict.fromkeys(key for row in rows for key in row)
+    columns: dict[str, Any] = {key: [row.get(key) for row in rows] for key in keys}
     prompts = columns.pop("prompt")
     columns.pop(ADDED, None)
-    seen = [images_of(prompt) + images_of(text) for prompt, text in zip(prompts, texts, strict=True)]
-    if any(seen) or "images" in columns:
-        columns |= dict.fromkeys(IMAGE_ARGUMENTS, seen)
+    images = [images_of(prompt) + images_of(text) for prompt, text in zip(prompts, texts, strict=True)]
+    if any(images) or "images" in columns:
+        columns |= dict.fromkeys(IMAGE_ARGUMENTS, images)
     return columns | {
         "prompts": prompts,
         "completions": list(map(as_completion, prompts, texts)),
@@ -165,16 +172,20 @@ def for_rows(arguments: dict[str, object], rows: Sequence[int]) -> dict[str, obj
 
 
 def missing_columns(reward: Reward, rows: list[dict[str, object]]) -> list[str]:
-    """Return the arguments that it cannot do without, and that neither the trainer nor any of these rows supplies."""
-    given = reward_arguments([{"prompt": ""}], [""], [[]]).keys() | {key for row in rows for key in row}
-    return [
-        name for name in reward.required if name not in {*given, *IMAGE_ARGUMENTS, "environments", "environment_reward"}
-    ]
+    """Return the arguments that a reward requires, and that neither the trainer nor any of these rows supplies."""
+    from_trainer = reward_arguments([{"prompt": ""}], [""], [[]])
+    from_rows = {key for row in rows for key in row}
+    supplied = {*from_trainer, *from_rows, *IMAGE_ARGUMENTS, "environments", "environment_reward"}
+    return [name for name in reward.required if name not in supplied]
 
 
 def require_columns(rewards: list[Reward], rows: list[dict[str, object]], which: str) -> None:
+    if not rows:
+        return
     for reward in rewards:
-        for name in missing_columns(reward, rows) if rows else ():
+        missing = missing_columns(reward, rows)
+        if missing:
+            name = missing[0]
             known = sorted({key for row in rows for key in row} - {"prompt", ADDED})
             taken = ["prompt", "question", *cast(list[str], rows[0].get(ADDED) or [])]
             likely = likely_columns(rows, taken)[1] if name == "answer" else None
@@ -206,4 +217,6 @@ def weighted_total(values: Sequence[float | None], weights: Sequence[float] | No
 
 def as_completion(prompt: object, text: Any) -> object:
     """Give a completion its prompt's form, which is a string or a list of messages. A transcript is left as it is."""
-    return text if isinstance(prompt, str) or not isinstance(text, str) else [{"role": "assistant", "content": text}]
+    if isinstance(prompt, str) or not isinstance(text, str):
+        return text
+    return [{"role": "assistant", "content": text}]

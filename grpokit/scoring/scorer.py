@@ -24,10 +24,10 @@ from grpokit.scoring.rewards import FailedCallError, Reward, RewardError, for_ro
 from grpokit.signals import Stopped, stop_together
 from grpokit.waiting import MAX_FAILED_BATCHES
 
-SUMMED = "total/"  # a metric whose name starts so is added up over a batch, where others are averaged
+SUMMED = "total/"  # a metric with this prefix is summed over a batch; the others are averaged
 
 
-def _attempts(groups: list[Group]) -> list[tuple[Problem, Rollout]]:
+def _with_problems(groups: list[Group]) -> list[tuple[Problem, Rollout]]:
     return [(group.problem, rollout) for group in groups for rollout in group.rollouts]
 
 
@@ -38,27 +38,30 @@ def _regrouped(groups: list[Group], rollouts: Iterable[Rollout]) -> list[Group]:
 
 def known_labels(groups: list[Group], config: PromptKeys) -> set[str]:
     problems = (group.problem for group in groups)
-    return {*config.label_names, *(str(each["answer"]) for each in problems if each.get(KIND) == "label")}
+    gold_labels = (str(problem["answer"]) for problem in problems if problem.get(KIND) == "label")
+    return {*config.label_names, *gold_labels}
 
 
 def grade_groups(groups: list[Group], config: PromptKeys) -> list[Group]:
     """Grade by the library's own grader, which no reward can change. Tags count only where the prompt shows them."""
-    layout, labels = config.answer_format, known_labels(groups, config)
+    layout = config.answer_format
+    labels = known_labels(groups, config)
 
     def grade(problem: Problem, rollout: Rollout) -> dict[str, Any]:
-        correct = is_correct(rollout.text, problem.get("answer"), layout.answer_tag, layout.reasoning_tag, problem)
-        lenient = correct or is_leniently_correct(
-            rollout.text, problem.get("answer"), layout.answer_tag, problem, labels
-        )
+        gold = problem.get("answer")
+        correct = is_correct(rollout.text, gold, layout.answer_tag, layout.reasoning_tag, problem)
+        lenient = correct or is_leniently_correct(rollout.text, gold, layout.answer_tag, problem, labels)
         is_asked = mentions(rollout.prompt or problem["prompt"], layout.answer_mark)
         formatted = layout.matches(rollout.text)
         return {"correct": correct if is_asked else lenient, "lenient_correct": lenient, "formatted": formatted}
 
-    grades = map_over_ranks(lambda attempts: [grade(*each) for each in attempts], _attempts(groups))
-    return _regrouped(groups, (replace(r, **found) for r, found in zip(rollouts_of(groups), grades, strict=True)))
+    grades = map_over_ranks(lambda pairs: [grade(*pair) for pair in pairs], _with_problems(groups))
+    graded = (replace(rollout, **fields) for rollout, fields in zip(rollouts_of(groups), grades, strict=True))
+    return _regrouped(groups, graded)
 
 
 def _row(problem: Problem, rollout: Rollout) -> Problem:
+    """Return the row that the rewards see: the problem, with the prompt and environment of an episode if any."""
     if not rollout.prompt:
         return problem
     own = {"environments": rollout.environment, "environment_reward": rollout.environment_reward}
@@ -67,18 +70,18 @@ def _row(problem: Problem, rollout: Rollout) -> Problem:
 
 @dataclass
 class _Call:
-    """Of one reward, on some rows of a batch."""
+    """One call of one reward function on some completions of a batch, with what it returned and logged."""
 
-    reward: int
-    rows: Sequence[int]
+    reward: int  # the index of the reward
+    rows: Sequence[int]  # the indices of the completions in the batch
     values: list[float | None] = field(default_factory=list)
     fault: RewardError | None = None
     metrics: list[tuple[str, float]] = field(default_factory=list)
     extras: dict[str, list[Any]] = field(default_factory=dict)
-    failed: set[int] = field(default_factory=set)  # the places among `rows` for which it reported a failure
+    failed: set[int] = field(default_factory=set)  # the indices into `rows` for which it reported a failure
 
-    def arguments(self, of_the_batch: dict[str, object]) -> dict[str, Any]:
-        return for_rows(of_the_batch, self.rows) | {
+    def arguments(self, batch_arguments: dict[str, object]) -> dict[str, Any]:
+        return for_rows(batch_arguments, self.rows) | {
             "log_metric": lambda name, value: self.metrics.append((name, float(value))),
             "log_extra": lambda column, values: self.extras.setdefault(column, []).extend(values),
             "report_failure": self.failed.add,
@@ -87,7 +90,7 @@ class _Call:
 
 @dataclass
 class Job:
-    """This rank's calls of the rewards for a batch."""
+    """The reward calls that this rank makes for one batch, with the batch's groups and keyword arguments."""
 
     groups: list[Group]
     calls: list[_Call]
@@ -96,7 +99,11 @@ class Job:
 
 @dataclass
 class Scorer:
-    """A plain reward gets each rank's part of a batch. An async one gets a group at a time, and all at once."""
+    """The runner of a list of reward functions, which shares their calls between the ranks and totals their values.
+
+    A synchronous reward is called once on each rank's part of a batch. An async reward is called once for each
+    group, and those calls run concurrently.
+    """
 
     rewards: list[Reward]
     weights: Sequence[float] | None = None
@@ -119,18 +126,21 @@ class Scorer:
         return job
 
     def job(self, groups: list[Group], state: TrainerState | None) -> Job:
-        rows, rollouts = [_row(*each) for each in _attempts(groups)], rollouts_of(groups)
-        sampled = [each.sampled_ids for each in rollouts]
-        arguments = reward_arguments(rows, [each.completion for each in rollouts], sampled, state)
+        rows = [_row(problem, rollout) for problem, rollout in _with_problems(groups)]
+        rollouts = rollouts_of(groups)
+        sampled_ids = [rollout.sampled_ids for rollout in rollouts]
+        completions = [rollout.completion for rollout in rollouts]
+        arguments = reward_arguments(rows, completions, sampled_ids, state)
         return Job(groups, self._own_calls(groups), arguments)
 
     def finish(self, job: Job, log_metric: Callable[..., None]) -> list[Group]:
         """Gather the values from all ranks into the groups. Every rank calls this, after `work`."""
         stop_together()
-        groups, rollouts, calls = job.groups, rollouts_of(job.groups), gather_object(job.calls)
+        rollouts = rollouts_of(job.groups)
+        calls = gather_object(job.calls)
         metrics = [*self._failures(calls), *(metric for call in calls for metric in call.metrics)]
         for name in dict(metrics):
-            values = [value for each, value in metrics if each == name]
+            values = [value for key, value in metrics if key == name]
             log_metric(name, sum(values) if name.startswith(SUMMED) else fmean(values))
 
         scored = [
@@ -138,33 +148,42 @@ class Scorer:
             for rollout in rollouts
         ]
         for call in calls:
-            for place, rollout in enumerate(scored[row] for row in call.rows):
-                if call.fault or place in call.failed:
+            for index, row in enumerate(call.rows):
+                rollout = scored[row]
+                if call.fault or index in call.failed:
                     rollout.failed = True
-                elif (value := call.values[place]) is not None and not rollout.fault:
-                    rollout.rewards[call.reward] = value
-                rollout.extras |= {name: values[place] for name, values in call.extras.items() if place < len(values)}
-        return with_totals(_regrouped(groups, scored), self.weights)
+                else:
+                    value = call.values[index]
+                    if value is not None and not rollout.fault:
+                        rollout.rewards[call.reward] = value
+                rollout.extras |= {name: column[index] for name, column in call.extras.items() if index < len(column)}
+        return with_totals(_regrouped(job.groups, scored), self.weights)
 
     def _own_calls(self, groups: list[Group]) -> list[_Call]:
-        ranks, ends = PartialState(), list(accumulate(len(group.rollouts) for group in groups))
+        """Return the calls that fall to this rank."""
+        ranks = PartialState()
+        ends = list(accumulate(len(group.rollouts) for group in groups))
         size = math.ceil(ends[-1] / ranks.num_processes)
-        part = range(ends[-1])[ranks.process_index * size :][:size]
-        whole = list(map(range, [0, *ends], ends))
-        by_group: Sequence[Sequence[int]] = whole[ranks.process_index :: ranks.num_processes]
-        if any("environments" in reward.parameters for reward in self.rewards):  # only their own rank has them
-            by_group = [[row for row in rows if row in part] for rows in whole]
-        parts = ((n, by_group if reward.is_async else [part]) for n, reward in enumerate(self.rewards))
-        return [_Call(number, rows) for number, each in parts for rows in each if rows]
+        local_rows = range(ends[-1])[ranks.process_index * size :][:size]
+        group_rows = list(map(range, [0, *ends], ends))
+        by_group: Sequence[Sequence[int]] = group_rows[ranks.process_index :: ranks.num_processes]
+        if any("environments" in reward.parameters for reward in self.rewards):
+            # An environment exists only on the rank that sampled its rollout.
+            by_group = [[row for row in rows if row in local_rows] for rows in group_rows]
+        calls: list[_Call] = []
+        for index, reward in enumerate(self.rewards):
+            rows_by_call = by_group if reward.is_async else [local_rows]
+            calls += [_Call(index, rows) for rows in rows_by_call if rows]
+        return calls
 
     def work(self, job: Job) -> Job:
-        """Call the rewards, async ones first. This needs no other rank, so a thread may do it."""
+        """Call the rewards. This needs no other rank, so a thread may do it."""
         jobs = [(call, self.rewards[call.reward], call.arguments(job.arguments)) for call in job.calls]
+        # The async calls start first and are awaited last, so that they overlap with the synchronous ones.
         pending = [reward.start(arguments) if reward.is_async else None for _, reward, arguments in jobs]
         try:
-            for (call, reward, arguments), future in sorted(
-                zip(jobs, pending, strict=True), key=lambda job: bool(job[1])
-            ):
+            async_last = sorted(zip(jobs, pending, strict=True), key=lambda pair: bool(pair[1]))
+            for (call, reward, arguments), future in async_last:
                 try:
                     call.values = reward.result(arguments, future)
                 except RewardError as error:
@@ -177,18 +196,23 @@ class Scorer:
         return job
 
     def _failures(self, calls: list[_Call]) -> Iterator[tuple[str, float]]:
-        """Raise a fault on every rank, so that all save and stop together. A failed async call costs only its rows."""
+        """Yield the share of each async reward's calls that failed. Such a failure costs only that call's completions.
+
+        Any other fault, or too many failed batches in a row, is raised on every rank, so that all save and stop
+        together.
+        """
         for call in calls:
             if call.fault and not (self.rewards[call.reward].is_async and isinstance(call.fault, FailedCallError)):
                 raise call.fault
-        for number, reward in enumerate(self.rewards):
-            faults = [call.fault for call in calls if call.reward == number]
-            if fault := next(filter(None, faults), None):
-                warn(f"{len(list(filter(None, faults)))} of {len(faults)} groups are left out. {fault}")
-            # One that has never worked has no benefit of the doubt.
-            streak = self._failed_batches.get(number, MAX_FAILED_BATCHES) + 1 if all(faults) else 0
-            self._failed_batches[number] = streak
-            if fault and streak >= MAX_FAILED_BATCHES:
-                raise fault
+        for index, reward in enumerate(self.rewards):
+            faults = [call.fault for call in calls if call.reward == index]
+            errors = list(filter(None, faults))
+            if errors:
+                warn(f"{len(errors)} of {len(faults)} groups are left out. {errors[0]}")
+            # A reward that has never worked starts at the limit, so its first wholly failed batch stops the run.
+            streak = self._failed_batches.get(index, MAX_FAILED_BATCHES) + 1 if all(faults) else 0
+            self._failed_batches[index] = streak
+            if errors and streak >= MAX_FAILED_BATCHES:
+                raise errors[0]
             if reward.is_async:
                 yield f"rewards/{reward.__name__}/failed", fmean(map(bool, faults))

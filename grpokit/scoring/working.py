@@ -18,7 +18,7 @@ def shows_working(reply: str, layout: AnswerFormat) -> bool:
 
 
 def is_working_asked(problem: Problem, thinks: bool) -> bool:
-    """Say whether the answer has to be worked out, and the prompt asks for that, or the model thinks of itself."""
-    return takes_working(problem) and (
-        thinks or any(_ASKED.search(str(turn["content"])) for turn in as_turns(problem["prompt"]))
-    )
+    """Say whether the answer has to be worked out, and either the prompt asks for working or the model `thinks`."""
+    if not takes_working(problem):
+        return False
+    return thinks or any(_ASKED.search(str(turn["content"])) for turn in as_turns(problem["prompt"]))
