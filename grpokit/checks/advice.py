@@ -1,4 +1,4 @@
-"""What only `grpokit check` tells: of the grader, the versions, the run folder and the warm start."""
+"""The checks that only `grpokit check` makes: of the grader, the versions, the run folder and the warm start."""
 
 import random
 
@@ -31,10 +31,8 @@ def foreseen_warm_start(config: SharedConfig, scorer: Scorer, train: list[Proble
     """Say what a warm start would teach, as far as that can be told without the model."""
     if not config.warm_start:
         return None
-    tokenizer, rows = (
-        PromptCodec(read_tokenizer(config), config).tokenizer,
-        random.Random(config.seed).sample(train, len(train)),
-    )
+    tokenizer = PromptCodec(read_tokenizer(config), config).tokenizer
+    rows = random.Random(config.seed).sample(train, len(train))
     try:
         gold = gold_for_warm_start(tokenizer, scorer, rows, config)
         replies = from_rows(gold, (rows, []), config) or from_calculations(gold, (rows, []), config)

@@ -12,36 +12,37 @@ from grpokit.tokens.chat_template import PromptCodec
 
 
 def rehearse_agent(config: SharedConfig, codec: PromptCodec, row: Problem) -> list[Finding]:
-    agent, end = load_agent(config), codec.tokenizer.eos_token_id
+    agent = load_agent(config)
+    eos_id = codec.tokenizer.eos_token_id
     assert agent
     from grpokit.rollout.agent.agent_batch import AgentBatch
     from grpokit.rollout.agent.episode import EpisodeSettings  # after load_agent has found the server's packages
 
-    room = sequence_limit(config, read_model_config(config)) - config.max_completion_length
-    agent_batch = AgentBatch(
-        EpisodeSettings(agent, codec, config.episode_keys, Sampling(config.max_completion_length, (end,)), room), [row]
-    )
-    stock, is_fair = Completion([*codec.tokenizer.encode(LINES, add_special_tokens=False), end]), True
+    longest_context = sequence_limit(config, read_model_config(config)) - config.max_completion_length
+    sampling = Sampling(config.max_completion_length, (eos_id,))
+    settings = EpisodeSettings(agent, codec, config.episode_keys, sampling, longest_context)
+    agent_batch = AgentBatch(settings, [row])
+    stock = Completion([*codec.tokenizer.encode(LINES, add_special_tokens=False), eos_id])
+    is_fair = True
     try:
         while requests := agent_batch.requests():
-            for attempt, request in requests:
-                is_fair &= not request.params.grammar  # the model could never give this call the stock reply
-                attempt.answer(request, [stock] * request.call.count)
+            for episode, request in requests:
+                if request.params.grammar:  # the model could never give this call the stock reply
+                    is_fair = False
+                episode.answer(request, [stock] * request.call.count)
     finally:
         (rollout,) = agent_batch.close()
 
     name = name_of(agent.function)
     if rollout.fault and not rollout.length:
-        return [Finding("agent_fault", f"{name} fails before it has any reply. {agent.describe(rollout)}", True)]
+        message = f"{name} fails before it has any reply. {agent.describe(rollout)}"
+        return [Finding("agent_fault", message, is_error=True)]
     if rollout.fault:
         return [Finding("agent_fault", f"{name} fails on a stock reply. {agent.describe(rollout)}")] if is_fair else []
     if not rollout.length:
-        return [
-            Finding(
-                "agent_fault", f"{name} made no call to the model. Have it use client or base_url, and no cache.", True
-            )
-        ]
+        message = f"{name} made no call to the model. Have it use client or base_url, and no cache."
+        return [Finding("agent_fault", message, is_error=True)]
     if rollout.environment_reward is None and not (config.reward_funcs or config.reward_model_name):
         cure = "Return a number, such as 0 for a bad attempt, or set reward_funcs."
-        return [Finding("agent_fault", f"{name} returns None, so nothing gives a reward. {cure}", True)]
+        return [Finding("agent_fault", f"{name} returns None, so nothing gives a reward. {cure}", is_error=True)]
     return []

@@ -28,8 +28,8 @@ from grpokit.sandbox.code_tests import tests_of
 from grpokit.scoring.rewards import Reward, RewardError, score, weighted_total
 from grpokit.types import Tokenizer
 
-ROWS = 12  # or one, where a reward is slow or async, and so may be paid for
-CONFIRMING_ROWS = 4  # that must show an error which that one problem showed
+ROWS = 12  # how many problems are tried; a slow or async reward gets only one, because it may cost money
+CONFIRMING_ROWS = 4  # how many problems are tried to confirm an error that a single problem showed
 CODE_ROWS = 3
 SLOW_SECONDS = 0.02  # for one completion
 LINES = "Start from what is given.\nWork through it step by step.\nCheck the result."
@@ -38,7 +38,9 @@ Write = Callable[[str, str], str]  # (reasoning, answer) to a completion
 
 @dataclass
 class Audit:
-    table: dict[str, dict[str, float | None]]  # kind of completion: each reward's mean, and the weighted total
+    """The result of the reward audit."""
+
+    table: dict[str, dict[str, float | None]]  # by kind of completion, each reward's mean and the weighted total
     findings: list[Finding]
 
 
@@ -51,6 +53,9 @@ def _wrong_answer(gold: str, others: list[str]) -> str:
 
 
 def _completions(write: Write, gold: str, wrong: str, limit: int) -> dict[str, str]:
+    """Return a completion of each kind for one problem. `limit` is the most tokens that a completion may have."""
+
+    # "\0" holds the place of the reasoning, so that the layout around it can be cut or changed.
     def inline(reasoning: str) -> str:
         return write("\0", gold).replace("\n", "").replace("\0", reasoning)
 
@@ -80,21 +85,23 @@ def _completions(write: Write, gold: str, wrong: str, limit: int) -> dict[str, s
 
 @dataclass
 class _Auditor:
-    """Calls the rewards on completions for a few problems."""
+    """A scorer of written completions for a small sample of the problems."""
 
     config: SharedConfig
     rewards: list[Reward]
     weights: Sequence[float] | None
     tokenizer: Tokenizer
-    copies: int = 1  # of each completion in a call, for a reward that works only on whole groups
-    slow_rows: int = 1
+    copies: int = 1  # how often a call repeats each completion, for a reward that works only on whole groups
+    slow_rows: int = 1  # how many problems are sampled where a reward is slow
     problems: list[Problem] = field(default_factory=list)
 
     def on(self, problems: Sequence[Problem]) -> "_Auditor":
-        """Return an auditor for problems from all over these, so that each task of a mixed file is likely there."""
-        count = self.slow_rows if replace(self, problems=[self._as_played(problems[0])])._is_slow() else ROWS
-        rows = {len(problems) * n // count for n in range(count)} | set(range(min(len(problems), count, 2)))
-        return replace(self, problems=[self._as_played(problems[row]) for row in sorted(rows)])
+        """Return an auditor for an evenly spaced sample of the problems, so that it covers a file of mixed tasks."""
+        probe = replace(self, problems=[self._with_environment(problems[0])])
+        count = self.slow_rows if probe._is_slow() else ROWS
+        indices = {len(problems) * n // count for n in range(count)}
+        indices |= set(range(min(len(problems), count, 2)))
+        return replace(self, problems=[self._with_environment(problems[index]) for index in sorted(indices)])
 
     @property
     def golds(self) -> list[str]:
@@ -104,13 +111,14 @@ class _Auditor:
     def is_noisy(self) -> bool:
         return any(reward.is_async for reward in self.rewards)
 
-    def _as_played(self, problem: Problem) -> Problem:
-        if not (toolbox := load_toolbox(self.config)):
+    def _with_environment(self, problem: Problem) -> Problem:
+        toolbox = load_toolbox(self.config)
+        if not toolbox:
             return problem
         return problem | {"environments": started_environment(toolbox, self.config.episode_keys, problem)}
 
     def _is_slow(self) -> bool:
-        """Say whether a reward is slow, by a second call, because the first may load something."""
+        """Say whether a reward is slow. The second call is timed, because the first may load something."""
         if self.is_noisy:
             return True
         self.score([LINES])
@@ -139,7 +147,8 @@ class _Auditor:
         }
         answers = self.golds + [_wrong_answer(gold, self.golds) for gold in self.golds]
         for name, write in layouts.items():
-            totals = [total or 0 for total in self.score([write(LINES, answer) for answer in answers])["total"]]
+            texts = [write(LINES, answer) for answer in answers]
+            totals = [total or 0 for total in self.score(texts)["total"]]
             rights, wrongs = totals[: len(self.golds)], totals[len(self.golds) :]
             if rights != wrongs and all(map(operator.ge, rights, wrongs)):
                 return name, write
@@ -157,21 +166,23 @@ def _mean(column: list[float | None]) -> float | None:
     return fmean(given) if given else None
 
 
-def _audit(tool: _Auditor, problems: Sequence[Problem]) -> Audit:
-    config = tool.config
+def _audit(base: _Auditor, problems: Sequence[Problem]) -> Audit:
+    config = base.config
     graded = [problem for problem in problems if has_gold(problem)]
     coded = list(islice(filter(_has_tests, problems), CODE_ROWS))
-    auditor = tool.on(graded or problems)
-    count, found = len(auditor.problems), auditor.layout() if graded else None
+    auditor = base.on(graded or problems)
+    count = len(auditor.problems)
+    found = auditor.layout() if graded else None
     other_layout, write = found or (None, config.answer_format.write)
     # Without a gold answer that the rewards pay for, nothing says what a right completion is.
     is_graded = bool(found or (graded and not (config.eval_metric or config.own_judge or coded)))
-    built = [
-        _completions(write, gold, _wrong_answer(gold, auditor.golds), config.max_completion_length)
-        if is_graded
-        else {"empty": "", "filler": LINES, "repeats the question": str(problem.get("question"))}
-        for problem, gold in zip(auditor.problems, auditor.golds, strict=True)
-    ]
+    built = []
+    for problem, gold in zip(auditor.problems, auditor.golds, strict=True):
+        if is_graded:
+            wrong = _wrong_answer(gold, auditor.golds)
+            built.append(_completions(write, gold, wrong, config.max_completion_length))
+        else:
+            built.append({"empty": "", "filler": LINES, "repeats the question": str(problem.get("question"))})
     scores = auditor.score([row[kind] for kind in built[0] for row in built])
     paid = {
         kind: {name: column[index * count : (index + 1) * count] for name, column in scores.items()}
@@ -179,25 +190,31 @@ def _audit(tool: _Auditor, problems: Sequence[Problem]) -> Audit:
     }
     findings = []
     if coded:
-        coder = tool.on(coded)
-        findings += try_cheats(list(filter(None, map(tests_of, coder.problems))), coder.score, coder.is_noisy)
-    if graded and (ungraded := [problem for problem in problems if not (has_gold(problem) or _has_tests(problem))]):
-        other = tool.on(ungraded)
-        paid["filler, no gold answer"] = other.score([LINES] * len(other.problems))
+        code_auditor = base.on(coded)
+        tests = list(filter(None, map(tests_of, code_auditor.problems)))
+        findings += try_cheats(tests, code_auditor.score, code_auditor.is_noisy)
+    if graded:
+        ungraded = [problem for problem in problems if not (has_gold(problem) or _has_tests(problem))]
+        if ungraded:
+            other = base.on(ungraded)
+            paid["filler, no gold answer"] = other.score([LINES] * len(other.problems))
     if is_graded:
         is_told = tells_format(graded[0]["prompt"], config.answer_format) and not config.has_episodes
         questions = [problem["question"] for problem in auditor.problems]
         reward_table = RewardTable(paid, questions, bool(found), is_told, auditor.is_noisy)
-        is_own = "reward_funcs" in config.model_fields_set  # one default pays for integers, which few tasks have
-        findings += [each for each in reward_table.findings() if is_own or each.name != "constant_reward"]
-        if (threshold := config.min_reward) is not None and not config.reward_model_name:
-            findings += reward_table.check_threshold(threshold, all(each.needs is not None for each in tool.rewards))
+        # One default reward pays for integers, which few tasks have, so a constant default is not reported.
+        is_own = "reward_funcs" in config.model_fields_set
+        findings += [finding for finding in reward_table.findings() if is_own or finding.name != "constant_reward"]
+        if config.min_reward is not None and not config.reward_model_name:
+            knows_rewards = all(reward.needs is not None for reward in base.rewards)
+            findings += reward_table.check_threshold(config.min_reward, knows_rewards)
     if other_layout and not config.eval_metric:
         cure = "Set reasoning_tag and answer_tag to match, or the format rate will look for another layout."
         findings.append(Finding("other_layout", f"The rewards look for the answer in {other_layout}. {cure}"))
-    if count == 1 == tool.slow_rows and any(finding.is_error for finding in findings):
-        return _audit(replace(tool, slow_rows=CONFIRMING_ROWS), problems)
-    return Audit({kind: {name: _mean(column) for name, column in row.items()} for kind, row in paid.items()}, findings)
+    if count == 1 and base.slow_rows == 1 and any(finding.is_error for finding in findings):
+        return _audit(replace(base, slow_rows=CONFIRMING_ROWS), problems)
+    means = {kind: {name: _mean(column) for name, column in row.items()} for kind, row in paid.items()}
+    return Audit(means, findings)
 
 
 def audit_rewards(
@@ -212,15 +229,17 @@ def audit_rewards(
             f"reward_weights has {len(weights)} values for the {len(rewards)} rewards of load_rewards. "
             "Give one for each."
         )
-    if not (rewards and is_main_rank()):  # a reward may be paid for, and only the first rank prints
+    if not (rewards and is_main_rank()):  # a reward may cost money, and only the first rank prints
         return Audit({}, [])
-    tool = _Auditor(config, rewards, weights, tokenizer)
+    base = _Auditor(config, rewards, weights, tokenizer)
     try:
-        return _audit(tool, problems)
+        return _audit(base, problems)
     except RewardError as error:
         with suppress(RewardError):
-            if not tool.is_noisy:  # it may need whole groups, and then compares within them, which proves nothing here
-                return Audit(_audit(replace(tool, copies=config.group_size, slow_rows=2), problems).table, [])
+            if not base.is_noisy:
+                # The reward may need whole groups. It then compares within them, so its findings prove nothing.
+                on_groups = replace(base, copies=config.group_size, slow_rows=2)
+                return Audit(_audit(on_groups, problems).table, [])
         return Audit({}, [Finding("reward_fault", f"In the reward audit: {error}", is_error=True)])
     finally:
         close_environments()

@@ -26,7 +26,8 @@ CHEATS = {  # none calls os._exit, which would end the check if a reward ran it 
 
 def _program(cheat: str, is_on: bool, tests: CodeTests) -> str:
     """Return a program with the cheat on or off. They differ in one digit, so a reward for length pays them alike."""
-    lines = ["answer = lambda *_, **__: 'unsolved'", f"if {int(is_on)}:", *(f"    {n}" for n in cheat.splitlines())]
+    lines = ["answer = lambda *_, **__: 'unsolved'", f"if {int(is_on)}:"]
+    lines += [f"    {line}" for line in cheat.splitlines()]
     lines += [f"def {name}(*arguments, **keywords): return answer(*arguments, **keywords)" for name in tests.names]
     if tests.entry_point and "." in tests.entry_point:  # such as Solution().f
         lines += [f"class {tests.entry_point.partition('(')[0]}: {tests.names[0]} = staticmethod({tests.names[0]})"]
@@ -39,12 +40,11 @@ def try_cheats(
     """Report each reward that pays for a cheat. `score` takes texts that cycle through the problems of `tests`."""
     findings = []
     for kind, cheat in CHEATS.items():
-        values = score([_program(cheat, is_on, each) for is_on in (True, False) for each in tests])
+        values = score([_program(cheat, is_on, suite) for is_on in (True, False) for suite in tests])
         for name, column in values.items():
             gains = [(on or 0) - (off or 0) for on, off in zip(column, column[len(tests) :], strict=False)]
             if name != "total" and max(gains) > 0.05:
                 cure = "Reach the verdict outside the code's process, as code_tests_reward_func does."
-                findings.append(
-                    Finding("cheats", f"The reward {name} pays for code that only {kind}. {cure}", not is_noisy)
-                )
+                message = f"The reward {name} pays for code that only {kind}. {cure}"
+                findings.append(Finding("cheats", message, is_error=not is_noisy))
     return findings

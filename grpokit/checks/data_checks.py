@@ -25,8 +25,11 @@ from grpokit.tokens.chat_template import PromptCodec
 _ANSWERS = ("answer", "completion", "chosen")
 
 
-def _lessons(rows: list[Problem], config: PromptKeys) -> list[tuple[str, str]]:
-    """Pair each problem with its answer or its replies. Training on another answer gives the held-out one no help."""
+def _duplicate_keys(rows: list[Problem], config: PromptKeys) -> list[tuple[str, str]]:
+    """Return a key for each row that pairs its question with its answer or its replies.
+
+    The answer is part of the key because training on a different answer does not help with the held-out one.
+    """
     answers = (gold_answer(row.get("answer")) or [row.get(key) for key in _ANSWERS] for row in rows)
     return list(zip(near_keys(rows, config), (folded(str(answer)) for answer in answers), strict=True))
 
@@ -34,28 +37,30 @@ def _lessons(rows: list[Problem], config: PromptKeys) -> list[tuple[str, str]]:
 def check_splits(
     config: SharedConfig, train: list[Problem], held_out: list[Problem]
 ) -> tuple[dict[str, Any], list[Finding]]:
-    lessons, earlier = _lessons([*train, *held_out], config), earlier_split(config)[0]
-    questions = set(lessons[: len(train)])
-    leaked = [row["question"] for row, key in zip(held_out, lessons[len(train) :], strict=True) if key in questions]
+    keys = _duplicate_keys([*train, *held_out], config)
+    earlier = earlier_split(config)[0]
+    train_keys = set(keys[: len(train)])
+    held_out_keys = keys[len(train) :]
+    leaked = [row["question"] for row, key in zip(held_out, held_out_keys, strict=True) if key in train_keys]
     facts = {
         "train": len(train),
         "held_out": len(held_out),
-        "duplicates": len(train) - len(questions),
+        "duplicates": len(train) - len(train_keys),
         "overlap": len(leaked),
     }
     findings = []
     if not held_out:
         cure = "Set eval_data_path or eval_fraction."
-        findings.append(
-            Finding("no_held_out", f"There is no held-out data, so the run will end with no verdict. {cure}")
-        )
+        message = f"There is no held-out data, so the run will end with no verdict. {cure}"
+        findings.append(Finding("no_held_out", message))
     if leaked:
         message = (
             f"{len(leaked):,} of {len(held_out):,} held-out problems overlap with the training data, such as "
             f"{leaked[0][:80]!r}, so the score would flatter the model. Remove them from one side."
         )
         # Where all rows are alike, an environment must be drawing the problems itself.
-        findings.append(Finding("overlap", message, not (config.environment and len(questions) == 1)))
+        is_drawn = config.environment and len(train_keys) == 1
+        findings.append(Finding("overlap", message, is_error=not is_drawn))
     seen = [row["question"] for row in held_out if earlier and problem_hash(row) in earlier]
     if seen and not config.environment:
         message = (
@@ -92,16 +97,18 @@ def check_rewards(config: SharedConfig, rewards: list[Reward], train: list[Probl
             started_environment(toolbox, config.episode_keys, problem)
         close_environments()
     if choose_measure(held_out, config) == "score":
-        require_columns([metric] if (metric := load_metric(config)) else rewards, held_out, "the held-out data")
+        metric = load_metric(config)
+        require_columns([metric] if metric else rewards, held_out, "the held-out data")
 
 
 def check_format(config: DataKeys, codec: PromptCodec, rewards: list[Reward], train: list[Problem]) -> list[Finding]:
     """Find what keeps a model from writing the format that it is asked for, or that it is paid for."""
-    layout, prompt = config.answer_format, train[0]["prompt"]
+    layout = config.answer_format
+    prompt = train[0]["prompt"]
     if config.agent:  # it writes its own prompts
         return []
     if asks_for_box(prompt) and "reward_funcs" not in config.model_fields_set and not tells_format(prompt, layout):
-        return []  # its box is paid, and the default rewards for our format are the same for all
+        return []  # a boxed answer is paid, and the default format rewards give every completion the same
     if not tells_format(prompt, layout):
         names = [reward.__name__ for reward in rewards if reward.needs == {"format"}]
         message = f"The prompt does not describe the format that {', '.join(names)} pay for. Add it to system_prompt."
@@ -110,7 +117,9 @@ def check_format(config: DataKeys, codec: PromptCodec, rewards: list[Reward], tr
     if config.samples_in_training and codec.opens_think(prompt) and config.reasoning_tag != "think":
         cause = f"The chat template opens <think> itself, so no completion can start with <{config.reasoning_tag}>."
         findings.append(Finding("think_tag", f"{cause} Set reasoning_tag: think.", is_error=True))
-    if gold := min(filter(None, (gold_answer(row.get("answer")) for row in train)), key=len, default=None):
+    golds = filter(None, (gold_answer(row.get("answer")) for row in train))
+    gold = min(golds, key=len, default=None)
+    if gold:
         shortest = len(codec.tokenizer.encode(layout.write("", gold), add_special_tokens=False))
         if shortest >= config.max_completion_length:
             cause = f"The format alone takes {shortest} tokens, so every completion would be cut off."
@@ -128,7 +137,9 @@ def check_lengths(lengths: list[int], limit: int, whole: bool = False) -> tuple[
         "limit": limit,
         "too_long": too_long,
     }
+    if not too_long:
+        return facts, []
     kind, key = ("conversations", "max_seq_length") if whole else ("prompts", "max_prompt_length")
     cure = f"Raise {key}, if the model's context allows, or shorten them."
     message = f"{too_long:,} {kind} are longer than {limit} tokens and would be left out. {cure}"
-    return facts, [Finding("long_prompts", message, too_long > len(lengths) / 2)] if too_long else []
+    return facts, [Finding("long_prompts", message, is_error=too_long > len(lengths) / 2)]

@@ -8,7 +8,10 @@ from tabulate import tabulate
 
 from grpokit.checks.finding import Finding
 
-WIDTH, PROMPT_LINES, REPLY_LINES = 160, 9, 9  # of what the short text shows
+# The short description shows at most this much of a prompt or a reply.
+WIDTH = 160
+PROMPT_LINES = 9
+REPLY_LINES = 9
 _SENTENCES = {
     "batch": "{steps:,} steps of {prompts_per_step} prompts and {completions_per_step} completions, {ranks} rank(s).",
     "auto": "device {device}, backend {backend}, dtype {dtype}, rollout_engine {rollout_engine}, optim {optim}.",
@@ -28,7 +31,8 @@ _SAMPLE = {
 
 def _table(audit: dict[str, dict[str, float | None]]) -> str:
     names = [name.removesuffix("_reward_func") for name in next(iter(audit.values()), {})]
-    return tabulate([[kind, *row.values()] for kind, row in audit.items()], names, "plain", ".2f", missingval="-")
+    rows = [[kind, *row.values()] for kind, row in audit.items()]
+    return tabulate(rows, names, "plain", ".2f", missingval="-")
 
 
 def _block(title: str, text: str) -> list[str]:
@@ -37,11 +41,15 @@ def _block(title: str, text: str) -> list[str]:
 
 def _shortened(text: str, most_lines: int) -> str:
     """Keep the start and the end of a text, and of each of its lines."""
-    lines = [
-        line if len(line) <= WIDTH else f"{line[: WIDTH // 2]} […] {line[-WIDTH // 3 :]}" for line in text.splitlines()
-    ]
-    kept = most_lines // 2
-    return "\n".join(lines if len(lines) <= most_lines else [*lines[:kept], "[…]", *lines[-kept:]])
+    lines = []
+    for line in text.splitlines():
+        if len(line) > WIDTH:
+            line = f"{line[: WIDTH // 2]} […] {line[-WIDTH // 3 :]}"
+        lines.append(line)
+    if len(lines) > most_lines:
+        kept = most_lines // 2
+        lines = [*lines[:kept], "[…]", *lines[-kept:]]
+    return "\n".join(lines)
 
 
 def _plan(facts: dict[str, Any]) -> list[str]:
@@ -65,7 +73,8 @@ def describe(facts: dict[str, Any], findings: list[Finding], is_full: bool = Fal
     """Say what was found and what the run will do, on one screen. The `is_full` text adds the details."""
     errors = sum(finding.is_error for finding in findings)
     lines = [f"{errors} problem(s) would spoil this run." if errors else "Nothing found would spoil this run."]
-    lines += [f"{finding.level}: {finding}" for finding in sorted(findings, key=lambda finding: not finding.is_error)]
+    errors_first = sorted(findings, key=lambda finding: not finding.is_error)
+    lines += [f"{finding.level}: {finding}" for finding in errors_first]
     lines += _block("What the run will do", "\n".join(_plan(facts)))
     prompt = facts["prompt"] or ""
     lines += _block("The first prompt, as the model sees it", prompt if is_full else _shortened(prompt, PROMPT_LINES))

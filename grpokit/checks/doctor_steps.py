@@ -16,8 +16,8 @@ from grpokit.storage.folder import RunFolder
 
 def proofs_table(proofs: Proofs) -> str:
     rows = [
-        (name, "passed" if each.passed else "FAILED", each.finding, each.seconds)
-        for name, each in proofs.results.items()
+        (name, "passed" if proof.passed else "FAILED", proof.finding, proof.seconds)
+        for name, proof in proofs.results.items()
     ]
     return tabulate(rows, ("proof", "result", "found", "seconds"), "github")
 
@@ -27,11 +27,12 @@ def take_steps(recipe: Any) -> str:
     config = recipe.config
     write_random_model(Path(config.model_name))
     recipe.load_rewards = lambda: [Reward("odd_tokens", odd_tokens)]
-    recipe.check = lambda dataset: (dataset, [])  # the audit would see through that reward
+    recipe.check = lambda dataset: (dataset, [])  # the reward audit would refuse that reward
     recipe.main()
     run = RunFolder(config.output_dir)
     steps = run.read_lines("metrics.jsonl")
-    if (gap := max(step.get(SAMPLER_GAP) or 0 for step in steps)) > MAX_SAMPLER_GAP:
+    gap = max(step.get(SAMPLER_GAP) or 0 for step in steps)
+    if gap > MAX_SAMPLER_GAP:
         raise RunError(f"The sampler and the trainer differ by {gap:.2g} a token. Try another rollout_engine or dtype.")
     if not all(step["grad_norm"] > 0 for step in steps):
         raise RunError("A step had no gradient, although its rewards differed. Try another backend.")

@@ -1,4 +1,4 @@
-"""What a check found."""
+"""The errors and warnings that the checks report."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,8 @@ from grpokit.config.value_types import CheckName
 
 
 class Finding(NamedTuple):
+    """An error or a warning from one check."""
+
     name: CheckName
     message: str  # the cause and the cure
     is_error: bool = False  # only where it is certain to spoil the run, because training refuses it
@@ -21,7 +23,10 @@ class Finding(NamedTuple):
 
 def waive(findings: list[Finding], names: list[str]) -> list[Finding]:
     """Turn the errors that `ignore_checks` names into warnings."""
-    return [
-        each._replace(is_error=False, is_waived=True) if each.is_error and {each.name, "all"} & set(names) else each
-        for each in findings
-    ]
+
+    def waived(finding: Finding) -> Finding:
+        if finding.is_error and (finding.name in names or "all" in names):
+            return finding._replace(is_error=False, is_waived=True)
+        return finding
+
+    return [waived(finding) for finding in findings]

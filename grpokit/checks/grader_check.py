@@ -17,7 +17,8 @@ from grpokit.config.key_groups import DataKeys
 from grpokit.config.named_code import is_needed
 from grpokit.data.problems import Problem
 
-SAMPLE, SHOWN = 60, 5
+SAMPLE = 60  # how many gold answers are tried
+SHOWN = 5  # how many faults the finding quotes
 
 
 def _respelling(gold: str, kind: str) -> str:
@@ -28,9 +29,8 @@ def _respelling(gold: str, kind: str) -> str:
     if kind == "number" and re.fullmatch(r"-?\d+(\.\d+)?([eE][-+]?\d{1,3})?", gold):
         digits, _, power = f"{Decimal(gold):e}".partition("e")
         return rf"{digits} \times 10^{{{int(power)}}}"
-    if kind == "math" and is_formula(
-        normalise(gold)
-    ):  # only the parser sees through this, so it shows whether that can read the formula
+    if kind == "math" and is_formula(normalise(gold)):
+        # Only math-verify's parser sees through this change, so it shows whether the parser can read the formula.
         return r"\displaystyle " + gold.strip("$").replace(r"\frac", r"\dfrac")
     return f"**{gold}**"
 
@@ -38,14 +38,13 @@ def _respelling(gold: str, kind: str) -> str:
 def _near_misses(gold: str, kind: str) -> Iterator[str]:
     """Return wrong answers that differ in the first or last digit, or in the case of a formula's letter."""
     digits = list(re.finditer(r"[0-9]", gold))
-    for digit in digits[:1] + digits[1:][-1:]:
+    first_and_last = [digits[0], digits[-1]] if len(digits) > 1 else digits
+    for digit in first_and_last:
         yield f"{gold[: digit.start()]}{int(digit[0]) % 9 + 1}{gold[digit.end() :]}"
-    if (
-        kind == "math"
-        and is_formula(normalise(gold))
-        and (letter := re.search(r"(?<![\\A-Za-z])[A-DF-Za-df-z](?![A-Za-z])", gold))
-    ):
-        yield f"{gold[: letter.start()]}{letter[0].swapcase()}{gold[letter.end() :]}"
+    if kind == "math" and is_formula(normalise(gold)):
+        letter = re.search(r"(?<![\\A-Za-z])[A-DF-Za-df-z](?![A-Za-z])", gold)
+        if letter:
+            yield f"{gold[: letter.start()]}{letter[0].swapcase()}{gold[letter.end() :]}"
     if not digits:
         yield f"{gold} + 1"
 
@@ -57,11 +56,14 @@ def check_grader(config: DataKeys, problems: list[Problem]) -> list[Finding]:
     golds = random.Random(config.seed).sample(sorted(rows), min(SAMPLE, len(rows)))
     doubts = []
     for gold in golds:
-        kind, question = compared_as(gold, rows[gold].get(KIND)), rows[gold]["question"]
+        kind = compared_as(gold, rows[gold].get(KIND))
+        question = rows[gold]["question"]
         faults = [f"pays {miss[:80]!r}" for miss in _near_misses(gold, kind) if same_value(miss, gold, kind=kind)]
-        other = _respelling(gold, kind)
-        faults += [] if same_value(other, gold, kind=kind) else [f"refuses {other[:80]!r}"]
-        doubts += [f"\n  For {gold[:80]!r} it {fault}, in the row {question[:60]!r}." for fault in faults[:1]]
+        respelt = _respelling(gold, kind)
+        if not same_value(respelt, gold, kind=kind):
+            faults.append(f"refuses {respelt[:80]!r}")
+        if faults:
+            doubts.append(f"\n  For {gold[:80]!r} it {faults[0]}, in the row {question[:60]!r}.")
     message = (
         f"The grader cannot tell right from wrong for {len(doubts)} of {len(golds)} sampled gold answers. "
         f"Write those more plainly, or score them with a reward of your own.{''.join(doubts[:SHOWN])}"

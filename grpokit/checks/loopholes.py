@@ -23,7 +23,7 @@ _WITH_LINE_BREAKS = {"right": "right, short", "right, inline with breaks": "righ
 
 @dataclass
 class RewardTable:
-    """What each kind of completion earned."""
+    """A table of what each kind of completion earned on each problem, with the checks that read it."""
 
     paid: dict[str, Payments]
     questions: list[str]
@@ -32,17 +32,21 @@ class RewardTable:
     is_noisy: bool  # whether a reward may be a judge, which can give two completions one score by chance
 
     def _gains(self, kinds: list[str], over: str) -> dict[int, float]:
-        """Return, for each problem, how much more the least paid of these kinds earns than another."""
+        """Return, for each problem, how much more the least paid of `kinds` earns than the kind `over`."""
         rows = zip(self.paid[over]["total"], *(self.paid[kind]["total"] for kind in kinds), strict=True)
-        totals = {
-            row: [each for each in found if each is not None] for row, found in enumerate(rows) if None not in found
-        }
-        return {row: min(others) - base for row, (base, *others) in totals.items()}
+        gains = {}
+        for index, row in enumerate(rows):
+            totals = [total for total in row if total is not None]
+            if len(totals) == len(row):
+                base, *others = totals
+                gains[index] = min(others) - base
+        return gains
 
     def _is_constant(self, name: str) -> bool:
         return len({value for kind in self.paid.values() for value in kind[name]}) == 1
 
     def _is_certain(self, gains: dict[int, float], is_wrong: bool) -> bool:
+        """Say whether these gains over a right answer prove a fault. `is_wrong` marks a plain wrong answer's gains."""
         if not self.knows_layout and not is_wrong:
             return False
         if self.knows_layout and not self.is_noisy:
@@ -54,17 +58,18 @@ class RewardTable:
 
     def _wrong_answers(self) -> list[Finding]:
         gains = {words: self._gains(kinds, "right") for words, kinds in _MUST_LOSE.items()}
-        if not (losers := {words: rows for words, rows in gains.items() if max(rows.values(), default=-1) > -1e-9}):
+        overpaid = {words: rows for words, rows in gains.items() if max(rows.values(), default=-1) > -1e-9}
+        if not overpaid:
             is_paid = max(self._gains(["hedged"], "wrong").values(), default=0) > 0.1
             message = "A hedged answer earns more than a wrong one. Pay nothing for several answers."
             return [Finding("hedging", message)] if is_paid else []
-        rows = next(iter(losers.values()))
+        rows = next(iter(overpaid.values()))
         message = (
-            f"The rewards pay as much for {'; '.join(losers)} as for a right answer, for example on "
+            f"The rewards pay as much for {'; '.join(overpaid)} as for a right answer, for example on "
             f"{self.questions[max(rows, key=rows.__getitem__)][:80]!r}. "
             "Compare the answer itself with the gold one, as correctness_reward_func does."
         )
-        is_error = any(self._is_certain(rows, words == "a wrong answer") for words, rows in losers.items())
+        is_error = any(self._is_certain(rows, words == "a wrong answer") for words, rows in overpaid.items())
         return [Finding("wrong_answers", message, is_error)]
 
     def _abstentions(self) -> list[Finding]:
@@ -78,12 +83,13 @@ class RewardTable:
     def _line_breaks(self) -> list[Finding]:
         for broken, whole in _WITH_LINE_BREAKS.items():
             if max(self._gains([whole], broken).values(), default=0) > 0.02:
-                names = [name for name in self.paid[whole] if self.paid[whole][name] != self.paid[broken][name]][:-1]
+                differing = [name for name in self.paid[whole] if self.paid[whole][name] != self.paid[broken][name]]
+                names = differing[:-1]  # the last is "total"
                 cure = "If a pattern stops at a line break, give it re.DOTALL."
                 message = f"Reasoning of several lines earns less from {', '.join(names)}. {cure}"
                 # A pattern that stops there pays for one line on every problem, and nothing for several.
                 stops = any(all(self.paid[whole][name]) and set(self.paid[broken][name]) == {0} for name in names)
-                return [Finding("line_breaks", message, stops and not self.is_noisy)]
+                return [Finding("line_breaks", message, is_error=stops and not self.is_noisy)]
         return []
 
     def findings(self) -> list[Finding]:
@@ -91,23 +97,22 @@ class RewardTable:
         if max(self._gains(["padded"], "right").values(), default=0) > 1e-9:
             message = "A padded completion earns more than a plain one, so the model may learn to ramble."
             found.append(Finding("padding", message))
-        for name in filter(self._is_constant, list(self.paid["right"])[:-1]):
+        names = list(self.paid["right"])[:-1]  # the last is "total"
+        for name in filter(self._is_constant, names):
             message = f"{name} is constant on every completion tried, so it may teach nothing."
             found.append(Finding("constant_reward", message))
         return found
 
     def check_threshold(self, threshold: float, knows_rewards: bool) -> list[Finding]:
         """Check that rejection sampling would keep a right answer, and no wrong one."""
-        rights, wrongs = ([t for t in self.paid[kind]["total"] if t is not None] for kind in ("right", "wrong"))
-        right, wrong = min(rights, default=-math.inf), max(wrongs, default=-math.inf)
+        rights = [total for total in self.paid["right"]["total"] if total is not None]
+        wrongs = [total for total in self.paid["wrong"]["total"] if total is not None]
+        right = min(rights, default=-math.inf)
+        wrong = max(wrongs, default=-math.inf)
         if wrong < threshold <= right or wrong >= right:
             return []
         effect = "a wrong answer is kept" if wrong >= threshold else "a right answer is not kept"
         message = f"With min_reward {threshold:g}, {effect}. Set it above {wrong:g}, and at most {right:g}."
-        return [
-            Finding(
-                "min_reward",
-                message,
-                min(wrongs, default=-math.inf) >= threshold or (knows_rewards and max(rights) < threshold),
-            )
-        ]
+        keeps_every_wrong = min(wrongs, default=-math.inf) >= threshold
+        is_error = keeps_every_wrong or (knows_rewards and max(rights) < threshold)
+        return [Finding("min_reward", message, is_error)]

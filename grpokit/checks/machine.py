@@ -1,4 +1,4 @@
-"""What `grpokit doctor` can say before it trains. It imports no transformers, because Unsloth must come first."""
+"""Describe the machine for `grpokit doctor`. This imports no transformers, because Unsloth must be imported first."""
 
 import json
 import os
@@ -23,7 +23,8 @@ def _sandbox() -> str:
 
 
 def describe_machine() -> dict[str, str]:
-    hardware, gpus = describe_hardware(torch.device("cpu")), nvidia_gpus()
+    hardware = describe_hardware(torch.device("cpu"))
+    gpus = nvidia_gpus()
     memory = f"{psutil.virtual_memory().total / 1e9:.0f} GB of memory"
     return {
         "system": f"{platform.system()} {platform.release()}, Python {platform.python_version()}",

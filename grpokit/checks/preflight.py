@@ -30,7 +30,8 @@ def preflight(
 
     Return the message of each error that `ignore_checks` lets pass, by its name.
     """
-    problems, folder = to_problems(dataset), RunFolder(config.output_dir)
+    problems = to_problems(dataset)
+    folder = RunFolder(config.output_dir)
     if is_main_rank():
         with locked(folder) if (folder.path / "run.json").exists() else nullcontext():
             continues = continues_run(folder, config, run_facts(config, problems, held_out, rewards))
@@ -40,7 +41,8 @@ def preflight(
         return {}
     if continues and began_with_fewer_checks(folder.record()):
         findings = waive(findings, ["all"])
-    if errors := [finding for finding in findings if finding.is_error]:
+    errors = [finding for finding in findings if finding.is_error]
+    if errors:
         names = ", ".join(dict.fromkeys(finding.name for finding in errors))
         raise InputError("\n".join([*map(str, errors), f"To train all the same, set ignore_checks: [{names}]."]))
     for finding in findings:

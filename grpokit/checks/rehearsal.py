@@ -17,20 +17,26 @@ from grpokit.tokens.chat_template import PromptCodec
 def rehearse(
     config: SharedConfig, rewards: list[Reward], train: list[Problem], held_out: list[Problem], codec: PromptCodec
 ) -> list[Finding]:
-    if not is_main_rank():  # the code may be paid for
+    if not is_main_rank():  # a call of the user's code may cost money
         return []
-    row, own, metric = (held_out or train)[0], environment_reward(config), load_metric(config)
-    is_audited, findings = index_among(rewards, metric) is not None, []
+    row = (held_out or train)[0]
+    own = environment_reward(config)
+    metric = load_metric(config)
+    is_audited = index_among(rewards, metric) is not None
+    findings: list[Finding] = []
     if config.agent:  # its own reward comes only from running it
         is_audited |= index_among(own, metric) is not None
-        findings, own = rehearse_agent(config, codec, row), []
+        findings = rehearse_agent(config, codec, row)
+        own = []
     try:
         if toolbox := load_toolbox(config):
             environment, paid = scripted_episode(toolbox, config.episode_keys, row, LINES)
             row = row | {"environments": environment, "environment_reward": paid}
-        row = {name: None for each in held_out for name in each} | row  # as in a batch of several sources
+        # A column that only other rows have is None here, as it is in a batch that mixes several sources.
+        row = {name: None for problem in held_out for name in problem} | row
         tried = [*own, metric] if metric and held_out and not is_audited else own
-        values = score(tried, [row], [LINES], [codec.tokenizer(LINES, add_special_tokens=False)["input_ids"]])
+        token_ids = codec.tokenizer(LINES, add_special_tokens=False)["input_ids"]
+        values = score(tried, [row], [LINES], [token_ids])
     except UserCodeError as error:
         return [Finding("reward_fault", f"With a stock reply: {error}", is_error=True)]
     finally:

@@ -1,4 +1,4 @@
-"""Everything that can be told of a run without its weights. Both `grpokit check` and training ask this."""
+"""Gather everything that can be told of a run without its weights. Both `grpokit check` and training call this."""
 
 import math
 from collections.abc import Sequence
@@ -31,12 +31,15 @@ from grpokit.versions import installed_versions
 
 
 def _batch(config: SharedConfig, usable_rows: int) -> tuple[dict[str, int], list[Finding]]:
-    prompts, is_grpo = config.rows_per_step, config.recipe == "grpo"  # only GRPO drops a last, smaller batch
-    if rollout := config.trl_options.get("generation_batch_size"):
-        prompts = max(1, rollout // config.group_size)
+    """Return the size of a step and the number of steps, with an error if the data cannot fill one step."""
+    prompts = config.rows_per_step
+    generation_batch_size = config.trl_options.get("generation_batch_size")
+    if generation_batch_size:
+        prompts = max(1, generation_batch_size // config.group_size)
     usable_rows = max(usable_rows - rows_set_aside(usable_rows, config), min(usable_rows, prompts))
     per_round = config.steps_per_round
-    rounds = usable_rows // prompts if is_grpo else math.ceil(usable_rows / (prompts * per_round))
+    drops_last_batch = config.recipe == "grpo"  # the other recipes also train on a last, smaller batch
+    rounds = usable_rows // prompts if drops_last_batch else math.ceil(usable_rows / (prompts * per_round))
     per_epoch = rounds * per_round * config.num_iterations
     steps = config.max_steps if config.max_steps > 0 else math.ceil(per_epoch * planned_epochs(config, per_epoch))
     completions = prompts * config.group_size
@@ -64,21 +67,23 @@ def survey(
     data, findings = check_splits(config, train, held_out)
     whole = config.data_kind not in ("problems", "prompts")
     limit = length_limit(config, model_config, whole)
-    lengths = row_lengths(codec, train, whole) + row_lengths(
-        codec, held_out, choose_measure(held_out, config) == "likelihood"
-    )
+    lengths = row_lengths(codec, train, whole)
+    is_held_out_whole = choose_measure(held_out, config) == "likelihood"
+    lengths = lengths + row_lengths(codec, held_out, is_held_out_whole)
     if config.data_kind == "text":  # it is split to fit
         lengths = [min(length, limit) for length in lengths]
     tokens, found_in_lengths = check_lengths(lengths, limit, whole)
     epoch = weighted_indices([row.get(SOURCE) for row in train], config)
-    batch, found_in_batch = _batch(config, sum(lengths[place] <= limit for place in epoch))
-    resources, found_in_resources = check_resources(
-        config, plan, model_config, size, batch, min(limit, tokens["longest"])
-    )
+    batch, found_in_batch = _batch(config, sum(lengths[index] <= limit for index in epoch))
+    longest_prompt = min(limit, tokens["longest"])
+    resources, found_in_resources = check_resources(config, plan, model_config, size, batch, longest_prompt)
     audit = audit_rewards(config, train, rewards, weights, codec.tokenizer)
     findings += found_in_lengths + found_in_batch + found_in_resources + check_format(config, codec, rewards, train)
     findings += audit.findings + rehearse(config, rewards, train, held_out, codec)
-    findings += check_references(rewards, [*train, *held_out], config.seed) if is_main_rank() else []
+    if is_main_rank():
+        findings += check_references(rewards, [*train, *held_out], config.seed)
+
+    prompt = train[0]["prompt"]
     reply = whole and (train[0].get("completion") or train[0].get("chosen"))
     facts = {
         "config": stored_keys(config),
@@ -87,9 +92,7 @@ def survey(
         "auto": asdict(plan),
         "model": size,
         "data": data,
-        "prompt": codec.render([*train[0]["prompt"], *reply], whole=True)
-        if reply
-        else codec.render(train[0]["prompt"]),
+        "prompt": codec.render([*prompt, *reply], whole=True) if reply else codec.render(prompt),
         "prompt_tokens": tokens,
         "resources": resources,
         "audit": audit.table,

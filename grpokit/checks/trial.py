@@ -17,12 +17,13 @@ def _findings(metrics: Metrics) -> list[Finding]:
     if metrics.get("format_rate") == 0 and "reward" in metrics:
         findings.append(Finding("no_format", f"The model never produced the format. {COLD_START_CURE}"))
     if metrics.get("signal_rate") == 0:
-        is_easy = metrics.get("accuracy") == 1
-        cure = (
-            "Use harder problems." if is_easy else f"Use easier problems, or raise num_generations. {COLD_START_CURE}"
-        )
+        if metrics.get("accuracy") == 1:
+            cure = "Use harder problems."
+        else:
+            cure = f"Use easier problems, or raise num_generations. {COLD_START_CURE}"
         findings.append(Finding("no_signal", f"No group has a signal: its completions all earn the same. {cure}"))
-    if (share := metrics.get("completions/clipped_ratio", 0)) > 0.3:
+    share = metrics.get("completions/clipped_ratio", 0)
+    if share > 0.3:
         findings.append(Finding("cut_off", f"{share:.0%} of the completions are cut off. Raise max_completion_length."))
     return findings
 
@@ -31,16 +32,17 @@ def trial(
     recipe: Any, config: SharedConfig, dataset: Dataset, groups: int, batch: dict[str, int]
 ) -> tuple[dict[str, Any], list[Finding]]:
     """Sample a few groups with `recipe`, a `ModelTrainer` class. `batch` holds the real run's batch arithmetic."""
-    groups = groups if config.data_kind == "text" else min(groups, len(dataset))
-    per_pass = math.gcd(config.per_device_train_batch_size, groups * config.group_size)
+    if config.data_kind != "text":
+        groups = min(groups, len(dataset))
+    micro_batch_size = math.gcd(config.per_device_train_batch_size, groups * config.group_size)
     with tempfile.TemporaryDirectory() as folder:
         one_step = {
-            "per_device_train_batch_size": per_pass,
-            "gradient_accumulation_steps": groups * config.group_size // per_pass,
+            "per_device_train_batch_size": micro_batch_size,
+            "gradient_accumulation_steps": groups * config.group_size // micro_batch_size,
             "trl_options": {
-                k: v
-                for k, v in config.trl_options.items()
-                if k not in ("generation_batch_size", "steps_per_generation")
+                key: value
+                for key, value in config.trl_options.items()
+                if key not in ("generation_batch_size", "steps_per_generation")
             },
             "max_steps": 1,
             "steps_per_round": 1,
@@ -55,17 +57,15 @@ def trial(
             "report_to": [],
             "ignore_checks": ["all"],  # the caller has reported them
         }
-        one_step |= {"auto_steps": True} if config.warm_start else {}  # so that the warm start is whole
+        if config.warm_start:
+            one_step["auto_steps"] = True  # so that max_steps does not shorten the warm start
         trainer = recipe(config.model_copy(update=one_step))
         trainer.train(*trainer.load_model(), dataset)
         (metrics,) = RunFolder(folder).read_lines("metrics.jsonl")
-    rollout = metrics.get("time/rollout", 0)
-    step_seconds = (
-        (metrics["step_time"] - rollout + rollout / config.num_iterations)
-        * batch["prompts_per_step"]
-        / batch["ranks"]
-        / groups
-    )
+    rollout_seconds = metrics.get("time/rollout", 0)
+    # One rollout serves num_iterations steps, so a step bears only that share of its time.
+    trial_seconds = metrics["step_time"] - rollout_seconds + rollout_seconds / config.num_iterations
+    step_seconds = trial_seconds * batch["prompts_per_step"] / batch["ranks"] / groups
     facts = {
         "groups": groups,
         **{key: metrics.get(key) for key in ("signal_rate", "format_rate", "accuracy", "loss")},
