@@ -12,26 +12,26 @@ from grpokit.console import is_main_rank, note, say
 
 
 class InputError(ValueError):
-    """Bad input. The message names the place, the cause and the fix."""
+    """An error in the user's input. The message names the place, the cause and the fix."""
 
 
 class UserCodeError(InputError):
-    """A reward or an environment is at fault. Every rank raises it at once, so the run can be saved first."""
+    """A fault in a reward or an environment. Every rank raises it at once, so the run can be saved first."""
 
 
 class NewerFormatError(InputError):
-    """A file is sound, but only a later release can read it."""
+    """The error for a file that is sound, but that only a later release can read."""
 
     def __init__(self, path: object, version: int) -> None:
         super().__init__(f"{path} was written by a newer grpokit (format {version}). Upgrade grpokit to use it.")
 
 
 class RunError(RuntimeError):
-    """A run cannot go on, for a cause that needs no traceback, such as a full disk. The message names the fix."""
+    """A fault that stops a run and needs no traceback, such as a full disk. The message names the fix."""
 
 
 class NoSignalError(RunError):
-    """A run has nothing to learn from. Every rank raises it at once, so the run can be saved first."""
+    """The error for a run with nothing to learn from. Every rank raises it at once, so the run can be saved first."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -43,7 +43,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Shorten a library's exception to one line, to quote it in a message of ours."""
     lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300].rstrip('.')}" if lines else type(error).__name__
+    kind = type(error).__name__
+    return f"{kind}: {lines[0][:300].rstrip('.')}" if lines else kind
 
 
 def quoted(error: BaseException) -> str:
@@ -59,7 +60,10 @@ def without_quotes(message: str) -> str:
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
-    """Turn bad input into one message and exit status 2, and a stopped run into status 1. The rest keeps its trace."""
+    """Turn bad input into one message and exit status 2, and a stopped run into status 1.
+
+    Any other exception keeps its traceback.
+    """
     try:
         yield
     except (InputError, RunError) as error:
@@ -73,4 +77,4 @@ def exit_on_error() -> Iterator[None]:
 
 
 class MissingColumnError(InputError):
-    """A row lacks a column. Among rows that have it, that is a fault of the row alone."""
+    """The error for a row that lacks a column. Where other rows have that column, only this row is at fault."""

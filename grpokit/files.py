@@ -19,21 +19,26 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "grpokit"
 
 
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
 def check_writable(key: str, folder: Path) -> None:
     """Refuse, before any work, a folder that could not be made or written to."""
-    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    nearest = _nearest_existing(folder)
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{key}: {nearest} is not a folder that can be written to. Choose another.")
 
 
 @contextmanager
 def explained_writing(folder: Path) -> Iterator[None]:
+    """Turn a write that fails for lack of space into a `RunError` with the fix."""
     try:
         yield
     except Exception as error:
         if isinstance(error, RunError) or not _FAILED_WRITE.search(str(error)):
             raise
-        free = shutil.disk_usage(next(path for path in (folder, *folder.absolute().parents) if path.exists())).free
+        free = shutil.disk_usage(_nearest_existing(folder)).free
         raise RunError(
             f"The disk is full: writing to {folder} failed ({first_line(error)}), with {free / 1e6:,.0f} MB free. "
             "Free some space, or lower save_total_limit."

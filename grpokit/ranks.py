@@ -12,17 +12,32 @@ R = TypeVar("R")
 
 
 def rank_slice(items: list[T]) -> list[T]:
-    """Return this rank's part. Every rank gets as many, which a vLLM server needs, so the last item may repeat."""
+    """Return this rank's share of the items.
+
+    A vLLM server needs the same number from every rank, so the last item may be repeated.
+    """
     ranks = PartialState()
     size = math.ceil(len(items) / ranks.num_processes)
-    return (items + items[-1:] * ranks.num_processes)[ranks.process_index * size :][:size]
+    padded = items + items[-1:] * ranks.num_processes
+    start = ranks.process_index * size
+    return padded[start : start + size]
 
 
 def map_over_ranks(work: Callable[[list[T]], list[R]], items: list[T]) -> list[R]:
-    """Work on this rank's part of the items, and return the results of all. Every rank calls this with the same."""
-    return gather_object(work(rank_slice(items)))[: len(items)] if items else []
+    """Work on this rank's share of the items, and return the results for all of them.
+
+    Every rank calls this with the same items.
+    """
+    if not items:
+        return []
+    local_results = work(rank_slice(items))
+    return gather_object(local_results)[: len(items)]
 
 
 def pad_to_longest_rank(items: list[T], filler: T) -> list[T]:
-    """Add fillers until all ranks have as many items, and at least one, as each one may have to meet the others."""
-    return items + [filler] * (max(1, *gather_object([len(items)])) - len(items))
+    """Add fillers until all ranks have the same number of items, and at least one.
+
+    The work on an item may include a collective call, in which every rank must take part.
+    """
+    longest = max(1, *gather_object([len(items)]))
+    return items + [filler] * (longest - len(items))

@@ -27,11 +27,15 @@ if TYPE_CHECKING:
     from grpokit.training.stages.run import Run
 
 
-READING, LOADING = "reading and checking the data", "loading the libraries and the model"
+READING = "reading and checking the data"
+LOADING = "loading the libraries and the model"
 
 
 class Recipe:
-    """A recipe's `ModelTrainer` adds `trl_config` and `train`, and may replace any of these."""
+    """The base class of every recipe's `ModelTrainer`, which adds `trl_config` and `train`.
+
+    A recipe may also replace any other method.
+    """
 
     name: ClassVar[str]  # the value of the `recipe` key
 
@@ -46,7 +50,8 @@ class Recipe:
             os.environ["HF_TOKEN"] = str(token)  # every download reads it from there
         self._checked: tuple[Dataset, Dataset, list[Problem]] | None = None
         self._waived: dict[str, str] = {}
-        self._stopwatch, self._checked_at = Stopwatch(), time.monotonic()
+        self._stopwatch = Stopwatch()
+        self._checked_at = time.monotonic()
 
     @cached_property
     def plan(self) -> Plan:
@@ -67,7 +72,8 @@ class Recipe:
 
         # The data decides whether a vision tower is loaded, and the lengths that Unsloth fixes now.
         may_see = self.config.vision is None and hasattr(read_model_config(self.config), "vision_config")
-        if (may_see or (plan.backend == "unsloth" and self.config.is_sized_by_data)) and not self._checked:
+        needs_data = may_see or (plan.backend == "unsloth" and self.config.is_sized_by_data)
+        if needs_data and not self._checked:
             with suppress(InputError):  # a program may bring its data later
                 self.config = resolve(self.config, self.load_data(self.config.train_data_path), self._prepare).config
         return load_model(self.config, plan)
@@ -135,7 +141,8 @@ class Recipe:
         from grpokit.training.stages.run import Run
 
         self._stopwatch.add({LOADING: time.monotonic() - self._checked_at})
-        stopwatch, self._stopwatch = self._stopwatch, Stopwatch()
+        stopwatch = self._stopwatch
+        self._stopwatch = Stopwatch()
         return Run(self.config, self.plan, trainer, train_set, held_out, self._waived, stopwatch, progress)
 
     def run(

@@ -35,7 +35,11 @@ def map_texts(value: object, change: Callable[[Place, str], object], place: Plac
 
 def is_secret(name: str, text: str) -> bool:
     """Say whether an option or an environment variable with this name and value holds a secret."""
-    return bool(text and (_SURE_NAME.search(name) or (_LIKELY_NAME.search(name) and _LOOKS_RANDOM.fullmatch(text))))
+    if not text:
+        return False
+    if _SURE_NAME.search(name):
+        return True
+    return bool(_LIKELY_NAME.search(name) and _LOOKS_RANDOM.fullmatch(text))
 
 
 def remember(secret: str) -> None:
@@ -51,7 +55,8 @@ def redacted(keys: dict[str, object]) -> dict[str, Any]:
     """Replace each secret that was typed into an option or an address by a variable with the option's name."""
 
     def redact(place: Place, text: str) -> str:
-        is_option = isinstance(keys[str(place[0])], dict) or str(place[0]).endswith("_url")
+        key = str(place[0])
+        is_option = isinstance(keys[key], dict) or key.endswith("_url")
         is_typed = not REFERENCE.search(text)
         if is_typed and (is_secret(_name_at(place), text) or (is_option and _SHAPES.search(text))):
             remember(text)
@@ -69,7 +74,8 @@ def without_variable_names(keys: dict[str, object]) -> dict[str, object]:
 def without_known(text: str) -> str:
     """Hide the secrets of the config and of the environment in a text. A plain word is left, as it may be chance."""
     secrets = _known | {value for name, value in os.environ.items() if is_secret(name, value)}
-    for secret in sorted((each for each in secrets if len(each) >= 8 and not each.isalpha()), key=len, reverse=True):
+    distinctive = [secret for secret in secrets if len(secret) >= 8 and not secret.isalpha()]
+    for secret in sorted(distinctive, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text
 
@@ -81,4 +87,8 @@ def scrubbed(message: str) -> str:
 
 def without_credentials(text: str) -> str:
     """Hide the known secrets in what a tool or an environment says, any API key, and the password in an address."""
-    return _CREDENTIALS.sub(lambda found: HIDDEN if re.search(r"[\d:]", found[0]) else found[0], without_known(text))
+
+    def hide(match: re.Match[str]) -> str:
+        return HIDDEN if re.search(r"[\d:]", match[0]) else match[0]
+
+    return _CREDENTIALS.sub(hide, without_known(text))

@@ -28,10 +28,12 @@ _BATCH_KEYS = {
 def _with_step_size(config: C, rows: int) -> C:
     """Return a copy whose accumulation gives a step as many groups as the rules ask for."""
     if isinstance(config, AutoKeys) and not _BATCH_KEYS & {*config.model_fields_set, *config.trl_options}:
-        per_pass = config.per_device_train_batch_size * world_size()
-        unit = config.group_size // math.gcd(config.group_size, per_pass)  # passes that make whole groups
-        passes = math.ceil(auto_rules().groups_per_step(rows) * config.group_size / per_pass / unit) * unit
-        return config.with_keys(gradient_accumulation_steps=max(passes, config.gradient_accumulation_steps))
+        micro_batch_size = config.per_device_train_batch_size * world_size()
+        # The fewest micro-batches that make whole groups.
+        unit = config.group_size // math.gcd(config.group_size, micro_batch_size)
+        completions = auto_rules().groups_per_step(rows) * config.group_size
+        micro_batches = math.ceil(completions / micro_batch_size / unit) * unit
+        return config.with_keys(gradient_accumulation_steps=max(micro_batches, config.gradient_accumulation_steps))
     return config
 
 
@@ -54,4 +56,5 @@ def resolve(config: C, dataset: Dataset, import_libraries: Callable[[C], object]
     import_libraries(config)
     from grpokit.tokens.lengths import with_room_for
 
-    return Resolved(with_room_for([*to_problems(train_set), *held_out], config), train_set, held_out)
+    config = with_room_for([*to_problems(train_set), *held_out], config)
+    return Resolved(config, train_set, held_out)

@@ -11,7 +11,7 @@ _waiting = threading.Event()
 
 
 class Stopped(KeyboardInterrupt):
-    """The run was asked to stop, and is in a state that can be saved."""
+    """The interruption of a run that was asked to stop, raised where its state can be saved."""
 
 
 def _handle(number: int, frame: object) -> None:
@@ -25,7 +25,8 @@ def _handle(number: int, frame: object) -> None:
 @contextmanager
 def deferred_signals() -> Iterator[None]:
     """Have a signal only ask for a stop, inside the block. A second Ctrl-C interrupts at once."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
     handlers = {number: signal.signal(number, _handle) for number in numbers}
     try:
         yield
@@ -44,7 +45,8 @@ def stop_if_asked() -> None:
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Let a signal abandon a wait, by raising `Stopped` at once. The caller goes on to `stop_together`."""
-    waiting = _waiting if threading.current_thread() is threading.main_thread() else threading.Event()
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    waiting = _waiting if is_main_thread else threading.Event()
     waiting.set()  # a signal reaches only the main thread, whatever another one waits for
     try:
         stop_if_asked()

@@ -18,15 +18,20 @@ DATA_FIX = f"{SAVE_AS_UTF8}, or name its encoding with the key encoding, as in e
 
 def _open_bytes(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
-        return gzip.open(path) if file.read(2) == b"\x1f\x8b" else path.open("rb")  # type: ignore[return-value]
+        is_gzip = file.read(2) == b"\x1f\x8b"
+    return gzip.open(path) if is_gzip else path.open("rb")  # type: ignore[return-value]
 
 
 def _first_bad_line(path: Path, encoding: str) -> int | None:
     """Return the number of the first line that is not in this encoding, or None if all are."""
+    if "utf-8" in encoding:
+        errors, bad_character = "surrogateescape", "[\udc80-\udcff]"
+    else:
+        errors, bad_character = "replace", "\ufffd"
     line = 1
-    with io.TextIOWrapper(_open_bytes(path), encoding, "surrogateescape" if "utf-8" in encoding else "replace") as file:
+    with io.TextIOWrapper(_open_bytes(path), encoding, errors) as file:
         while block := file.read(1 << 20):
-            if bad := re.search("[\udc80-\udcff]" if "utf-8" in encoding else "\ufffd", block):
+            if bad := re.search(bad_character, block):
                 return line + block.count("\n", 0, bad.start())
             line += block.count("\n")
     return None
@@ -38,8 +43,9 @@ def explained_decoding(path: Path, encoding: str, fix: str = DATA_FIX) -> Iterat
     try:
         yield
     except UnicodeDecodeError as error:
+        line = _first_bad_line(path, encoding) or 1
         raise InputError(
-            f"{path}, line {_first_bad_line(path, encoding) or 1}: the byte {error.object[error.start]:#x} is not "
+            f"{path}, line {line}: the byte {error.object[error.start]:#x} is not "
             f"{encoding.upper().removesuffix('-SIG')} text. Mend that line, or {fix}."
         ) from None
 
@@ -54,11 +60,13 @@ def open_text(
     """
     try:
         with _open_bytes(path) as file:
-            marked = json.detect_encoding(file.read(4))
+            detected = json.detect_encoding(file.read(4))
             file.seek(max_bytes or 0)  # this finds a file that is too large before it fills memory
             if max_bytes and file.read(1):
                 raise InputError(f"{path} is larger than the limit of {max_bytes >> 10:,} KiB. Use a smaller file.")
-        name = encoding if encoding and marked == "utf-8" and _first_bad_line(path, marked) else marked
+        name = detected
+        if encoding and detected == "utf-8" and _first_bad_line(path, detected):
+            name = encoding
         with explained_decoding(path, name, fix), io.TextIOWrapper(_open_bytes(path), name) as text:
             yield text
     except FileNotFoundError:

@@ -20,7 +20,7 @@ def clock(seconds: float) -> str:
 
 
 class Stopwatch:
-    """The seconds that each phase has taken. A phase inside another counts only as the inner one."""
+    """A tally of the seconds that each phase has taken. A phase inside another counts only as the inner one."""
 
     def __init__(self) -> None:
         self._seconds: dict[str, float] = defaultdict(float)
@@ -41,9 +41,11 @@ class Stopwatch:
             self._seconds[name] += value
 
     def _update(self) -> None:
-        since, self._since = self._since, time.monotonic()
+        now = time.monotonic()
+        elapsed = now - self._since
+        self._since = now
         if self._open:
-            self._seconds[self._open[-1]] += self._since - since
+            self._seconds[self._open[-1]] += elapsed
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -61,8 +63,10 @@ class ProgressLines:
 
     def __init__(self, label: str, total: int | None = None, done: int = 0) -> None:
         self.done = self._first = done
-        self._label, self._total = label, total
-        self._started, self._ended = time.monotonic(), threading.Event()
+        self._label = label
+        self._total = total
+        self._started = time.monotonic()
+        self._ended = threading.Event()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._show, daemon=True).start()
@@ -80,9 +84,11 @@ class ProgressLines:
             return f"{self._label}: {clock(seconds)} so far"
         done = min(self.done, self._total)
         count = f"{self._label}: {done:,} of {self._total:,}"
-        if not self._first + min(LEAST_DONE, self._total / 10) <= done < self._total:
+        can_estimate = self._first + min(LEAST_DONE, self._total / 10) <= done < self._total
+        if not can_estimate:
             return f"{count}, {clock(seconds)} so far"
-        return f"{count}, about {clock(seconds * (self._total - done) / (done - self._first))} left"
+        seconds_left = seconds * (self._total - done) / (done - self._first)
+        return f"{count}, about {clock(seconds_left)} left"
 
     def _show(self) -> None:
         while not self._ended.wait(SECONDS_BETWEEN_LINES):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 State = dict[str, Any]  # what a checkpoint holds of a part of the trainer, as tensors and plain values
-Metrics = dict[str, Any]  # one logged step's, by name
+Metrics = dict[str, Any]  # the metrics of one logged step, by name
 Progress = Callable[[Metrics], None]
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ else:
 
 
 class Context(Protocol):
-    """What an autograd function keeps for its backward pass."""
+    """The context in which an autograd function keeps values for its backward pass."""
 
     saved_tensors: tuple["torch.Tensor", ...]
     scale: float

@@ -31,7 +31,8 @@ def user_line(error: BaseException) -> str:
         return f"{error.filename}, line {error.lineno}"
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (str(INSTALLED / "grpokit"), sys.prefix + "/lib", sys.base_prefix + "/lib", "<")
-    frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(libraries)), frames[-1])
+    own_frames = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    frame = (own_frames or frames)[-1]
     return f"{frame.filename}, line {frame.lineno}"
 
 
@@ -62,7 +63,8 @@ def _private_name(path: Path) -> str:
 
 def import_file(path: Path, name: str | None = None) -> ModuleType:
     """Import a file by its path, whatever else has its name. It may import the files beside it."""
-    if (folder := str(path.resolve().parent)) not in sys.path:
+    folder = str(path.resolve().parent)
+    if folder not in sys.path:
         sys.path.append(folder)
     with _explained():
         return _execute(importlib.util.spec_from_file_location(name or _private_name(path), path))
@@ -70,13 +72,18 @@ def import_file(path: Path, name: str | None = None) -> ModuleType:
 
 def _import_from_folder(file: Path) -> ModuleType:
     """Import one file of a folder, in a package with the folder's name unless that name means something else."""
-    folder, users = file.parent, Path(file.parent.name).resolve()
+    folder = file.parent
+    local_folder = Path(folder.name).resolve()  # the one with the same name in the working directory
     loaded = sys.modules.get(folder.name)
     found: Any = loaded.__spec__ if loaded else importlib.util.find_spec(folder.name)
-    places = [Path(place).resolve() for place in (found and found.submodule_search_locations) or []]
+    search_locations = (found and found.submodule_search_locations) or []
+    locations = [Path(location).resolve() for location in search_locations]
     # A package in the working directory has the first claim to the name, whichever is imported first.
-    is_free = not loaded and places == [INSTALLED / folder.name] and (users / "__init__.py").exists()
-    name = folder.name if (folder == users if is_free else folder in places) else _private_name(folder)
+    if not loaded and locations == [INSTALLED / folder.name] and (local_folder / "__init__.py").exists():
+        owns_name = folder == local_folder
+    else:
+        owns_name = folder in locations
+    name = folder.name if owns_name else _private_name(folder)
     if (folder / "__init__.py").exists():
         spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
     else:
@@ -93,11 +100,13 @@ def _top_level_names(source: bytes) -> tuple[set[str], set[str]]:
     """Return the names that a file defines and those that it imports, without running it."""
     try:
         symbols = symtable.symtable(importlib.util.decode_source(source), "", "exec").get_symbols()
-    except (SyntaxError, ValueError):  # importing it names that fault, if the name in question may be there
-        return set(re.findall(r"(?m)^(?:async def|def|class) (\w+)", source.decode(errors="replace"))), set()
-    return {each.get_name() for each in symbols if each.is_assigned()}, {
-        each.get_name() for each in symbols if each.is_imported()
-    }
+    except (SyntaxError, ValueError):
+        # Guess the names. If one of them is asked for, importing the file reports the fault.
+        guessed = re.findall(r"(?m)^(?:async def|def|class) (\w+)", source.decode(errors="replace"))
+        return set(guessed), set()
+    defined = {symbol.get_name() for symbol in symbols if symbol.is_assigned()}
+    imported = {symbol.get_name() for symbol in symbols if symbol.is_imported()}
+    return defined, imported
 
 
 def files_by_name(folder_name: str) -> dict[str, list[Path]]:
@@ -107,7 +116,8 @@ def files_by_name(folder_name: str) -> dict[str, list[Path]]:
     """
     found: dict[str, list[Path]] = {}
     for folder in (INSTALLED / folder_name, Path(folder_name).resolve()):
-        defined, imported = defaultdict(list), dict[str, list[Path]]()
+        defined: dict[str, list[Path]] = defaultdict(list)
+        imported: dict[str, list[Path]] = {}
         for file in sorted(path for path in folder.glob("[!_.]*.py") if path.is_file()):
             own, others = _top_level_names(file.read_bytes())
             imported |= {name: [file] for name in others if name.endswith("_reward_func")}
@@ -120,9 +130,11 @@ def files_by_name(folder_name: str) -> dict[str, list[Path]]:
 def function_in_folder(name: str, folder_name: str, key: str) -> Callable[..., object]:
     """Return the function or class with this name in rewards/ or tools/. Only the file that defines it is run."""
     known = files_by_name(folder_name)
-    if known.get(name, [])[1:]:
-        raise InputError(f"{key}: {known[name][0]} defines {name}, and so does {known[name][1].name}. Rename one.")
-    if name not in known or not callable(function := getattr(_import_from_folder(known[name][0]), name, None)):
+    files = known.get(name, [])
+    if len(files) > 1:
+        raise InputError(f"{key}: {files[0]} defines {name}, and so does {files[1].name}. Rename one.")
+    function = getattr(_import_from_folder(files[0]), name, None) if files else None
+    if not callable(function):
         raise InputError(
             f"{key}: {folder_name}/ has no {name}.{suggest(name, known.keys() - {name})} "
             "Name a public function there, or write path/to/file.py:function."
@@ -136,7 +148,8 @@ def function_in_file(spec: str, key: str) -> Callable[..., object]:
     path = Path(file).expanduser()
     if not path.is_file() or path.suffix != ".py":
         raise InputError(f"{key}: {file} is not a Python file. Relative paths start at {Path.cwd()}.")
-    functions = {each: value for each, value in vars(import_file(path)).items() if callable(value)}
+    module = import_file(path)
+    functions = {attribute: value for attribute, value in vars(module).items() if callable(value)}
     if name not in functions:
         raise InputError(f"{key}: {file} defines no function {name}.{suggest(name, functions)}")
     return functions[name]
@@ -146,7 +159,8 @@ def function_named(spec: str, key: str) -> Callable[..., object]:
     """Return the function or class that a key names, by its file or by its name in rewards/ or tools/."""
     if ":" in spec:
         return function_in_file(spec, key)
-    return function_in_folder(spec, "tools" if key in ("tools", "environment", "agent") else "rewards", key)
+    folder_name = "tools" if key in ("tools", "environment", "agent") else "rewards"
+    return function_in_folder(spec, folder_name, key)
 
 
 def code_fingerprint(function: Callable[..., object]) -> str | None:
@@ -162,7 +176,8 @@ def import_script(name: str) -> ModuleType:
     """Import the user's edited copy in the working directory, or else the installed one."""
     path = Path(f"{name}.py").resolve()
     if not path.is_file():
-        if not (path := INSTALLED / f"{name}.py").is_file():
+        path = INSTALLED / f"{name}.py"
+        if not path.is_file():
             raise InputError(f"There is no {name}.py in {Path.cwd()}. Run the command from the folder that has it.")
     elif path.parent != INSTALLED and name not in sys.modules:
         note(f"Using {path}.")
@@ -171,10 +186,12 @@ def import_script(name: str) -> ModuleType:
 
 def auto_rules() -> SimpleNamespace:
     """Return the rules for unset keys: the installed ones, and over them those in the working directory's copy."""
-    own, installed = import_script("auto_rules"), import_file(INSTALLED / "auto_rules.py")
+    own = import_script("auto_rules")
+    installed = import_file(INSTALLED / "auto_rules.py")
     rules = {name: value for name, value in vars(own).items() if not name.startswith("_")}
     is_rule = {name: inspect.isfunction(rule) and rule.__module__ == own.__name__ for name, rule in rules.items()}
-    if unknown := sorted(name for name in rules.keys() - vars(installed).keys() if is_rule[name]):
+    unknown = sorted(name for name in rules.keys() - vars(installed).keys() if is_rule[name])
+    if unknown:
         _warn_of_unknown_rules(f"{own.__file__} has rules that no run asks for: {', '.join(unknown)}.")
     return SimpleNamespace(**vars(installed) | rules)
 

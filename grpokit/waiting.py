@@ -12,15 +12,19 @@ from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-MAX_FAILED_BATCHES = 3  # in a row, in which every call of an async reward or of an agent failed
+# The limit on batches in a row in which every call of an async reward or of an agent fails.
+MAX_FAILED_BATCHES = 3
 
 
 class TimeLimitReached(BaseException):
-    """Not an `Exception`, so that a reward which catches those cannot swallow it."""
+    """The interruption of a reward that ran out of time.
+
+    It is not an `Exception`, so that a reward which catches those cannot swallow it.
+    """
 
 
 class _Raised(NamedTuple):
-    """asyncio cannot pass on every kind of exception, such as `StopIteration`."""
+    """An exception that is returned as a result, because asyncio cannot pass on some, such as `StopIteration`."""
 
     error: BaseException
 
@@ -40,6 +44,8 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def started(work: Awaitable[object], seconds: float | None) -> Future[object]:
+    """Start the work on the shared event loop, with a time limit, and return its future."""
+
     async def limited() -> Any:
         try:
             return await asyncio.wait_for(work, seconds)
@@ -63,7 +69,7 @@ def in_background(work: Callable[[], object]) -> Future[Any]:
     return outcome
 
 
-# Inside a call of a `Worker`'s, this stops the call's clock when it is given True, and starts it again with False.
+# Inside `Worker.call`, this holds a function that stops the call's clock with True, and starts it again with False.
 _pause: ContextVar[Callable[[bool], object]] = ContextVar("pause", default=lambda _: None)
 
 
@@ -78,13 +84,16 @@ def off_the_clock() -> Iterator[None]:
 
 
 class _Clock:
-    """Lets another thread stop and start a time limit."""
+    """The clock of a time limit, which another thread can stop and start."""
 
     def __init__(self, limit: asyncio.Timeout) -> None:
-        self._limit, self._loop, self._left = limit, asyncio.get_running_loop(), 0.0
+        self._limit = limit
+        self._loop = asyncio.get_running_loop()
+        self._left = 0.0  # the seconds that remained when the clock was stopped
 
     def _set(self, is_paused: bool) -> None:
-        deadline, now = self._limit.when(), self._loop.time()
+        deadline = self._limit.when()
+        now = self._loop.time()
         with suppress(RuntimeError):  # the call is over
             if is_paused and deadline is not None:
                 self._left = deadline - now
@@ -97,7 +106,7 @@ class _Clock:
 
 
 class Worker:
-    """Runs plain functions in one thread of its own, and async ones on the loop.
+    """A runner of calls with a time limit: plain functions in one thread of its own, and async ones on the loop.
 
     An executor would not do: it waits at exit for a function that hangs.
     """
@@ -127,9 +136,11 @@ class Worker:
         outcome: Future[Any] = Future()
         try:
             async with asyncio.timeout(self._seconds) as limit:
-                _pause.set(pause := _Clock(limit).pause)
+                pause = _Clock(limit).pause
+                _pause.set(pause)
                 self._jobs.put((partial(self._with_clock, pause, function), outcome))
-                if isinstance(value := await asyncio.wrap_future(outcome), _Raised):
+                value = await asyncio.wrap_future(outcome)
+                if isinstance(value, _Raised):
                     raise value.error
                 return await value if inspect.isawaitable(value) else value
         except SystemExit as error:
@@ -149,9 +160,10 @@ class Worker:
 
 @contextmanager
 def time_limit(seconds: float | None) -> Iterator[None]:
-    """End a plain reward with a signal, because it stays in the main thread, where its signals and connections work.
+    """Raise `TimeLimitReached` in the block once the time is up. Outside the main thread there is no limit.
 
-    It is not SIGALRM, which rewards use themselves. In another thread there is no limit.
+    A plain reward stays in the main thread, where its signals and connections work, so a signal has to end it.
+    That signal is not SIGALRM, which rewards use themselves.
     """
     if not seconds or threading.current_thread() is not threading.main_thread():
         yield
