@@ -26,12 +26,15 @@ def _yes_or_no_test(changes: list[float], weights: list[float]) -> tuple[Interva
     """Apply McNemar's exact test, unless the copies of a problem disagree."""
     if not set(changes) <= {-1, 0, 1}:
         return paired_estimate(changes, weights)
-    gained, lost = changes.count(1), changes.count(-1)
+    gained = changes.count(1)
+    lost = changes.count(-1)
     return difference_interval(gained, lost, len(changes)), exact_p_value(gained, lost)
 
 
 def _t_test(changes: list[float], weights: list[float]) -> tuple[Interval, float]:
-    return ratio_estimate([change * weight for change, weight in zip(changes, weights, strict=True)], weights)[1:]
+    weighted = [change * weight for change, weight in zip(changes, weights, strict=True)]
+    _, interval, p_value = ratio_estimate(weighted, weights)
+    return interval, p_value
 
 
 def paired_test(measure: str) -> Test:
@@ -41,7 +44,7 @@ def paired_test(measure: str) -> Test:
 
 @dataclass(frozen=True)
 class Change:
-    """How one value moved, over distinct problems."""
+    """The change in one value between two evaluations, over distinct problems, with its interval and p-value."""
 
     n: int
     before: float
@@ -57,17 +60,29 @@ class Change:
         """Test the change. As one of several `comparisons`, its p-value is multiplied by their number (Bonferroni)."""
         problems = distinct(pairs)
         weights = [fmean(old["weight"] for old, _ in copies) for copies in problems]
-        before, after = ([fmean(pair[side][key] for pair in copies) for copies in problems] for side in (0, 1))
+        before = [fmean(old[key] for old, _ in copies) for copies in problems]
+        after = [fmean(new[key] for _, new in copies) for copies in problems]
         changes = [new - old for old, new in zip(before, after, strict=True)]
         interval, p_value = test(changes, weights)
-        first, last = fmean(before, weights), fmean(after, weights)
-        gained, lost = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
-        return cls(len(problems), first, last, last - first, gained, lost, interval, min(1.0, comparisons * p_value))
+        mean_before = fmean(before, weights)
+        mean_after = fmean(after, weights)
+        return cls(
+            n=len(problems),
+            before=mean_before,
+            after=mean_after,
+            difference=mean_after - mean_before,
+            gained=sum(change > 0 for change in changes),
+            lost=sum(change < 0 for change in changes),
+            interval=interval,
+            p_value=min(1.0, comparisons * p_value),
+        )
 
     @property
     def verdict(self) -> str:
         is_clear = self.p_value < SIGNIFICANCE and not self.interval[0] <= 0 <= self.interval[1]
-        return "no_clear_change" if not is_clear else "better" if self.difference > 0 else "worse"
+        if not is_clear:
+            return "no_clear_change"
+        return "better" if self.difference > 0 else "worse"
 
     @property
     def rose(self) -> bool:
@@ -84,66 +99,84 @@ def distinct(pairs: list[Pair]) -> list[list[Pair]]:
 
 
 def _as_answer(result: Result) -> Result:
-    """Return what pairs and scores a graded answer: its question, gold answer and images, and whether it is right."""
-    return {
-        "id": (" ".join(str(result["question"]).split()), str(result["answer"]), "images" in result and result["id"]),
-        "value": result["correct"],
-        "weight": 1,
-    }
+    """Give a graded answer an id, of its question, gold answer and images, and a value, of whether it is right."""
+    question = " ".join(str(result["question"]).split())
+    images_id = "images" in result and result["id"]
+    return {"id": (question, str(result["answer"]), images_id), "value": result["correct"], "weight": 1}
+
+
+def _comparable_results(scores: Scores) -> list[Result]:
+    if scores["measure"] == "accuracy":
+        return [result | _as_answer(result) for result in scores["problems"]]
+    return scores["problems"]
+
+
+def _match_key(result: Result) -> Hashable:
+    return result["id"], result["weight"]
 
 
 def _matched(before: Scores, after: Scores) -> list[Pair]:
-    old, new = (
-        [each | _as_answer(each) if scores["measure"] == "accuracy" else each for each in scores["problems"]]
-        for scores in (before, after)
-    )
-    first, second = (Counter((each["id"], each["weight"]) for each in side) for side in (old, new))
-    if unmatched := (first - second) + (second - first):
-        example = next(each for each in (*old, *new) if (each["id"], each["weight"]) in unmatched)
+    old = _comparable_results(before)
+    new = _comparable_results(after)
+    old_counts = Counter(map(_match_key, old))
+    new_counts = Counter(map(_match_key, new))
+    unmatched = (old_counts - new_counts) + (new_counts - old_counts)
+    if unmatched:
+        example = next(result for result in (*old, *new) if _match_key(result) in unmatched)
         raise InputError(
-            f"The files score different problems ({first.total():,} and {second.total():,}, of which "
-            f"{(first & second).total():,} are in both; not {str(example.get('question'))[:80]!r}). "
+            f"The files score different problems ({old_counts.total():,} and {new_counts.total():,}, of which "
+            f"{(old_counts & new_counts).total():,} are in both; not {str(example.get('question'))[:80]!r}). "
             "Run grpokit eval on the same eval_data_path, with the same tokenizer, for both."
         )
     # Problems that share a question are matched by their variants where those agree, and else in order.
-    variants = {each.get("variant") for each in old} == {each.get("variant") for each in new}
-    old, new = (sorted(side, key=lambda each: str(variants and each.get("variant"))) for side in (old, new))
-    waiting = grouped(reversed(new), lambda each: (each["id"], each["weight"]))
-    return [(each, waiting[each["id"], each["weight"]].pop()) for each in old]
+    if {result.get("variant") for result in old} == {result.get("variant") for result in new}:
+        old = sorted(old, key=lambda result: str(result.get("variant")))
+        new = sorted(new, key=lambda result: str(result.get("variant")))
+    unpaired = grouped(reversed(new), _match_key)
+    return [(result, unpaired[_match_key(result)].pop()) for result in old]
 
 
 def _with_every_value(pairs: list[Pair], metric: str) -> list[Pair]:
     """Count an unscored completion as the lowest score, so that a model cannot choose what it is judged on.
 
-    A row that is not the metric's business is left out. So is one whose call failed before, which would flatter,
-    and one where an agent failed on either side before the model had said anything.
+    Three kinds of row are left out: one to which the metric does not apply, one on which the metric's call failed
+    in the first evaluation, which would flatter the second, and one where an agent failed in either evaluation
+    before the model had said anything.
     """
-    floor = lowest_score(each["value"] for pair in pairs for each in pair)
+    floor = lowest_score(result["value"] for pair in pairs for result in pair)
 
     def is_counted(old: Result, new: Result) -> bool:
-        is_its_business = any(each["value"] is not None or each.get("why_none") == "completion" for each in (old, new))
-        return is_its_business and old.get("why_none") not in ("call", "agent") and new.get("why_none") != "agent"
+        applies = any(result["value"] is not None or result.get("why_none") == "completion" for result in (old, new))
+        return applies and old.get("why_none") not in ("call", "agent") and new.get("why_none") != "agent"
 
     def filled(result: Result) -> Result:
-        return result | {"unscored": result["value"] is None} | ({"value": floor} if result["value"] is None else {})
+        if result["value"] is None:
+            return result | {"unscored": True, "value": floor}
+        return result | {"unscored": False}
 
-    if not (counted := [(filled(old), filled(new)) for old, new in pairs if is_counted(old, new)]):
+    counted = [(filled(old), filled(new)) for old, new in pairs if is_counted(old, new)]
+    if not counted:
         raise InputError(f"{metric} scores none of these problems. Use a metric that does.")
     return counted
 
 
 def pair_up(before: Scores, after: Scores) -> list[Pair]:
     """Pair each problem's results. The files may list the problems in different orders."""
-    if (measure := before["measure"]) != after["measure"]:
+    measure = before["measure"]
+    if measure != after["measure"]:
         raise InputError(f"One file measures {measure}, and the other {after['measure']}. Score both with one config.")
-    if measure == "score" and (metric := before["metric"]) != after["metric"]:
-        raise InputError(f"One file scores by {metric}, and the other by {after['metric']}. Use one eval_metric.")
+    if measure == "score" and before["metric"] != after["metric"]:
+        raise InputError(
+            f"One file scores by {before['metric']}, and the other by {after['metric']}. Use one eval_metric."
+        )
     pairs = _matched(before, after)
     if measure == "score":
         return _with_every_value(pairs, before["metric"])
-    for pair in (pair for pair in pairs if not all(each.get("tags_asked", True) for each in pair)):
-        for each in pair:  # one of the two models was not asked for the tags, so neither is held to them
-            each["correct"] = each["value"] = each["lenient_correct"]
+    for pair in pairs:
+        if not all(result.get("tags_asked", True) for result in pair):
+            # One of the two models was not asked for the tags, so neither is held to them.
+            for result in pair:
+                result["correct"] = result["value"] = result["lenient_correct"]
     return pairs
 
 
@@ -159,19 +192,22 @@ class Slice:
 def slices(pairs: list[Pair], key: str, test: Test, comparisons: int) -> list[Slice]:
     """Test each slice for a fall. The p-values are one-sided, and multiplied by the number of tests.
 
-    Where the answers are labels, each gold label is a slice. A file of an earlier release shows that by having few.
+    Where the answers are labels, each gold label is a slice. A file of an earlier release does not say whether
+    they are, so its answers count as labels where few of them are distinct.
     """
-    about = [new | old for old, new in pairs]
-    names = dict.fromkeys(name for each in about for name in each.get("columns", ()))
-    texts: dict[str | None, list[str]] = {None: [str(each.get("source")) for each in about]}
-    texts |= {name: [column_text(each, name) for each in about] for name in names}
-    golds, kinds = [str(each.get("answer")) for each in about], {each.get("answer_kind") for each in about}
-    if "label" in kinds or (kinds <= {None, "text"} and 1 < len(set(golds)) <= len(golds) / MIN_SLICE):
+    merged = [new | old for old, new in pairs]
+    names = dict.fromkeys(name for result in merged for name in result.get("columns", ()))
+    texts: dict[str | None, list[str]] = {None: [str(result.get("source")) for result in merged]}
+    texts |= {name: [column_text(result, name) for result in merged] for name in names}
+    golds = [str(result.get("answer")) for result in merged]
+    kinds = {result.get("answer_kind") for result in merged}
+    has_few_golds = 1 < len(set(golds)) <= len(golds) / MIN_SLICE
+    if "label" in kinds or (kinds <= {None, "text"} and has_few_golds):
         texts = {"the right answer": golds} | texts
-    tests: dict[Hashable, tuple[str | None, str, list[Pair]]] = {}  # equal ones count once
+    tests: dict[Hashable, tuple[str | None, str, list[Pair]]] = {}  # slices of the same rows count once
     for column, values in texts.items():
         for value, rows in grouped(range(len(pairs)), values.__getitem__).items():
             if len(rows) < len(pairs) and (column is None or len(rows) >= MIN_SLICE):
                 tests.setdefault(tuple(rows), (column, value, [pairs[row] for row in rows]))
-    factor = comparisons * len(tests) / 2
+    factor = comparisons * len(tests) / 2  # the division makes a two-sided p-value one-sided
     return [Slice(name, value, Change.of(part, key, test, factor)) for name, value, part in tests.values()]

@@ -28,8 +28,10 @@ def _verdict_on_answers(strict: Change, lenient: Change, layout: Change) -> str:
 
 
 def _compare_answers(pairs: list[Pair], comparisons: int) -> Comparison:
-    test, keys = paired_test("accuracy"), ("correct", "lenient_correct", "formatted")
-    strict, lenient, layout = (Change.of(pairs, key, test, comparisons) for key in keys)
+    test = paired_test("accuracy")
+    strict = Change.of(pairs, "correct", test, comparisons)
+    lenient = Change.of(pairs, "lenient_correct", test, comparisons)
+    layout = Change.of(pairs, "formatted", test, comparisons)
     reformatted = sum(
         all(new["correct"] and not old["correct"] and old["lenient_correct"] for old, new in copies)
         for copies in distinct(pairs)
@@ -62,29 +64,37 @@ def _compare_values(pairs: list[Pair], measure: str, comparisons: int) -> Compar
 
 def _length_explains(pairs: list[Pair]) -> bool:
     """Say whether scores move with lengths so closely that the change of length accounts for most of the gain."""
-    longer, gains = ([new[key] - old[key] for old, new in pairs] for key in ("length", "value"))
-    # Where all lengths changed alike, only the answers themselves can show whether length pays.
-    lengths, values = (
-        (longer, gains) if len(set(longer)) > 1 else ([r[k] for p in pairs for r in p] for k in ("length", "value"))
-    )
+    length_changes = [new["length"] - old["length"] for old, new in pairs]
+    gains = [new["value"] - old["value"] for old, new in pairs]
+    if len(set(length_changes)) > 1:
+        lengths, values = length_changes, gains
+    else:  # all lengths changed alike, so only the answers themselves can show whether length pays
+        lengths = [result["length"] for pair in pairs for result in pair]
+        values = [result["value"] for pair in pairs for result in pair]
     try:
         is_linked = abs(correlation(lengths, values)) > max(0.3, 2 / len(pairs) ** 0.5)
     except StatisticsError:  # one of them is constant
         return False
-    return is_linked and linear_regression(lengths, values).slope * fmean(longer) >= 0.75 * fmean(gains)
+    if not is_linked:
+        return False
+    gain_from_length = linear_regression(lengths, values).slope * fmean(length_changes)
+    return gain_from_length >= 0.75 * fmean(gains)
 
 
 def _compare_metric(pairs: list[Pair], after: Scores, comparisons: int) -> Comparison:
     """Compare a metric, and find what else could explain how it moved."""
-    found, test = _compare_values(pairs, "score", comparisons), paired_test("score")
-    length, unscored = Change.of(pairs, "length", test), Change.of(pairs, "unscored", test)
-    rewarded = [pair for pair in pairs if None not in (pair[0].get("reward"), pair[1].get("reward"))]
-    is_better, reward = found["verdict"] == "better", Change.of(rewarded, "reward", test) if rewarded else None
+    found = _compare_values(pairs, "score", comparisons)
+    test = paired_test("score")
+    length = Change.of(pairs, "length", test)
+    unscored = Change.of(pairs, "unscored", test)
+    rewarded = [(old, new) for old, new in pairs if None not in (old.get("reward"), new.get("reward"))]
+    reward = Change.of(rewarded, "reward", test) if rewarded else None
+    is_better = found["verdict"] == "better"
     return found | {
         "verdict": "mixed" if is_better and unscored.rose else found["verdict"],
         "metric": after["metric"],
         "length": _listed(length),
-        "reward": reward and _listed(reward),
+        "reward": _listed(reward) if reward else None,
         "only_reward": bool(not is_better and reward and reward.rose),
         "only_length": is_better and (length.rose or length.fell) and _length_explains(pairs),
         "unscored": sum(old["unscored"] or new["unscored"] for old, new in pairs),
@@ -99,29 +109,30 @@ def _final_verdict(found: Comparison) -> str:
         return "no_better_than_guessing"
     has_fall = any(fall["verdict"] == "worse" for fall in found["falls"])
     has_forgotten = found["ordinary"] and found["ordinary"]["is_clear_loss"]
-    return "mixed" if found["verdict"] == "better" and (has_fall or has_forgotten) else found["verdict"]
+    if found["verdict"] == "better" and (has_fall or has_forgotten):
+        return "mixed"
+    return found["verdict"]
 
 
 def compare(before: Scores, after: Scores, comparisons: int = 1) -> Comparison:
     """Compare two evaluations. As one of several `comparisons`, its p-values are multiplied by their number."""
-    pairs, measure = pair_up(before, after), before["measure"]
+    pairs = pair_up(before, after)
+    measure = before["measure"]
     if measure == "accuracy":
         found = _compare_answers(pairs, comparisons)
     elif measure == "score":
         found = _compare_metric(pairs, after, comparisons)
     else:
         found = _compare_values(pairs, measure, comparisons)
-    test, key = paired_test(measure), "lenient_correct" if measure == "accuracy" else "value"
+    test = paired_test(measure)
+    key = "lenient_correct" if measure == "accuracy" else "value"
     falls = [part for part in slices(pairs, key, test, comparisons) if part.change.difference < 0]
+    falls.sort(key=lambda part: part.change.difference)
     sources = grouped(pairs, lambda pair: str(pair[0].get("source")))
+    source_names = sorted(sources) if len(sources) > 1 else []
     found |= {
-        "falls": [
-            {"column": part.column, "value": part.value, "of": key} | _listed(part.change)
-            for part in sorted(falls, key=lambda part: part.change.difference)
-        ],
-        "by_source": {
-            name: _listed(Change.of(sources[name], key, test)) for name in sorted(sources) if len(sources) > 1
-        },
+        "falls": [{"column": part.column, "value": part.value, "of": key} | _listed(part.change) for part in falls],
+        "by_source": {name: _listed(Change.of(sources[name], key, test)) for name in source_names},
         "ordinary": compare_retention(before.get("ordinary", []), after.get("ordinary", [])),
         "copies": len(pairs) - found["n"],
         "left_out": max(scores.get("left_out", 0) for scores in (before, after)),

@@ -1,4 +1,4 @@
-"""Estimates and their 95% intervals. The problem is the unit of chance throughout."""
+"""Estimates and their 95% intervals. Throughout, one problem is one independent observation."""
 
 import math
 from collections.abc import Sequence
@@ -14,10 +14,13 @@ Interval = tuple[float, float]
 
 def share_interval(values: Sequence[float]) -> Interval:
     """Return Wilson's interval for a mean of values from 0 to 1. Values between the ends count as a larger sample."""
-    share, variance = fmean(values), pvariance(values)
+    share = fmean(values)
+    variance = pvariance(values)
     n = len(values) * (share * (1 - share) / variance if variance else 1)
-    centre, half = share + Z**2 / (2 * n), Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2))
-    return max(0.0, (centre - half) / (1 + Z**2 / n)), min(1.0, (centre + half) / (1 + Z**2 / n))
+    centre = share + Z**2 / (2 * n)
+    half = Z * math.sqrt(share * (1 - share) / n + Z**2 / (4 * n**2))
+    scale = 1 + Z**2 / n
+    return max(0.0, (centre - half) / scale), min(1.0, (centre + half) / scale)
 
 
 def mean_interval(values: Sequence[float]) -> Interval:
@@ -27,14 +30,16 @@ def mean_interval(values: Sequence[float]) -> Interval:
 
 def ratio_estimate(values: Sequence[float], weights: Sequence[float]) -> tuple[float, Interval, float]:
     """Return the sum of the values over that of the weights, its interval, and the t-test's p-value for its being 0."""
-    n, total = len(values), sum(weights)
+    n = len(values)
+    total = sum(weights)
     mean = sum(values) / total
     if n < 2:
         return mean, (mean, mean), 1.0
     squares = sum((value - mean * weight) ** 2 for value, weight in zip(values, weights, strict=True))
     error = math.sqrt(squares * n / (n - 1)) / total
     half = float(stdtrit(n - 1, 0.975)) * error
-    return mean, (mean - half, mean + half), 2 * float(stdtr(n - 1, -abs(mean) / max(error, 1e-6)))
+    p_value = 2 * float(stdtr(n - 1, -abs(mean) / max(error, 1e-6)))
+    return mean, (mean - half, mean + half), p_value
 
 
 def _padded_interval(values: Sequence[float], weights: Sequence[float], padding: list[float]) -> Interval:
@@ -42,8 +47,11 @@ def _padded_interval(values: Sequence[float], weights: Sequence[float], padding:
 
     A skewed or heavily tied sample often lacks its rare values, and its own spread would then be too small.
     """
-    weights = [*weights, *[fmean(weights)] * len(padding)]
-    return ratio_estimate([v * w for v, w in zip([*values, *padding], weights, strict=True)], weights)[1]
+    padded_values = [*values, *padding]
+    padded_weights = list(weights) + [fmean(weights)] * len(padding)
+    weighted = [value * weight for value, weight in zip(padded_values, padded_weights, strict=True)]
+    _, interval, _ = ratio_estimate(weighted, padded_weights)
+    return interval
 
 
 def score_estimate(values: Sequence[float], weights: Sequence[float]) -> tuple[float, Interval]:
@@ -61,11 +69,13 @@ def paired_estimate(changes: Sequence[float], weights: Sequence[float]) -> tuple
 
     That test assumes no shape of the scores. For scores of 0 and 1 it is McNemar's, with a continuity correction.
     """
-    if not (moves := [change * weight for change, weight in zip(changes, weights, strict=True) if change]):
+    moves = [change * weight for change, weight in zip(changes, weights, strict=True) if change]
+    if not moves:
         return (0.0, 0.0), 1.0
-    lead, reach = abs(sum(moves)) - min(map(abs, moves)), max(map(abs, changes))
-    p_value = math.erfc(max(0.0, lead) / math.hypot(*moves) / math.sqrt(2))
-    return _padded_interval(changes, weights, [-reach, reach]), p_value
+    corrected_total = abs(sum(moves)) - min(map(abs, moves))
+    largest = max(map(abs, changes))
+    p_value = math.erfc(max(0.0, corrected_total) / math.hypot(*moves) / math.sqrt(2))
+    return _padded_interval(changes, weights, [-largest, largest]), p_value
 
 
 def pass_at(k: int, right: int, samples: int) -> float:
@@ -75,7 +85,10 @@ def pass_at(k: int, right: int, samples: int) -> float:
 
 def exact_p_value(gained: int, lost: int) -> float:
     """Return McNemar's exact p-value. If the models were equally good, each changed problem would be a coin toss."""
-    return min(1.0, 2 * float(bdtr(min(gained, lost), gained + lost, 0.5))) if gained + lost else 1.0
+    changed = gained + lost
+    if not changed:
+        return 1.0
+    return min(1.0, 2 * float(bdtr(min(gained, lost), changed, 0.5)))
 
 
 def difference_interval(gained: int, lost: int, n: int) -> Interval:
@@ -83,7 +96,8 @@ def difference_interval(gained: int, lost: int, n: int) -> Interval:
 
     def score(difference: float) -> float:
         slope = (2 * n - gained + lost) * difference - gained - lost
-        lost_share = (math.sqrt(max(0.0, slope**2 + 8 * n * lost * difference * (1 - difference))) - slope) / (4 * n)
+        discriminant = slope**2 + 8 * n * lost * difference * (1 - difference)
+        lost_share = (math.sqrt(max(0.0, discriminant)) - slope) / (4 * n)
         variance = n * (2 * lost_share + difference * (1 - difference))
         return (gained - lost - n * difference) / math.sqrt(max(variance, 1e-18))
 

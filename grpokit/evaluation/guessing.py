@@ -1,4 +1,4 @@
-"""Hold a model against the best constant answer, which needs no model at all."""
+"""Compare a model with the best constant answer, which needs no model at all."""
 
 from collections import Counter
 from typing import Any
@@ -31,20 +31,21 @@ def _said(result: Result) -> str:
 
 def _commonest(answers: list[list[str]]) -> tuple[str, float]:
     """Return the answer that most of the lists hold, as it is first written, and the share of them that do."""
-    written = {_canonical(answer): answer for each in reversed(answers) for answer in each}
-    counts = Counter(answer for each in answers for answer in dict.fromkeys(map(_canonical, each)))
+    written = {_canonical(answer): answer for accepted in reversed(answers) for answer in accepted}
+    counts = Counter(answer for accepted in answers for answer in dict.fromkeys(map(_canonical, accepted)))
     answer, count = counts.most_common(1)[0]
     return written[answer], count / len(answers)
 
 
 def _summary(pairs: list[Pair], guess: str, values: list[float], key: str, test: Test) -> dict[str, Any]:
+    """Test the second model's lead over a constant `guess`, which earns these `values`."""
     guessed = [(new | {key: value}, new) for (_, new), value in zip(pairs, values, strict=True)]
     lead = Change.of(guessed, key, test)
     said, share = _commonest([[_said(copies[0][1])] for copies in distinct(pairs)])
     return {
         "constant_answer": guess,
         "constant_score": lead.before,
-        "beats_constant": lead.difference > 0 and lead.p_value < 2 * SIGNIFICANCE,  # a test on one side
+        "beats_constant": lead.difference > 0 and lead.p_value < 2 * SIGNIFICANCE,  # a one-sided test
         "p_value": lead.p_value / 2 if lead.difference > 0 else 1 - lead.p_value / 2,
         "commonest_answer": said,
         "commonest_share": share,

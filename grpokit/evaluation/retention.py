@@ -21,7 +21,8 @@ def is_answered(reply: str, words: list[str], layout: AnswerFormat) -> bool:
 
 def overlap(one: str, other: str) -> float:
     """Return the F1 of two texts' words."""
-    first, second = (Counter(words_of(text.casefold())) for text in (one, other))
+    first = Counter(words_of(one.casefold()))
+    second = Counter(words_of(other.casefold()))
     return 2 * (first & second).total() / max(1, first.total() + second.total())
 
 
@@ -34,19 +35,22 @@ def compare_retention(before: list[Reply], after: list[Reply]) -> dict[str, Any]
     pairs = [(old, later[old["question"]]) for old in before if old["question"] in later]
     if not pairs:
         return None
-    if has_words := "answered" in pairs[0][0]:
-        kept = [(old, new, new["answered"]) for old, new in pairs if old["answered"]]
-    else:
-        kept = [
-            (o, n, overlap(o["completion"], n["completion"]) >= MIN_OVERLAP)
-            for o, n in pairs
-            if words_of(o["completion"])
-        ]
-    lost = [new for _, new, is_kept in kept if not is_kept]
-    gained = sum(new["answered"] and not old["answered"] for old, new in pairs) if has_words else 0
+    has_words = "answered" in pairs[0][0]
+    # Each prompt that was answered before has an outcome: its new reply, and whether that still answers it.
     if has_words:
+        outcomes = [(new, new["answered"]) for old, new in pairs if old["answered"]]
+    else:
+        outcomes = [
+            (new, overlap(old["completion"], new["completion"]) >= MIN_OVERLAP)
+            for old, new in pairs
+            if words_of(old["completion"])
+        ]
+    lost = [new for new, is_kept in outcomes if not is_kept]
+    if has_words:
+        gained = sum(new["answered"] and not old["answered"] for old, new in pairs)
         is_clear = len(lost) > gained and exact_p_value(gained, len(lost)) < 2 * SIGNIFICANCE
     else:
-        is_clear = bool(lost) and share_interval([not is_kept for *_, is_kept in kept])[0] > USUAL_LOSS
-    counts = {"n": len(pairs), "before": len(kept), "lost": len(lost), "gained": gained}
+        gained = 0
+        is_clear = bool(lost) and share_interval([not is_kept for _, is_kept in outcomes])[0] > USUAL_LOSS
+    counts = {"n": len(pairs), "before": len(outcomes), "lost": len(lost), "gained": gained}
     return counts | {"is_clear_loss": is_clear, "is_own": not has_words, "examples": lost[:3]}

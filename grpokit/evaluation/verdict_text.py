@@ -37,7 +37,8 @@ def moved(change: Comparison, measure: str = "accuracy") -> str:
 
 def _quoted(answer: str) -> str:
     words = " ".join(answer.split())
-    return f'"{words[:40]}{"…" * (len(words) > 40)}"'
+    ellipsis = "…" if len(words) > 40 else ""
+    return f'"{words[:40]}{ellipsis}"'
 
 
 def _measure(found: Comparison) -> str:
@@ -45,8 +46,9 @@ def _measure(found: Comparison) -> str:
 
 
 def _fall(fall: Comparison, measure: str) -> str:
-    place = f"where {fall['column'][:60]} is {fall['value'][:60]}" if fall["column"] else f"on {fall['value'][:60]}"
-    return f"{place}, {moved(fall, measure)} ({fall['n']:,} problems)"
+    value = fall["value"][:60]
+    where = f"where {fall['column'][:60]} is {value}" if fall["column"] else f"on {value}"
+    return f"{where}, {moved(fall, measure)} ({fall['n']:,} problems)"
 
 
 def _now(found: Comparison) -> str:
@@ -60,7 +62,8 @@ def _now(found: Comparison) -> str:
         else:
             said += f", against {change['before']:.1%} before"
     else:
-        change, name = found, found.get("metric") or (measure if measure == "perplexity" else _MEANS[measure][0])
+        change = found
+        name = found.get("metric") or (measure if measure == "perplexity" else _MEANS[measure][0])
         what = "problems" if measure == "score" else "rows"
         said = f"on {found['n']:,} held-out {what}, {name} went {moved(found, measure)}"
     if change["difference"] and not change.get("is_clear", change["verdict"] != "no_clear_change"):
@@ -84,6 +87,7 @@ def _losses(found: Comparison) -> list[str]:
 
 
 def _ordinary(kept: Comparison | None) -> str | None:
+    """Return the clause on how many ordinary prompts the model still answers."""
     if not kept:
         return None
     what = "prompts of retain_data_path" if kept["is_own"] else "ordinary questions"
@@ -94,25 +98,30 @@ def _ordinary(kept: Comparison | None) -> str | None:
     return f"still answers {kept['before'] - kept['lost']} of the {kept['before']} {what} that it answered before"
 
 
+def _advice(found: Comparison) -> str:
+    verdict = found["verdict"]
+    if verdict == "better" and (found.get("only_length") or _measure(found) in _MEANS):
+        return "Read some replies before you use it"
+    if verdict in ("no_clear_change", "format_only"):
+        has_forgotten = (found["ordinary"] or {}).get("is_clear_loss")
+        if _losses(found) or has_forgotten:
+            return "Keep the original"
+    return _ADVICE[verdict]
+
+
 def opening(found: Comparison) -> str:
     """Return the verdict: what the model does now, what it lost, and whether to use it."""
     verdict = found["verdict"]
     heading = _HEADINGS.get(verdict) or verdict.replace("_", " ").capitalize()
-    clauses = [*_losses(found), *filter(None, [_ordinary(found["ordinary"])])]
+    clauses = _losses(found)
+    if ordinary := _ordinary(found["ordinary"]):
+        clauses.append(ordinary)
     if verdict == "format_only":
         clauses.insert(0, f"follows the format more often, {moved(found['format_rate'])}")
     if found.get("only_length"):
         way = "longer" if found["length"]["difference"] > 0 else "shorter"
         clauses.insert(0, f"gives {way} answers, and that alone accounts for most of the rise")
-    advice = (
-        "Read some replies before you use it" if found.get("only_length") and verdict == "better" else _ADVICE[verdict]
-    )
-    if verdict == "better" and _measure(found) in _MEANS:
-        advice = "Read some replies before you use it"
-    if verdict in ("no_clear_change", "format_only") and (
-        _losses(found) or (found["ordinary"] or {}).get("is_clear_loss")
-    ):
-        advice = "Keep the original"
+    advice = _advice(found)
     second = f"It {', and '.join(clauses)}; {advice[0].lower()}{advice[1:]}" if clauses else advice
     waived = f" The run waived these checks: {', '.join(found['waived'])}." if found["waived"] else ""
     return f"{heading}: {_now(found)}. {second}.{waived}"
@@ -127,10 +136,11 @@ def _answer_lines(found: Comparison) -> list[str]:
             f"{label}: {change['before']:.1%} to {change['after']:.1%}, {100 * change['difference']:+.1f} points "
             f"(95% interval {low} to {high}, p = {change['p_value']:.2g})."
         )
-    counts = (
-        "Of {n:,} problems, {newly_right:,} are newly right, {newly_formatted:,} were right and are now formatted, "
+    lines.append(
+        f"Of {found['n']:,} problems, {found['newly_right']:,} are newly right, "
+        f"{found['newly_formatted']:,} were right and are now formatted, "
+        f"and {found['newly_wrong']:,} are newly wrong."
     )
-    lines.append((counts + "and {newly_wrong:,} are newly wrong.").format(**found))
     if found["lenient_accuracy"]["verdict"] == "no_clear_change":
         points = f"{100 * found['detectable_difference']:.0f}"
         lines.append(f"With so few problems, a real change of under {points} points could easily go unseen.")
@@ -151,9 +161,8 @@ def _value_lines(found: Comparison) -> list[str]:
         share = moved(found["unscored_share"])
         lines.append(f"The share that it could not score went {share}. Such a reply counts as the lowest score, or 0.")
     if found["only_reward"]:
-        lines.append(
-            f"The trained reward did rise, {moved(found['reward'], 'score')}, so it is learning something else."
-        )
+        rise = moved(found["reward"], "score")
+        lines.append(f"The trained reward did rise, {rise}, so it is learning something else.")
     return lines
 
 
@@ -169,9 +178,11 @@ def explain(found: Comparison) -> list[str]:
         f"Source {name}: {moved(part, measure)} (p = {part['p_value']:.2g})."
         for name, part in found["by_source"].items()
     ]
-    if (falls := found["falls"]) and falls[0]["verdict"] != "worse":
+    falls = found["falls"]
+    if falls and falls[0]["verdict"] != "worse":
         lines.append(f"The largest fall is {_fall(falls[0], measure)}, which may be chance.")
-    for lost in found["ordinary"]["examples"][:1] if found["ordinary"] else ():
+    if found["ordinary"] and found["ordinary"]["examples"]:
+        lost = found["ordinary"]["examples"][0]
         lines.append(f"To {_quoted(lost['question'])} it now says {_quoted(lost['completion'])}.")
     if not found["ordinary"] and measure != "perplexity":
         lines.append("What it lost on ordinary prompts is not known, because the two files share none.")
@@ -179,4 +190,6 @@ def explain(found: Comparison) -> list[str]:
         lines.append(f"{found['copies']:,} rows are copies of other problems, and each problem counts once.")
     if found["left_out"]:
         lines.append(f"{found['left_out']:,} more held-out rows were left out, as too long, and are in no figure.")
-    return lines + [OPTIMISTIC] * found["optimistic"]
+    if found["optimistic"]:
+        lines.append(OPTIMISTIC)
+    return lines
