@@ -11,13 +11,17 @@ from grpokit.rollout.sampler import Sampler
 from grpokit.timing import ProgressLines
 
 FIRST_TRY = 256  # tokens
-CPU_BATCH, GPU_BATCH = 512, 2048  # rows for each rank; a batch waits for its longest reply, so small ones are slow
+# Rows for each rank. A batch waits for its longest reply, so small ones are slow.
+CPU_BATCH = 512
+GPU_BATCH = 2048
 
 
 def is_looping(tokens: list[int]) -> bool:
-    """Say whether over half of the last hundred tokens go on as they have before, six at a time."""
-    runs = [tuple(tokens[place : place + 6]) for place in range(len(tokens) - 5)]
-    return len(set(runs[-100:]) - set(runs[:-100])) < len(runs[-100:]) / 2
+    """Say whether over half of the last hundred 6-grams of tokens are repeats."""
+    ngrams = [tuple(tokens[index : index + 6]) for index in range(len(tokens) - 5)]
+    recent = ngrams[-100:]
+    new = set(recent) - set(ngrams[:-100])
+    return len(new) < len(recent) / 2
 
 
 def _answers(sampler: Sampler, rows: list[Problem], on_finished: Callable[[int], None]) -> list[Group]:
@@ -27,18 +31,21 @@ def _answers(sampler: Sampler, rows: list[Problem], on_finished: Callable[[int],
         return collect(sampler, rows, 1, replace(sampling, on_finished=on_finished))
     groups = collect(sampler, rows, 1, replace(sampling, max_tokens=FIRST_TRY, on_finished=on_finished))
     tried = [group.rollouts[0] for group in groups]
-    longer = [place for place, each in enumerate(tried) if each.cut_off and not is_looping(each.sampled_ids)]
-    again = dict(zip(longer, collect(sampler, [rows[place] for place in longer], 1, sampling), strict=True))
-    return [again.get(place, group) for place, group in enumerate(groups)]
+    unfinished = [
+        index for index, rollout in enumerate(tried) if rollout.cut_off and not is_looping(rollout.sampled_ids)
+    ]
+    retried_groups = collect(sampler, [rows[index] for index in unfinished], 1, sampling)
+    retried = dict(zip(unfinished, retried_groups, strict=True))
+    return [retried.get(index, group) for index, group in enumerate(groups)]
 
 
 def batch_size(sampler: Sampler) -> int:
-    """Return the rows that are answered at once. Rounding depends on the batch, so every command takes the same."""
+    """Return how many rows are answered at once. Rounding depends on the batch, so every command uses this size."""
     return (CPU_BATCH if sampler.model.device.type == "cpu" else GPU_BATCH) * world_size()
 
 
 def greedy_batch(sampler: Sampler, rows: list[Problem], progress: ProgressLines) -> list[Group]:
-    """Return one rollout for each row of a batch, and count them."""
+    """Return one rollout for each row of a batch, and add the rows to `progress`."""
     done = progress.done
     groups = _answers(sampler, rows, lambda count: progress.advance(count * world_size()))
     progress.done = done + len(rows)

@@ -34,13 +34,14 @@ from grpokit.scoring.scorer import Scorer
 from grpokit.storage.migrations import SCORES_VERSION
 from grpokit.tokens.lengths import fitting
 
-MAX_LOST_SHARE = 0.2  # of an agent's attempts, through faults of its own, beyond which the rest make no score
+MAX_LOST_SHARE = 0.2  # if an agent loses a larger share of its episodes to its own faults, there is no score
 ORDINARY_TOKENS = {False: 48, True: 256}  # of a reply, by whether the model thinks
 
 
 def choose_measure(rows: list[Problem], config: ScoringKeys) -> Literal["accuracy", "score", "reward", "likelihood"]:
     """Choose what the verdict is about. Refuse rows that have no measure, and keys that it would not honour."""
-    measure, has_answers = _measure(rows, config), all(map(has_gold, rows))
+    measure = _measure(rows, config)
+    has_answers = all(map(has_gold, rows))
     if source_weights(config.eval_data_path) and measure != "score":
         raise InputError(
             "eval_data_path has weights, which only a mean of eval_metric can take. Set that, or remove them."
@@ -63,17 +64,21 @@ def _measure(rows: list[Problem], config: DataKeys) -> Literal["accuracy", "scor
         return "accuracy"
     if config.reward_model_name:
         return "reward"
-    for row in (row for row in rows if not row.get("completion")):
-        raise InputError(
-            f"A held-out row has nothing to be scored against: {row['question'][:80]!r}. Give it an answer or a reply."
-        )
+    for row in rows:
+        if not row.get("completion"):
+            raise InputError(
+                f"A held-out row has nothing to be scored against: {row['question'][:80]!r}. "
+                "Give it an answer or a reply."
+            )
     return "likelihood"
 
 
 def usable_rows(sampler: Sampler, rows: list[Problem], config: SharedConfig) -> list[Problem]:
-    """Leave out those that are too long, with a warning, and check `eval_columns`."""
+    """Leave out the rows that are too long, with a warning, and check `eval_columns`."""
     known = {key for row in rows for key in row} - {"prompt"}
-    for name in set(config.eval_columns or ()) - known if rows else ():
+    missing = set(config.eval_columns or ()) - known
+    if rows and missing:
+        name = next(iter(missing))
         hint = suggest(name, known) or f" Choose among {', '.join(sorted(known))}."
         raise InputError(f"eval_columns: the held-out problems have no column {name}.{hint}")
     whole = choose_measure(rows, config) == "likelihood"
@@ -94,21 +99,27 @@ def _reply_scores(
     sampler: Sampler, rows: list[Problem], config: SharedConfig, trained: Scorer | None, tries_constant: bool
 ) -> tuple[list[Result], list[Scores]]:
     """Have the model answer each problem greedily. Return the results, and each summary of them, the main one last."""
-    measure, metric, model = choose_measure(rows, config), load_metric(config), sampler.model
+    measure = choose_measure(rows, config)
+    metric = load_metric(config)
+    model = sampler.model
     trained = trained or (_named_scorer(config) if measure == "score" else Scorer([]))
     set_seed(config.seed + PartialState().process_index)
-    rollouts = rollouts_of(greedy := greedy_groups(sampler, rows))
-    if (lost := sum(rollout.never_began for rollout in rollouts)) > MAX_LOST_SHARE * len(rollouts):
+    greedy = greedy_groups(sampler, rows)
+    rollouts = rollouts_of(greedy)
+    lost = sum(rollout.never_began for rollout in rollouts)
+    if lost > MAX_LOST_SHARE * len(rollouts):
         raise UserCodeError(
             f"agent: {lost} of {len(rollouts)} attempts failed before the model had said anything, so there is no "
             "score. Mend what the agent depends on, and run the same command to score again."
         )
-    results = described(rows, config, [] if sampler.agent else [rollout.prompt for rollout in rollouts])
-    _add(
-        results,
-        ({"completion": with_thumbnails(r.completion), "length": r.length, "cut_off": r.cut_off} for r in rollouts),
-    )
-    cut_off, lengths = (per_problem(results, itemgetter(key)) for key in ("cut_off", "length"))
+    prompts = [] if sampler.agent else [rollout.prompt for rollout in rollouts]
+    results = described(rows, config, prompts)
+    for result, rollout in zip(results, rollouts, strict=True):
+        result["completion"] = with_thumbnails(rollout.completion)
+        result["length"] = rollout.length
+        result["cut_off"] = rollout.cut_off
+    cut_off = per_problem(results, itemgetter("cut_off"))
+    lengths = per_problem(results, itemgetter("length"))
     intervals = {"cut_off_rate": share_interval(cut_off), "mean_length": mean_interval(lengths)}
     summaries: list[Scores] = [{"cut_off_rate": fmean(cut_off), "mean_length": fmean(lengths), "intervals": intervals}]
     if measure == "reward":
@@ -121,10 +132,13 @@ def _reply_scores(
         summaries.append(summarise_answers(results, config.eval_samples, config.eval_columns))
     if values:
         _add(results, values)
-        if tries_constant and (constant := constant_results(greedy, metric, trained)):
-            _add(results, constant[1])
-            summaries.append({"constant_reply": constant[0], "intervals": {}})
-        summaries.append(summarise_metric(results, metric.__name__ if metric else "total reward", config.eval_columns))
+        constant = constant_results(greedy, metric, trained) if tries_constant else None
+        if constant:
+            reply, constant_values = constant
+            _add(results, constant_values)
+            summaries.append({"constant_reply": reply, "intervals": {}})
+        name = metric.__name__ if metric else "total reward"
+        summaries.append(summarise_metric(results, name, config.eval_columns))
     return results, summaries
 
 
@@ -133,10 +147,14 @@ def ordinary_results(sampler: Sampler, config: SharedConfig) -> list[Result]:
     if config.data_kind == "text" and not config.retain_data_path:
         return []
     results = []
-    for group in ordinary_replies(sampler, retain_rows(config)[1], ORDINARY_TOKENS[sampler.codec.thinks], config):
-        row, reply = group.problem, group.rollouts[0].text
-        answered = {"answered": is_answered(reply, row["words"], config.answer_format)} if "words" in row else {}
-        results.append({"question": row["question"], "completion": reply, **answered})
+    rows = retain_rows(config)[1]
+    for group in ordinary_replies(sampler, rows, ORDINARY_TOKENS[sampler.codec.thinks], config):
+        row = group.problem
+        reply = group.rollouts[0].text
+        result: Result = {"question": row["question"], "completion": reply}
+        if "words" in row:
+            result["answered"] = is_answered(reply, row["words"], config.answer_format)
+        results.append(result)
     return results
 
 
@@ -153,7 +171,8 @@ def score_rows(
     With `tries_constant`, a metric also scores the model's commonest reply on every row.
     """
     if choose_measure(rows, config) == "likelihood":
-        _add(results := described(rows, config), likelihood_results(sampler, rows, config))
+        results = described(rows, config)
+        _add(results, likelihood_results(sampler, rows, config))
         summaries = [summarise_mean(results, "margin" if config.data_kind == "pairs" else "perplexity")]
     else:
         try:

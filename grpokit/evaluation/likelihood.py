@@ -34,7 +34,9 @@ from grpokit.tokens.examples import (
 )
 
 T = TypeVar("T")
-TOKENS_PER_PASS, PADDED_ROWS = 1024, 8  # all their logits are held at once
+# The limits on a micro-batch, all of whose logits are held at once.
+TOKENS_PER_PASS = 1024
+PADDED_ROWS = 8
 
 
 def _examples(sampler: Sampler, row: Problem, config: LengthKeys) -> list[Example]:
@@ -47,17 +49,19 @@ def _examples(sampler: Sampler, row: Problem, config: LengthKeys) -> list[Exampl
 
 def label_logits_of(sampler: Sampler, examples: list[Example], read: Callable[[Tensor, Tensor], T]) -> list[T]:
     """Return what `read` makes of the logits and the labels of each example's learnt tokens. Every rank calls this."""
-    found, packed = dict[int, T](), not sampler.why_not_packed
+    found: dict[int, T] = {}
+    packed = not sampler.why_not_packed
     numbered = [example | {"row": row} for row, example in enumerate(examples)]
     progress = ProgressLines("Reading replies", len(examples))
     with progress, sharded_inference(sampler.model), inference(sampler.model), suppress(Stopped):
-        for part in plan_examples(numbered, TOKENS_PER_PASS, None if packed else PADDED_ROWS):
+        for micro_batch in plan_examples(numbered, TOKENS_PER_PASS, None if packed else PADDED_ROWS):
             stop_if_asked()
-            logits, labels = label_logits(sampler.model, packed, **padded(part, sampler.codec, sampler.model.device))
-            sizes = list(map(learnt_tokens, part))
-            for example, own, targets in zip(part, logits.split(sizes), labels.split(sizes), strict=True):
+            inputs = padded(micro_batch, sampler.codec, sampler.model.device)
+            logits, labels = label_logits(sampler.model, packed, **inputs)
+            sizes = list(map(learnt_tokens, micro_batch))
+            for example, own, targets in zip(micro_batch, logits.split(sizes), labels.split(sizes), strict=True):
                 found[example["row"]] = read(own, targets)
-            progress.advance(len(part))
+            progress.advance(len(micro_batch))
     stop_together()
     return [found[row] for row in range(len(examples))]
 
@@ -72,27 +76,32 @@ def log_likelihoods(sampler: Sampler, examples: list[Example]) -> list[float]:
 
 
 def likelihood_results(sampler: Sampler, rows: list[Problem], config: LengthKeys) -> list[Result]:
-    """Return each row's log-likelihood a token, which weighs as many tokens, or else its pair's margin."""
-    by_row, results = [_examples(sampler, row, config) for row in rows], []
+    """Return each row's mean log-likelihood per token, weighted by its tokens. For a pair, return the margin."""
+    by_row = [_examples(sampler, row, config) for row in rows]
     found = iter(log_likelihoods(sampler, list(chain.from_iterable(by_row))))
+    results: list[Result] = []
     for examples in by_row:
-        values, tokens = list(islice(found, len(examples))), sum(map(learnt_tokens, examples))
-        is_pair = config.data_kind == "pairs"
-        results.append(
-            {"value": values[0] - values[1]} if is_pair else {"value": sum(values) / tokens, "weight": tokens}
-        )
+        values = list(islice(found, len(examples)))
+        if config.data_kind == "pairs":
+            results.append({"value": values[0] - values[1]})
+        else:
+            tokens = sum(map(learnt_tokens, examples))
+            results.append({"value": sum(values) / tokens, "weight": tokens})
     return results
 
 
 def summarise_mean(results: list[Result], measure: str) -> Scores:
     """Return the weighted mean of a margin or of a reward model's score, or the perplexity, with its interval."""
-    values, weights = (per_problem(results, itemgetter(key)) for key in ("value", "weight"))
+    values = per_problem(results, itemgetter("value"))
+    weights = per_problem(results, itemgetter("weight"))
     mean, interval, _ = ratio_estimate(list(map(mul, values, weights)), weights)
     if measure == "perplexity":
-        mean, high, low = (math.exp(min(-each, 700)) for each in (mean, *interval))
+        # Perplexity falls as log-likelihood rises, so the ends of the interval swap.
+        mean, high, low = (math.exp(min(-value, 700)) for value in (mean, *interval))
         interval = low, high
     scores: Scores = {"measure": measure, measure: mean, "intervals": {measure: interval}}
     if measure == "margin":
-        scores["preference_accuracy"] = fmean(preferred := [value > 0 for value in values])
+        preferred = [value > 0 for value in values]
+        scores["preference_accuracy"] = fmean(preferred)
         scores["intervals"]["preference_accuracy"] = share_interval(preferred)
     return scores

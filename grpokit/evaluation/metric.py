@@ -11,7 +11,7 @@ from grpokit.console import warn
 from grpokit.evaluation.estimates import score_estimate
 from grpokit.evaluation.problem_results import Result, breakdowns, lowest_score, per_problem
 from grpokit.evaluation.score_file import Scores
-from grpokit.rollout.groups import Group, rollouts_of
+from grpokit.rollout.groups import Group, Rollout, rollouts_of
 from grpokit.scoring.loading import index_among
 from grpokit.scoring.rewards import Reward, RewardError, missing_columns, weighted_total
 from grpokit.scoring.scorer import Scorer
@@ -25,44 +25,68 @@ def _summary(rows: list[Result], floor: float) -> Scores:
     return {"n": len(values), "score": mean, "interval": interval}
 
 
-def _blamed(reward: Reward, place: int, groups: list[Group]) -> set[int]:
+def _blamed(reward: Reward, index: int, groups: list[Group]) -> set[int]:
     """Return the problems on which the reward's None is the completion's fault, and not the row's.
 
-    Each is tried again with a completion that the reward did score. A row that is not its business gets None again.
+    Each is tried again with a completion that the reward did score. A row to which the reward does not apply gets
+    None again. `index` is the reward's position in each rollout's rewards.
     """
     rollouts = rollouts_of(groups)
-    unscored = [row for row, each in enumerate(rollouts) if math.isnan(each.rewards[place]) and not each.failed]
-    if not (unscored and (lent := next((each for each in rollouts if not math.isnan(each.rewards[place])), None))):
+    unscored = [
+        row for row, rollout in enumerate(rollouts) if math.isnan(rollout.rewards[index]) and not rollout.failed
+    ]
+    scored = next((rollout for rollout in rollouts if not math.isnan(rollout.rewards[index])), None)
+    if not (unscored and scored):
         return set()
-    if {"environments", "environment_reward"} & reward.parameters:  # it reads the episode, which cannot be lent
+    if {"environments", "environment_reward"} & reward.parameters:  # it reads the episode, which cannot be swapped
         return set(unscored)
-    said: Result = {"text": lent.text, "sequences": lent.sequences, "messages": lent.messages}
+    completion: Result = {"text": scored.text, "sequences": scored.sequences, "messages": scored.messages}
     columns = {name: None for group in groups for name in group.problem}  # as in the whole batch
-    again = [Group(columns | groups[row].problem, [replace(rollouts[row], **said)]) for row in unscored]
+    swapped = [Group(columns | groups[row].problem, [replace(rollouts[row], **completion)]) for row in unscored]
     with suppress(RewardError):
-        tried = rollouts_of(Scorer([reward]).score(again))
+        retried = rollouts_of(Scorer([reward]).score(swapped))
         return {
-            row for row, each in zip(unscored, tried, strict=True) if each.failed or not math.isnan(each.rewards[0])
+            row
+            for row, rollout in zip(unscored, retried, strict=True)
+            if rollout.failed or not math.isnan(rollout.rewards[0])
         }
     return set(unscored)
+
+
+def _why_none(rollout: Rollout, value: float | None, is_blamed: bool) -> str | None:
+    """Name what is at fault where a rollout has no value."""
+    if rollout.never_began:
+        return "agent"
+    if value is not None:
+        return None
+    if rollout.failed:
+        return "call"
+    return "completion" if is_blamed else "row"
 
 
 def metric_results(groups: list[Group], metric: Reward | None, trained: Scorer) -> list[Result]:
     """Score a greedy rollout for each problem, by the metric or else the total of the rewards that are `trained` on."""
     problems = [group.problem for group in groups]
-    # Their total is kept beside the metric, to show a reward that rises alone.
-    rewards = [] if metric and any(missing_columns(each, problems) for each in trained.rewards) else trained.rewards
+    # The total of the trained rewards is kept beside the metric, to show a reward that rises alone.
+    lacks_columns = metric and any(missing_columns(reward, problems) for reward in trained.rewards)
+    rewards = [] if lacks_columns else trained.rewards
     called = [*rewards, metric] if metric and index_among(rewards, metric) is None else rewards
-    own = index_among(called, metric)
-    groups, places = Scorer(called).score(groups), range(len(rewards)) if own is None else [own]
-    blamed = {row for place in places for row in _blamed(called[place], place, groups)}
+    metric_index = index_among(called, metric)
+    groups = Scorer(called).score(groups)
+    indices = range(len(rewards)) if metric_index is None else [metric_index]
+    blamed = {row for index in indices for row in _blamed(called[index], index, groups)}
     blamed |= {row for row, rollout in enumerate(rollouts_of(groups)) if rollout.fault}
     results: list[Result] = []
     for row, rollout in enumerate(rollouts_of(groups)):
         total = None if rollout.failed else weighted_total(rollout.rewards[: len(rewards)], trained.weights)
-        value = None if row in blamed else total if own is None else weighted_total([rollout.rewards[own]], None)
-        why = None if value is not None else "call" if rollout.failed else "completion" if row in blamed else "row"
-        results.append({"value": value, "why_none": "agent" if rollout.never_began else why, "reward": total})
+        value: float | None
+        if row in blamed:
+            value = None
+        elif metric_index is None:
+            value = total
+        else:
+            value = weighted_total([rollout.rewards[metric_index]], None)
+        results.append({"value": value, "why_none": _why_none(rollout, value, row in blamed), "reward": total})
     return results
 
 
@@ -70,7 +94,8 @@ def constant_results(groups: list[Group], metric: Reward | None, trained: Scorer
     """Score the model's commonest reply on every problem, if it gives that reply to many. Episodes have none."""
     rollouts = rollouts_of(groups)
     text, count = Counter(rollout.text for rollout in rollouts).most_common(1)[0]
-    if count < max(2, COMMON_SHARE * len(rollouts)) or any(rollout.messages is not None for rollout in rollouts):
+    has_episodes = any(rollout.messages is not None for rollout in rollouts)
+    if count < max(2, COMMON_SHARE * len(rollouts)) or has_episodes:
         return None
     common = next(rollout for rollout in rollouts if rollout.text == text)
     results = metric_results([Group(group.problem, [common]) for group in groups], metric, trained)
@@ -79,9 +104,16 @@ def constant_results(groups: list[Group], metric: Reward | None, trained: Scorer
 
 def summarise_metric(results: list[Result], name: str, columns: list[str] | None) -> Scores:
     values = [result["value"] for result in results]
-    if not (counted := [result for result in results if result["why_none"] in (None, "completion")]):
+    counted = [result for result in results if result["why_none"] in (None, "completion")]
+    if not counted:
         warn(f"{name} is None for every held-out problem, which counts as 0.")
     summary = partial(_summary, floor=lowest_score(values))
-    whole, found = summary(counted or results), {"measure": "score", "metric": name, "unscored": values.count(None)}
-    found |= {"score": whole["score"], "intervals": {"score": whole["interval"]}}
-    return found | breakdowns(counted, columns, summary)
+    overall = summary(counted or results)
+    scores: Scores = {
+        "measure": "score",
+        "metric": name,
+        "unscored": values.count(None),
+        "score": overall["score"],
+        "intervals": {"score": overall["interval"]},
+    }
+    return scores | breakdowns(counted, columns, summary)

@@ -13,8 +13,10 @@ from grpokit.rollout.sampler import Sampler
 
 def ordinary_replies(sampler: Sampler, rows: list[Problem], tokens: int, config: SharedConfig) -> list[Group]:
     """Return a greedy reply of at most so many tokens to each prompt that fits. Every rank calls this."""
-    codec, limit = sampler.codec.offering([]), sequence_limit(config, sampler.model.config)
-    codec.toolbox, tokens = None, min(tokens, limit // 2)
+    codec = sampler.codec.offering([])
+    codec.toolbox = None
+    limit = sequence_limit(config, sampler.model.config)
+    tokens = min(tokens, limit // 2)
     lengths = codec.lengths([row["prompt"] for row in rows])
     fitting = [row for row, length in zip(rows, lengths, strict=True) if length + tokens <= limit]
     plain = replace(sampler, codec=codec, keys=EpisodeKeys.model_construct(), agent=None)

@@ -33,38 +33,37 @@ def _text(value: object) -> str:
 
 def described(problems: list[Problem], config: DataKeys, prompts: Sequence[object] = ()) -> list[Result]:
     """Return what each problem's result says of the problem. `prompts` are those that environments completed."""
-    context, weights, found = context_finder(config), source_weights(config.eval_data_path), []
-    for place, problem in enumerate(problems):
-        own = (
-            OWN_KEYS
-            if {"completion", "chosen", "text"} & problem.keys()
-            else ("prompt", "question", "answer", "images")
-        )
-        columns = {name: value for name, value in without_added(problem).items() if name not in own}
+    find_context = context_finder(config)
+    weights = source_weights(config.eval_data_path)
+    results = []
+    for index, problem in enumerate(problems):
+        has_text = {"completion", "chosen", "text"} & problem.keys()
+        own_keys = OWN_KEYS if has_text else ("prompt", "question", "answer", "images")
+        columns = {name: value for name, value in without_added(problem).items() if name not in own_keys}
         replies = [turn["content"] for side in ("completion", "chosen", "rejected") for turn in problem.get(side) or ()]
-        more = context(problem | {"prompt": prompts[place] or problem["prompt"]} if prompts else problem)
-        found.append(
-            {
-                "id": _digest(
-                    problem["question"], *(replies or image_hashes(problem["prompt"]))
-                ),  # it pairs a row with itself in another file
-                "question": problem["question"][:MAX_CHARS],
-                "variant": _digest(*more) if more else "",  # it tells apart problems that share a question
-                "source": problem.get(SOURCE),
-                "weight": weights.get(problem.get(SOURCE), 1),
-                "columns": {name: value for name, value in columns.items() if len(_text(value)) <= MAX_CHARS},
-            }
-            | ({"images": list(map(thumbnail, images))} if (images := images_of(problem["prompt"])) else {})
-        )
-    return found
+        as_asked = problem | {"prompt": prompts[index] or problem["prompt"]} if prompts else problem
+        context = find_context(as_asked)
+        result: Result = {
+            # The id pairs a row with itself in another file.
+            "id": _digest(problem["question"], *(replies or image_hashes(problem["prompt"]))),
+            "question": problem["question"][:MAX_CHARS],
+            # The variant tells apart problems that share a question.
+            "variant": _digest(*context) if context else "",
+            "source": problem.get(SOURCE),
+            "weight": weights.get(problem.get(SOURCE), 1),
+            "columns": {name: value for name, value in columns.items() if len(_text(value)) <= MAX_CHARS},
+        }
+        if images := images_of(problem["prompt"]):
+            result["images"] = list(map(thumbnail, images))
+        results.append(result)
+    return results
 
 
 def problem_key(result: Result) -> Hashable:
     """Return a value that is equal for the copies of a problem."""
     is_whole = "question" in result and len(str(result["question"])) != MAX_CHARS
-    return folded(str(result["question"])) if is_whole else result.get("id", result.get("question")), result.get(
-        "variant"
-    )
+    identity = folded(str(result["question"])) if is_whole else result.get("id", result.get("question"))
+    return identity, result.get("variant")
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> dict[Any, list[T]]:
@@ -92,11 +91,15 @@ def column_text(result: Result, name: str) -> str:
 def breakdowns(results: list[Result], wanted: list[str] | None, summary: Callable[[list[Result]], Scores]) -> Scores:
     """Summarise each source, and each value of the `wanted` columns or else of every column with few values."""
     tables = {}
-    for name in dict.fromkeys(key for result in results for key in result["columns"]) if wanted is None else wanted:
+    names = wanted
+    if names is None:
+        names = list(dict.fromkeys(key for result in results for key in result["columns"]))
+    for name in names:
         parts = grouped(results, partial(column_text, name=name))
         if wanted or 1 < len(parts) <= min(MAX_BREAKDOWN_VALUES, len(results) / 2):
             tables[name] = {value: summary(part) for value, part in sorted(parts.items())}
-    return {"by_column": tables, "by_source": {name: summary(part) for name, part in by_source(results).items()}}
+    sources = {name: summary(part) for name, part in by_source(results).items()}
+    return {"by_column": tables, "by_source": sources}
 
 
 def lowest_score(values: Iterable[float | None]) -> float:

@@ -25,12 +25,12 @@ LABELS = {
     "margin": "margin of the chosen reply",
     "preference_accuracy": "chosen reply likelier",
 }
-# The rest are shares.
+# The number format of each measure. Any other measure is a share.
 _FORMS = {"score": ".3g", "mean_length": ".1f", "perplexity": ",.2f", "margin": "+.2f", "reward": "+.3f"}
 
 
 class _Result(BaseModel):
-    """As much of a problem's result as a comparison needs."""
+    """The fields of a problem's result that a comparison needs, where the measure is not accuracy."""
 
     id: str
     value: float | None
@@ -39,6 +39,8 @@ class _Result(BaseModel):
 
 
 class _Answer(BaseModel):
+    """The fields of a graded answer that a comparison of accuracy needs."""
+
     question: object
     answer: object
     correct: bool
@@ -48,6 +50,8 @@ class _Answer(BaseModel):
 
 
 class _File(BaseModel):
+    """The fields that every evaluation file has."""
+
     format_version: int
     measure: Literal["accuracy", "score", "perplexity", "margin", "reward"]
     problems: list[dict[str, object]] = Field(min_length=1)
@@ -63,12 +67,14 @@ def read_scores(path: Path) -> Scores:
     with open_text(path, MAX_BYTES, fix=SAVE_AS_UTF8) as file:
         text = file.read()
     try:
-        scores = current_scores(stored) if isinstance(stored := json.loads(text), dict) else stored
+        stored = json.loads(text)
+        scores = current_scores(stored) if isinstance(stored, dict) else stored
         if isinstance(scores, dict) and scores.get("format_version", 0) > SCORES_VERSION:
             raise NewerFormatError(path, scores["format_version"])
-        result = _Answer if _File.model_validate(scores, strict=True).measure == "accuracy" else _Result
-        for each in scores["problems"]:
-            result.model_validate(each, strict=True)
+        measure = _File.model_validate(scores, strict=True).measure
+        schema = _Answer if measure == "accuracy" else _Result
+        for result in scores["problems"]:
+            schema.model_validate(result, strict=True)
     except ValidationError as failure:
         error = failure.errors()[0]
         place = ".".join(map(str, error["loc"])) or "its content"
@@ -84,10 +90,8 @@ def describe(scores: Scores) -> str:
     if scores["measure"] == "score":
         return f"{scores['metric']} {headline(scores)}, on {scores['n']:,} problems"
     if scores["measure"] != "accuracy":
-        return (
-            ", ".join(f"{label} {value}" for label, (value, _) in measures(scores).items())
-            + f", on {scores['n']:,} rows"
-        )
+        values = ", ".join(f"{label} {value}" for label, (value, _) in measures(scores).items())
+        return f"{values}, on {scores['n']:,} rows"
     return (
         f"accuracy {scores['accuracy']:.1%} ({scores['lenient_accuracy']:.1%} with tags ignored), "
         f"format rate {scores['format_rate']:.1%}, on {scores['n']:,} problems"
@@ -96,13 +100,16 @@ def describe(scores: Scores) -> str:
 
 def headline(scores: Scores) -> str:
     """Return the score that decides what is better, with its interval."""
-    form, ends = _FORMS.get(measure := scores["measure"], ".1%"), scores["intervals"][measure]
+    measure = scores["measure"]
+    form = _FORMS.get(measure, ".1%")
+    ends = scores["intervals"][measure]
     return f"{scores[measure]:{form}} ({ends[0]:{form}} to {ends[1]:{form}})"
 
 
 def _shown(part: Scores) -> tuple[str, str]:
     """Return the score of one source, or of one value of a column, and its interval."""
-    form = _FORMS.get(measure := "score" if "score" in part else "accuracy", ".1%")
+    measure = "score" if "score" in part else "accuracy"
+    form = _FORMS.get(measure, ".1%")
     return format(part[measure], form), " to ".join(format(end, form) for end in part["interval"])
 
 
@@ -112,10 +119,8 @@ def measures(scores: Scores) -> dict[str, tuple[str, str]]:
     for name in scores.get("intervals") or [name for name in LABELS if name in scores]:
         form = _FORMS.get(name, ".1%")
         ends = scores.get("intervals", {}).get(name, ())
-        rows[scores["metric"] if name == "score" else LABELS.get(name, name)] = (
-            format(scores[name], form),
-            " to ".join(format(end, form) for end in ends),
-        )
+        label = scores["metric"] if name == "score" else LABELS.get(name, name)
+        rows[label] = (format(scores[name], form), " to ".join(format(end, form) for end in ends))
     for source, part in scores.get("by_source", {}).items():
         rows[f"source {source[:60]} ({part['n']:,})"] = _shown(part)
     for column, parts in scores.get("by_column", {}).items():
