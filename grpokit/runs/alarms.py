@@ -9,8 +9,8 @@ from statistics import fmean, variance
 
 from grpokit.types import Metrics
 
-FEW = 3  # logged steps that a level is averaged over, at least
-LEVEL_GROUPS = 24  # and groups, because a few problems may well be unusual
+FEW = 3  # the fewest logged steps that a metric is averaged over
+LEVEL_GROUPS = 24  # the fewest groups in such an average, because a few problems may well be unusual
 MANY_GROUPS = 40
 IDLE_STEPS = 10  # a run that has learnt nothing in so many steps stops
 SAMPLER_GAP = "sampling/sampling_logp_difference/mean"  # TRL's name for the metric
@@ -24,6 +24,8 @@ Series = dict[str, list[float]]
 
 @dataclass(frozen=True)
 class Alarm:
+    """A warning about a run, with the step at which it was raised."""
+
     name: str
     step: int
     message: str
@@ -34,12 +36,12 @@ def _recent(values: list[float]) -> float:
 
 
 def _window(series: Series) -> int:
-    """Return the number of logged steps that make a level of something which differs from problem to problem."""
+    """Return how many logged steps to average over, for a metric that differs from problem to problem."""
     return max(FEW, math.ceil(LEVEL_GROUPS / fmean(series["groups_sampled"] or [LEVEL_GROUPS])))
 
 
 def _lower_rate(series: Series) -> str:
-    """Name the rate, because the config may only say auto."""
+    """Advise a lower learning rate, and name this run's, because the config may only say auto."""
     rates = series["learning_rate"]
     return f"Set learning_rate below this run's {max(rates):.2g}" if rates else "Lower learning_rate"
 
@@ -49,19 +51,28 @@ def _rise(values: list[float]) -> tuple[float, float]:
     size = min(50, len(values) // 3)
     if size < 5:
         return math.nan, math.nan
-    parts = [(fmean(part), part) for part in (values[:size], values[-size:])]
-    squares = sum((value - mean) ** 2 for mean, part in parts for value in part)
-    return parts[1][0] - parts[0][0], math.sqrt(squares / (size - 1) / size)
+    first, last = values[:size], values[-size:]
+    first_mean, last_mean = fmean(first), fmean(last)
+    deviations = [value - first_mean for value in first] + [value - last_mean for value in last]
+    squares = sum(deviation**2 for deviation in deviations)
+    return last_mean - first_mean, math.sqrt(squares / (size - 1) / size)
 
 
 def _no_signal(series: Series) -> str | None:
-    flat = list(takewhile(lambda rate: rate == 0, reversed(series["signal_rate"])))
-    groups = sum(series["groups_sampled"][len(series["groups_sampled"]) - len(flat) :])
+    flat_steps = len(list(takewhile(lambda rate: rate == 0, reversed(series["signal_rate"]))))
+    sampled = series["groups_sampled"]
+    groups = sum(sampled[len(sampled) - flat_steps :])
+    if flat_steps < FEW:
+        return None
     # A few flat groups in a row are chance, unless the model never writes the format.
-    if len(flat) < FEW or (groups < MANY_GROUPS and any(series["format_rate"][-len(flat) :] or [True])):
+    format_rates = series["format_rate"][-flat_steps:]
+    never_formats = bool(format_rates) and not any(format_rates)
+    if groups < MANY_GROUPS and not never_formats:
         return None
     cure = _cure_for_no_signal(series)
-    return f"No group has had a learning signal for {len(flat)} logged steps: its completions all earn the same. {cure}"
+    return (
+        f"No group has had a learning signal for {flat_steps} logged steps: its completions all earn the same. {cure}"
+    )
 
 
 def _cure_for_no_signal(series: Series) -> str:
@@ -78,14 +89,19 @@ def _cure_for_no_signal(series: Series) -> str:
 
 
 def _cut_off(series: Series) -> str | None:
-    shares, size = series["completions/clipped_ratio"], _window(series)
+    shares = series["completions/clipped_ratio"]
+    size = _window(series)
     share = fmean(shares[-size:]) if len(shares) >= size else 0
-    return f"Most completions ({share:.0%}) are cut off. Raise max_completion_length." if share > 0.5 else None
+    if share > 0.5:
+        return f"Most completions ({share:.0%}) are cut off. Raise max_completion_length."
+    return None
 
 
 def _failing_tool(series: Series) -> str | None:
-    for key in [key for key in series if key.startswith("tools/") and key.endswith("/calls")]:
-        steps = [pair for pair in zip(series[key], series[key.replace("/calls", "/errors")], strict=False) if pair[0]]
+    call_keys = [key for key in series if key.startswith("tools/") and key.endswith("/calls")]
+    for key in call_keys:
+        counts = zip(series[key], series[key.replace("/calls", "/errors")], strict=False)
+        steps = [(calls, errors) for calls, errors in counts if calls]
         if len(steps) >= FEW and all(calls == errors for calls, errors in steps[-FEW:]):
             return (
                 f"Every call of the tool {key.split('/')[1]} has failed for {FEW} logged steps, so the model is "
@@ -96,7 +112,8 @@ def _failing_tool(series: Series) -> str | None:
 
 def _reward_alone(series: Series) -> str | None:
     right = series["lenient_accuracy"]
-    (reward, reward_error), (accuracy, accuracy_error) = _rise(series["reward"]), _rise(right)
+    reward, reward_error = _rise(series["reward"])
+    accuracy, accuracy_error = _rise(right)
     is_flat = accuracy <= 0.04 and accuracy + 2 * accuracy_error < 0.1 and _recent(right) < 0.9
     if not (reward > 3 * reward_error + 1e-6 and is_flat):
         return None
@@ -109,9 +126,11 @@ def _reward_alone(series: Series) -> str | None:
 
 def _reward_without_metric(series: Series) -> str | None:
     """Notice a reward that rises without the metric, on the samples if that is a reward, and else on held-out rows."""
-    (reward, reward_error), (metric, metric_error) = _rise(series["reward"]), _rise(series["metric"])
+    reward, reward_error = _rise(series["reward"])
+    metric, metric_error = _rise(series["metric"])
     is_flat = metric <= metric_error
-    if not series["metric"] and len(held_out := series["eval_score"]) >= FEW:
+    held_out = series["eval_score"]
+    if not series["metric"] and len(held_out) >= FEW:
         metric = held_out[-1] - held_out[0]
         is_flat = max(held_out[-2:]) <= held_out[0]
     if not (reward > 3 * reward_error + 1e-6 and is_flat):
@@ -123,11 +142,15 @@ def _reward_without_metric(series: Series) -> str | None:
 
 
 def _collapse(key: str, share: float, what: str, cure: str) -> Callable[[Series], str | None]:
+    """Return a rule that notices a metric which has clearly fallen below this share of its first level."""
+
     def rule(series: Series) -> str | None:
-        values, size = series[key], _window(series)
+        values = series[key]
+        size = _window(series)
         if len(values) < 2 * size or not series["reward"]:  # a model that imitates is meant to become like its data
             return None
-        first, now = fmean(values[:size]), fmean(values[-size:])
+        first = fmean(values[:size])
+        now = fmean(values[-size:])
         error = math.sqrt((variance(values[:size]) + variance(values[-size:])) / size)
         has_fallen = first > 0.1 and now < min(share * first, first - 3 * error)  # after a warm start entropy is tiny
         advice = cure.format(lower_rate=_lower_rate(series))
@@ -137,13 +160,14 @@ def _collapse(key: str, share: float, what: str, cure: str) -> Callable[[Series]
 
 
 def _blow_up(key: str, limit: float, what: str, cure: str) -> Callable[[Series], str | None]:
+    """Return a rule that notices a metric whose recent mean is above the limit."""
+
     def rule(series: Series) -> str | None:
         now = _recent(series[key])
-        return (
-            f"{what} has blown up to {now:.3g} a token. {cure.format(lower_rate=_lower_rate(series))}"
-            if now > limit
-            else None
-        )
+        if now > limit:
+            advice = cure.format(lower_rate=_lower_rate(series))
+            return f"{what} has blown up to {now:.3g} a token. {advice}"
+        return None
 
     return rule
 
@@ -174,7 +198,10 @@ RULES = {
 
 
 class Alarms:
-    """Each sounds once. They depend on the metrics alone, so a resumed run and a report find the same."""
+    """A monitor of a run's metrics, which raises each alarm at most once.
+
+    The alarms depend on the metrics alone, so a resumed run and a report find the same ones.
+    """
 
     def __init__(self, history: Iterable[Metrics] = ()) -> None:
         self.raised: dict[str, Alarm] = {}
@@ -196,7 +223,8 @@ class Alarms:
         """Return the cause and the cure if no step so far has taught anything, and enough have passed to tell."""
         series = self._series
         has_other_term = any(series["grad_norm"]) and not series["kl"]  # such as a teacher's; KL alone teaches nothing
-        if not series["signal_rate"] or any(series["signal_rate"]) or has_other_term or series["step"][-1] < IDLE_STEPS:
+        never_had_signal = bool(series["signal_rate"]) and not any(series["signal_rate"])
+        if not never_had_signal or has_other_term or series["step"][-1] < IDLE_STEPS:
             return None
         return (
             f"The run has learnt nothing in {series['step'][-1]} steps, because no group has had a signal. "

@@ -17,6 +17,8 @@ Points = list[tuple[float, float]]
 
 @dataclass
 class Chart:
+    """The lines and the ticks of one chart, in SVG coordinates."""
+
     title: str
     lines: dict[int, str]  # a run's index, and its polyline
     x_ticks: list[tuple[float, str]]  # a position, and its label
@@ -32,16 +34,21 @@ def _thinned(points: Points) -> Points:
 
 def _smoothed(points: Points, reach: int) -> Points:
     """Replace each value by the mean of those that lie at most `reach` points from it."""
-    return [(x, fmean(y for _, y in points[max(0, n - reach) : n + reach + 1])) for n, (x, _) in enumerate(points)]
+    smoothed = []
+    for index, (x, _) in enumerate(points):
+        neighbours = points[max(0, index - reach) : index + reach + 1]
+        smoothed.append((x, fmean(y for _, y in neighbours)))
+    return smoothed
 
 
 def _ticks(low: float, high: float, smallest: float = 0.0) -> list[float]:
     """Return a few round values that enclose the range."""
-    span = high - low if high - low > 1e-4 * abs(high) else abs(high) or 1.0
+    span = high - low if high - low > 1e-4 * abs(high) else (abs(high) or 1.0)
     power = 10 ** math.floor(math.log10(span / 4))
     step = max(smallest, next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 4))
     first = math.floor(low / step + 1e-9)
-    return [index * step for index in range(first, max(first + 1, math.ceil(high / step - 1e-9)) + 1)]
+    last = max(first + 1, math.ceil(high / step - 1e-9))
+    return [index * step for index in range(first, last + 1)]
 
 
 def chart(title: str, key: str, runs: list[list[Metrics]], form: str = ".5g", is_noisy: bool = False) -> Chart | None:
@@ -50,8 +57,9 @@ def chart(title: str, key: str, runs: list[list[Metrics]], form: str = ".5g", is
     curves = {index: _thinned(points) for index, points in enumerate(found) if points}
     if not curves:
         return None
-    reach = len(next(iter(curves.values()))) // POINTS_FOR_REACH if is_noisy else 0
-    window = (2 * reach + 1) * math.ceil(len(next(filter(None, found))) / MAX_POINTS)
+    first = min(curves)  # the first run that logged the metric decides the smoothing
+    reach = len(curves[first]) // POINTS_FOR_REACH if is_noisy else 0
+    window = (2 * reach + 1) * math.ceil(len(found[first]) / MAX_POINTS)
     curves = {index: _smoothed(points, reach) for index, points in curves.items()}
     xs, ys = zip(*(point for points in curves.values() for point in points), strict=True)
     steps = _ticks(0, max(xs), 1)
@@ -64,5 +72,9 @@ def chart(title: str, key: str, runs: list[list[Metrics]], form: str = ".5g", is
         return round(HEIGHT * (values[-1] - value) / (values[-1] - values[0]), 1)
 
     # A lone point is drawn twice, so that its round cap shows.
-    lines = {run: " ".join(f"{x(a)},{y(b)}" for a, b in points + points[-1:]) for run, points in curves.items()}
-    return Chart(title, lines, [(x(s), f"{s:,.0f}") for s in steps], [(y(v), format(v, form)) for v in values], window)
+    lines = {
+        run: " ".join(f"{x(step)},{y(value)}" for step, value in points + points[-1:]) for run, points in curves.items()
+    }
+    x_ticks = [(x(step), f"{step:,.0f}") for step in steps]
+    y_ticks = [(y(value), format(value, form)) for value in values]
+    return Chart(title, lines, x_ticks, y_ticks, window)

@@ -55,16 +55,16 @@ def run_facts(
     if any("json" in name.lower() for name in source_names(config.train_data_path)):
         train, held_out = with_long_integers_as_text([train, held_out])
     problems = [*train, *held_out]
-    images = fingerprint({"marks": marks} for row in problems if (marks := image_hashes(row["prompt"])))
+    images = fingerprint({"marks": hashes} for row in problems if (hashes := image_hashes(row["prompt"])))
     if config.data_kind != "text":
-        problems = (
-            as_fingerprinted(problems)
-            if config.eval_fraction
-            else [*as_fingerprinted(train), *map(without_added, held_out)]
-        )
+        if config.eval_fraction:
+            problems = as_fingerprinted(problems)
+        else:
+            problems = [*as_fingerprinted(train), *map(without_added, held_out)]
     codes = {reward.__name__: reward.fingerprint for reward in rewards}
     if metric := load_metric(config):
-        if codes.get(name := metric.__name__, metric.fingerprint) != metric.fingerprint:  # another file's has its name
+        name = metric.__name__
+        if name in codes and codes[name] != metric.fingerprint:  # a reward in another file has the same name
             codes[f"{name} in reward_funcs"] = codes[name]
         codes[name] = metric.fingerprint
     if toolbox := load_toolbox(config):
@@ -96,7 +96,7 @@ def locked(folder: RunFolder, key: str = "output_dir") -> Iterator[None]:
 def continues_run(folder: RunFolder, config: SharedConfig, facts: dict[str, object]) -> bool:
     """Return whether this continues the folder's run. Refuse where starting would destroy or spoil something.
 
-    `facts` holds whichever are known of `run_facts` and of what `auto` chose.
+    `facts` holds as much as is known so far of the result of `run_facts`, and of what `auto` chose.
     """
     assert config.save_path
     check_writable("output_dir", folder.path)
@@ -109,13 +109,15 @@ def continues_run(folder: RunFolder, config: SharedConfig, facts: dict[str, obje
                     f"--overwrite would delete {key}, which lies in {folder.path}. Choose another --output_dir."
                 )
         return False
-    continues, own = False, [folder.path / "adapter"]
+    continues = False
+    own_save_paths = [folder.path / "adapter"]
     if (folder.path / "run.json").exists():
-        if continues := _continues(folder, config, facts):
-            own.append(Path(folder.record()["save_path"]))
+        continues = _continues(folder, config, facts)
+        if continues:
+            own_save_paths.append(Path(folder.record()["save_path"]))
     elif taken := folder.own_paths():
         raise InputError(f"{folder.path} already holds {taken[0].name}, which a run would replace. {_REPLACE}")
-    is_own = continues and Path(config.save_path).resolve() in [path.resolve() for path in own]
+    is_own = continues and Path(config.save_path).resolve() in [path.resolve() for path in own_save_paths]
     if saved_weights(config.save_path) and not is_own:
         fix = "Pass --overwrite, or choose another --save_path."
         raise InputError(f"{config.save_path} already holds an adapter or a model. {fix}")
@@ -123,10 +125,12 @@ def continues_run(folder: RunFolder, config: SharedConfig, facts: dict[str, obje
 
 
 def _is_cleared(path: Path, folder: RunFolder) -> bool:
+    """Say whether replacing the folder's run would delete this path, or what it holds."""
     return path == folder.path.resolve() or any(path.is_relative_to(own.resolve()) for own in folder.own_paths())
 
 
 def _is_longer(config: UpdateKeys, stored: Stored, record: Stored) -> bool:
+    """Say whether the config asks for more steps or epochs than the stored run had."""
     if config.max_steps > 0:
         return config.max_steps > max(record.get("steps", 0), stored["max_steps"])
     epochs = record.get("auto", {}).get("num_train_epochs", stored["num_train_epochs"])
@@ -137,7 +141,8 @@ def _continues(folder: RunFolder, config: SharedConfig, facts: dict[str, object]
     if not folder.has_progress():
         return False
     try:
-        record, stored = folder.record(), folder.keys()
+        record = folder.record()
+        stored = folder.keys()
         is_longer = _is_longer(config, stored, record)
     except NewerFormatError:
         raise
@@ -155,11 +160,13 @@ def _continues(folder: RunFolder, config: SharedConfig, facts: dict[str, object]
         if saved and not folder.checkpoints.by_step():
             raise InputError(f"{folder.path} holds a finished run with no checkpoint to go on from. {_REPLACE}")
     difference = None if config.is_finishing else _other_settings(stored, record, config, facts, is_longer)
-    if difference := difference or _other_inputs(record, facts):
+    difference = difference or _other_inputs(record, facts)
+    if difference:
         if config.is_finishing:
             raise InputError(f"The run in {folder.path} cannot be finished: {difference}. Put back what it began with.")
         raise InputError(f"{folder.path} holds a different run: {difference}. {_REPLACE}")
-    if (edited := changed_rewards(record, facts)) and not (config.accept_changed_rewards or record.get("reward_fault")):
+    edited = changed_rewards(record, facts)
+    if edited and not (config.accept_changed_rewards or record.get("reward_fault")):
         raise InputError(
             f"The code of {edited[0]} has changed since the run in {folder.path} began. "
             f"To go on with the new code, pass --accept_changed_rewards. {_REPLACE}"
@@ -170,33 +177,36 @@ def _continues(folder: RunFolder, config: SharedConfig, facts: dict[str, object]
 def _other_settings(
     stored: dict[str, object], record: Stored, config: SharedConfig, facts: Stored, is_longer: bool
 ) -> str | None:
-    if (ranks := record.get("ranks")) and facts.get("ranks", ranks) != ranks:
+    """Describe the first setting that has changed since the stored run, among those that must stay the same."""
+    ranks = record.get("ranks")
+    if ranks and facts.get("ranks", ranks) != ranks:
         return f"its number of processes was {ranks}, and is now {facts['ranks']}"
     for key in ("sharding", "optim"):  # what they resolve to decides what a checkpoint holds
         if "chosen" in facts and record["chosen"].get(key, facts["chosen"][key]) != facts["chosen"][key]:
             return f"it ran with {key} {record['chosen'][key]}, which is now {facts['chosen'][key]}"
-    free = {*_FREE_KEYS, *(("max_steps", "num_train_epochs", "auto_steps") if is_longer else ())}
-    free |= {"learning_rate"} if lowered_rate(record, stored, config) else set()
+    free = set(_FREE_KEYS)
+    if is_longer:
+        free |= {"max_steps", "num_train_epochs", "auto_steps"}
+    if lowered_rate(record, stored, config):
+        free.add("learning_rate")
     stored = without_variable_names(stored)
     for key, value in without_variable_names(stored_keys(config) | resolved_variables(config)).items():
         was = stored.get(key, type(config).model_fields[key].default)  # an earlier release did not have the key
         is_unused = (key == "list_labels" and not config.label_names) or (key == "max_rows_read" and was == "auto")
-        if (
-            key not in free and not is_unused and was != value and (key != "vision" or was or value)
-        ):  # unset and false are both off
+        stays_off = key == "vision" and not was and not value  # unset and false are both off
+        if key not in free and not is_unused and was != value and not stays_off:
             return f"{key} was {was!r:.80}, and is now {value!r:.80}"
     return None
 
 
 def _other_inputs(record: Stored, facts: Stored) -> str | None:
+    """Describe how the starting weights or the data differ from the stored run's, if they do."""
     if any(record.get(key) not in (None, facts[key]) for key in facts.keys() & {"base_mark", "adapter_mark"}):
         return "the weights that it began from have been trained again since"
     if has_other_rows(record, facts) and not record.get("was_read_otherwise"):
         return "the problems in its data files have changed since it began"
-    if record.get("images_fingerprint") not in (
-        None,
-        facts.get("images_fingerprint", record.get("images_fingerprint")),
-    ):
+    images = record.get("images_fingerprint")
+    if images is not None and facts.get("images_fingerprint", images) != images:
         return "an image of its rows has been replaced since it began"
     return None
 

@@ -24,8 +24,12 @@ from grpokit.runs.time_spent import time_spent
 from grpokit.storage.folder import VALIDATION_LOG, WARM_START, RunFolder, parse_line
 from grpokit.storage.migrations import Stored
 
-MAX_PROBLEMS, MAX_GROUPS, MAX_COMPLETIONS, MAX_CHARS = 300, 120, 1000, 1500
-MAX_LABELS, MAX_CONFUSIONS = 200, 20
+MAX_PROBLEMS = 300
+MAX_GROUPS = 120
+MAX_COMPLETIONS = 1000
+MAX_CHARS = 1500
+MAX_LABELS = 200
+MAX_CONFUSIONS = 20
 MAX_TEXT_BYTES = 3_000_000  # of the problems, and again of the groups
 _CURVES = {
     "reward": "Reward",
@@ -70,31 +74,41 @@ _SHARES = (
 def _shown(value: object) -> str:
     """Return a user's or a model's text without control characters, and without its middle if it is long."""
     text = printable(readable(value))
-    return text if len(text) <= MAX_CHARS else f"{text[: MAX_CHARS // 2]} […] {text[-MAX_CHARS // 2 :]}"
+    if len(text) <= MAX_CHARS:
+        return text
+    return f"{text[: MAX_CHARS // 2]} […] {text[-MAX_CHARS // 2 :]}"
 
 
 def _pictures(value: object) -> list[str]:
     """Return the thumbnails in some turns. A run's folder may be someone else's, so nothing else counts as one."""
     turns = [turn for turn in value if isinstance(turn, dict)] if isinstance(value, list) else []
-    return [each for each in images_of(turns) if re.fullmatch(r"data:image/jpeg;base64,[\w+/=]+", str(each))]
+    return [image for image in images_of(turns) if re.fullmatch(r"data:image/jpeg;base64,[\w+/=]+", str(image))]
 
 
 def _size(*texts: Any) -> int:
     """Return the most bytes that the texts take on the page, where an escaped character takes up to five."""
-    pictures = sum(len(picture) for text in texts for picture in _pictures(text))
-    return pictures + sum(len(text.encode()) + 4 * sum(map(text.count, "<>&\"'")) for text in map(_shown, texts))
+    size = sum(len(picture) for text in texts for picture in _pictures(text))
+    for shown in map(_shown, texts):
+        escaped = sum(shown.count(character) for character in "<>&\"'")
+        size += len(shown.encode()) + 4 * escaped
+    return size
 
 
 def _groups(file: Path) -> Iterator[list[Stored]]:
     """Yield groups from all through the log. They are found by seeking, because it may hold gigabytes."""
     size = file.stat().st_size if file.is_file() else 0
-    seen, completions, used = set(), 0, 0
-    # Any first few of these places are spread evenly, so a limit that cuts the list short favours no part of the run.
-    for place in (index * 0.618034 % 1 for index in range(MAX_GROUPS if size else 0)):
+    if not size:
+        return
+    seen = set()
+    completions = used = 0
+    for index in range(MAX_GROUPS):
+        # Steps of the golden ratio spread any first few positions evenly, so a limit favours no part of the run.
+        position = index * 0.618034 % 1
+        skipped = 1 if position else 0  # the first group after a seek may have lost its start
         with file.open("rb") as log:
-            log.seek(int(place * size))
+            log.seek(int(position * size))
             found = groupby(filter(None, map(parse_line, log)), lambda row: (row["step"], row.get("group")))
-            for key, rows in islice(found, bool(place), bool(place) + 1):  # the first may have lost its start
+            for key, rows in islice(found, skipped, skipped + 1):
                 group = list(islice(rows, MAX_COMPLETIONS))
                 if key not in seen:
                     seen.add(key)
@@ -108,20 +122,21 @@ def _groups(file: Path) -> Iterator[list[Stored]]:
 def _problems(before: Scores, after: Scores) -> Iterator[Pair]:
     """Yield the problems' results, first those that changed."""
     used = 0
-    for old, new in sorted(pair_up(before, after), key=lambda pair: -abs(pair[0]["value"] - pair[1]["value"])):
-        if (
-            used := used + _size([old], old["question"], old.get("answer"), old["completion"], new["completion"])
-        ) > MAX_TEXT_BYTES:
+    pairs = sorted(pair_up(before, after), key=lambda pair: -abs(pair[0]["value"] - pair[1]["value"]))
+    for old, new in pairs:
+        used += _size([old], old["question"], old.get("answer"), old["completion"], new["completion"])
+        if used > MAX_TEXT_BYTES:
             return
         yield old, new
 
 
 def _validation_curve(lines: list[Stored]) -> list[Stored]:
     """Return lines of validation.jsonl as metrics.jsonl would hold them."""
-    names = {"accuracy": "lenient_accuracy"}
-    return [
-        {"step": each["step"], f"eval_{names.get(each['measure'], each['measure'])}": each["value"]} for each in lines
-    ]
+    curve = []
+    for line in lines:
+        name = "lenient_accuracy" if line["measure"] == "accuracy" else line["measure"]
+        curve.append({"step": line["step"], f"eval_{name}": line["value"]})
+    return curve
 
 
 def _chart(title: str, key: str, curves: list[list[Stored]]) -> Chart | None:
@@ -130,19 +145,20 @@ def _chart(title: str, key: str, curves: list[list[Stored]]) -> Chart | None:
 
 
 def _run(folder: RunFolder) -> Stored:
-    record, metrics = folder.record(), folder.read_lines("metrics.jsonl")
+    """Return what the template shows of one run."""
+    record = folder.record()
+    metrics = folder.read_lines("metrics.jsonl")
     results = read_results(folder)
-    scores, comparison = results.scores, results.comparison
     start = [line for line in folder.read_lines(VALIDATION_LOG) if line["step"] == 0][-1:]
     return {
         "name": folder.path.resolve().name,
         "record": record,
         "metrics": metrics,
         "curves": [*_validation_curve(start), *metrics],
-        "scores": scores,
+        "scores": results.scores,
         "stages": results.stages,
         "warm_curve": _validation_curve(RunFolder(folder.path / WARM_START).read_lines(VALIDATION_LOG)),
-        "comparison": comparison,
+        "comparison": results.comparison,
         "sentence": results.sentence,
         "explanation": results.explanation,
         "alarms": list(Alarms(metrics).raised.values()),
@@ -164,7 +180,8 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
     runs = list(map(_run, folders))
     if len({run["name"] for run in runs}) < len(runs):
         runs = [run | {"name": str(folder.path)} for run, folder in zip(runs, folders, strict=True)]
-    first, curves = runs[0], [run["curves"] for run in runs]
+    first = runs[0]
+    curves = [run["curves"] for run in runs]
     logged = dict.fromkeys(key for run in runs for row in run["metrics"][:10] for key in row)
     rewards = {key: key.split("/")[1] for key in logged if key.startswith("rewards/") and key.endswith("/mean")}
     rewards |= {key: f"{' '.join(key.split('/')[1:])}, in an episode" for key in logged if key.startswith("tools/")}
@@ -174,6 +191,10 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
     charts += [_chart(title, key, curves) for key, title in (_CURVES | rewards).items()]
     stages = list(first["stages"].values())
     tables = {when: measures(scores) for when, scores in first["stages"].items()}
+    problems: list[Pair] = []
+    # A comparison of accuracy has no "measure".
+    if first["comparison"] and first["comparison"].get("measure") in (None, "score"):
+        problems = list(islice(_problems(*first["scores"].values()), MAX_PROBLEMS))
     html = _template().render(
         runs=runs,
         run=first,
@@ -183,9 +204,7 @@ def write_report(folders: list[RunFolder], out: Path | None = None) -> Path:
         confusions=confusions(stages[-1], MAX_CONFUSIONS) if stages else [],
         charts=list(filter(None, charts)),
         seconds=time_spent(first["record"], first["metrics"]),
-        problems=list(islice(_problems(*first["scores"].values()), MAX_PROBLEMS))
-        if first["comparison"] and first["comparison"].get("measure") in (None, "score")
-        else [],
+        problems=problems,
         groups=sorted(_groups(folders[0].path / "samples.jsonl"), key=lambda group: group[0]["step"]),
     )
     write_text(out, html)

@@ -23,10 +23,11 @@ def open_run(
 ) -> tuple[RunFolder, SharedConfig]:
     """Open a run and its config. The folder may be someone else's, so only the command line can grant trust."""
     run = run_holding(path) or RunFolder(path)
-    run.record()
+    run.record()  # this refuses a folder that holds no run
     overrides = (overrides or {}) | {"trust_remote_code": trusted}
     config = read_run_config(import_script("conf_train").Config, run, run.path / "config.yaml", overrides)
     for key in ("model_name", "train_data_path", "eval_data_path", "retain_data_path"):
-        if isinstance(value := getattr(config, key), str):
+        value = getattr(config, key)
+        if isinstance(value, str):
             config = config.with_keys(**{key: run.locate(value)})
     return run, config if runs_tools else without_tools(config)

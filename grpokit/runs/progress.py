@@ -40,7 +40,7 @@ def _words(forms: dict[str, str], metrics: Metrics, between: str = "  ") -> str:
 
 
 class ProgressView:
-    """A live bar in a terminal, and a plain line a step anywhere else."""
+    """A display of a run's progress: a live bar in a terminal, and a plain line for each step anywhere else."""
 
     def __init__(self, step: int, total: int, has_rewards: bool = True) -> None:
         console = Console(stderr=True)
@@ -52,7 +52,8 @@ class ProgressView:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("", total=total, completed=step)
-        self._total, self._forms = total, _SAMPLED if has_rewards else _FITTED
+        self._total = total
+        self._forms = _SAMPLED if has_rewards else _FITTED
         self._next_sample = step
         self._step_times: list[float] = []
         if not self._bar.disable:
@@ -67,20 +68,20 @@ class ProgressView:
             reward = f", reward {sample['reward']:.2f}" if sample["rewards"] else ""
             gold = f", gold answer {sample['answer']!s:.40}" if sample["answer"] else ""
             heading = f"Sample at step {step}{reward}{gold}:"
-            note(
-                heading
-                + "\n"
-                + textwrap.indent(f"{question[-400:]}\n{readable(sample['completion'])[:800]}", "  | ", lambda _: True)
-            )
+            exchange = f"{question[-400:]}\n{readable(sample['completion'])[:800]}"
+            indented = textwrap.indent(exchange, "  | ", lambda _: True)
+            note(f"{heading}\n{indented}")
 
     def show(self, metrics: Metrics, most_seconds: float) -> None:
         """Show a step's metrics, and the time left, which is at most what the budget allows."""
         self._step_times.append(metrics["step_time"])
         if held_out := _words(_HELD_OUT, metrics, " "):
             note(f"step {metrics['step']}: validation {held_out}")
-        if not (summary := _words(self._forms, metrics)):  # an update that reused a rollout
+        summary = _words(self._forms, metrics)
+        if not summary:  # an update that reused a rollout
             return
-        left = clock(min(fmean(self._step_times[-20:]) * (self._total - metrics["step"]), most_seconds))
+        seconds_left = fmean(self._step_times[-20:]) * (self._total - metrics["step"])
+        left = clock(min(seconds_left, most_seconds))
         self._bar.update(self._task, description=f"{left} left  {summary}")
         if self._bar.disable:
             note(f"step {metrics['step']}/{self._total}  {left} left  {summary}")

@@ -10,11 +10,11 @@ from grpokit.evaluation.score_file import headline, read_scores
 from grpokit.evaluation.verdict_text import OPTIMISTIC, Comparison
 from grpokit.storage.folder import RunFolder
 
-_PLACES = ("output_dir", "save_path")  # they differ between any two runs
+_OUTPUT_KEYS = ("output_dir", "save_path")  # they differ between any two runs
 
 
 def _stored(run: RunFolder) -> dict[str, object]:
-    run.record()
+    run.record()  # this refuses a folder that holds no run
     if not (run.path / "eval_after.json").is_file():
         raise InputError(f"{run.path} has no eval_after.json. Name a finished run that had held-out problems.")
     return run.keys()
@@ -23,7 +23,7 @@ def _stored(run: RunFolder) -> dict[str, object]:
 def compare_runs(runs: list[RunFolder]) -> dict[str, Any]:
     configs = list(map(_stored, runs))
     scores = [read_scores(run.path / "eval_after.json") for run in runs]
-    shared = [key for key in configs[0] if key not in _PLACES and all(key in config for config in configs)]
+    shared = [key for key in configs[0] if key not in _OUTPUT_KEYS and all(key in config for config in configs)]
     differing = [key for key in shared if any(config[key] != configs[0][key] for config in configs)]
     rows = []
     for run, config, own in zip(runs, configs, scores, strict=True):
@@ -31,18 +31,29 @@ def compare_runs(runs: list[RunFolder]) -> dict[str, Any]:
             comparison = None if own is scores[0] else compare(scores[0], own, len(runs) - 1)
         except InputError as error:
             raise InputError(f"{runs[0].path} and {run.path}: {error}") from None
-        measure, keys = own["measure"], {key: config[key] for key in differing}
-        found = {"score": own[measure], "interval": own["intervals"][measure], "shown": headline(own)}
-        found |= {"optimistic": bool(own.get("chosen_on_these_problems")), "waived": own.get("waived", [])}
-        rows.append({"run": str(run.path), "keys": keys, **found, "comparison": comparison})
+        measure = own["measure"]
+        rows.append(
+            {
+                "run": str(run.path),
+                "keys": {key: config[key] for key in differing},
+                "score": own[measure],
+                "interval": own["intervals"][measure],
+                "shown": headline(own),
+                "optimistic": bool(own.get("chosen_on_these_problems")),
+                "waived": own.get("waived", []),
+                "comparison": comparison,
+            }
+        )
     measure = scores[0].get("metric") or scores[0]["measure"]
     return {"format_version": FORMAT_VERSION, "measure": measure, "comparisons": len(runs) - 1, "runs": rows}
 
 
 def describe_runs(found: dict[str, Any]) -> list[str]:
     def against_the_first(comparison: Comparison | None) -> str:
-        p_value = comparison and comparison.get("lenient_accuracy", comparison)["p_value"]
-        return f"{comparison['verdict']} (p = {p_value:.2g})" if comparison else ""
+        if not comparison:
+            return ""
+        p_value = comparison.get("lenient_accuracy", comparison)["p_value"]
+        return f"{comparison['verdict']} (p = {p_value:.2g})"
 
     table = [["run", *found["runs"][0]["keys"], f"{found['measure']} (95% interval)", "against the first"]]
     for row in found["runs"]:
@@ -50,13 +61,13 @@ def describe_runs(found: dict[str, Any]) -> list[str]:
         table.append([row["run"], *keys, row["shown"], against_the_first(row["comparison"])])
     lines = tabulate(table, tablefmt="plain", disable_numparse=True).splitlines()
     for row in found["runs"]:
-        lines += (
-            [f"{row['run']}: {row['comparison']['sentence']}"]
-            if row["comparison"] and row["comparison"]["falls"]
-            else []
-        )
-        lines += [f"{row['run']} waived these checks: {', '.join(row['waived'])}."] * bool(row["waived"])
-        lines += [f"{row['run']}: {OPTIMISTIC}"] * row["optimistic"]
-    if (count := found["comparisons"]) > 1:
+        if row["comparison"] and row["comparison"]["falls"]:
+            lines.append(f"{row['run']}: {row['comparison']['sentence']}")
+        if row["waived"]:
+            lines.append(f"{row['run']} waived these checks: {', '.join(row['waived'])}.")
+        if row["optimistic"]:
+            lines.append(f"{row['run']}: {OPTIMISTIC}")
+    count = found["comparisons"]
+    if count > 1:
         lines.append(f"Each p-value is multiplied by {count}, the number of comparisons.")
     return [*lines, "The intervals cover the choice of problems, and not the luck of a training seed."]

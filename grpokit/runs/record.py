@@ -68,7 +68,10 @@ def split_of(config: SharedConfig, train: list[Problem], held_out: list[Problem]
 
 
 def new_record(config: SharedConfig, plan: Plan, chosen: Stored, waived: dict[str, str], rows: list[Problem]) -> Stored:
-    """Return the contents of run.json for a run that begins now. `chosen` has what the proofs made of the plan."""
+    """Return the contents of run.json for a run that begins now.
+
+    `chosen` has the choices that were made once the plan's proofs had run, and these override the plan's.
+    """
     chosen = asdict(plan) | chosen
     return {
         "format_version": RUN_VERSION,
@@ -103,27 +106,30 @@ def _continue(folder: RunFolder, config: SharedConfig, record: Stored) -> Path |
     for key in ("backend", "dtype"):
         if earlier["chosen"][key] != record["chosen"][key]:
             warn(f"{key}: auto chose {earlier['chosen'][key]} before, and {record['chosen'][key]} now.")
-    stored, changes = folder.keys(), earlier.get("changes", [])
+    stored = folder.keys()
+    changes = earlier.get("changes", [])
     if lowered_rate(earlier, stored, config):
         rates = {"from": stored["learning_rate"], "to": config.learning_rate}
         changes.append({"step": step, "key": "learning_rate", **rates})
         note("It goes on with learning_rate {to:g} in place of {from}.".format(**rates))
-    record |= {"changes": changes} if changes else {}
+    if changes:
+        record["changes"] = changes
     folder.prune(config.save_total_limit)
     record["waived"] |= earlier.get("waived", {})
-    record |= {"first_version": earlier["first_version"]} if "first_version" in earlier else {}
+    if "first_version" in earlier:
+        record["first_version"] = earlier["first_version"]
     if earlier.get("was_read_otherwise"):
-        rows = (
-            "Its rows read otherwise now, or have changed, and answers"
-            if has_other_rows(earlier, record)
-            else "Answers"
-        )
+        rows = "Answers"
+        if has_other_rows(earlier, record):
+            rows = "Its rows read otherwise now, or have changed, and answers"
         warn(
             f"An earlier release began this run. {rows} are graded by today's rules, so the run scores the "
             "untouched model again. To begin afresh instead, pass --overwrite."
         )
-    record["steps"], record["auto"] = earlier.get("steps", 0), earlier.get("auto", {})
-    record["seconds"], record["pace"] = earlier.get("seconds", {}), earlier.get("pace", {})
+    record["steps"] = earlier.get("steps", 0)
+    record["auto"] = earlier.get("auto", {})
+    record["seconds"] = earlier.get("seconds", {})
+    record["pace"] = earlier.get("pace", {})
     if config.is_finishing:  # these say how the run was trained
         record |= {key: earlier[key] for key in earlier.keys() & _AS_TRAINED}
     return checkpoint

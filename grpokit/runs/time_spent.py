@@ -2,13 +2,19 @@
 
 from grpokit.storage.migrations import Stored
 
-HELD_OUT_SCORES, VALIDATION_SCORES = "held-out scores", "validation scores"
-FIRST_SIGNAL, STEPS, OTHER = "the warm start", "the rest of the steps", "everything else"
+HELD_OUT_SCORES = "held-out scores"
+VALIDATION_SCORES = "validation scores"
+FIRST_SIGNAL = "the warm start"
+STEPS = "the rest of the steps"
+OTHER = "everything else"
 _IN_A_STEP = {"rollouts": "time/rollout", "rewards": "time/reward", "updates": "time/update"}
 
 
 def time_spent(record: Stored, metrics: list[Stored]) -> dict[str, float]:
-    """Return the seconds of each phase, from run.json and metrics.jsonl. An early run recorded only its steps."""
+    """Return the seconds of each phase, from run.json and metrics.jsonl.
+
+    A run of an early release recorded only the time of its steps.
+    """
     steps = [row["step"] - earlier["step"] for earlier, row in zip([{"step": 0}, *metrics], metrics, strict=False)]
 
     def total(key: str) -> float:

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from grpokit.rollout.sampler import Sampler
 
 
+def _is_folder_or_hub_name(name: str) -> bool:
+    return Path(name).exists() or bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
+
+
 def with_weights(config: C, path: str | None, key: str) -> C:
     """Return a config that loads a folder's adapter on its base, or its whole model. `key` names it in errors."""
     if path is None:
@@ -29,15 +33,16 @@ def with_weights(config: C, path: str | None, key: str) -> C:
     loaded: dict[str, object] = {"from_scratch": False, "model_options": {}, "use_adalora": False}
     if not (folder / WEIGHTS).is_file():
         return config.model_copy(update=loaded | {"model_name": str(folder), "init_adapter": None})
-    base, is_runs = resolve_model(path, key)
-    if is_runs and base != config.model_name and (Path(base).exists() or re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", base)):
-        note(f"The base model is {base}, which that run was trained on.")  # unless it has moved: then the config knows
+    base, run_adapter = resolve_model(path, key)
+    # The run's own base is used, unless it has moved. In that case the config knows where it is.
+    if run_adapter and base != config.model_name and _is_folder_or_hub_name(base):
+        note(f"The base model is {base}, which that run was trained on.")
         loaded["model_name"] = base
     return config.model_copy(update=loaded | {"init_adapter": str(folder), "full_finetuning": False})
 
 
 def outside_training(config: C) -> C:
-    """Load a model for a short job, without vLLM and Unsloth, which take longer to start than they would save."""
+    """Return a config for a short job, without vLLM and Unsloth, which take longer to start than they would save."""
     if config.use_vllm or config.rollout_engine == "vllm" or config.backend == "unsloth":
         note("Outside training, the model runs on transformers, without Unsloth or vLLM.")
     return _alone(config).model_copy(update={"backend": "transformers", "use_vllm": False})
@@ -46,9 +51,12 @@ def outside_training(config: C) -> C:
 def _alone(config: C) -> C:
     """Drop each demand that another machine might not meet, and any vLLM server, on which a run may be training."""
     keys: dict[str, object] = {"vllm_server_base_url": None, "sharding": "ddp", "optim": "adamw_torch"}
-    keys |= {"rollout_engine": "auto"} if config.rollout_engine == "vllm" else {}
-    keys |= {"backend": "auto"} if config.backend == "unsloth" else {}
-    return config.model_copy(update=keys | {"use_vllm": False if config.use_vllm is False else None})
+    if config.rollout_engine == "vllm":
+        keys["rollout_engine"] = "auto"
+    if config.backend == "unsloth":
+        keys["backend"] = "auto"
+    keys["use_vllm"] = False if config.use_vllm is False else None
+    return config.model_copy(update=keys)
 
 
 def load_sampler(config: SharedConfig, samples_much: bool = False) -> "Sampler":
@@ -77,7 +85,7 @@ def load_sampler_for(rows: list[Problem], config: C, samples_much: bool) -> tupl
 def was_chosen_on(run: RunFolder, scores: Scores) -> bool:
     """Say whether a run of an earlier release picked its weights for their score on these same problems."""
     last = read_results(run).scores.get("after", {})
-    questions = {each["question"] for each in last.get("problems", ())}
-    return bool(last.get("chosen_on_these_problems")) and any(
-        each["question"] in questions for each in scores["problems"]
-    )
+    questions = {result["question"] for result in last.get("problems", ())}
+    if not last.get("chosen_on_these_problems"):
+        return False
+    return any(result["question"] in questions for result in scores["problems"])
