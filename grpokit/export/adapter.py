@@ -1,4 +1,4 @@
-"""Save what a recipe trained, so that plain PEFT and transformers ask it as its run did."""
+"""Save what a recipe trained, so that plain PEFT and transformers prompt it as its run did."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -32,7 +32,8 @@ def save_adapter(model: Model, tokenizer: Tokenizer, config: SharedConfig, path:
     def describe(folder: Path) -> None:
         turns, results = _from_the_run(config)
         plain = config.model_copy(update={"tools": [], "environment": None})  # a caller offers its own tools
-        prompting_tokenizer(PromptCodec(tokenizer, plain), turns, config, is_removable=True).save_pretrained(folder)
+        codec = PromptCodec(tokenizer, plain)
+        prompting_tokenizer(codec, turns, config, is_removable=True).save_pretrained(folder)
         card = model_card(config, turns, results, ("Use", usage(config, is_adapter)), is_adapter)
         (folder / "README.md").write_text(card, encoding="utf-8")
 

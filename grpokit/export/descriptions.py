@@ -15,18 +15,20 @@ from grpokit.tokens.chat_template import PromptCodec
 
 
 def _fenced(text: str, language: str = "text") -> str:
-    fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", text)))
+    longest_run = max(map(len, re.findall("`*", text)))
+    fence = "`" * max(3, longest_run + 1)
     return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _results(results: Results | None) -> list[str]:
-    if not (results and (comparison := results.comparison)):
+    if not (results and results.comparison):
         return ["These weights have no held-out score from their run, so what they learnt is not known."]
     before, after = results.scores.values()
-    old, new = (measures(scores | {"by_column": {}}) for scores in (before, after))
+    old = measures(before | {"by_column": {}})
+    new = measures(after | {"by_column": {}})
     rows = [f"| {label} | {old[label][0]} | {value} | {ends} |" for label, (value, ends) in new.items() if label in old]
     table = "\n".join(["| on held-out problems | before | after | its 95% interval |", "|---" * 4 + "|", *rows])
-    return [f"**{comparison['sentence']}**", table, " ".join(results.explanation)]
+    return [f"**{results.comparison['sentence']}**", table, " ".join(results.explanation)]
 
 
 def usage(config: SharedConfig, is_adapter: bool) -> str:
@@ -52,19 +54,22 @@ reply = tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special
 def model_card(
     config: ModelKeys, turns: Messages, results: Results | None, section: tuple[str, str], is_adapter: bool = False
 ) -> str:
-    """Write the model card from the run's own `config`. `results` is None for weights that they do not describe.
+    """Write the model card from the run's own `config`. `results` is None where the run did not score these weights.
 
     `section` is a further title, and its text.
     """
     name = first_base(config.model_name)
-    is_local = Path(name).exists()  # a folder's place on this machine is nobody's business
+    is_local = Path(name).exists()  # the card gives only a local folder's name, because its path is private
     base = Path(name).resolve().name if is_local else name
-    header = {"tags": ["grpokit", "trl"], "pipeline_tag": "text-generation"} | (
-        {} if is_local or config.from_scratch else {"base_model": base}
-    )
-    header |= {"library_name": "peft"} if is_adapter else {}
-    bits = "a 4" if config.load_in_4bit else "an 8" if config.load_in_8bit else None
-    origin = f"It is based on the model below{f', and was trained on {bits}-bit copy of it' if bits else ''}."
+    header: dict[str, object] = {"tags": ["grpokit", "trl"], "pipeline_tag": "text-generation"}
+    if not (is_local or config.from_scratch):
+        header["base_model"] = base
+    if is_adapter:
+        header["library_name"] = "peft"
+    origin = "It is based on the model below."
+    if config.load_in_4bit or config.load_in_8bit:
+        bits = "a 4" if config.load_in_4bit else "an 8"
+        origin = f"It is based on the model below, and was trained on {bits}-bit copy of it."
     if config.from_scratch:
         origin = "It started from random weights, with the architecture and the tokenizer of the model below."
     parts = [
@@ -93,7 +98,8 @@ def _go_template(codec: PromptCodec) -> str:
 
     def between(*roles: str) -> list[str]:
         text = codec.render([{"role": role, "content": "\ue000"} for role in roles])
-        text = text.removeprefix(codec.tokenizer.bos_token) if codec.start_tokens else text  # Ollama adds that
+        if codec.start_tokens:
+            text = text.removeprefix(codec.tokenizer.bos_token)  # Ollama adds that
         return text.replace("{{", '{{"{{"}}').split("\ue000")
 
     start, after_system, before_reply, after_reply, after_question = between("system", "user", "assistant", "user")
@@ -111,9 +117,9 @@ def modelfile(
     template = "{{ .Prompt }}" if config.data_kind == "text" else _go_template(codec)
     lines = [f"FROM ./{file_name}", f"TEMPLATE {_quoted(template)}"]
     for turn in turns:
-        lines.append(
-            f"{'SYSTEM' if turn['role'] == 'system' else 'MESSAGE ' + turn['role']} {_quoted(turn['content'])}"
-        )
+        instruction = "SYSTEM" if turn["role"] == "system" else f"MESSAGE {turn['role']}"
+        lines.append(f"{instruction} {_quoted(turn['content'])}")
     lines += [f"PARAMETER stop {_quoted(codec.tokenizer.decode([token]))}" for token in end_tokens]
     settings: dict[str, object] = {"temperature": 0, "repeat_penalty": 1, "num_predict": config.max_completion_length}
-    return "\n".join([*lines, *(f"PARAMETER {name} {value}" for name, value in settings.items())]) + "\n"
+    lines += [f"PARAMETER {name} {value}" for name, value in settings.items()]
+    return "\n".join(lines) + "\n"

@@ -17,13 +17,15 @@ _ARCHITECTURES = {
     "qwen2": gguf.MODEL_ARCH.QWEN2,
     "qwen3": gguf.MODEL_ARCH.QWEN3,
 }
-# A mark in the tokenizer's rules for splitting text, and llama.cpp's name for those rules. The first match counts.
+# A fragment of a pre-tokenizer's JSON, and llama.cpp's name for that pre-tokenizer. The first match counts.
 _SPLITTING = {r"\\p{N}{1,3}": "llama-bpe", r"|\\p{N}|": "qwen2", '"Digits"': "smollm", '"use_regex": true': "gpt-2"}
 
 
 def _splitting(tokenizer: Tokenizer) -> str | None:
     rules = json.dumps(json.loads(tokenizer.backend_tokenizer.to_str())["pre_tokenizer"])
-    return next((name for mark, name in _SPLITTING.items() if mark in rules and "ByteLevel" in rules), None)
+    if "ByteLevel" not in rules:
+        return None
+    return next((name for fragment, name in _SPLITTING.items() if fragment in rules), None)
 
 
 def check_convertible(config: ModelConfig, tokenizer: Tokenizer) -> None:
@@ -45,11 +47,12 @@ def check_convertible(config: ModelConfig, tokenizer: Tokenizer) -> None:
 
 
 def _tensors(model: Model, head_dim: int) -> Iterator[tuple[str, Tensor]]:
-    config, architecture = model.config, _ARCHITECTURES[model.config.model_type]
+    config = model.config
+    architecture = _ARCHITECTURES[config.model_type]
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, weight in model.named_parameters():  # a tied head is left out, and llama.cpp ties it again
         if architecture == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name):
-            # There, a dimension rotates with its neighbour, not with the one half a head away.
+            # In llama.cpp's RoPE, a dimension rotates with its neighbour, not with the one half a head away.
             weight = weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
         yield str(names.get_name(name, try_suffixes=(".weight", ".bias"))), weight.detach()
     if config.rope_parameters.get("rope_type") == "llama3":
@@ -58,7 +61,8 @@ def _tensors(model: Model, head_dim: int) -> Iterator[tuple[str, Tensor]]:
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int, end_tokens: tuple[int, ...]) -> None:
-    tokens, added = tokenizer.convert_ids_to_tokens(list(range(size))), tokenizer.added_tokens_decoder
+    tokens = tokenizer.convert_ids_to_tokens(list(range(size)))
+    added = tokenizer.added_tokens_decoder
 
     def kind(index: int) -> int:
         if index in added:

@@ -37,17 +37,17 @@ def quantise(source: Path, target: Path, kind: str) -> None:
 
 @contextmanager
 def serving(model: Path, context: int) -> Iterator[Callable[..., Any]]:
-    """Start llama-server on loopback, behind a key. The result posts its keyword arguments to a route."""
+    """Start llama-server on loopback, behind a key. Yield a function that posts its keyword arguments to a route."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    key, direct = secrets.token_hex(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    key = secrets.token_hex()
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def post(route: str, **body: object) -> Any:
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
-        with direct.open(
-            urllib.request.Request(f"http://127.0.0.1:{port}{route}", json.dumps(body).encode(), headers)
-        ) as reply:
+        request = urllib.request.Request(f"http://127.0.0.1:{port}{route}", json.dumps(body).encode(), headers)
+        with without_proxy.open(request) as reply:
             return json.load(reply)
 
     command = [program("llama-server"), "-m", str(model.absolute()), "--host", "127.0.0.1", "--port", str(port)]

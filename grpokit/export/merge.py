@@ -22,9 +22,8 @@ def _base_as_trained(config: SharedConfig) -> Model:
     """Return the base in float32, with the rounding of its quantised weights, which the adapter has learnt around."""
     if not (config.load_in_4bit or config.load_in_8bit or is_quantised(read_model_config(config))):
         return load_whole(config.model_name, config)
-    model = (
-        load_base(config, replace(make_plan(outside_training(config)), dtype="float32")).dequantize(torch.float32).cpu()
-    )
+    plan = replace(make_plan(outside_training(config)), dtype="float32")
+    model = load_base(config, plan).dequantize(torch.float32).cpu()
     model._weight_conversions = None  # they describe the quantised files, and saving would try to undo them
     return model
 

@@ -1,4 +1,4 @@
-"""Give a saved tokenizer a chat template that asks the model as its run did."""
+"""Give a saved tokenizer a chat template that prompts the model as its run did."""
 
 import copy
 import json
@@ -21,10 +21,12 @@ _PLAIN_TEMPLATE = (
 
 def chat_template(codec: PromptCodec, turns: Messages, config: BaseKeys, is_removable: bool = False) -> str:
     """Return the model's template, with the run's system prompt and examples ahead of a chat with no system turn."""
-    tokenizer, options = codec.tokenizer, config.trl_options.get("chat_template_kwargs") or {}
+    tokenizer = codec.tokenizer
+    options = config.trl_options.get("chat_template_kwargs") or {}
     start = "{{ bos_token }}" if codec.start_tokens else ""
     own = tokenizer.get_chat_template() if tokenizer.chat_template else start + _PLAIN_TEMPLATE
-    own = codec.processor.chat_template if codec.processor else own
+    if codec.processor:
+        own = codec.processor.chat_template
     lines = [
         f"{{%- if {name} is not defined -%}}{{%- set {name} = {_literal(value)} -%}}{{%- endif -%}}"
         for name, value in options.items()
@@ -32,17 +34,19 @@ def chat_template(codec: PromptCodec, turns: Messages, config: BaseKeys, is_remo
     ]
     if turns:
         joined = f"{{%- set messages = {_literal(codec.as_given(turns))} + messages -%}}"
-        if (
-            turns[0]["role"] == "system" and not codec.processor and _refuses_system_turns(tokenizer)
-        ):  # as `PromptCodec.render` does
+        if turns[0]["role"] == "system" and not codec.processor and _refuses_system_turns(tokenizer):
+            # The system prompt goes at the start of the first user turn, as in `PromptCodec.render`.
+            system_text = _literal(turns[0]["content"] + "\n\n")
             joined = (
                 f"{{%- set rest = {_literal(turns[1:])} + messages -%}}"
                 "{%- set messages = [{'role': 'user', 'content': "
-                f"{_literal(turns[0]['content'] + 2 * chr(10))} + rest[0]['content']}}] + rest[1:] -%}}"
+                f"{system_text} + rest[0]['content']}}] + rest[1:] -%}}"
             )
         is_bare = f"messages[0]['role'] != 'system' and messages[0] != {_literal(codec.as_given(turns)[0])}"
         lines.append(f"{{%- if {is_bare} -%}}{joined}{{%- endif -%}}")
-    return "".join(lines) + PROMPT_END * is_removable + own
+    if is_removable:
+        lines.append(PROMPT_END)
+    return "".join(lines) + own
 
 
 def _refuses_system_turns(tokenizer: Tokenizer) -> bool:
@@ -60,11 +64,15 @@ def _literal(value: object) -> str:
 
 
 def prompting_tokenizer(codec: PromptCodec, turns: Messages, config: BaseKeys, is_removable: bool = False) -> Tokenizer:
-    """Return a copy of the tokenizer with that template. grpokit itself reads a removable one without the prompt."""
+    """Return a copy of the tokenizer whose chat template adds the run's system prompt and examples.
+
+    With `is_removable`, grpokit itself leaves those out when it reads the template.
+    """
     if config.data_kind == "text":
         return codec.processor or codec.tokenizer
-    tokenizer, asked = copy.deepcopy(codec.processor or codec.tokenizer), [{"role": "user", "content": "?"}]
+    tokenizer = copy.deepcopy(codec.processor or codec.tokenizer)
     tokenizer.chat_template = chat_template(codec, turns, config, is_removable)
+    asked = [{"role": "user", "content": "?"}]
     rendered = tokenizer.apply_chat_template(codec.as_given(asked), tokenize=False, add_generation_prompt=True)
     added = codec.tokenizer.bos_token if codec.processor else None  # a processor leaves that to its tokenizer
     if not rendered.endswith(codec.render(turns + asked).removeprefix(added or "")):

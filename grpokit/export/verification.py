@@ -16,13 +16,17 @@ from grpokit.rollout.sampler import Sampler
 from grpokit.tokens.token_ids import common_length
 from grpokit.types import Model
 
-MAX_LOGIT_PROBLEMS, LOGIT_TOKENS = 8, 64  # logits are large, so only so many are kept
+# Logits are large, so they are kept for only so many problems, and so many tokens of each.
+MAX_LOGIT_PROBLEMS = 8
+LOGIT_TOKENS = 64
 MIN_SAME_TOKENS = 0.9  # an export that agrees on fewer is another model
 
 
 class Agreement(NamedTuple):
+    """The result of comparing an export with the trained model."""
+
     sentence: str
-    is_same: list[bool]  # for each place, whether the export picks the trained model's next token
+    is_same: list[bool]  # for each position, whether the export picks the trained model's next token
     is_close: bool
 
     @property
@@ -44,7 +48,8 @@ class Reference:
 
     def logits_of(self, model: Model) -> Tensor:
         parts = []
-        for prompt, completion in list(zip(self.prompt_ids, self.completion_ids, strict=True))[:MAX_LOGIT_PROBLEMS]:
+        sequences = list(zip(self.prompt_ids, self.completion_ids, strict=True))
+        for prompt, completion in sequences[:MAX_LOGIT_PROBLEMS]:
             ids = torch.tensor([prompt + completion[:LOGIT_TOKENS][:-1]], device=model.device)
             with inference(model):
                 parts.append(model(input_ids=ids).logits[0, len(prompt) - 1 :].float().cpu())
@@ -54,7 +59,8 @@ class Reference:
 def answer(sampler: Sampler, problems: list[Problem], with_logits: bool) -> Reference:
     prompt_ids = sampler.codec.encode([problem["prompt"] for problem in problems])
     completion_ids = [done.token_ids for done in sampler.generate(prompt_ids, sampler.sampling.greedy())]
-    reference = Reference(problems, prompt_ids, completion_ids, list(map(sampler.text, prompt_ids, completion_ids)))
+    texts = list(map(sampler.text, prompt_ids, completion_ids))
+    reference = Reference(problems, prompt_ids, completion_ids, texts)
     if with_logits:
         reference.logits = reference.logits_of(sampler.model)
         if hasattr(sampler.model, "disable_adapter"):
@@ -67,15 +73,16 @@ def compare_logits(reference: Reference, model: Model) -> Agreement:
     """Compare the export's logits with the trained model's, along the trained model's own answers."""
     assert reference.logits is not None
     logits = reference.logits_of(model)
-    same = fmean(is_same := (logits.argmax(-1) == reference.logits.argmax(-1)).tolist())
+    is_same = (logits.argmax(-1) == reference.logits.argmax(-1)).tolist()
+    same = fmean(is_same)
     error = logits - reference.logits
     sentence = (
         f"The export picks the trained model's next token at {same:.1%} of {len(logits):,} places, "
         f"and its logits differ by at most {error.abs().max():.2g}"
     )
-    update = (
-        0.0 if reference.untrained_logits is None else (reference.logits - reference.untrained_logits).norm().item()
-    )
+    update = 0.0
+    if reference.untrained_logits is not None:
+        update = (reference.logits - reference.untrained_logits).norm().item()
     share = error.norm().item() / update if update else 0.0
     sentence += f"; that difference is {share:.1%} of the size of what training changed." if update else "."
     return Agreement(sentence, is_same, same >= 0.98 and share <= 0.2)
@@ -84,7 +91,7 @@ def compare_logits(reference: Reference, model: Model) -> Agreement:
 def compare_completions(
     reference: Reference, token_ids: list[list[int]], texts: list[str], config: DataKeys
 ) -> Agreement:
-    """Compare a program that gives only its completions. Each counts up to the first token that differs."""
+    """Compare an export that gives only completions, and no logits. Each counts up to the first token that differs."""
     pairs = list(zip(reference.completion_ids, token_ids, strict=True))
     is_same = [True] * sum(map(common_length, pairs))
     is_same += [False for pair in pairs if common_length(pair) < max(1, min(map(len, pair)))]
@@ -93,14 +100,18 @@ def compare_completions(
         f"In llama.cpp, the export picks the trained model's next token at {fmean(is_same):.1%} of the places. "
         f"It gives the exact completion for {same:,} of {len(texts):,} problems"
     )
+    has_enough_same = same >= len(texts) / 4
     if config.eval_metric or not all(map(has_gold, reference.problems)):
-        return Agreement(f"{sentence}.", is_same, same >= len(texts) / 4)
-    trained, exported = (
-        fmean(
-            is_correct(text, p["answer"], config.answer_tag, config.reasoning_tag)
-            for text, p in zip(side, reference.problems, strict=True)
+        return Agreement(f"{sentence}.", is_same, has_enough_same)
+
+    def accuracy(completions: list[str]) -> float:
+        return fmean(
+            is_correct(text, problem["answer"], config.answer_tag, config.reasoning_tag)
+            for text, problem in zip(completions, reference.problems, strict=True)
         )
-        for side in (reference.texts, texts)
-    )
+
+    trained = accuracy(reference.texts)
+    exported = accuracy(texts)
     sentence += f", and its accuracy on them is {exported:.1%} against {trained:.1%}."
-    return Agreement(sentence, is_same, exported >= trained - max(0.03, 1.5 / len(texts)) and same >= len(texts) / 4)
+    tolerance = max(0.03, 1.5 / len(texts))
+    return Agreement(sentence, is_same, exported >= trained - tolerance and has_enough_same)

@@ -42,7 +42,8 @@ def _problems(config: SharedConfig, run: RunFolder) -> list[Problem]:
         return read_held_out(config)[0]
     except InputError as error:
         note(f"The check uses training prompts, because: {error}")
-    if not (samples := first_samples(run)):
+    samples = first_samples(run)
+    if not samples:
         return to_problems(read_rows(config.train_data_path, config))
     return to_problems({"prompt": row["prompt"], "answer": row["answer"]} for row in samples)
 
@@ -56,6 +57,7 @@ def _without_images(problem: Problem) -> Problem:
 
 
 def _cause(options: Namespace) -> str:
+    """Name the likely cause of a difference between the export and the trained model, or its fix."""
     if options.base:
         return "The adapter was trained on other weights than those of --base."
     if options.format == "merged" and options.dtype == "float32":
@@ -66,28 +68,33 @@ def _cause(options: Namespace) -> str:
 def _try_gguf(file: Path, reference: Reference, codec: PromptCodec, config: SharedConfig) -> Agreement:
     """Run the GGUF file on the prompts' text, so that llama.cpp's tokenizer is checked too."""
     greedy = {"n_predict": config.max_completion_length, "temperature": 0, "repeat_penalty": 1}
-    suppressed, replies = [[token, False] for token in config.suppress_tokens], []
-    with llama_cpp.serving(file, max(map(len, reference.prompt_ids)) + config.max_completion_length + 16) as post:
+    suppressed = [[token, False] for token in config.suppress_tokens]
+    context = max(map(len, reference.prompt_ids)) + config.max_completion_length + 16
+    replies = []
+    with llama_cpp.serving(file, context) as post:
         for ids in reference.prompt_ids:
             text = codec.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
             prompt = post("/tokenize", content=text)["tokens"]
             reply = post("/completion", prompt=prompt, logit_bias=suppressed, return_tokens=True, **greedy)
             replies.append(reply["tokens"])
-    return compare_completions(reference, replies, list(map(codec.decode, reference.prompt_ids, replies)), config)
+    texts = list(map(codec.decode, reference.prompt_ids, replies))
+    return compare_completions(reference, replies, texts, config)
 
 
 def _write_quantised(model: Model, tokenizer: Tokenizer, end_tokens: tuple[int, ...], folder: Path, kind: str) -> Path:
     file = folder / f"model-{kind}.gguf"
     write_gguf(model, tokenizer, end_tokens, file, torch.float32 if kind == "f32" else torch.float16)
     if kind.startswith("q"):
-        llama_cpp.quantise(whole := file.rename(folder / "whole.gguf"), file, kind)
+        whole = file.rename(folder / "whole.gguf")
+        llama_cpp.quantise(whole, file, kind)
         whole.unlink()
     return file
 
 
 def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, options: Namespace) -> None:
     """Export a run as the command's `options` say."""
-    config, is_gguf = with_weights(run_config, weights, "RUN"), options.format == "gguf"
+    config = with_weights(run_config, weights, "RUN")
+    is_gguf = options.format == "gguf"
     turns = trained_preamble(run, config) or []
     base_config = read_model_config(config.model_copy(update={"model_name": options.base or config.model_name}))
     if is_quantised(base_config) and (options.base or not base_config.quantization_config.get("load_in_4bit")):
@@ -102,18 +109,17 @@ def export(run: RunFolder, weights: str, run_config: SharedConfig, out: Path, op
     problems = list(map(_without_images, _problems(run_config, run)[: options.problems]))
     sampler = load_sampler(config)
     note(f"Asking the trained model {len(problems):,} problems, to check the export against...")
-    reference = answer(
-        sampler,
-        fitting(sampler.codec, problems, config, sampler.model.config, "held-out", whole=False),
-        with_logits=not is_gguf,
-    )
-    codec, end_tokens = sampler.codec, sampler.sampling.end_tokens
+    problems = fitting(sampler.codec, problems, config, sampler.model.config, "held-out", whole=False)
+    reference = answer(sampler, problems, with_logits=not is_gguf)
+    codec = sampler.codec
+    end_tokens = sampler.sampling.end_tokens
     del sampler  # one model in memory at a time
     gc.collect()
 
     if run_config.full_finetuning and not (is_gguf or run_config.from_scratch):
         reference.untrained_logits = reference.logits_of(load_whole(run_config.model_name, config))
-    tokenizer, model = prompting_tokenizer(codec, turns, config), merged_model(options.base, config, end_tokens)
+    tokenizer = prompting_tokenizer(codec, turns, config)
+    model = merged_model(options.base, config, end_tokens)
     out.mkdir(parents=True, exist_ok=True)
     with explained_writing(out), TemporaryDirectory(prefix=".partial-", dir=out) as temporary:
         folder = Path(temporary)

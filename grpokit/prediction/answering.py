@@ -25,11 +25,14 @@ def confidence(sampler: Sampler, rollout: Rollout, label: str) -> float | None:
     def holds_label(first: int, last: int) -> bool:
         return letters(label) in letters(sampler.codec.tokenizer.decode(ids[first:last]))
 
-    ids, logprobs = rollout.turns[-1].token_ids, rollout.turns[-1].logprobs
+    ids = rollout.turns[-1].token_ids
+    logprobs = rollout.turns[-1].logprobs
     if not logprobs:
         return None
-    start = next((n for n in reversed(range(len(ids))) if holds_label(n, len(ids))), 0) if letters(label) else 0
-    end = next((n for n in range(start + 1, len(ids)) if letters(label) and holds_label(start, n)), len(ids))
+    start, end = 0, len(ids)
+    if letters(label):  # narrow the span to the label's last mention
+        start = next((index for index in reversed(range(len(ids))) if holds_label(index, len(ids))), 0)
+        end = next((index for index in range(start + 1, len(ids)) if holds_label(start, index)), len(ids))
     return round(math.exp(sum(logprobs[start : end + 1])), 4)
 
 
@@ -38,18 +41,18 @@ def _result(sampler: Sampler, group: Group, config: SharedConfig) -> Fields:
     if rollout.fault and not rollout.text:
         return {"fault": "the agent failed before the model had answered."}
     prediction = stated_answer(rollout.text, config.answer_format, group.problem, config.label_names)
-    result = {"prediction": prediction, "completion": with_thumbnails(rollout.completion)}
-    return result | ({"confidence": confidence(sampler, rollout, prediction)} if sampler.labels else {})
+    result: Fields = {"prediction": prediction, "completion": with_thumbnails(rollout.completion)}
+    if sampler.labels:
+        result["confidence"] = confidence(sampler, rollout, prediction)
+    return result
 
 
 def answer_rows(sampler: Sampler, rows: list[NewRow], config: SharedConfig, progress: ProgressLines) -> list[Fields]:
     """Return the columns to add to each row, or its `fault` where it has no answer."""
     results: list[Fields] = [{"fault": row.fault} for row in rows]
     problems = {index: row.problem for index, row in enumerate(rows) if row.problem}
-    limit, lengths = (
-        prompt_limit(config, sampler.model.config),
-        sampler.codec.lengths([each["prompt"] for each in problems.values()]),
-    )
+    limit = prompt_limit(config, sampler.model.config)
+    lengths = sampler.codec.lengths([problem["prompt"] for problem in problems.values()])
     for index, length in zip(list(problems), lengths, strict=True):
         if length > limit:
             del problems[index]

@@ -11,19 +11,24 @@ JOURNAL_VERSION = 1
 
 
 class Journal:
-    """A file of JSON Lines. The first says what is being predicted, and each of the others holds a batch's results."""
+    """A file of the predictions so far, in JSON Lines.
+
+    The first line says what is being predicted, and each of the others holds a batch's results.
+    """
 
     def __init__(self, out: Path, job: dict[str, object]) -> None:
         """Open the journal of this `job`, which names the input and the weights. Any other job's is started afresh."""
-        self.path, self.count = out.with_name(f".{out.name}.unfinished"), 0
+        self.path = out.with_name(f".{out.name}.unfinished")
+        self.count = 0
         header = json.dumps({"format_version": JOURNAL_VERSION, **job}) + "\n"
         if not self.path.is_file() or self._first_line() != header.encode():
             write_text(self.path, header)
         with self.path.open("r+b") as file:
             end = len(file.readline())
             for line in iter(file.readline, b""):
-                if line.endswith(b"\n"):  # or a crash has torn it
-                    self.count, end = self.count + len(json.loads(line)), end + len(line)
+                if line.endswith(b"\n"):  # a line without its end was torn by a crash
+                    self.count += len(json.loads(line))
+                    end += len(line)
             file.truncate(end)
 
     def _first_line(self) -> bytes:

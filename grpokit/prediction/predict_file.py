@@ -33,7 +33,8 @@ def _survey(rows: NewRows, source: str, skip_bad_rows: bool) -> tuple[int, int]:
     first_fault = None
     with ProgressLines("Reading the rows"):
         for row in rows:
-            count, first_fault = count + 1, first_fault or row.fault
+            count += 1
+            first_fault = first_fault or row.fault
             if row.problem:
                 text = "".join(turn["content"] + turn.get("tools", "") for turn in row.problem["prompt"])
                 longest = max(longest, len(text.encode()))
@@ -45,7 +46,7 @@ def _survey(rows: NewRows, source: str, skip_bad_rows: bool) -> tuple[int, int]:
 
 
 def _answer(rows: NewRows, count: int, config: SharedConfig, weights: str, journal: Journal) -> None:
-    """Add the rows that the journal lacks."""
+    """Answer the rows that the journal lacks, and add the results to it."""
     from grpokit.runs.trained_model import load_sampler, with_weights  # this loads torch
 
     config = with_weights(config, weights, "RUN")
@@ -99,22 +100,27 @@ def predict(
 
     `run` is a finished run's folder, or a checkpoint in one. After a stop, the same call continues.
     """
-    weights, source, out = os.path.expanduser(run), os.fspath(file), Path(out).expanduser()
+    weights = os.path.expanduser(run)
+    source = os.fspath(file)
+    out = Path(out).expanduser()
     if world_size() > 1:
         raise InputError("grpokit predict runs in one process. Start it without torchrun.")
     _check_target(out, overwrite)
-    asked = {"question_column": question_column, "question_template": None} if question_column else {}
-    folder, config = open_run(
-        Path(weights), trust_remote_code, runs_tools=True, overrides=asked | {"encoding": encoding}
-    )
+    overrides: dict[str, object] = {}
+    if question_column:
+        overrides = {"question_column": question_column, "question_template": None}
+    overrides["encoding"] = encoding
+    folder, config = open_run(Path(weights), trust_remote_code, runs_tools=True, overrides=overrides)
     if config.data_kind == "text":
         raise InputError(f"The run in {folder.path} learnt plain text, and answers no questions. Use grpokit chat.")
     config = config.model_copy(update={"vision": False} if config.vision is None else {})
-    mark = saved_weights(find_weights(weights, "RUN"))
+    weights_id = saved_weights(find_weights(weights, "RUN"))
 
     from grpokit.runs.results import trained_preamble  # this loads SciPy
 
-    reading = folder.record().get("reading", {}) | ({"layouts": []} if question_column else {})
+    reading = folder.record().get("reading", {})
+    if question_column:
+        reading = reading | {"layouts": []}
     rows = NewRows(source, config, reading, trained_preamble(folder, config) or [])
     count, longest = _survey(rows, source, skip_bad_rows)
     for key in ("max_prompt_length", "max_seq_length"):  # no text has more tokens than bytes
@@ -122,7 +128,7 @@ def predict(
 
     out.parent.mkdir(parents=True, exist_ok=True)
     inputs = [digest(path) for path in source_files(source, config)] or [source]
-    journal = Journal(out, {"input": inputs, "weights": mark, "reading": [question_column, encoding]})
+    journal = Journal(out, {"input": inputs, "weights": weights_id, "reading": [question_column, encoding]})
     if journal.count:
         note(f"Continuing after row {journal.count:,} of {count:,}.")
     try:
@@ -130,11 +136,14 @@ def predict(
             _answer(rows, count, config, weights, journal)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"Stopped after row {journal.count:,}. The same command continues.") from None
-    has_labels = config.label_names and not config.has_episodes
-    _write(out, rows, journal, ["prediction", "completion", *(["confidence"] if has_labels else [])])
+    added = ["prediction", "completion"]
+    if config.label_names and not config.has_episodes:
+        added.append("confidence")
+    _write(out, rows, journal, added)
     faults = (result["fault"] for result in journal if "fault" in result)
     if first := next(faults, None):
-        warn(f"{1 + sum(1 for _ in faults):,} of {count:,} rows have no prediction. The first: {first}")
+        fault_count = 1 + sum(1 for _ in faults)
+        warn(f"{fault_count:,} of {count:,} rows have no prediction. The first: {first}")
     journal.path.unlink()
     note(f"Wrote {count:,} rows to {out}.")
     return out

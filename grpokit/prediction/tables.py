@@ -66,14 +66,17 @@ def _arrow_types(rows: Rows, names: list[str]) -> dict[str, Any]:
 
     types = dict.fromkeys(names, pa.null())
     for batch in _batches(rows):
-        for name in [name for name in names if types[name] is not None]:
+        for name in names:
+            if types[name] is None:
+                continue
             try:
                 both = (types[name], pa.array([row.get(name) for row in batch]).type)
-                schemas = [pa.schema([(name, each)]) for each in both]
+                schemas = [pa.schema([(name, kind)]) for kind in both]
                 types[name] = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
             except (pa.ArrowException, OverflowError):
                 types[name] = None
-    return {name: None if "struct<>" in str(kind) else kind for name, kind in types.items()}  # Parquet has no such type
+    # Parquet has no type for a struct without fields.
+    return {name: None if "struct<>" in str(kind) else kind for name, kind in types.items()}
 
 
 def write_parquet(path: Path, rows: Rows, written: Collection[str]) -> None:
