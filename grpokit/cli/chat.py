@@ -22,7 +22,8 @@ def _questions() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        line = sys.stdin.readline()
+        if not line:
             return
         if line.strip():
             yield line.strip().encode(errors="replace").decode()
@@ -72,7 +73,8 @@ def _play(sampler: Any, problem: Fields, sampling: Any) -> None:
 def _row(line: str) -> Fields:
     """Read a typed line as a row, because it may name an image, or what an environment needs."""
     with suppress(ValueError, RecursionError):
-        if isinstance(row := json.loads(line), dict) and isinstance(row.get("question"), str):
+        row = json.loads(line)
+        if isinstance(row, dict) and isinstance(row.get("question"), str):
             return row
     return {"question": line}
 
@@ -96,12 +98,14 @@ def main(arguments: list[str]) -> None:
     note("Ask one question a line. Ctrl-D ends.")
     if sampler.codec.image_processor:
         note('To ask about an image, write {"question": "What is this?", "image": "photo.jpg"}.')
-    sampling = replace(sampler.sampling if options.sample else sampler.sampling.greedy(), holds_to_labels=True)
+    sampling = sampler.sampling if options.sample else sampler.sampling.greedy()
+    sampling = replace(sampling, holds_to_labels=True)
     for line in _questions():
         row: Fields = _row(line) if sampler.keys.has_episodes or sampler.codec.image_processor else {"question": line}
         asked = [{"role": "user", "content": row["question"]}]
         try:
-            if images := row.pop("images", None) or row.pop("image", None):
+            images = row.pop("images", None) or row.pop("image", None)
+            if images:
                 row["images"] = attach_images(asked, images, Path())
             prompt = row["question"] if turns is None else [*turns, *asked]
             (prompt_ids,) = sampler.codec.encode([prompt])
@@ -113,6 +117,5 @@ def main(arguments: list[str]) -> None:
         elif sampler.keys.has_episodes:
             _play(sampler, row | {"prompt": prompt}, sampling)
         else:
-            _stream(
-                sampler, prompt_ids, replace(sampling, image_batch=sampler.codec.image_batch(row.get("images", ())))
-            )
+            image_batch = sampler.codec.image_batch(row.get("images", ()))
+            _stream(sampler, prompt_ids, replace(sampling, image_batch=image_batch))

@@ -19,7 +19,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--full", action="store_true", help="add the reward audit, and the config as resolved")
     parser.add_argument("--sample", metavar="N", type=count, help="also load the model, and take one step on N rows")
     cls, options = parse_with_keys(parser, arguments)
-    config, groups = read_config(cls, options.config, options.overrides), options.sample
+    config = read_config(cls, options.config, options.overrides)
+    groups = options.sample
     recipe_class = import_script(f"train_{config.recipe}").ModelTrainer
     recipe = recipe_class(config)
     rewards = recipe.load_rewards()
@@ -28,10 +29,14 @@ def main(arguments: list[str]) -> None:
         """Load torch, after everything that can fail at once. Only a trial needs Unsloth, which is slow to import."""
         from grpokit.models.libraries import quieten, set_up
 
-        (set_up if groups else quieten)(config)
+        if groups:
+            set_up(config)
+        else:
+            quieten(config)
 
     config, dataset, held_out = resolve(recipe.config, recipe.load_data(config.train_data_path), import_libraries)
-    recipe.config, train = config, to_problems(dataset)
+    recipe.config = config
+    train = to_problems(dataset)
     from grpokit.checks.advice import advise, foreseen_warm_start
     from grpokit.checks.survey import survey
     from grpokit.checks.trial import trial
@@ -50,7 +55,10 @@ def main(arguments: list[str]) -> None:
 
     ok = not any(finding.is_error for finding in findings)
     if options.json:
-        listed = [{"name": f.name, "level": f.level, "message": f.message, "waived": f.is_waived} for f in findings]
+        listed = [
+            {"name": finding.name, "level": finding.level, "message": finding.message, "waived": finding.is_waived}
+            for finding in findings
+        ]
         print_json({"format_version": 1, "ok": ok, "findings": listed} | facts, indent=1)
     else:
         print(printable(describe(facts, findings, options.full)))

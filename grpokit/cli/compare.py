@@ -19,7 +19,8 @@ def main(arguments: list[str]) -> None:
     if any(path.is_dir() for path in paths) or len(paths) > 2:
         from grpokit.runs.ranking import compare_runs, describe_runs  # loads SciPy
 
-        lines = describe_runs(found := compare_runs(list(map(RunFolder, paths))))
+        found = compare_runs([RunFolder(path) for path in paths])
+        lines = describe_runs(found)
     else:
         before, after = map(read_scores, paths)
 

@@ -11,4 +11,7 @@ from grpokit.data.splits import read_rows
 def main(arguments: list[str]) -> None:
     file, config = file_and_config(Parser("data", __doc__), arguments)
     for row in read_rows(file, config):
-        print_json({"text": row["text"]} if config.data_kind == "text" else {"question": None, "answer": None} | row)
+        if config.data_kind == "text":
+            print_json({"text": row["text"]})
+        else:
+            print_json({"question": None, "answer": None} | row)

@@ -15,7 +15,7 @@ from grpokit.user_code import import_script
 
 def main(arguments: list[str]) -> None:
     cls, options = parse_with_keys(Parser("doctor", __doc__), arguments)
-    path, overrides = options.config, options.overrides
+    overrides = options.overrides
 
     from grpokit.checks.machine import describe_choices, describe_machine, trial_keys  # these load torch
     from grpokit.models.libraries import import_backend
@@ -23,9 +23,12 @@ def main(arguments: list[str]) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         keys = trial_keys(Path(folder))
-        for name in sorted(overrides.keys() & {*keys, "recipe", "save_path"}) + ["config"] * bool(path):
+        refused = sorted(overrides.keys() & {*keys, "recipe", "save_path"})
+        if options.config:
+            refused.append("config")
+        if refused:
             raise InputError(
-                f"--{name}: grpokit doctor brings its own tiny run. To try yours, use grpokit check --sample 2."
+                f"--{refused[0]}: grpokit doctor brings its own tiny run. To try yours, use grpokit check --sample 2."
             )
         recipe = import_script("train_grpo").ModelTrainer(read_config(cls, None, keys | overrides))
         facts = describe_machine() | {"keys": " ".join(arguments) or "the defaults"}

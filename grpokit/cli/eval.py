@@ -31,18 +31,21 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--limit", metavar="N", type=count, help="score only the first N problems")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE")
     cls, options = parse_with_keys(parser, arguments)
-    path, overrides, adapter, limit = options.config, options.overrides, options.adapter, options.limit
+    overrides = options.overrides
+    adapter = options.adapter
     if not options.out:
         parser.error("Name the evaluation file to write, as --out FILE")
     if "eval_data_path" in overrides:
         overrides.setdefault("eval_fraction", 0)
-    _check_target(out := Path(options.out).expanduser(), options.overwrite)
-    config = read_as_data(cls, path, overrides, fallback={"train_data_path": "-"})
+    out = Path(options.out).expanduser()
+    _check_target(out, options.overwrite)
+    config = read_as_data(cls, options.config, overrides, fallback={"train_data_path": "-"})
     run = run_holding(adapter) if adapter else None
     config = following_run(run, config, is_same_run=True)
     if run:
         given = {key for key in config.model_fields_set if getattr(config, key)}
-        config = config.model_copy(update={k: value for k, value in image_keys(run.keys()).items() if k not in given})
+        inherited = {key: value for key, value in image_keys(run.keys()).items() if key not in given}
+        config = config.model_copy(update=inherited)
     problems, config = read_held_out(config)
 
     from grpokit.runs.trained_model import load_sampler_for, was_chosen_on, with_weights  # this loads torch
@@ -52,16 +55,20 @@ def main(arguments: list[str]) -> None:
     from grpokit.evaluation.held_out import ordinary_results, score_rows, usable_rows  # after Unsloth, if it is used
 
     usable = usable_rows(sampler, problems, config)
-    note(f"Scoring {len(usable[:limit]):,} held-out problems...")
-    scores = score_rows(sampler, usable[:limit], config)
+    rows_to_score = usable[: options.limit]
+    note(f"Scoring {len(rows_to_score):,} held-out problems...")
+    scores = score_rows(sampler, rows_to_score, config)
     scores |= {"left_out": len(problems) - len(usable), "ordinary": ordinary_results(sampler, config)}
-    scores |= {"chosen_on_these_problems": True} if run and was_chosen_on(run, scores) else {}
+    if run and was_chosen_on(run, scores):
+        scores["chosen_on_these_problems"] = True
     scores["waived"] = list(run.record().get("waived", ())) if run else []
     if not is_main_rank():
         return
     out.parent.mkdir(parents=True, exist_ok=True)
     write_json(out, scores)
     rows = [(" ".join(label.split()), *texts) for label, texts in measures(scores).items()]
-    print(printable(tabulate(rows, [f"{scores['n']:,} problems", "", "95% interval"], "plain", disable_numparse=True)))
+    headers = [f"{scores['n']:,} problems", "", "95% interval"]
+    print(printable(tabulate(rows, headers, "plain", disable_numparse=True)))
     is_greedy = scores["measure"] == "accuracy" and not config.eval_samples
-    note(f"Wrote {out}." + " For pass@k and the majority vote, pass --eval_samples 8." * is_greedy)
+    hint = " For pass@k and the majority vote, pass --eval_samples 8." if is_greedy else ""
+    note(f"Wrote {out}.{hint}")

@@ -24,20 +24,23 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--accept_difference", action="store_true", help="keep an export that fails its check")
     parser.add_argument("--overwrite", action="store_true", help="replace files in DIR")
     options = parser.parse_args(arguments)
-    if options.dtype if options.format == "gguf" else options.quantization:
+    is_gguf = options.format == "gguf"
+    option_of_other_format = options.dtype if is_gguf else options.quantization
+    if option_of_other_format:
         raise InputError("--dtype is for --format merged, and --quantization is for --format gguf. Remove one.")
-    options.dtype, options.quantization = options.dtype or "float32", options.quantization or "q8_0"
+    options.dtype = options.dtype or "float32"
+    options.quantization = options.quantization or "q8_0"
     run, config = open_run(options.run, options.trust_remote_code)
     check_writable("--out", options.out)
     sources = (config.model_name, options.base or run.path, run.path / "adapter", run.record()["save_path"])
-    if any((options.out / name).exists() for name in ("run.json", "adapter_config.json", "checkpoint.json")) or (
-        options.out.resolve() in [Path(path).resolve() for path in sources]
-    ):
+    is_taken = any((options.out / name).exists() for name in ("run.json", "adapter_config.json", "checkpoint.json"))
+    if is_taken or options.out.resolve() in [Path(path).resolve() for path in sources]:
         raise InputError(f"--out: {options.out} holds a run, an adapter or the base model. Choose another folder.")
     if any(options.out.glob("[!.]*")) and not options.overwrite:
         raise InputError(f"--out: {options.out} is not empty. Pass --overwrite, or choose another folder.")
-    for name in ("llama-quantize", "llama-server") if options.format == "gguf" else ():
-        program(name)
+    if is_gguf:  # a missing program is reported before any weights load
+        program("llama-quantize")
+        program("llama-server")
 
     from grpokit.export.writing import export  # loads torch
 

@@ -24,14 +24,14 @@ def main(arguments: list[str]) -> None:
 
     # The run may have had other hardware, and its folder may be someone else's, so it names no place to write to.
     ranks = run.record().get("ranks", 1)
-    config = stored.model_copy(
-        update={
-            "output_dir": str(run.path),
-            "save_path": options.save_path or str(run.path / "adapter"),
-            "accept_changed_rewards": options.accept_changed_rewards,
-            "report_to": [],
-            "gradient_accumulation_steps": math.ceil(stored.gradient_accumulation_steps * ranks / world_size()),
-        }
-        | ({"sharding": "ddp", "offload": False} if world_size() == 1 else {})
-    )
+    keys: dict[str, object] = {
+        "output_dir": str(run.path),
+        "save_path": options.save_path or str(run.path / "adapter"),
+        "accept_changed_rewards": options.accept_changed_rewards,
+        "report_to": [],
+        "gradient_accumulation_steps": math.ceil(stored.gradient_accumulation_steps * ranks / world_size()),
+    }
+    if world_size() == 1:
+        keys |= {"sharding": "ddp", "offload": False}
+    config = stored.model_copy(update=keys)
     import_script(f"train_{config.recipe}").main(config.with_keys(_is_finishing=True))

@@ -11,7 +11,7 @@ from grpokit.user_code import INSTALLED
 
 
 def _starter_files() -> dict[Path, Path]:
-    """Return each file's place in a project, and its source. A wheel has the last three folders in the package."""
+    """Map each file's path in a new project to its source. In a wheel, configs, examples and data are in starter/."""
     starter = INSTALLED / "grpokit" / "starter"
     bundled = starter if starter.is_dir() else INSTALLED
     patterns = {

@@ -16,7 +16,8 @@ C = TypeVar("C", bound=SharedConfig)
 
 def parse_with_keys(parser: Parser, arguments: list[str]) -> tuple[type[SharedConfig], argparse.Namespace]:
     """Return the config class of the user's conf_train.py or ours, and the arguments with their `overrides`."""
-    return (cls := import_script("conf_train").Config), parser.parse_with_keys(cls, arguments)
+    cls = import_script("conf_train").Config
+    return cls, parser.parse_with_keys(cls, arguments)
 
 
 def file_and_config(parser: Parser, arguments: list[str]) -> tuple[str, SharedConfig]:
@@ -32,7 +33,8 @@ def file_and_config(parser: Parser, arguments: list[str]) -> tuple[str, SharedCo
 def read_as_data(cls: type[C], path: str | None, overrides: dict[str, object], fallback: dict[str, object]) -> C:
     """Read the config of a command that does not train. One that a run stored runs no code unless the user says so."""
     file = Path(path or "").expanduser()
-    if file.name == "config.yaml" and (run := run_holding(file)):
+    run = run_holding(file) if file.name == "config.yaml" else None
+    if run:
         return read_run_config(cls, run, file, overrides)
     return read_config(cls, path, overrides, fallback)
 
@@ -40,7 +42,8 @@ def read_as_data(cls: type[C], path: str | None, overrides: dict[str, object], f
 def refuse_code_of_a_run(arguments: list[str]) -> None:
     """Refuse to work inside a run's folder, because commands prefer the code in the working directory."""
     found = [name for name in ("conf_train.py", "rewards", "tools") if Path(name).exists()]
-    if found and run_holding(".") and not any(each.startswith("--trust_remote_code") for each in arguments):
+    is_trusted = any(argument.startswith("--trust_remote_code") for argument in arguments)
+    if found and run_holding(".") and not is_trusted:
         raise InputError(
             f"{Path.cwd()} belongs to a run, and holds {found[0]}. "
             "Run this from another folder, or read that code and pass --trust_remote_code."

@@ -16,12 +16,16 @@ def main(arguments: list[str]) -> None:
     options = parser.parse_args(arguments)
 
     for run in options.runs:
-        run.record()
-    if (out := options.out) and (out.is_dir() or out.suffix != ".html" or not out.parent.is_dir()):
+        run.record()  # this refuses a folder that holds no run
+    out = options.out
+    if out and (out.is_dir() or out.suffix != ".html" or not out.parent.is_dir()):
         raise InputError(f"--out: {out} cannot take the report. Name an .html file in a folder that exists.")
     if out and out.exists() and "· grpokit</title>".encode() not in out.read_bytes():
         raise InputError(f"--out: {out} exists, and is not a report. Name another file.")
-    check_writable("--out" if out else "RUN", out.parent if out else options.runs[0].path)
+    if out:
+        check_writable("--out", out.parent)
+    else:
+        check_writable("RUN", options.runs[0].path)
 
     from grpokit.runs.html_report import write_report  # loads SciPy
 

@@ -31,13 +31,17 @@ from grpokit.text_files import open_text
 
 
 def _read(path: Path, config: SharedConfig, needs_gold: bool) -> Iterator[tuple[Fields, str]]:
-    before, paths, lists = preamble(config), dotted_paths(config), "set" if config.has_sets else config.answer_lists
+    """Yield each row of the file as the rewards would see it in training, with its completion's text."""
+    before = preamble(config)
+    paths = dotted_paths(config)
+    lists = "set" if config.has_sets else config.answer_lists
     with open_text(path, MAX_FILE_BYTES, config.encoding) as file:
         for place, fields, fault in read_json(file, path):
             fields = with_derived(fields, paths, None, place)
             given = fields.get(config.answer_column or "answer", fields.get(VERL_ANSWER))
             is_object = needs_gold and given and isinstance(given, dict)
-            completion, gold = fields.pop("completion", None), json.dumps(given) if is_object else gold_answer(given)
+            completion = fields.pop("completion", None)
+            gold = json.dumps(given) if is_object else gold_answer(given)
             try:
                 if fault or not isinstance(completion, str | list):
                     raise ValueError(fault or "the row has no completion. Give it one")
@@ -67,7 +71,9 @@ def _token_ids(rewards: list[Reward], rows: list[Fields], texts: list[str], conf
         )
     from grpokit.models.source import read_tokenizer
 
-    return getattr(loaded := read_tokenizer(config), "tokenizer", loaded)(texts, add_special_tokens=False)["input_ids"]
+    loaded = read_tokenizer(config)
+    tokenizer = getattr(loaded, "tokenizer", loaded)  # a processor holds its tokenizer
+    return tokenizer(texts, add_special_tokens=False)["input_ids"]
 
 
 def main(arguments: list[str]) -> None:
@@ -75,10 +81,12 @@ def main(arguments: list[str]) -> None:
     if not config.reward_funcs:
         raise InputError(f"This {config.recipe} config has no reward_funcs to run. Pass one that does.")
     rewards = load_rewards(config.reward_funcs, config.reward_options, config)
-    pairs = list(_read(Path(file), config, relies_on_gold(config) and any("answer" in r.required for r in rewards)))
+    needs_gold = relies_on_gold(config) and any("answer" in reward.required for reward in rewards)
+    pairs = list(_read(Path(file), config, needs_gold))
     if not pairs:
         raise InputError(f"{file} holds no rows. Give one JSON object a line.")
-    rows, texts = with_kinds([row for row, _ in pairs], config, config.label_names), [text for _, text in pairs]
+    rows = with_kinds([row for row, _ in pairs], config, config.label_names)
+    texts = [text for _, text in pairs]
     require_columns(rewards, rows, file)
     values = score(rewards, rows, texts, _token_ids(rewards, rows, texts, config))
     for row in zip(*values.values(), strict=True):

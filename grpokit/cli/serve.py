@@ -44,29 +44,35 @@ def _listen(options: ServiceOptions) -> socket.socket:
 
 
 def _key(has_tinker: bool = True) -> str:
-    if not (key := os.environ.get("GRPOKIT_API_KEY", "").strip()):
-        note(f"The key, for this start only: {(key := 'tml-' + secrets.token_urlsafe(24))}")
+    key = os.environ.get("GRPOKIT_API_KEY", "").strip()
+    if not key:
+        key = "tml-" + secrets.token_urlsafe(24)
+        note(f"The key, for this start only: {key}")
     elif has_tinker and not key.startswith("tml-"):
         note("The Tinker SDK insists on a key that starts with tml-. Put that in front of GRPOKIT_API_KEY there.")
     return key
 
 
 def _require_packages() -> None:
-    if missing := [name for name in ("fastapi", "uvicorn", "tinker") if not find_spec(name)]:
+    missing = [name for name in ("fastapi", "uvicorn", "tinker") if not find_spec(name)]
+    if missing:
         raise InputError(f"The service needs {missing[0]}. Run pip install '.[serve]'.")
 
 
 def _serve_run(path: Path, options: ServiceOptions, overrides: dict[str, object]) -> None:
-    if unused := sorted(options.model_fields_set - _RUN_OPTIONS | overrides.keys() - _RUN_KEYS):
+    unused = sorted((options.model_fields_set - _RUN_OPTIONS) | (overrides.keys() - _RUN_KEYS))
+    if unused:
         raise InputError(f"--{unused[0]} does not apply to a RUN. Remove it, or serve with --config.")
     keys = {key: value for key, value in overrides.items() if key != "max_seq_length"}
-    run, config = open_run(path, is_true(keys.pop("trust_remote_code", False)), overrides=keys)
+    is_trusted = is_true(keys.pop("trust_remote_code", False))
+    run, config = open_run(path, is_trusted, overrides=keys)
     longest = str(overrides.get("max_seq_length", max(MAX_LENGTH, config.max_seq_length or 0)))
     if not longest.isdecimal():
         raise InputError(f"--max_seq_length cannot be {longest!r:.80}. Give a number of tokens.")
     find_weights(str(path), "RUN")
     _require_packages()
-    note(f"The run in {path} will be served as the model {(name := run.path.resolve().name)}.")
+    name = run.path.resolve().name
+    note(f"The run in {path} will be served as the model {name}.")
     with _listen(options) as listener:
         from grpokit.runs.trained_model import with_weights  # these load torch
         from grpokit.service.app import serve_run
@@ -78,12 +84,15 @@ def _serve_run(path: Path, options: ServiceOptions, overrides: dict[str, object]
 
 def main(arguments: list[str]) -> None:
     parser = Parser("serve", __doc__)
-    parser.epilog, parser.formatter_class = "\n".join(describe_fields(ServiceOptions)), argparse.RawTextHelpFormatter
+    parser.epilog = "\n".join(describe_fields(ServiceOptions))
+    parser.formatter_class = argparse.RawTextHelpFormatter
     parser.add_argument("run", metavar="RUN", nargs="?", type=Path, help="a finished run's output_dir")
     cls, given = parse_with_keys(parser, arguments)
-    path, overrides = given.config, given.overrides
+    path = given.config
+    overrides = given.overrides
+    service_values = {key: overrides.pop(key) for key in ServiceOptions.model_fields if key in overrides}
     try:
-        options = ServiceOptions(**{key: overrides.pop(key) for key in ServiceOptions.model_fields if key in overrides})
+        options = ServiceOptions(**service_values)
     except ValidationError as failure:
         error = failure.errors()[0]
         raise InputError(f"--{error['loc'][0]} cannot be {error['input']!r:.80}. {error['msg']}.") from None

@@ -18,7 +18,8 @@ def main(arguments: list[str]) -> None:
     cls, options = parse_with_keys(parser, arguments)
     if not arguments:
         raise InputError("No config was given. Write --config FILE, for example --config configs/demo.yaml.")
-    config, processes = read_config(cls, options.config, options.overrides), options.nproc
+    config = read_config(cls, options.config, options.overrides)
+    processes = options.nproc
     if processes and "LOCAL_RANK" not in os.environ:  # under torchrun, this same command runs on each rank
         torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
         os.execv(sys.executable, [sys.executable, "-m", *torchrun, "-m", "--", "grpokit", "train", *arguments])
