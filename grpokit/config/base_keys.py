@@ -26,7 +26,7 @@ class BaseKeys(Keys):
     trl_options: dict[str, Any] = {}
     """Further options of TRL's config. One that the run would not honour is refused."""
     _untrusted: frozenset[str] = frozenset()
-    _is_frozen: bool = False  # until validation is over, because a validator may fill a key in
+    _is_frozen: bool = False  # it is set after validation, because a validator may fill a key in
 
     @property
     def untrusted_keys(self) -> frozenset[str]:

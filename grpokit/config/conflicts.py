@@ -6,12 +6,18 @@ from grpokit.config.sources_and_rewards import sources_of
 
 
 def first_conflict(config: SharedKeys) -> str | None:
+    """Return the message of the first conflict that the config has, or None."""
     shards_weights = config.sharding in ("fsdp2", "zero3")
-    bits = 4 if config.load_in_4bit else 8 if config.load_in_8bit else None
+    bits = None
+    if config.load_in_4bit:
+        bits = 4
+    elif config.load_in_8bit:
+        bits = 8
     conflicts = {
         "max_steps is 0, so nothing would train. Give a positive number, or -1 to use epochs": config.max_steps == 0,
-        "eval_data_path and eval_fraction both name held-out data. Remove one": config.eval_data_path
-        and config.eval_fraction,
+        "eval_data_path and eval_fraction both name held-out data. Remove one": (
+            config.eval_data_path and config.eval_fraction
+        ),
         f"use_vllm contradicts rollout_engine: {config.rollout_engine}. Remove one": (
             config.rollout_engine != "auto" and config.use_vllm not in (None, config.rollout_engine == "vllm")
         ),
@@ -85,4 +91,4 @@ def first_conflict(config: SharedKeys) -> str | None:
             config.asks_for_validation and not config.validates
         ),
     }
-    return next(filter(conflicts.get, conflicts), None)
+    return next((message for message, applies in conflicts.items() if applies), None)

@@ -17,7 +17,8 @@ _BITS = {"load_in_4bit", "load_in_8bit"}
 
 def _run_of(name: str) -> RunFolder | None:
     """Return the run that is this folder, or that has this checkpoint."""
-    run = RunFolder(Path(name).resolve().parent if (Path(name) / "checkpoint.json").is_file() else name)
+    is_checkpoint = (Path(name) / "checkpoint.json").is_file()
+    run = RunFolder(Path(name).resolve().parent if is_checkpoint else name)
     return run if (run.path / "run.json").is_file() else None
 
 
@@ -27,20 +28,25 @@ def _stored_keys(run: RunFolder) -> Stored:
 
 
 def start_mark(model_name: str) -> str | None:
-    """Return a mark of the run that saved this model, if one did. Training that run again changes the mark."""
+    """Return the `start_id` of the run that saved this model, if one did. Training that run again changes it."""
     parent = Path(model_name).resolve().parent
     is_saved = (Path(model_name) / "config.json").is_file() and not (Path(model_name) / "checkpoint.json").exists()
-    return RunFolder(parent).record().get("start_id") if is_saved and (parent / "run.json").is_file() else None
+    if not (is_saved and (parent / "run.json").is_file()):
+        return None
+    return RunFolder(parent).record().get("start_id")
 
 
 def resolve_model(name: str, key: str) -> tuple[str, str | None]:
     """Return the whole model that a name stands for, and the adapter on it. Only a run's name is changed."""
-    if not (run := _run_of(name)):
+    run = _run_of(name)
+    if not run:
         return name, None
-    if not ((folder := find_weights(name, key)) / WEIGHTS).is_file():
+    folder = find_weights(name, key)
+    if not (folder / WEIGHTS).is_file():
         return str(folder), None
     base = _stored_keys(run)["model_name"]
-    if (mark := run.record().get("base_mark")) and start_mark(base) not in (mark, None):
+    base_id = run.record().get("base_mark")
+    if base_id and start_mark(base) not in (base_id, None):
         raise InputError(
             f"{key}: {base} has been trained again since {run.path} began from it, so that adapter no longer fits it. "
             "Restore those weights, or train that run again."
@@ -51,9 +57,11 @@ def resolve_model(name: str, key: str) -> tuple[str, str | None]:
 def first_base(name: str) -> str:
     """Return the model that a chain of runs began with, where `name` is what one of them saved."""
     for _ in range(MAX_CHAIN):
-        if not (Path(name).is_dir() and (run := _run_of(str(Path(name).resolve().parent)))):
+        run = _run_of(str(Path(name).resolve().parent)) if Path(name).is_dir() else None
+        if not run:
             break
-        if (stored := _stored_keys(run)).get("from_scratch"):
+        stored = _stored_keys(run)
+        if stored.get("from_scratch"):
             return str(run.path)
         name = stored["model_name"]
     return name
@@ -69,7 +77,8 @@ def follow_run(keys: Stored) -> dict[str, object]:
     if not isinstance(keys.get("model_name"), str):
         return keys
     base, adapter = resolve_model(keys["model_name"], "model_name")
-    if not (adapter and (run := _run_of(adapter))):
+    run = _run_of(adapter) if adapter else None
+    if not run:
         return keys | {"model_name": base}
     if keys.get("init_adapter"):
         raise InputError(f"model_name: the run {adapter} has an adapter, and init_adapter names one too. Remove that.")
@@ -80,8 +89,12 @@ def follow_run(keys: Stored) -> dict[str, object]:
 
 def run_holding(path: str | Path) -> RunFolder | None:
     """Return the run that is this folder, or that holds this adapter, checkpoint or file."""
-    places = (Path(path), Path(path).resolve().parent) if Path(path).exists() else ()
-    return next((RunFolder(place) for place in places if (place / "run.json").is_file()), None)
+    if not Path(path).exists():
+        return None
+    for folder in (Path(path), Path(path).resolve().parent):
+        if (folder / "run.json").is_file():
+            return RunFolder(folder)
+    return None
 
 
 def earlier_split(config: SharedConfig) -> tuple[set[str], set[str]]:
@@ -89,10 +102,11 @@ def earlier_split(config: SharedConfig) -> tuple[set[str], set[str]]:
 
     A run's list includes those of the runs that it began from.
     """
-    runs = filter(None, map(run_holding, filter(None, [config.model_name, config.init_adapter])))
-    splits = [run.split() for run in runs]
-    trained = {each for split in splits for each in split.get("trained", ())}
-    return trained, {each for split in splits for each in split.get("held_out", ())} - trained
+    runs = (run_holding(name) for name in (config.model_name, config.init_adapter) if name)
+    splits = [run.split() for run in runs if run]
+    trained = {problem_hash for split in splits for problem_hash in split.get("trained", ())}
+    held_out = {problem_hash for split in splits for problem_hash in split.get("held_out", ())}
+    return trained, held_out - trained
 
 
 def with_pinned_base(run: RunFolder, config: C) -> C:
@@ -118,15 +132,18 @@ def following_run(run: RunFolder | None, config: C, is_same_run: bool) -> C:
     """
     with suppress(InputError, KeyError):  # whatever opens the run reports its damage
         if run and run.has_progress():
-            config, stored = with_pinned_base(run, config), run.keys()
+            stored = run.keys()
+            config = with_pinned_base(run, config)
             own_data = config.model_dump(include={"train_data_path"})["train_data_path"]
             has_same_data = stored["train_data_path"] == own_data
             follows_split = is_same_run or not run.split()  # a run's own list of its rows is more exact
             followed = {"eval_split"} if follows_split else set()
             if is_same_run or has_same_data:
                 followed |= {"answer_lists", "ignore_fields"}
-                followed |= {"max_rows_read"} if follows_split and config.can_sample_source else set()
-            followed |= {"keep_prompts", "labels", "list_labels"} if is_same_run else set()
+                if follows_split and config.can_sample_source:
+                    followed.add("max_rows_read")
+            if is_same_run:
+                followed |= {"keep_prompts", "labels", "list_labels"}
             config = _with_unset(config, {key: stored[key] for key in followed & stored.keys()})
             if has_same_data and ignored_images(stored) and config.vision is None:
                 config = config.with_keys(vision=False)
@@ -135,5 +152,7 @@ def following_run(run: RunFolder | None, config: C, is_same_run: bool) -> C:
                 if isinstance(config, AutoKeys):
                     as_begun |= {key: stored[key] for key in ("max_completion_length", "gradient_accumulation_steps")}
                 config = _with_unset(config, as_begun)
-                config = config.with_room(int(stored["max_prompt_length"]), int(stored["max_seq_length"]), True)
+                config = config.with_room(
+                    int(stored["max_prompt_length"]), int(stored["max_seq_length"]), is_final=True
+                )
     return config

@@ -42,9 +42,10 @@ class LengthKeys(BaseKeys):
 
     @property
     def max_episode_length(self) -> int:
-        """The tokens after the prompt, reckoning two characters a token in what answers each turn."""
-        answers = (self.turn_limit - 1) * self.max_tool_result_length // 2 + AGENT_PROMPT_ROOM * bool(self.agent)
-        return self.turn_limit * self.max_completion_length + answers
+        """The most tokens that follow the prompt, reckoning two characters a token in the results of tools."""
+        tool_results = (self.turn_limit - 1) * self.max_tool_result_length // 2
+        agent_prompt = AGENT_PROMPT_ROOM if self.agent else 0
+        return self.turn_limit * self.max_completion_length + tool_results + agent_prompt
 
     def with_room(self, prompt: int, sequence: int = 0, is_final: bool = False) -> Self:
         """Return a copy with room for so many tokens, unless the user set a limit or an earlier call was final."""
@@ -288,7 +289,7 @@ class UpdateKeys(BaseKeys):
 
     @property
     def stated_rate(self) -> float:
-        """The peak rate as a number. For auto it stands in until the model is known."""
+        """The peak learning rate as a number. For auto, it is a stand-in until the model is known."""
         return max(1e-4, self.min_learning_rate) if self.learning_rate == "auto" else self.learning_rate
 
 
@@ -355,7 +356,7 @@ class RunKeys(BaseKeys):
 
 
 class SharedKeys(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
-    """All the groups above, with the values that follow from several of them."""
+    """The keys that all recipes share, with the values that follow from several of their groups."""
 
     @property
     def group_size(self) -> int:
@@ -364,9 +365,11 @@ class SharedKeys(RunKeys, UpdateKeys, SamplingKeys, ScoringKeys, ModelKeys):
 
     @property
     def needs_transformers(self) -> str | None:
-        """A key that is set, and that we do not run on Unsloth."""
+        """The first key that is set and that we do not run on Unsloth, or None."""
+        if self.sharding != "ddp":
+            return "sharding"
         keys = "full_finetuning load_in_8bit use_adalora vllm_server_base_url teacher_model_name reward_model_name"
-        return "sharding" if self.sharding != "ddp" else next((key for key in keys.split() if getattr(self, key)), None)
+        return next((key for key in keys.split() if getattr(self, key)), None)
 
     @property
     def rows_per_step(self) -> int:

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from contextlib import chdir, suppress
+from contextlib import chdir
 from pathlib import Path
 from typing import Literal, TypeVar, get_args
 
@@ -23,14 +23,16 @@ def needs(*wanted: Need) -> Callable[[F], F]:
 
     A reward that declares nothing may read any column, so no row is refused for its sake.
     """
-    for name in set(wanted) - set(get_args(Need)):
+    unknown = set(wanted) - set(get_args(Need))
+    if unknown:
+        name = unknown.pop()
         raise InputError(f"needs: {name!r} is not known. Choose among {', '.join(get_args(Need))}.")
 
-    def mark(function: F) -> F:
+    def declare(function: F) -> F:
         vars(function)["needs"] = frozenset(wanted) | (needs_of(function) or frozenset())
         return function
 
-    return mark
+    return declare
 
 
 sandboxed = needs("sandbox")
@@ -47,7 +49,7 @@ def is_async(function: Function) -> bool:
 
 
 def find_code(config: BaseKeys, key: str, spec: str | Function) -> Function:
-    """Return the function or class that one entry of a key stands for."""
+    """Return the function or class that `spec`, one value of a config key, stands for."""
     if callable(spec):
         return spec
     if ":" in spec and key in config.untrusted_keys:
@@ -59,7 +61,7 @@ def find_code(config: BaseKeys, key: str, spec: str | Function) -> Function:
 def check_options(config: BaseKeys, name: str, options: dict[str, object]) -> None:
     """Refuse to let a run's folder choose the address that a reward talks to, or read the environment.
 
-    A variable that is still in the options was not set.
+    Also refuse a ${VARIABLE} that is still in the options, which means that it was not set.
     """
     if "reward_options" in config.untrusted_keys and re.search(r"://|\$\{", str(options)):
         raise InputError(
@@ -67,18 +69,21 @@ def check_options(config: BaseKeys, name: str, options: dict[str, object]) -> No
             "Read its config.yaml, and pass --trust_remote_code."
         )
 
-    for unset in REFERENCE.finditer(str(options)):
+    if unset := REFERENCE.search(str(options)):
         raise InputError(f"reward_options: {name} needs the environment variable {unset[2]}. Set it.")
 
 
 def named_rewards(config: DataKeys) -> list[Function | None]:
     """Return each reward that the config names, and then its metric. One that cannot be loaded is None."""
     named = [("reward_funcs", spec) for spec in config.reward_funcs]
+    if config.eval_metric:
+        named.append(("eval_metric", config.eval_metric))
     found: list[Function | None] = []
-    for key, spec in named + ([("eval_metric", config.eval_metric)] if config.eval_metric else []):
-        found.append(None)
-        with suppress(InputError):  # a command that calls the reward reports that fault
-            found[-1] = find_code(config, key, spec)
+    for key, spec in named:
+        try:
+            found.append(find_code(config, key, spec))
+        except InputError:  # a command that calls the reward reports that fault
+            found.append(None)
     return found
 
 
@@ -92,7 +97,9 @@ def is_needed(config: DataKeys, need: Need) -> bool:
 
 def relies_on_gold(config: DataKeys) -> bool:
     """Say whether a row that lacks a gold answer is a mistake, because no reward could tell what is right in it."""
-    is_about_answers = all(each is not None and each <= {"gold", "format"} for each in declared_needs(config))
+    is_about_answers = all(
+        declared is not None and declared <= {"gold", "format"} for declared in declared_needs(config)
+    )
     return is_about_answers and not (config.eval_metric or config.own_judge)
 
 

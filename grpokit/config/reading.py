@@ -2,7 +2,6 @@
 
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -28,11 +27,17 @@ def recipe_classes(cls: type[SharedConfig]) -> dict[str, Any]:
     """Return the config class of each recipe, by its name: `cls`, and those that are defined beside it."""
     found = [*vars(sys.modules[cls.__module__]).values(), cls]
     classes = [value for value in found if isinstance(value, type) and issubclass(value, SharedConfig)]
-    return {name: each for each in classes if (name := each.model_fields["recipe"].default) or each is cls}
+    by_name = {}
+    for recipe_class in classes:
+        name = recipe_class.model_fields["recipe"].default
+        if name or recipe_class is cls:
+            by_name[name] = recipe_class
+    return by_name
 
 
 def all_fields(cls: type[SharedConfig]) -> dict[str, FieldInfo]:
-    return {key: field for each in recipe_classes(cls).values() for key, field in each.model_fields.items()}
+    classes = recipe_classes(cls).values()
+    return {key: field for recipe_class in classes for key, field in recipe_class.model_fields.items()}
 
 
 def untyped_keys(cls: type[SharedConfig]) -> list[str]:
@@ -40,7 +45,8 @@ def untyped_keys(cls: type[SharedConfig]) -> list[str]:
 
 
 def class_for(cls: type[C], values: dict[str, object], places: dict[str, str]) -> type[C]:
-    classes, name = recipe_classes(cls), str(values.get("recipe") or cls.model_fields["recipe"].default).lower()
+    classes = recipe_classes(cls)
+    name = str(values.get("recipe") or cls.model_fields["recipe"].default).lower()
     if name not in classes:
         hint = suggest(name, classes) or f" Choose among {', '.join(classes)}."
         raise InputError(f"{places.get('recipe', 'config')}: there is no recipe {name[:80]}.{hint}")
@@ -55,7 +61,8 @@ def read_values(
     if path is not None:
         with open_text(Path(path).expanduser(), MAX_CONFIG_BYTES, fix=SAVE_AS_UTF8) as file:
             for key, (value, line) in parse_yaml(file.read(), str(path), untyped_keys(cls)).items():
-                values[key], places[key] = value, f"{path}, line {line}"
+                values[key] = value
+                places[key] = f"{path}, line {line}"
     return values | overrides, places | {key: f"--{key}" for key in overrides}
 
 
@@ -92,13 +99,17 @@ def _explain(cls: type[SharedConfig], error: Any, places: dict[str, str], source
     name = ".".join(str(part) for part in error["loc"] if str(part).isidentifier() or isinstance(part, int))
     place = places.get(key, source)
     if error["type"] == "extra_forbidden":
-        if name == key and (
-            owners := [recipe for recipe, each in recipe_classes(cls).items() if key in each.model_fields]
-        ):
-            own = cls.model_fields["recipe"].default
-            return f"{place}: {key} is a key of {' and '.join(owners)}, not of {own}. Remove it, or change `recipe`."
-        hint = "" if name != key else f" {HINTS[key]}" if key in HINTS else suggest(key, cls.model_fields)
-        return f"{place}: unknown key {name}.{hint or ' See --help for the keys; other TRL options go in trl_options.'}"
+        hint = ""
+        if name == key:  # the unknown key is at the top level
+            owners = [recipe for recipe, other in recipe_classes(cls).items() if key in other.model_fields]
+            if owners:
+                own = cls.model_fields["recipe"].default
+                return (
+                    f"{place}: {key} is a key of {' and '.join(owners)}, not of {own}. Remove it, or change `recipe`."
+                )
+            hint = f" {HINTS[key]}" if key in HINTS else suggest(key, cls.model_fields)
+        hint = hint or " See --help for the keys; other TRL options go in trl_options."
+        return f"{place}: unknown key {name}.{hint}"
     if error["type"] == "missing":
         return f"{place}: {name} is required. Add it to the config."
     return f"{place}: {name} cannot be {str(error['input'])[:80]!r}. {message}."
@@ -107,7 +118,8 @@ def _explain(cls: type[SharedConfig], error: Any, places: dict[str, str], source
 def _validated(cls: type[C], values: dict[str, object], places: dict[str, str], source: str) -> C:
     cls = class_for(cls, values, places)
     try:
-        config = cls.model_validate(follow_run(_tidy(cls, current_config(values, cls.model_fields))))
+        tidy = _tidy(cls, current_config(values, cls.model_fields))
+        config = cls.model_validate(follow_run(tidy))
     except ValidationError as failure:
         # A misspelt key also shows up as a missing one, and the misspelling is the cause.
         errors = [error for error in failure.errors() if error["type"] == "extra_forbidden"] or failure.errors()[:1]
@@ -151,8 +163,12 @@ def read_run_config(cls: type[C], run: RunFolder, file: Path, overrides: dict[st
     is_trusted = is_true(overrides.get("trust_remote_code"))
     values |= {"vllm_server_base_url": None} | overrides
     for key in list(values if is_trusted else overrides):
-        with suppress(*[InputError] * (key not in overrides)):  # a command that needs the variable says so later
+        try:
             values |= expanded({key: values[key]}, places)[0]
+        except InputError:
+            # A stored key may name a variable that is not set. A command that needs the variable says so later.
+            if key in overrides:
+                raise
     config = _validated(cls, values, places | {key: f"--{key}" for key in overrides}, str(file))
     untrusted = frozenset() if is_trusted else frozenset(values.keys() - overrides.keys())
     return with_pinned_base(run, config).with_keys(_untrusted=untrusted)

@@ -106,7 +106,7 @@ class SelectionKeys(Keys):
 
 
 def _is(given: object, truth: bool) -> bool:
-    """Say whether a value that is yet to be checked means this. On the command line it is a text."""
+    """Say whether a value that is yet to be validated means `truth`. From the command line it comes as text."""
     with suppress(ValidationError):
         return TypeAdapter(bool).validate_python(given) is truth
     return False
@@ -127,11 +127,12 @@ class VisionKeys(Keys):
     @model_validator(mode="before")
     @classmethod
     def _imply_vision(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if not (
+        has_image_keys = (
             values.get("processor_options")
             or _is(values.get("freeze_language"), True)
             or _is(values.get("freeze_vision"), False)
-        ):
+        )
+        if not has_image_keys:
             return values
         if _is(values.get("vision"), False):
             raise ValueError("processor_options, freeze_vision and freeze_language are for images. Set vision: true")

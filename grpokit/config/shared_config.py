@@ -29,7 +29,8 @@ class SharedConfig(SharedKeys):
         """Have a TRL option that is also a key of ours set that key, so that the two cannot disagree."""
         if not isinstance(values.get("trl_options"), dict):
             return values
-        values, options = dict(values), dict(values["trl_options"])
+        values = dict(values)
+        options = dict(values["trl_options"])
         if not isinstance(options.get("generation_kwargs") or {}, dict):
             raise ValueError("trl_options: generation_kwargs must be a mapping")
         generation = options["generation_kwargs"] = dict(options.get("generation_kwargs") or {})
@@ -49,11 +50,8 @@ class SharedConfig(SharedKeys):
         self._is_sized_by_data = not has_limit and self.data_kind != "text"
         if message := first_conflict(self):
             raise ValueError(message)
-        if (
-            self.max_seq_length
-            and not self.samples_in_training
-            and "max_completion_length" not in self.model_fields_set
-        ):
+        has_completion_limit = "max_completion_length" in self.model_fields_set
+        if self.max_seq_length and not self.samples_in_training and not has_completion_limit:
             self.max_completion_length = min(self.max_completion_length, self.max_seq_length // 2)
         if self.max_prompt_length is None:
             spare = (self.max_seq_length or 0) - self.max_completion_length
@@ -99,16 +97,15 @@ class SharedConfig(SharedKeys):
 
     def with_whole_groups(self, group_size: int) -> Self:
         """Return a copy whose accumulation is raised, if need be, so that every step holds whole groups."""
-        per_pass = self.per_device_train_batch_size * world_size()
-        unit = group_size // math.gcd(group_size, per_pass)
+        micro_batch_size = self.per_device_train_batch_size * world_size()
+        unit = group_size // math.gcd(group_size, micro_batch_size)  # the fewest micro-batches that make whole groups
         steps = math.ceil(self.gradient_accumulation_steps / unit) * unit
-        if steps == self.gradient_accumulation_steps or {"generation_batch_size", "steps_per_generation"} & set(
-            self.trl_options
-        ):
+        has_generation_size = {"generation_batch_size", "steps_per_generation"} & set(self.trl_options)
+        if steps == self.gradient_accumulation_steps or has_generation_size:
             return self
         note(
             f"gradient_accumulation_steps: raised from {self.gradient_accumulation_steps} to {steps}, "
-            f"so that a step's {per_pass * steps} completions make whole groups of {group_size}."
+            f"so that a step's {micro_batch_size * steps} completions make whole groups of {group_size}."
         )
         return self.model_copy(update={"gradient_accumulation_steps": steps})
 

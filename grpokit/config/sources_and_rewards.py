@@ -8,12 +8,12 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, ValidatorFunctionWrapHandler, WrapValidator
 
 Name = Annotated[str, Field(min_length=1)]
-GYM = "gym:"  # what the name of a task of reasoning-gym's starts with
+GYM = "gym:"  # the prefix of a source that is a reasoning-gym task
 _ASKED = {"question", "prompt", "messages"}
 
 
 class DataSource(BaseModel):
-    """One entry of a list of sources."""
+    """A source of data in a list of several, with its name and its weight."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -23,7 +23,7 @@ class DataSource(BaseModel):
 
 
 class RowsInMemory:
-    """A `datasets.Dataset`, or a list of dicts."""
+    """The rows that a program passes in place of a path: a `datasets.Dataset`, or a list of dicts."""
 
     def __init__(self, rows: Iterable[Mapping[str, object]]) -> None:
         self.rows: Any = rows if hasattr(rows, "column_names") else list(rows)  # a data set decodes images as it goes
@@ -41,26 +41,34 @@ def holds_rows(value: object) -> bool:
 
 def sources_of(value: Any) -> list[DataSource]:
     """Return the sources in a value of `train_data_path`, each with a name of its own."""
-    entries = [value] if isinstance(value, str | Path) else [] if isinstance(value, RowsInMemory) else value or []
-    sources = [DataSource.model_validate({"path": str(e)} if isinstance(e, str | Path) else e) for e in entries]
-    stems = [re.split(r"[.?]", Path(source.path.removeprefix(GYM)).name)[0] for source in sources]
-    return [
-        source.model_copy(update={"name": source.name or (stem if stem and stems.count(stem) == 1 else source.path)})
-        for source, stem in zip(sources, stems, strict=True)
+    if isinstance(value, RowsInMemory):
+        return []
+    items = [value] if isinstance(value, str | Path) else (value or [])
+    sources = [
+        DataSource.model_validate({"path": str(item)} if isinstance(item, str | Path) else item) for item in items
     ]
+    stems = [re.split(r"[.?]", Path(source.path.removeprefix(GYM)).name)[0] for source in sources]
+    named = []
+    for source, stem in zip(sources, stems, strict=True):
+        default_name = stem if stem and stems.count(stem) == 1 else source.path
+        named.append(source.model_copy(update={"name": source.name or default_name}))
+    return named
 
 
 def name_of(function: Callable[..., object]) -> str:
-    inner = getattr(function, "func", function)  # a partial's
+    inner = getattr(function, "func", function)  # the function inside a partial
     return getattr(inner, "__name__", type(inner).__name__).strip("<>")
 
 
 def _data(value: Any, check: ValidatorFunctionWrapHandler) -> object:
-    if isinstance(value, RowsInMemory) or holds_rows(value):
-        return value if isinstance(value, RowsInMemory) else RowsInMemory(value)
-    for entry in value if isinstance(value, list) else ():  # first, because a union's error would name no key
-        if isinstance(entry, Mapping):
-            DataSource.model_validate(entry)
+    if isinstance(value, RowsInMemory):
+        return value
+    if holds_rows(value):
+        return RowsInMemory(value)
+    if isinstance(value, list):
+        for item in value:
+            if isinstance(item, Mapping):
+                DataSource.model_validate(item)  # first, because a union's error would name no key
     return check(value)
 
 

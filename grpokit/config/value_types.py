@@ -34,6 +34,8 @@ CheckName = Literal[
 
 
 class Keys(BaseModel):
+    """The base of every group of config keys. It refuses unknown keys, and takes a field's docstring as its help."""
+
     model_config = ConfigDict(
         extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True, defer_build=True
     )

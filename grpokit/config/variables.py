@@ -19,26 +19,32 @@ def expanded(values: dict[str, object], sources: dict[str, str]) -> tuple[dict[s
     written: dict[Place, str] = {}
 
     def expand(place: Place, text: str) -> Any:
-        key, is_whole = str(place[0]), REFERENCE.fullmatch(text)
+        key = str(place[0])
+        is_whole = REFERENCE.fullmatch(text)
         if not is_whole and (key in _PROSE or not REFERENCE.search(text)):
             return text
 
         def read(reference: re.Match[str]) -> str:
-            if (name := reference[1] or reference[2]) not in os.environ:
+            name = reference[1] or reference[2]
+            if name not in os.environ:
                 raise InputError(f"{sources.get(key, 'config')}: {key} needs the environment variable {name}. Set it.")
             return os.environ[name]
 
-        written[place], value = text, REFERENCE.sub(read, text)
+        value = REFERENCE.sub(read, text)
+        written[place] = text
         if isinstance(values[key], dict):  # an option has no type that could read it, and may be a secret
-            with suppress(ValueError):
-                if not is_secret(str(place[-1]), value) and isinstance(number := json.loads(value), int | float):
-                    return number
+            if not is_secret(str(place[-1]), value):
+                with suppress(ValueError):
+                    parsed = json.loads(value)
+                    if isinstance(parsed, int | float):
+                        return parsed
             for reference in REFERENCE.finditer(text):
                 remember(read(reference))
         return value
 
     rows = {key: value for key, value in values.items() if key.endswith("_data_path") and holds_rows(value)}
-    return map_texts({key: value for key, value in values.items() if key not in rows}, expand) | rows, written
+    others = {key: value for key, value in values.items() if key not in rows}
+    return map_texts(others, expand) | rows, written
 
 
 def stored_keys(config: SharedConfig) -> dict[str, Any]:
@@ -58,7 +64,8 @@ def stored_keys(config: SharedConfig) -> dict[str, Any]:
 
 def resolved_variables(config: SharedConfig) -> dict[str, object]:
     """Return the value of each plain key that was written as a variable. Options and addresses may be secret."""
-    keys, written = config.model_dump(mode="json"), {str(place[0]) for place in config.written_variables}
+    keys = config.model_dump(mode="json")
+    written = {str(place[0]) for place in config.written_variables}
     return {
         key: value
         for key, value in redacted(keys).items()

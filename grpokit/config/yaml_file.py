@@ -13,6 +13,8 @@ MAX_VALUES = 20_000  # counted with every alias expanded
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe YAML loader that limits the depth of nesting."""
+
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -67,7 +69,9 @@ def parse_yaml(text: str, source: str, untyped: Collection[str]) -> dict[str, tu
     """Return each key's value and line. YAML guesses the types only under the keys in `untyped`."""
     try:
         # Text copied from a web page may come in a code fence, and with no-break spaces after its keys.
-        loader = _Loader(re.sub(r"(?m)^```\w*$", "", re.sub(r"(?m)^( *\w+:)\xa0", r"\1 ", text)))
+        text = re.sub(r"(?m)^( *\w+:)\xa0", r"\1 ", text)
+        text = re.sub(r"(?m)^```\w*$", "", text)
+        loader = _Loader(text)
         root = loader.get_single_node()
         if root is None:
             return {}
@@ -75,13 +79,11 @@ def parse_yaml(text: str, source: str, untyped: Collection[str]) -> dict[str, tu
             raise yaml.MarkedYAMLError(problem="expected lines of `key: value`", problem_mark=root.start_mark)
         _check(root)
         loader.flatten_mapping(root)
-        return {
-            key.value: (
-                loader.construct_object(node, deep=True) if key.value in untyped else _as_text(loader, node),
-                key.start_mark.line + 1,
-            )
-            for key, node in root.value
-        }
+        values = {}
+        for key, node in root.value:
+            value = loader.construct_object(node, deep=True) if key.value in untyped else _as_text(loader, node)
+            values[key.value] = (value, key.start_mark.line + 1)
+        return values
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         fix = "Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else "Mend the YAML there."
