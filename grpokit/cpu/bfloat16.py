@@ -31,11 +31,14 @@ def packed_product(weight: Tensor) -> Callable[[Tensor], Tensor]:
     """Return `product` for few rows at a time. oneDNN would otherwise lay the weight out again in every call."""
     if weight.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return lambda rows: product(rows, weight)
-    packed, dtype = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), DECODED_ROWS), weight.dtype
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), DECODED_ROWS)
+    dtype = weight.dtype
     return lambda rows: torch.ops.mkldnn._linear_pointwise(rows.to(dtype), packed, None, "none", [], "").float()
 
 
 class _FrozenProduct(torch.autograd.Function):
+    """A product with a frozen weight. Both the forward and the backward pass multiply in the weight's type."""
+
     @staticmethod
     def forward(ctx: Context, rows: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
@@ -47,16 +50,24 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 class Bfloat16Linear(nn.Linear):
+    """A frozen linear layer with a bfloat16 weight, whose inputs and outputs are float32."""
+
     def forward(self, input: Tensor) -> Tensor:
         output = _FrozenProduct.apply(input, self.weight)
         return output if self.bias is None else output + self.bias
 
 
 def cast_frozen_layers_to_bfloat16(model: Model) -> None:
-    """Change the head, the adapted layers, and all of a Llama's. Another model may read a layer's weight by itself."""
+    """Cast the head, the layers under an adapter, and every linear layer of a Llama-like decoder.
+
+    The other layers of any other model stay as they are, because such a model may read a layer's weight by itself.
+    """
     base = base_of(model)
-    layers = [base.get_output_embeddings(), *(getattr(each, "base_layer", None) for each in base.modules())]
-    layers += base.get_decoder().modules() if base.config.get_text_config().model_type in LLAMA_LIKE else []
+    layers = [base.get_output_embeddings(), *(getattr(module, "base_layer", None) for module in base.modules())]
+    if base.config.get_text_config().model_type in LLAMA_LIKE:
+        layers += base.get_decoder().modules()
     for layer in layers:
         if type(layer) is nn.Linear and not layer.weight.requires_grad:
-            layer.__class__, layer.weight = Bfloat16Linear, nn.Parameter(layer.weight.bfloat16(), requires_grad=False)
+            weight = nn.Parameter(layer.weight.bfloat16(), requires_grad=False)
+            layer.__class__ = Bfloat16Linear
+            layer.weight = weight

@@ -28,13 +28,17 @@ class _FrozenNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor, None, None]:
-        (grad,), (output, weight, factor) = grads, ctx.saved_tensors
+        (grad,) = grads
+        output, weight, factor = ctx.saved_tensors
         along = (grad * output).mean(-1, keepdim=True)
         return (output / weight).mul_(-along).addcmul_(grad, weight).mul_(factor), None, None
 
 
 class _Gate(torch.autograd.Function):
-    """silu(gate) * up, and its product with an adapter's A. Autograd would keep two more tensors of that size."""
+    """An MLP's gate, silu(gate) * up, with its product with an adapter's A.
+
+    Plain autograd would keep two more tensors of that size.
+    """
 
     @staticmethod
     def forward(ctx: Context, gate: Tensor, up: Tensor, lora_a: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,10 +48,12 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        (gated_grad, low_rank_grad), (gate, up, lora_a) = grads, ctx.saved_tensors
-        grad, opened = gated_grad.addmm(low_rank_grad, lora_a), silu(gate)
-        lora_a_grad = low_rank_grad.T @ (opened * up)
-        up_grad = opened.mul_(grad)
+        gated_grad, low_rank_grad = grads
+        gate, up, lora_a = ctx.saved_tensors
+        grad = gated_grad.addmm(low_rank_grad, lora_a)
+        activated = silu(gate)
+        lora_a_grad = low_rank_grad.T @ (activated * up)
+        up_grad = activated.mul_(grad)
         return torch.ops.aten.silu_backward(grad.mul_(up), gate), up_grad, lora_a_grad
 
 
@@ -58,12 +64,13 @@ def _sole_adapter(layer: LoraLinear) -> str | None:
 
 
 def _with_adapter(layer: LoraLinear, name: str, rows: Tensor, low_rank: Tensor) -> Tensor:
-    """Add the adapter's product in place. PEFT writes it out, scales it and adds it, in three passes."""
+    """Add the adapter's product in place. PEFT writes it out, scales it and adds it, in three operations."""
     return layer.base_layer(rows).addmm_(low_rank * layer.scaling[name], layer.lora_B[name].weight.T)
 
 
 def _linear_forward(layer: LoraLinear, x: Tensor) -> Tensor:
-    if not (name := _sole_adapter(layer)):
+    name = _sole_adapter(layer)
+    if not name:
         return type(layer).forward(layer, x)
     rows = x.flatten(0, -2)
     low_rank = layer.lora_A[name](layer.lora_dropout[name](rows))
@@ -71,8 +78,10 @@ def _linear_forward(layer: LoraLinear, x: Tensor) -> Tensor:
 
 
 def _mlp_forward(mlp: LlamaMLP, x: Tensor) -> Tensor:
-    down, rows = mlp.down_proj, x.flatten(0, -2)
-    if not ((name := _sole_adapter(down)) and isinstance(down.lora_dropout[name], nn.Identity)):
+    down = mlp.down_proj
+    rows = x.flatten(0, -2)
+    name = _sole_adapter(down)
+    if not (name and isinstance(down.lora_dropout[name], nn.Identity)):
         return type(mlp).forward(mlp, x)
     gated, low_rank = _Gate.apply(mlp.gate_proj(rows), mlp.up_proj(rows), down.lora_A[name].weight)
     return _with_adapter(down, name, gated, low_rank).view_as(x)
@@ -87,13 +96,16 @@ def _is_a(module: nn.Module, kind: str) -> bool:
 
 
 def _fused_forwards(model: Model) -> dict[Any, Any]:
+    """Return the fused forward function of each module that can take one."""
     forwards: dict[object, object] = {}
     for parent, name, layer in swappable_layers(model):
         if type(getattr(layer, "base_layer", None)) in (nn.Linear, Bfloat16Linear) and "forward" not in vars(layer):
             forwards[layer] = _linear_forward
             if name == "down_proj" and _is_a(parent, "mlp") and getattr(parent.config, "hidden_act", None) == "silu":
                 forwards[parent] = _mlp_forward
-    for norm in model.modules() if forwards else ():
+    if not forwards:
+        return forwards
+    for norm in model.modules():
         if _is_a(norm, "rmsnorm") and not norm.weight.requires_grad and norm.weight.abs().min() > 1e-12:
             forwards[norm] = _norm_forward  # its backward pass divides by the weight
     return forwards
@@ -101,11 +113,14 @@ def _fused_forwards(model: Model) -> dict[Any, Any]:
 
 def _in_float32(forward: Callable[[Any, Tensor], Tensor], module: Any, x: Tensor) -> Tensor:
     """Use a fused forward pass only outside autocast, whose 16-bit products cannot be added in place to float32."""
-    return (type(module).forward if torch.is_autocast_enabled("cpu") else forward)(module, x)
+    if torch.is_autocast_enabled("cpu"):
+        return type(module).forward(module, x)
+    return forward(module, x)
 
 
 @contextmanager
 def fused_layers(model: Model) -> Iterator[None]:
+    """Give the model's layers their fused forward functions, and take them away afterwards."""
     forwards = _fused_forwards(model)
     modules = [module for module in forwards if "forward" not in vars(module)]  # another library's patch stays
     for module in modules:

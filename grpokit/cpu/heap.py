@@ -1,4 +1,7 @@
-"""How glibc treats freed memory, which decides a CPU run's page faults and much of its peak. Elsewhere, nothing."""
+"""Control how glibc treats freed memory, which decides a CPU run's page faults and much of its peak memory.
+
+Without glibc, these functions do nothing.
+"""
 
 import ctypes
 import sys
@@ -11,7 +14,7 @@ RELEASE_EVERY = 1.0  # seconds
 
 
 def keep_freed_memory(keep: bool = True) -> None:
-    """Reuse large blocks. By default each goes back to the system, and every tensor pays page faults.
+    """Have glibc reuse large blocks. By default each goes back to the system, and every tensor pays page faults.
 
     With `keep` off they always go back, because layers that are gathered one after another would leave gaps.
     """
@@ -30,7 +33,7 @@ def release_freed_memory() -> None:
 def releasing_freed_memory() -> Iterator[None]:
     """Give freed memory back to the system meanwhile, because large tensors do not fit the gaps that others left.
 
-    The gaps open all through a pass, forward and backward, so a thread does it.
+    The gaps open all through the forward and the backward pass, so a thread releases the memory at intervals.
     """
     done = Event()
 
@@ -39,7 +42,8 @@ def releasing_freed_memory() -> Iterator[None]:
         while not done.wait(RELEASE_EVERY):
             release_freed_memory()
 
-    (thread := Thread(target=release, daemon=True)).start()
+    thread = Thread(target=release, daemon=True)
+    thread.start()
     try:
         yield
     finally:

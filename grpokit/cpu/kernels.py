@@ -30,10 +30,13 @@ class Matrix(ctypes.Structure):
 
 def _fits_bfloat16(weight: Tensor) -> bool:
     # Every rollout does this for every weight, and NumPy looks at the low bits several times faster than torch.
-    return not np.bitwise_or.reduce(weight.detach().float().numpy().view(np.uint32), axis=None) & 0xFFFF
+    bits = weight.detach().float().numpy().view(np.uint32)
+    return not np.bitwise_or.reduce(bits, axis=None) & 0xFFFF
 
 
 class Kernels:
+    """The compiled library of kernels.c, with methods that call it on tensors."""
+
     def __init__(self, file: Path) -> None:
         self._library = library = ctypes.CDLL(str(file))
         library.linear.argtypes = [POINTER(Matrix), c_void_p, POINTER(Matrix), c_void_p, c_int64, c_void_p, c_int]
@@ -49,7 +52,8 @@ class Kernels:
         is_bfloat16 = weight.dtype == torch.bfloat16
         paired = weight.shape[1] > 0 and weight.shape[1] % 2 == 0 and (is_bfloat16 or _fits_bfloat16(weight))
         words = (weight.bfloat16().contiguous() if paired else weight.float()).view(torch.int32)
-        if missing := -len(words) % self._panel_width:
+        missing = -len(words) % self._panel_width
+        if missing:
             words = torch.cat([words, words.new_zeros(missing, words.shape[1])])
         panels = words.unflatten(0, (len(words) // self._panel_width, self._panel_width)).mT.contiguous()
         rounds = paired and is_bfloat16 and self.has_bfloat16
@@ -60,8 +64,9 @@ class Kernels:
     def linear(self, x: Tensor, base: Matrix, down: Tensor, up: Matrix) -> Tensor:
         """Multiply by a packed matrix. The result has whole panels, so it may end in columns of zeros."""
         x = x.float().contiguous()
-        if x.shape[-1] != base.depth << base.paired:
-            raise ValueError(f"A layer with {base.depth << base.paired} inputs was given {x.shape[-1]}.")
+        inputs = base.depth << base.paired  # a paired word holds two inputs
+        if x.shape[-1] != inputs:
+            raise ValueError(f"A layer with {inputs} inputs was given {x.shape[-1]}.")
         output = x.new_empty(*x.shape[:-1], base.panels * self._panel_width)
         rows = x.numel() // x.shape[-1]
         self._library.linear(base, down.data_ptr(), up, x.data_ptr(), rows, output.data_ptr(), torch.get_num_threads())
@@ -70,7 +75,7 @@ class Kernels:
     def attend(
         self,
         queries: Tensor,  # (streams, heads, dim): a stream is one kv head of one row
-        shared: tuple[Tensor, Tensor, Tensor],  # keys, values and mask, shaped as in cache.py
+        shared: tuple[Tensor, Tensor, Tensor],  # keys, values and mask, shaped as in engines/kv_cache.py
         own: tuple[Tensor, Tensor, Tensor],  # the mask's length says how much of the other two is filled
         sources: Tensor,  # for each stream, its index in the shared keys and values
         scale: float,
@@ -84,7 +89,7 @@ class Kernels:
 
 
 def _gcc(*arguments: str | Path) -> str:
-    """Find gcc. Its OpenMP is the one that torch uses, and another compiler's pool of threads would fight that."""
+    """Run gcc, and return its output. torch uses gcc's OpenMP, and another compiler's threads would fight with it."""
     done = subprocess.run(["gcc", *arguments], capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise OSError(done.stderr)
@@ -100,7 +105,8 @@ def build(folder: Path, flags: tuple[str, ...] = FLAGS) -> Kernels:
         return Kernels(file)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # several ranks may build at once
-        _gcc(*flags, SOURCE, "-o", built := Path(scratch, file.name))
+        built = Path(scratch, file.name)
+        _gcc(*flags, SOURCE, "-o", built)
         flush(built)
         built.replace(file)
     return Kernels(file)

@@ -16,13 +16,11 @@ LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")  # they have the same MLP an
 def is_plain(layer: object) -> bool:
     """Say whether the layer is a matrix product and nothing more."""
     if isinstance(layer, LoraLayer):
-        plain_lora = not (
-            layer.lora_variant or layer.merged or any(layer.lora_bias.values()) or hasattr(layer, "lora_E")
-        )
-        return plain_lora and is_plain(layer.get_base_layer())
-    return type(layer).__name__ in ("Linear", "FSDPLinear", "Bfloat16Linear", "Linear4bit") and isinstance(
-        layer, nn.Linear
-    )
+        if layer.lora_variant or layer.merged or any(layer.lora_bias.values()) or hasattr(layer, "lora_E"):
+            return False
+        return is_plain(layer.get_base_layer())
+    has_plain_type = type(layer).__name__ in ("Linear", "FSDPLinear", "Bfloat16Linear", "Linear4bit")
+    return has_plain_type and isinstance(layer, nn.Linear)
 
 
 def _plain_layers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, object]]:
@@ -34,8 +32,15 @@ def _plain_layers(parent: nn.Module) -> Iterator[tuple[nn.Module, str, object]]:
 
 
 def swappable_layers(model: Model) -> list[tuple[nn.Module, str, Any]]:
-    """Return the plain layers, with their parents and names, of a whole model in float32 on a CPU. No tower has any."""
+    """Return the plain layers outside the vision encoder, each as (parent, name, layer).
+
+    There are none unless the model is unsharded, in float32 and on a CPU.
+    """
     embedding = model.get_input_embeddings().weight
     is_served = embedding.is_cpu and embedding.dtype == torch.float32 and not is_sharded(model)
-    encoder = set(tower.modules()) if (tower := base_of(model).get_encoder("image")) is not base_of(model) else ()
-    return [found for found in _plain_layers(model) if found[0] not in encoder] if is_served else []
+    base = base_of(model)
+    encoder = base.get_encoder("image")  # a model with no such encoder returns itself
+    encoder_modules = set() if encoder is base else set(encoder.modules())
+    if not is_served:
+        return []
+    return [(parent, name, layer) for parent, name, layer in _plain_layers(model) if parent not in encoder_modules]

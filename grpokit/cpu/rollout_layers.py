@@ -15,8 +15,8 @@ from grpokit.cpu.plain_layers import is_plain, swappable_layers
 from grpokit.types import Model
 from grpokit.upstream.model_parts import is_sharded
 
-PANEL_WIDTHS = (48, 64, 32)  # output columns: the first that divides a layer's
-MAX_PANEL_ROWS = 512  # more, as in a prefill, repay the copy into one matrix
+PANEL_WIDTHS = (48, 64, 32)  # in output columns; a layer takes the first width that divides its outputs
+MAX_PANEL_ROWS = 512  # with more rows, as in a prefill, it pays to copy the panels into one matrix
 
 
 class Factors(NamedTuple):
@@ -69,11 +69,15 @@ def _merged_product(layer: Factors) -> Callable[[Tensor], Tensor]:
 
 
 def _onednn_product(layer: Factors) -> Callable[[Tensor], Tensor]:
-    base, down, up = packed_product(layer.weight), layer.down.float().T, layer.up.float().T
+    base = packed_product(layer.weight)
+    down, up = layer.down.float().T, layer.up.float().T
 
     def product(x: Tensor) -> Tensor:
-        output = base(rows := x.flatten(0, -2))
-        return (output.addmm_(rows.float() @ down, up) if len(up) else output).view(*x.shape[:-1], -1)
+        rows = x.flatten(0, -2)
+        output = base(rows)
+        if len(up):
+            output.addmm_(rows.float() @ down, up)
+        return output.view(*x.shape[:-1], -1)
 
     return product
 
@@ -85,7 +89,9 @@ def _quickest_product(layer: Factors) -> Callable[[Tensor], Tensor]:
         return _onednn_product(layer)
     if not kernels:
         return _merged_product(layer)
-    base, down, up = kernels.pack(layer.weight), layer.down.float().contiguous(), kernels.pack(layer.up)
+    base = kernels.pack(layer.weight)
+    down = layer.down.float().contiguous()
+    up = kernels.pack(layer.up)
     outputs = len(layer.weight)
 
     def product(x: Tensor) -> Tensor:
@@ -96,10 +102,13 @@ def _quickest_product(layer: Factors) -> Callable[[Tensor], Tensor]:
 
 
 class RolloutLinear(nn.Module):
+    """A copy of a linear layer and its adapter, laid out to multiply a few rows quickly."""
+
     def __init__(self, layer: Factors) -> None:
         super().__init__()
         self.weight = layer.weight.new_empty(0)  # some models read the dtype of a layer's weight
-        self._product, self._bias = _quickest_product(layer), None if layer.bias is None else layer.bias.detach()
+        self._product = _quickest_product(layer)
+        self._bias = None if layer.bias is None else layer.bias.detach()
 
     def __call__(self, x: Tensor) -> Tensor:  # not `forward`: hook dispatch is a real cost at one token a call
         output = self._product(x)
