@@ -24,7 +24,7 @@ class GroupCollector:
         self.config, self.sampler, self.scorer = config, sampler, scorer
         self.group_size, self.log = group_size, log
         is_graded = any("gold" in (reward.needs or ()) for reward in scorer.rewards)
-        self._pays_for_answers = is_graded and not config.has_episodes  # a tool call is working too
+        self._pays_for_answers = is_graded and not config.has_episodes  # a tool call counts as working too
 
     def scored_groups(self, problems: list[Problem], progress: TrainerState) -> list[Group]:
         """Return a scored group for each problem."""
@@ -49,6 +49,6 @@ class GroupCollector:
             is_required = self._pays_for_answers and is_working_asked(group.problem, self.sampler.codec.thinks)
         if not is_required:
             return group
-        are_bare = [not shows_working(rollout.text, self.config.answer_format) for rollout in group.rollouts]
-        self.log.record({"working_rate": 1 - fmean(are_bare)})
-        return ranked_last(group, are_bare, self.scorer.weights)
+        lack_working = [not shows_working(rollout.text, self.config.answer_format) for rollout in group.rollouts]
+        self.log.record({"working_rate": 1 - fmean(lack_working)})
+        return ranked_last(group, lack_working, self.scorer.weights)

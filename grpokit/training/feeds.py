@@ -24,10 +24,10 @@ from grpokit.types import State, TrlConfig
 
 @dataclass(frozen=True)
 class StepInfo:
-    """What TRL's loop says of the step in hand."""
+    """The current step, as TRL's training loop describes it."""
 
     progress: TrainerState  # rewards get it as `trainer_state`
-    batches: int  # that it accumulates. The last step of an epoch may have fewer than the others.
+    batches: int  # the number of batches that the step accumulates. The last step of an epoch may have fewer.
 
     @property
     def number(self) -> int:
@@ -36,7 +36,7 @@ class StepInfo:
 
 
 class Feed:
-    """The source of each step's minibatches. A subclass gives either `examples` or `minibatches`."""
+    """The source of each step's minibatches. A subclass implements either `examples` or `minibatches`."""
 
     def __init__(self, args: TrlConfig, steps_per_epoch: int, size: Callable[[Example], int] = learnt_tokens) -> None:
         """`size` gives the number of terms that an example adds to the loss's mean."""
@@ -71,7 +71,8 @@ class RowFeed(Feed):
         self._selector, self._convert = selector, convert
 
     def examples(self, step: StepInfo, state: State) -> tuple[list[Example], State]:
-        return self._convert([self._selector.rows[index] for index in self._selector.planned(step.number)]), state
+        rows = [self._selector.rows[index] for index in self._selector.planned(step.number)]
+        return self._convert(rows), state
 
 
 class TextFeed(Feed):
@@ -90,16 +91,21 @@ class TextFeed(Feed):
     def examples(self, step: StepInfo, state: State) -> tuple[list[Example], State]:
         epoch, read, waiting = state["epoch"], state["read"], list(state["waiting"])
         self._stream = self._stream or islice(self._documents.shuffled(epoch), read, None)
-        examples, room = [], self._rows * (self._max_length - 1)
+        examples = []
+        room = self._rows * (self._max_length - 1)
         while room > 0:
             if waiting:
                 examples.append(waiting.pop(0))
                 room -= learnt_tokens(examples[-1])
-            elif (text := next(self._stream, None)) is None:
-                epoch, read = epoch + 1, 0
+                continue
+            text = next(self._stream, None)
+            if text is None:
+                epoch += 1
+                read = 0
                 self._stream = self._documents.shuffled(epoch)
             else:
-                read, waiting = read + 1, text_examples(self._codec, text, self._max_length)
+                read += 1
+                waiting = text_examples(self._codec, text, self._max_length)
         self._log.record({"passes_over_text": epoch})
         return examples, {"epoch": epoch, "read": read, "waiting": waiting}
 
@@ -116,7 +122,7 @@ class RoundFeed(Feed):
     ) -> None:
         self._groups, self._convert = groups, convert
         self._parts = groups.config.steps_per_round
-        self._steps = self._parts * groups.config.num_iterations
+        self._steps = self._parts * groups.config.num_iterations  # the steps that one round lasts
         super().__init__(args, groups.selector.rounds_per_epoch * self._steps, size)
 
     def examples(self, step: StepInfo, state: State) -> tuple[list[Example], State]:
@@ -127,4 +133,5 @@ class RoundFeed(Feed):
             state = {"round": self._convert(groups)}
         iteration, part = divmod(index, self._parts)
         generator = random.Random(f"{self._groups.selector.seed} {round_number} {iteration}")
-        return generator.sample(state["round"], len(state["round"]))[part :: self._parts], state
+        shuffled = generator.sample(state["round"], len(state["round"]))
+        return shuffled[part :: self._parts], state

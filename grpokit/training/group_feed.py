@@ -32,7 +32,7 @@ class GroupFeed:
     def take(
         self, number: int, progress: TrainerState, keep: Callable[[Group], bool] = lambda _: True
     ) -> tuple[list[Group], list[bool]]:
-        """Return a round's groups, and whether each is kept. Dynamic sampling adds groups until enough are."""
+        """Return a round's groups, and whether each is kept. Dynamic sampling adds groups until enough are kept."""
         config, selector = self.config, self.selector
 
         def scored_groups(indices: list[int]) -> list[Group]:
@@ -47,8 +47,10 @@ class GroupFeed:
             groups = scored_groups(selector.planned(number, self.stride))
         kept = verdicts(groups)
 
-        unit = self._ranks // math.gcd(self._ranks, self.collector.group_size)  # of groups, for equal shares
-        for _ in range(config.dynamic_sampling_rounds if config.dynamic_sampling else 0):
+        # Groups are added in multiples of this number, so that every rank gets as many rollouts.
+        unit = self._ranks // math.gcd(self._ranks, self.collector.group_size)
+        extra_rounds = config.dynamic_sampling_rounds if config.dynamic_sampling else 0
+        for _ in range(extra_rounds):
             missing = selector.size - sum(kept)
             if missing > 0:
                 more = scored_groups(selector.draw(math.ceil(missing / unit) * unit))
@@ -59,16 +61,19 @@ class GroupFeed:
             selector.record(group.problem, group.has_signal)
         if self.prefetcher:
             self.prefetcher.start(progress)
+        # Only the first groups that fill the round stay kept.
         return groups, [is_kept and sum(kept[:index]) < selector.size for index, is_kept in enumerate(kept)]
 
     def log(
         self, groups: list[Group], used: list[Group], step: int, advantages: Sequence[Sequence[float | None]] = ()
     ) -> None:
         """Log a step's round. TRL's metrics describe the groups that are `used`, and ours describe all."""
-        log, sampler, names = self.collector.log, self.collector.sampler, self.collector.scorer.names
+        log, sampler = self.collector.log, self.collector.sampler
+        names = self.collector.scorer.names
         metrics = rollout_metrics(rollouts_of(used), names) | answer_metrics(groups, self.config)
         if self._metric_index is not None:  # for the alarms
-            metrics["metric"] = rollout_metrics(rollouts_of(groups), names)[f"rewards/{names[self._metric_index]}/mean"]
+            of_all_groups = rollout_metrics(rollouts_of(groups), names)
+            metrics["metric"] = of_all_groups[f"rewards/{names[self._metric_index]}/mean"]
         if self.config.has_episodes:
             toolbox = sampler.codec.toolbox
             metrics |= episode_metrics(groups, toolbox.names if toolbox else [], self.config)

@@ -25,7 +25,7 @@ Advantages = Callable[[Tensor, Tensor], Tensor]
 
 
 class AdvantageFeed(Feed):
-    """The feed of GRPO. Its state has the number of batches that were dealt, and the batches of the round in hand."""
+    """The feed of GRPO. Its state has the number of batches that were dealt, and the batches of the current round."""
 
     def __init__(
         self,
@@ -46,14 +46,16 @@ class AdvantageFeed(Feed):
         self._add_columns, self._log_for_trl, self._is_separable = add_columns, log_for_trl, is_separable
 
     def minibatches(self, step: StepInfo, state: State) -> tuple[list[Minibatch], State]:
-        stride, minibatches = self._groups.stride, []
+        stride = self._groups.stride
+        minibatches = []
         dealt, batches = state["dealt"], state["batches"]
         end = dealt + step.batches
         normaliser = self._args.per_device_train_batch_size * step.batches
         while dealt < end:  # mostly once; a step may also span several rounds, or go through one again
             if dealt % stride == 0:
                 batches = self._next_round(dealt // stride, step)
-            taken = batches[dealt % len(batches) :][: end - dealt if self._is_separable else 1]
+            most_batches = end - dealt if self._is_separable else 1
+            taken = batches[dealt % len(batches) :][:most_batches]
             examples = [example for batch in taken for example in batch]
             minibatches.append(Minibatch(examples, examples, normaliser))
             dealt += len(taken)
@@ -71,7 +73,9 @@ class AdvantageFeed(Feed):
         # Ask the recipe for the advantages. Where too few groups were kept, dropped ones count in the normalisers.
         advantages = self._advantages_of(groups, is_kept, step)
         size = self._groups.selector.size
-        indices = sorted(range(len(groups)), key=lambda index: len(groups) > size and not is_kept[index])[:size]
+        indices = list(range(len(groups)))
+        if len(groups) > size:  # dynamic sampling added some, so the kept groups go first
+            indices = sorted(indices, key=lambda index: not is_kept[index])[:size]
         used = [groups[index] for index in indices]
         used_advantages = [value for index in indices for value in advantages[index]]
         self._groups.log(groups, used, step.number, advantages)
@@ -81,13 +85,12 @@ class AdvantageFeed(Feed):
         rollouts = rollouts_of(used)
         mean_length = max(1, sum(map(self._length, rollouts))) / len(rollouts)
         local_indices = rank_slice(list(range(len(rollouts))))
-        examples = self._add_columns(
-            [
-                example | {"row": row}
-                for row, index in enumerate(local_indices)
-                for example in self._examples(rollouts[index], used_advantages[index], mean_length)
-            ]
-        )
+        examples = [
+            example | {"row": row}
+            for row, index in enumerate(local_indices)
+            for example in self._examples(rollouts[index], used_advantages[index], mean_length)
+        ]
+        examples = self._add_columns(examples)
 
         # Shuffle the rollouts into batches, as TRL does.
         by_rollout = [list(sequences) for _, sequences in groupby(examples, itemgetter("row"))]
@@ -107,28 +110,39 @@ class AdvantageFeed(Feed):
 
     def _examples(self, rollout: Rollout, advantage: float | None, mean_length: float) -> list[Example]:
         """Return an example for each of a rollout's sequences. They share its advantage and its length."""
-        examples, length = rollout.examples(), self._length(rollout)
+        examples = rollout.examples()
+        length = self._length(rollout)
         for example in examples:
-            example["numbers"] = {"advantage": advantage or 0.0, "length": length, "mean_length": mean_length}
-            example["numbers"]["share"] = 1 / len(examples)
+            example["numbers"] = {
+                "advantage": advantage or 0.0,
+                "length": length,
+                "mean_length": mean_length,
+                "share": 1 / len(examples),
+            }
             if advantage is None or not length:
-                example["labels"], example["columns"] = [IGNORED] * len(example["labels"]), {SAMPLER: []}
-            if self._groups.prefetcher:  # the weights that sampled are gone
-                example["columns"] = {OLD: [0.0 if math.isnan(v) else v for v in example["columns"][SAMPLER]]}
+                example["labels"] = [IGNORED] * len(example["labels"])
+                example["columns"] = {SAMPLER: []}
+            if self._groups.prefetcher:  # the weights that sampled are gone, so the sampler's values stand in
+                reported = example["columns"][SAMPLER]
+                example["columns"] = {OLD: [0.0 if math.isnan(logprob) else logprob for logprob in reported]}
         return examples
 
     def _advantages_of(self, groups: list[Group], is_kept: list[bool], step: StepInfo) -> list[list[float | None]]:
         """Return each rollout's advantage, and None in a group that is not kept."""
-        found: list[list[float | None]] = []
-        if kept := [group.rollouts for group in compress(groups, is_kept)]:
+        kept_advantages: list[list[float | None]] = []
+        kept = [group.rollouts for group in compress(groups, is_kept)]
+        if kept:
             # Single-precision values in double precision, so that the mean of equal rewards is exactly that reward.
-            rewards = torch.tensor([[each.counted for each in group] for group in kept]).double()
-            totals = torch.tensor([[each.reward if each.is_scored else math.nan for each in g] for g in kept]).double()
+            rewards = torch.tensor([[rollout.counted for rollout in group] for group in kept]).double()
+            totals = torch.tensor(
+                [[rollout.reward if rollout.is_scored else math.nan for rollout in group] for group in kept]
+            ).double()
             advantages = self._advantages(rewards, totals)
             if advantages.shape != totals.shape or not advantages.isfinite().all():
                 raise InputError(
                     f"The recipe's advantages must be finite and shaped {tuple(totals.shape)}, as (groups, rollouts). "
                     f"At step {step.number + 1} they are {advantages}. Mend that method."
                 )
-            found = advantages.tolist()
-        return [found.pop(0) if verdict else [None] * self._groups.collector.group_size for verdict in is_kept]
+            kept_advantages = advantages.tolist()
+        group_size = self._groups.collector.group_size
+        return [kept_advantages.pop(0) if verdict else [None] * group_size for verdict in is_kept]

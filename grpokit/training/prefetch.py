@@ -29,8 +29,10 @@ from grpokit.waiting import in_background
 
 
 def _plain(rollout: Rollout) -> State:
+    """Return a rollout as plain values that a checkpoint can hold, without its environment."""
     value = rollout.environment_reward
-    value = value if value is None else float(value) if hasattr(value, "__float__") else repr(value)
+    if value is not None:
+        value = float(value) if hasattr(value, "__float__") else repr(value)
     return asdict(replace(rollout, environment=None, environment_reward=value))
 
 
@@ -38,13 +40,14 @@ def _plain(rollout: Rollout) -> State:
 class _EarlyRound:
     """A round that was sampled early. Checkpoints hold it unscored, so that a stop never waits for a reward."""
 
-    rows: list[int]  # of the data
+    rows: list[int]  # the indices of its rows in the data
     groups: list[Group]
-    step: int  # at which it was sampled, and which its rewards are told
+    step: int  # the step at which it was sampled, which is also the step that its rewards are told
     scoring: Future[Job] | None = None
 
     def __post_init__(self) -> None:
-        if any(turn.sampled and turn.logprobs is None for each in rollouts_of(self.groups) for turn in each.turns):
+        turns = (turn for rollout in rollouts_of(self.groups) for turn in rollout.turns)
+        if any(turn.sampled and turn.logprobs is None for turn in turns):
             raise InputError(
                 "max_staleness: this engine reports no log-probabilities with these settings, so the loss cannot "
                 "correct for the older policy. Remove max_staleness, or whatever filters the tokens: top_k, top_p, "
@@ -90,7 +93,7 @@ class RolloutPrefetcher:
             return groups
 
     def start(self, progress: TrainerState) -> None:
-        """Start the work that overlaps with the update on this round. After the last, no reward is paid for."""
+        """Start the work that overlaps with the update on this round. The round after the last step is not scored."""
         step = progress.global_step
         is_needed = step + 1 < progress.max_steps
         if self._early:
@@ -109,7 +112,7 @@ class RolloutPrefetcher:
             self._on_its_way = in_background(sample)
 
     def wait(self) -> None:
-        """Wait for the server, so that a checkpoint has the round."""
+        """Wait for the server to finish sampling the next round, so that a checkpoint holds that round."""
         if self._on_its_way:
             with self._collector.log.timed("rollout"):
                 _is_done_in_time(self._on_its_way, None)
