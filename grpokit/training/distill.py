@@ -1,4 +1,4 @@
-"""Runs a student and its teacher on the same tokens, for a loss that the recipe gives."""
+"""Run a student and its teacher on the same tokens, for a loss that the recipe gives."""
 
 import random
 from collections.abc import Callable
@@ -24,48 +24,51 @@ from grpokit.types import Model
 
 
 class DistillTrainer(RecipeTrainer, SFTTrainer):
-    """Takes a config and a plan, and then the arguments of TRL's `SFTTrainer`, whose loss it replaces.
+    """The trainer of distillation.
+
+    It takes a config and a plan, and then the arguments of TRL's `SFTTrainer`, whose loss it replaces.
 
     `loss` takes the student's logits, the teacher's, the labels, and which tokens came from the data.
     """
 
     def __init__(self, config: SharedConfig, plan: Plan, *, loss: Callable[..., Tensor], **kwargs: Any) -> None:
         super().__init__(config, plan, **kwargs)
-        keys: Any = config  # distillation's own are in conf_train.py
+        keys: Any = config  # distillation's own keys are declared in conf_train.py
         self._on_policy_share = keys.on_policy_share
-        self._loss, self._teacher = loss, load_teacher(config, self.runner, str(config.teacher_model_name))
+        self._loss = loss
+        self._teacher = load_teacher(config, self.runner, str(config.teacher_model_name))
 
     def from_rows(self, rows: list[Problem]) -> list[Example]:
         rng = random.Random(f"{self.args.seed} {self.state.global_step}")
-        share, groups = self._on_policy_share, []
-        if self.groups and (count := int(len(rows) * share + rng.random())):  # right on average, in any batch
+        # The count is rounded at random, so that the share is right on average for any size of batch.
+        count = int(len(rows) * self._on_policy_share + rng.random())
+        groups = []
+        if self.groups and count:
             groups = self.groups.collector.scored_groups(rows[:count], self.state)
             self.groups.log(groups, groups, self.state.global_step)
         given = [example for row in rows[len(groups) :] for example in conversation_examples(self.sampler.codec, row)]
         return given + [example for rollout in rollouts_of(groups) for example in rollout.examples()]
 
     def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
-        batch = padded(examples, self.sampler.codec, device := self.args.device)
+        device = self.args.device
+        batch = padded(examples, self.sampler.codec, device)
         with torch.no_grad():
-            taught, _ = label_logits(*self._teacher, **batch)
+            teacher_logits, _ = label_logits(self._teacher.model, self._teacher.is_packed, **batch)
         logits, labels = label_logits(model, bool(self.token_budget), **batch)
         from_data = torch.tensor(  # only a sampled example has columns
-            [float("columns" not in e) for e in examples for _ in range(learnt_tokens(e))], device=device
+            [float("columns" not in example) for example in examples for _ in range(learnt_tokens(example))],
+            device=device,
         )
-        width = min(logits.shape[1], taught.shape[1])  # a family's models may pad one vocabulary differently
-        self.step_log.record({"teacher_agreement": (logits.argmax(-1) == taught.argmax(-1)).float().mean().item()})
+        width = min(logits.shape[1], teacher_logits.shape[1])  # a family's models may pad one vocabulary differently
+        agreement = (logits.argmax(-1) == teacher_logits.argmax(-1)).float().mean()
+        self.step_log.record({"teacher_agreement": agreement.item()})
 
-        def chunk_loss(own: Tensor, theirs: Tensor, chosen: Tensor, given: Tensor) -> Tensor:
-            return self._loss(
-                own[:, :width].float(), theirs[:, :width].float(), chosen.clamp(max=width - 1), given
-            ).sum()
+        def chunk_loss(student: Tensor, teacher: Tensor, label_ids: Tensor, is_from_data: Tensor) -> Tensor:
+            student, teacher = student[:, :width].float(), teacher[:, :width].float()
+            return self._loss(student, teacher, label_ids.clamp(max=width - 1), is_from_data).sum()
 
-        # In chunks that are computed again for the backward pass, so that only the logits themselves are kept.
-        chunks = zip(
-            *(each.split(max(1, CHUNK_LOGITS // width)) for each in (logits, taught, labels, from_data)), strict=True
-        )
-        return (
-            torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
-            * weight
-            / len(labels)
-        )
+        # The loss is taken in chunks that the backward pass computes again, so that only the logits are kept.
+        chunk_size = max(1, CHUNK_LOGITS // width)
+        chunks = zip(*(tensor.split(chunk_size) for tensor in (logits, teacher_logits, labels, from_data)), strict=True)
+        losses = [checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]
+        return torch.stack(losses).sum() * weight / len(labels)

@@ -20,18 +20,21 @@ SIDES = ("chosen", "rejected")
 
 
 def _pair(chosen: Example, rejected: Example) -> Example:
-    """Join the two sides in one example. Its own tokens only say how much room the pair needs in a pass."""
-    start, ids = chosen["prompt_length"], chosen["input_ids"] + rejected["input_ids"][rejected["prompt_length"] :]
+    """Join the two sides in one example. Its own tokens only say how much room the pair needs in a micro-batch."""
+    start = chosen["prompt_length"]
+    ids = chosen["input_ids"] + rejected["input_ids"][rejected["prompt_length"] :]
     return example_of(ids[:start], ids[start:]) | {"pair": [chosen, rejected]}
 
 
 def _starting_at(start: int, side: Example) -> Example:
-    ids, own = side["input_ids"], side["prompt_length"]
-    return side | example_of(ids[:start], ids[start:], ids[start:own] + side["labels"][own:])
+    """Return one side of a pair with its prompt ending at `start`. The tokens that leave the prompt are learnt."""
+    ids, prompt_length = side["input_ids"], side["prompt_length"]
+    labels = ids[start:prompt_length] + side["labels"][prompt_length:]
+    return side | example_of(ids[:start], ids[start:], labels)
 
 
 class PreferenceTrainer(RecipeTrainer, DPOTrainer):
-    """Takes a config and a plan, and then the arguments of TRL's trainer.
+    """The trainer of DPO. It takes a config and a plan, and then the arguments of TRL's `DPOTrainer`.
 
     With `reward_funcs`, the data holds problems, and `choose` picks a chosen and a rejected completion from each group.
     """
@@ -58,16 +61,17 @@ class PreferenceTrainer(RecipeTrainer, DPOTrainer):
         image_batch = batch.pop("image_batch", None)
         # TRL's own way to run the reference would add a hook to the model at each call, under gradient checkpointing.
         with torch.no_grad(), self.reference() as reference, self.accelerator.autocast():
-            batch["ref_chosen_logps"], batch["ref_rejected_logps"] = (
-                self.stand_in(reference, image_batch)(**batch).log_probs.sum(1).chunk(2)
-            )
-        batch["completion_mask"], self.precompute_ref_logps = (batch.pop("labels") != IGNORED).long(), True
+            reference_logprobs = self.stand_in(reference, image_batch)(**batch).log_probs.sum(1)
+            batch["ref_chosen_logps"], batch["ref_rejected_logps"] = reference_logprobs.chunk(2)
+        batch["completion_mask"] = (batch.pop("labels") != IGNORED).long()
+        self.precompute_ref_logps = True
 
         def mean_length(pairs: list[Example]) -> float:
-            return sum(learnt_tokens(each["pair"][0]) for each in pairs) / len(pairs)
+            return sum(learnt_tokens(example["pair"][0]) for example in pairs) / len(pairs)
 
-        # TRL's likelihood term is a mean over the pass's tokens. This makes it one over the step's.
+        # TRL's likelihood term is a mean over the micro-batch's tokens. This makes it a mean over the step's.
         correction = mean_length(examples) / mean_length(minibatch.global_examples or examples)
-        terms = zip(self.loss_types, self.args.loss_weights or [1.0] * len(self.loss_types), strict=True)
+        loss_weights = self.args.loss_weights or [1.0] * len(self.loss_types)
+        terms = zip(self.loss_types, loss_weights, strict=True)
         self.loss_weights = [share * (correction if name == "sft" else 1) for name, share in terms]
         return self.compute_loss(self.stand_in(model, image_batch), batch) * weight

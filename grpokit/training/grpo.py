@@ -1,7 +1,7 @@
 """TRL's `GRPOTrainer`, running the recipe's algorithm on our rollouts.
 
 TRL supplies the config, the loop, the optimiser, the reference model and the logging. A step is:
-problems, scored groups, `keep`, `advantages`, examples, passes, log-probabilities, `loss`, gradient.
+problems, scored groups, `keep`, `advantages`, examples, micro-batches, log-probabilities, `loss`, gradient.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -43,7 +43,9 @@ _ENTROPY_STATE = ("entropy_coef", "_last_world_entropy")  # of TRL's adaptive en
 
 
 class GroupTrainer(RecipeTrainer, GRPOTrainer):
-    """Takes GRPO's config and a plan, the recipe's three methods, and the arguments of TRL's `GRPOTrainer`.
+    """The trainer of GRPO.
+
+    It takes a config and a plan, the recipe's `keep`, `advantages` and `loss`, and the arguments of TRL's trainer.
 
     `columns` maps a name to a frozen model. `rows.columns` then holds that model's log-probabilities under the name.
     """
@@ -62,9 +64,11 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         columns: Mapping[str, str] | None = None,
         **trl: Any,
     ) -> None:
-        own = environment_reward(config)
-        args.reward_weights = args.reward_weights and [*args.reward_weights, *[1.0] * len(own)]
-        rewards = [*(reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs]), *own]
+        environment_rewards = environment_reward(config)
+        if args.reward_weights:
+            args.reward_weights = [*args.reward_weights, *[1.0] * len(environment_rewards)]
+        recipe_rewards = reward_funcs if isinstance(reward_funcs, Sequence) else [reward_funcs]
+        rewards = [*recipe_rewards, *environment_rewards]
         self._keep, self._advantages, self._loss = keep, advantages, loss
         super().__init__(config, plan, model=model, args=args, reward_funcs=rewards, **trl)
         self._teachers = {
@@ -81,25 +85,30 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         return not (depends_on_batches(self.args) or self.aux_loss_enabled)
 
     def make_scorer(self, rewards: Sequence[Reward]) -> Scorer:
-        config, found = self.run_config, []
+        config = self.run_config
+        wrapped = []
         for name, function, tokenizer in zip(
             self.reward_func_names, self.reward_funcs, self.reward_processing_classes, strict=True
         ):
-            function = RewardModel(function, tokenizer, config) if isinstance(function, torch.nn.Module) else function
-            found.append(
-                function if isinstance(function, Reward) else Reward(name, function, None, config.reward_timeout)
-            )
-        return Scorer(found, self.args.reward_weights)
+            if isinstance(function, torch.nn.Module):
+                function = RewardModel(function, tokenizer, config)
+            if not isinstance(function, Reward):
+                function = Reward(name, function, None, config.reward_timeout)
+            wrapped.append(function)
+        return Scorer(wrapped, self.args.reward_weights)
 
     def make_feed(self, dataset: Dataset) -> Feed:
-        args, keys, rows = self.args, self.run_config, self.usable_rows(dataset)
-        if len(rows) < (size := args.generation_batch_size // args.num_generations):
+        args, config = self.args, self.run_config
+        rows = self.usable_rows(dataset)
+        size = args.generation_batch_size // args.num_generations
+        if len(rows) < size:
             raise InputError(
                 f"One round takes {size} prompts, and the data has {len(rows)}. "
                 "Add problems, or lower per_device_train_batch_size or gradient_accumulation_steps."
             )
-        order, exploration = shuffled_as_trl if args.shuffle_dataset else None, keys.skip_prompts_exploration
-        selector = self.validated(Selector(rows, size, args.seed, order, True, exploration if keys.skip_prompts else 1))
+        order = shuffled_as_trl if args.shuffle_dataset else None
+        exploration = config.skip_prompts_exploration if config.skip_prompts else 1
+        selector = self.validated(Selector(rows, size, args.seed, order, drops_last=True, exploration=exploration))
         stride = args.steps_per_generation * args.num_iterations
         self.groups = GroupFeed(self.make_collector(args.num_generations), selector, args, stride)
         # Where a round lasts beyond a step, a later update sees other weights than those that sampled.
@@ -141,31 +150,28 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
 
     def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
         batch = Batch(examples, self.args.device)
-        output = self.runner.forward(
-            model, examples, None, **{"output_router_logits": True} if self.aux_loss_enabled else {}
-        )
+        options = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        output = self.runner.forward(model, examples, None, **options)
         logprobs = batch.by_row(output.log_probs)
         rows = self._rows(batch, minibatch, logprobs, batch.by_row(output.entropy), output.aux_loss)
-        has_sampler = (
-            SAMPLER in batch.columns and bool(batch.columns[SAMPLER].isfinite().any()) and not self.has_dropout
-        )
+        is_reported = SAMPLER in batch.columns and bool(batch.columns[SAMPLER].isfinite().any())
+        has_sampler = is_reported and not self.has_dropout
         self.step_log.record(pass_metrics(logprobs, rows, self.args, has_sampler))
         return self.mean_loss(logprobs, rows) * weight
 
     def _rows(
-        self, batch: Batch, minibatch: Minibatch, logprobs: Tensor, entropy: Tensor, router: Tensor | None
+        self, batch: Batch, minibatch: Minibatch, logprobs: Tensor, entropy: Tensor, router_loss: Tensor | None
     ) -> Rows:
+        """Return the inputs of the recipe's `loss` for one micro-batch."""
         columns = {name: batch.by_row(values) for name, values in batch.columns.items()}
-        old, numbers = (
-            columns.get(OLD, logprobs.detach()),
-            [example["numbers"] for example in minibatch.global_examples],
-        )
+        old = columns.get(OLD, logprobs.detach())
         reported = old if self.has_dropout else columns.get(SAMPLER, old)
-        tokens, rollouts = (
-            sum(each["length"] * each["share"] for each in numbers),
-            sum(each["share"] for each in numbers),
-        )
-        rows = Rows(
+        # The sequences of one rollout have shares that add up to 1, so each rollout counts once.
+        all_numbers = [example["numbers"] for example in minibatch.global_examples]
+        tokens = sum(numbers["length"] * numbers["share"] for numbers in all_numbers)
+        rollouts = sum(numbers["share"] for numbers in all_numbers)
+        loss_of_trl = partial(trl_loss, self.compute_loss, self.args, self.current_gradient_accumulation_steps)
+        rows: Rows = Rows(
             completion_ids=batch.completion_ids,
             mask=batch.mask.long(),
             lengths=batch.numbers("length").clamp(min=1),
@@ -175,11 +181,10 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
             sampler_logprobs=reported.where(reported.isfinite() & batch.mask, old),
             reference_logprobs=columns.get(REFERENCE),
             columns=columns,
-            mean_length=numbers[0]["mean_length"],
+            mean_length=all_numbers[0]["mean_length"],
             local_mean_length=max(1, tokens) / rollouts,
-            trl_loss=lambda logprobs: handed_over(batch, rows, logprobs, router),
+            trl_loss=lambda logprobs: loss_of_trl(batch, rows, logprobs, router_loss),
         )
-        handed_over = partial(trl_loss, self.compute_loss, self.args, self.current_gradient_accumulation_steps)
         return rows
 
     def mean_loss(self, logprobs: Tensor, rows: Rows) -> Tensor:
@@ -196,37 +201,40 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
 
         The values range from sure to very surprising, so that a term which acts only past a threshold shows too.
         """
-        found = torch.tensor(
-            [bool(learnt_tokens(each) and each["numbers"]["advantage"]) for each in minibatch.local_examples]
+        examples = minibatch.local_examples
+        has_gradient = torch.tensor(
+            [bool(learnt_tokens(example) and example["numbers"]["advantage"]) for example in examples]
         )
-        if doubtful := [
-            row for row, each in enumerate(minibatch.local_examples) if learnt_tokens(each) and not found[row]
-        ]:
-            batch = Batch([minibatch.local_examples[row] for row in doubtful], self.args.device)
+        doubtful = [
+            index for index, example in enumerate(examples) if learnt_tokens(example) and not has_gradient[index]
+        ]
+        if doubtful:
+            batch = Batch([examples[index] for index in doubtful], self.args.device)
             varied = torch.rand(batch.mask.shape, generator=torch.Generator().manual_seed(0)).to(batch.device)
             for surprise in (1e-4 * varied, varied, 8 * varied, 15 + 15 * varied):
-                inputs = (-surprise * batch.mask).requires_grad_(), (surprise * batch.mask).requires_grad_()
+                logprobs = (-surprise * batch.mask).requires_grad_()
+                entropy = (surprise * batch.mask).requires_grad_()
                 with self.step_log.muted(), local_metrics(self.accelerator):
-                    loss = self.mean_loss(inputs[0], self._rows(batch, minibatch, *inputs, None))
-                for gradient in torch.autograd.grad(loss, inputs, materialize_grads=True):
-                    found[doubtful] |= (gradient * batch.mask).ne(0).any(1).cpu()
-        return found.tolist()
+                    loss = self.mean_loss(logprobs, self._rows(batch, minibatch, logprobs, entropy, None))
+                for gradient in torch.autograd.grad(loss, (logprobs, entropy), materialize_grads=True):
+                    has_gradient[doubtful] |= (gradient * batch.mask).ne(0).any(1).cpu()
+        return has_gradient.tolist()
 
     def _log_for_trl(self, groups: list[Group], advantages: list[float | None]) -> None:
         """Keep the counts and the table of completions that TRL's own trainer would."""
         rollouts = rollouts_of(groups)
-        self.state.num_input_tokens_seen += sum(len(each.prompt_ids) + each.length for each in rollouts)
+        self.state.num_input_tokens_seen += sum(len(rollout.prompt_ids) + rollout.length for rollout in rollouts)
         self._metrics["train"]["num_tokens"] = [self.state.num_input_tokens_seen]
         self.step_log.record({"frac_reward_zero_std": fmean(not group.has_signal for group in groups)})
         if self.args.log_completions:
             prompts = [group.problem["prompt"] for group in groups for _ in group.rollouts]
             self._logs["prompt"] += prompts
-            self._logs["completion"] += map(as_completion, prompts, (each.completion for each in rollouts))
+            self._logs["completion"] += map(as_completion, prompts, (rollout.completion for rollout in rollouts))
             self._logs["advantages"] += (value or 0.0 for value in advantages)
             for index, name in enumerate(self.scorer.names):
-                self._logs["rewards"][name] += (each.rewards[index] for each in rollouts)
-            for name in {name for each in rollouts for name in each.extras}:
-                self._logs["extra"][name] += (each.extras.get(name) for each in rollouts)
+                self._logs["rewards"][name] += (rollout.rewards[index] for rollout in rollouts)
+            for name in {name for rollout in rollouts for name in rollout.extras}:
+                self._logs["extra"][name] += (rollout.extras.get(name) for rollout in rollouts)
 
     def loop_state(self) -> State:
         return super().loop_state() | {name: getattr(self, name) for name in _ENTROPY_STATE}

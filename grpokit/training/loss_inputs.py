@@ -1,4 +1,4 @@
-"""The batch that every recipe learns from: sequences, with named columns that hold a value for each learnt token."""
+"""The inputs of a loss: a micro-batch's sequences, with named columns that hold a value for each learnt token."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,14 +14,15 @@ from grpokit.tokens.token_ids import IGNORED
 
 @dataclass
 class Batch:
-    """Some examples, as tensors on one device."""
+    """A micro-batch of examples, as tensors on one device."""
 
     examples: list[Example]
     device: torch.device
 
     def _after_the_prompt(self, rows: list[list[int]], padding: int) -> Tensor:
         starts = (example["prompt_length"] for example in self.examples)
-        return pad([row[start:] for row, start in zip(rows, starts, strict=True)], padding, self.device).long()
+        completions = [row[start:] for row, start in zip(rows, starts, strict=True)]
+        return pad(completions, padding, self.device).long()
 
     @cached_property
     def completion_ids(self) -> Tensor:
@@ -35,8 +36,11 @@ class Batch:
     @cached_property
     def columns(self) -> dict[str, Tensor]:
         """Each column's values for the learnt tokens, one example after another."""
-        names, rows = self.examples[0].get("columns", ()), [example.get("columns", {}) for example in self.examples]
-        return {name: torch.tensor([v for row in rows for v in row[name]], device=self.device) for name in names}
+        columns = {}
+        for name in self.examples[0].get("columns", ()):
+            values = [value for example in self.examples for value in example.get("columns", {})[name]]
+            columns[name] = torch.tensor(values, device=self.device)
+        return columns
 
     def numbers(self, name: str) -> Tensor:
         return torch.tensor([example["numbers"][name] for example in self.examples], device=self.device)
@@ -48,7 +52,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Rows:
-    """What GRPO's `loss` gets for one forward pass. A tensor is (rows, tokens), unless its comment says (rows,)."""
+    """The inputs of GRPO's `loss` for one micro-batch. A tensor is (rows, tokens), unless its comment says (rows,)."""
 
     completion_ids: Tensor
     mask: Tensor  # 1 for a sampled token that is learnt from, and 0 for padding and inserted tokens

@@ -25,7 +25,9 @@ from grpokit.types import Model, State
 
 
 class PpoTrainer(RecipeTrainer, SFTTrainer):
-    """Takes a config and a plan, and then the arguments of TRL's `SFTTrainer`, whose loss it replaces.
+    """The trainer of PPO.
+
+    It takes a config and a plan, and then the arguments of TRL's `SFTTrainer`, whose loss it replaces.
 
     The value head stays outside the model, so that sharding, vLLM and the saved adapter never meet it.
     """
@@ -43,7 +45,7 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
         **kwargs: Any,
     ) -> None:
         super().__init__(config, plan, **kwargs)
-        keys: Any = config  # PPO's own are in conf_train.py
+        keys: Any = config  # PPO's own keys are declared in conf_train.py
         self._cliprange = keys.cliprange
         self._estimate, self._policy_loss, self._value_loss = estimate, policy_loss, value_loss
         policy = self.model if config.full_finetuning else self.model.get_base_model()
@@ -52,13 +54,14 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
             self.ref_model = load_frozen(config, config.model_name, "model_name", plan.torch_device, torch.float32)
         for model in filter(None, (policy, self.ref_model)):
             trl_utils.add_fused_lm_head(model, config.temperature, outputs=("log_probs", "entropy"))
-        self._backbone, width = policy.base_model, policy.config.get_text_config().hidden_size
+        self._backbone = policy.base_model
+        width = policy.config.get_text_config().hidden_size
         self._head = torch.zeros(width + 1, device=self.args.device, requires_grad=True)  # its weights, then its bias
         self._head_gradient = torch.zeros_like(self._head)
         self._head_optimiser = torch.optim.Adam([self._head], keys.value_learning_rate)
 
     def before_trl(self, model: Model) -> None:
-        """Add the value head. The reference is a copy of the starting adapter, unless that is new and adds nothing."""
+        """Copy the starting adapter to serve as the reference, unless that adapter is new and adds nothing."""
         trained = [value for name, value in model.named_parameters() if ".lora_B." in name and value.any()]
         if self.run_config.kl_coef and trained:
             model.add_adapter("ref", model.peft_config["default"])
@@ -80,22 +83,28 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
         return self.runner.forward(model, examples, call=call)
 
     def _old_columns(self, examples: list[Example]) -> dict[str, Tensor]:
-        now = self._with_values(self.model, examples)
-        columns = {OLD: now["log_probs"], "old_values": now["state_values"], REFERENCE: now["log_probs"]}
+        """Return the log-probabilities and values from before the update, and the reference's log-probabilities."""
+        output = self._with_values(self.model, examples)
+        columns = {OLD: output["log_probs"], "old_values": output["state_values"], REFERENCE: output["log_probs"]}
         if self.run_config.kl_coef:
             with self.reference() as reference:
                 columns[REFERENCE] = self.runner.forward(reference, examples).log_probs
         return columns
 
     def from_groups(self, groups: list[Group]) -> list[Example]:
-        rollouts = [(each, example) for group in groups for each in group.scored for example in each.examples()]
-        if not (rollouts := [(each, example) for each, example in rollouts if learnt_tokens(example)]):
+        sequences = [
+            (rollout, example)
+            for group in groups
+            for rollout in group.scored
+            for example in rollout.examples()
+            if learnt_tokens(example)
+        ]
+        if not sequences:
             return []
         self.model.eval()
-        own = local_share([example | {"row": row} for row, (_, example) in enumerate(rollouts)], self.args)
-        examples = sorted(
-            gather_object(self.runner.compute_columns(own, self._old_columns)), key=lambda example: example["row"]
-        )
+        numbered = [example | {"row": row} for row, (_, example) in enumerate(sequences)]
+        local_examples = self.runner.compute_columns(local_share(numbered, self.args), self._old_columns)
+        examples = sorted(gather_object(local_examples), key=lambda example: example["row"])
         logprobs, values, reference, sampled = (
             pad([example["columns"][name] for example in examples], 0, "cpu")
             for name in (OLD, "old_values", REFERENCE, SAMPLER)
@@ -103,27 +112,28 @@ class PpoTrainer(RecipeTrainer, SFTTrainer):
         mask = pad([[1.0] * learnt_tokens(example) for example in examples], 0, "cpu")
         if sampled.isfinite().all():
             self.step_log.record({SAMPLER_GAP: ((logprobs - sampled).abs().sum() / mask.sum()).item()})
-        scores, cut_off = torch.tensor([(each.reward, float(each.cut_off)) for each, _ in rollouts]).T
+        scores, cut_off = torch.tensor([(rollout.reward, float(rollout.cut_off)) for rollout, _ in sequences]).T
         advantages, returns, kl = self._estimate(scores, cut_off, logprobs - reference, values, mask)
         if self.run_config.kl_coef:
             self.step_log.record({"kl": ((kl * mask).sum() / mask.sum()).item()})
         return [
-            with_columns(example, {"advantages": gains[is_learnt].tolist(), "returns": sums[is_learnt].tolist()})
-            for example, gains, sums, is_learnt in zip(examples, advantages, returns, mask.bool(), strict=True)
+            with_columns(example, {"advantages": advantage[is_learnt].tolist(), "returns": target[is_learnt].tolist()})
+            for example, advantage, target, is_learnt in zip(examples, advantages, returns, mask.bool(), strict=True)
         ]
 
     def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
-        now, columns = self._with_values(model, examples), Batch(examples, self.args.device).columns
+        output = self._with_values(model, examples)
+        columns = Batch(examples, self.args.device).columns
         old_logprobs = columns[OLD]
-        policy_loss = self._policy_loss(now["log_probs"], old_logprobs, columns["advantages"]).mean()
-        value_loss = self._value_loss(now["state_values"], columns["old_values"], columns["returns"]).mean()
-        # Taken apart from the model's gradient, which float16 training scales.
+        policy_loss = self._policy_loss(output["log_probs"], old_logprobs, columns["advantages"]).mean()
+        value_loss = self._value_loss(output["state_values"], columns["old_values"], columns["returns"]).mean()
+        # The head's gradient is taken separately, because float16 training scales the model's.
         self._head_gradient += torch.autograd.grad(value_loss * weight, self._head, retain_graph=True)[0]
-        clipped = ((now["log_probs"] - old_logprobs).expm1().abs() > self._cliprange).float().mean()
+        clipped = ((output["log_probs"] - old_logprobs).expm1().abs() > self._cliprange).float().mean()
         metrics = {
             "loss/policy": policy_loss,
             "loss/value": value_loss,
-            "entropy": now["entropy"].mean(),
+            "entropy": output["entropy"].mean(),
             "clip_ratio": clipped,
         }
         self.step_log.record({name: value.item() for name, value in metrics.items()})

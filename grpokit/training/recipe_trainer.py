@@ -75,14 +75,16 @@ class RecipeTrainer(StepTrainer):
         choose: Callable[[list[Rollout]], list[Rollout]] | None = None,
         **trl: object,
     ) -> None:
-        for name in filter(trl.get, _REFUSED):
-            raise InputError(f"{type(self).__name__} does not take {name}. {_REFUSED[name]}.")
+        for name, advice in _REFUSED.items():
+            if trl.get(name):
+                raise InputError(f"{type(self).__name__} does not take {name}. {advice}.")
         self.run_config, self.plan, self._choose = config, plan, choose
         supply_logprob_function(plan.torch_device, ChunkedLogProbs)
         with captured_output(config.verbose), adapter_kept_as_it_is(model):
             drop_reference_adapter(model)
             self.before_trl(model)
-            trl |= {"reward_funcs": reward_funcs} if hasattr(trl["args"], "reward_weights") else {}  # GRPO's needs them
+            if hasattr(trl["args"], "reward_weights"):  # TRL's GRPO trainer needs the rewards
+                trl["reward_funcs"] = reward_funcs
             super().__init__(model=model, **trl)
         shard(self.model, self.accelerator, plan.torch_dtype)
         if plan.sharding == "zero3":
@@ -92,7 +94,7 @@ class RecipeTrainer(StepTrainer):
             self.add_callback(self._pruner)
         self.sampler = make_sampler(config, plan, self.model, self.processing_class, trains=True)
         self.codec = self.sampler.codec
-        if config.full_finetuning:  # it is saved with the model, which must stop where it learnt to
+        if config.full_finetuning:  # these tokens are saved with the model, which must stop where it learnt to
             model.generation_config.eos_token_id = list(self.sampler.sampling.end_tokens)
         self._announce()
         self.scorer = self.make_scorer(reward_funcs)
@@ -106,16 +108,23 @@ class RecipeTrainer(StepTrainer):
         self.token_budget = choose_layout(self.runner, config, self.train_rows, why_padded)
 
     def _announce(self) -> None:
-        config, plan, engine = self.run_config, self.plan, self.sampler.engine.name
-        base = ", a 4-bit base" if config.load_in_4bit else ", an 8-bit base" if config.load_in_8bit else ""
-        base += ", frozen layers in bfloat16" if plan.halves_frozen_layers else ""
+        config, plan = self.run_config, self.plan
+        engine = self.sampler.engine.name
+        base = ""
+        if config.load_in_4bit:
+            base = ", a 4-bit base"
+        elif config.load_in_8bit:
+            base = ", an 8-bit base"
+        if plan.halves_frozen_layers:
+            base += ", frozen layers in bfloat16"
         chosen = f"backend {plan.backend}, dtype {plan.dtype}{base} and rollout_engine {engine}"
         note(f"Training on {plan.device} with {chosen}.")
         wants_kernels = config.samples_in_training and (plan.device, engine) == ("cpu", "native")
-        if wants_kernels and (reason := why_no_cpu_kernels(self.model)):
+        reason = why_no_cpu_kernels(self.model) if wants_kernels else None
+        if reason:
             note(f"Rollouts run the model's own layers, and not the CPU kernels, because {reason}.")
 
-    # What a subclass says
+    # Methods that a subclass may override
 
     def before_trl(self, model: Model) -> None:
         """Change the model before TRL sets it up, and before its weights are sharded."""
@@ -128,16 +137,13 @@ class RecipeTrainer(StepTrainer):
     def make_feed(self, dataset: Dataset) -> Feed:
         config = self.run_config
         if config.data_kind == "text":
-            self.validation_rows, dataset = dataset.without_first(validation_size(len(dataset.known_rows()), config))
+            validation_count = validation_size(len(dataset.known_rows()), config)
+            self.validation_rows, dataset = dataset.without_first(validation_count)
             max_length = sequence_limit(config, self.model.config)
             return TextFeed(self.args, dataset, self.codec, config.rows_per_step, max_length, self.step_log)
-        size, shuffles = (
-            config.rows_per_step * config.steps_per_round,
-            config.trl_options.get("shuffle_dataset", True),
-        )
-        selector = self.validated(
-            Selector(self.usable_rows(dataset), size, config.seed, shuffled if shuffles else None)
-        )
+        size = config.rows_per_step * config.steps_per_round
+        order = shuffled if config.trl_options.get("shuffle_dataset", True) else None
+        selector = self.validated(Selector(self.usable_rows(dataset), size, config.seed, order))
         if config.samples_in_training:
             self.groups = GroupFeed(self.make_collector(config.group_size), selector, self.args)
         if self.groups and self.scorer.rewards:
@@ -152,7 +158,7 @@ class RecipeTrainer(StepTrainer):
 
     def take_step(self, model: Model) -> Tensor:
         loss = super().take_step(model)
-        if self._pruner:  # the same on every rank, so it needs no averaging
+        if self._pruner:  # its penalty is the same on every rank, so it needs no averaging
             self.accelerator.backward(self._pruner.penalty())
         return loss
 
@@ -171,19 +177,21 @@ class RecipeTrainer(StepTrainer):
             if part:
                 part.set_state(state.get(name, {}))
 
-    # What it may use
+    # Methods that a subclass may call
 
     def make_collector(self, group_size: int) -> GroupCollector:
         return GroupCollector(self.run_config, self.sampler, self.scorer, group_size, self.step_log)
 
     def usable_rows(self, dataset: Dataset) -> list[Problem]:
         """Return the rows of one epoch: those that fit, each as often as its source's weight says."""
-        config, rows = self.run_config, to_problems(dataset)
+        config = self.run_config
+        rows = to_problems(dataset)
         if config.data_kind in ("conversations", "pairs"):
             rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=True)
         if config.samples_in_training:
             rows = fitting(self.sampler.codec, rows, config, self.model.config, "training", whole=False)
-        return [rows[place] for place in weighted_indices([row.get(SOURCE) for row in rows], config)]
+        sources = [row.get(SOURCE) for row in rows]
+        return [rows[index] for index in weighted_indices(sources, config)]
 
     def validated(self, selector: Selector) -> Selector:
         """Set the validation rows aside, and return a selector that never chooses them."""
@@ -199,8 +207,9 @@ class RecipeTrainer(StepTrainer):
     @contextmanager
     def reference(self) -> Iterator[Model]:
         """Provide the policy that the run started from: a frozen copy, a copy of the adapter, or the bare base."""
-        if (copy := getattr(self, "ref_model", None)) is not None:
-            yield copy
+        frozen_copy = getattr(self, "ref_model", None)
+        if frozen_copy is not None:
+            yield frozen_copy
         else:
             with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
                 yield self.model
@@ -209,7 +218,7 @@ class RecipeTrainer(StepTrainer):
         """Return what the recipe takes from each group, and log it. With `sides`, a group's choice is a pair."""
         assert self._choose
         # A completion that a reward could not score may be the rejected side of a pair, and is never imitated.
-        offered = [[each for each in group.scored if sides or not each.is_blamed] for group in groups]
+        offered = [[rollout for rollout in group.scored if sides or not rollout.is_blamed] for group in groups]
         picks = [self._choose(rollouts) if rollouts else [] for rollouts in offered]
         for group, taken in zip(groups, picks, strict=True):
             self.step_log.kept += kept_rows(group, taken, sides, self.sampler.codec, self.state.global_step + 1)
@@ -218,13 +227,16 @@ class RecipeTrainer(StepTrainer):
         )
         return list(filter(None, picks))
 
-    # What TRL's loop calls
+    # Methods that TRL's loop calls
 
     def create_scheduler(self, num_training_steps: int, optimizer: object = None) -> object:
-        is_new, least = self.lr_scheduler is None, self.run_config.min_learning_rate
+        """Return the schedule of the learning rate, scaled to stay above `min_learning_rate` after the warm-up."""
+        is_new = self.lr_scheduler is None
+        min_rate = self.run_config.min_learning_rate
         schedule = super().create_scheduler(num_training_steps, optimizer)
-        if is_new and least:
-            warmup, floor = self.args.get_warmup_steps(num_training_steps), min(1, least / self.args.learning_rate)
+        if is_new and min_rate:
+            warmup = self.args.get_warmup_steps(num_training_steps)
+            floor = min(1, min_rate / self.args.learning_rate)
 
             def raised(factor: Callable[[int], float], step: int) -> float:
                 return factor(step) if step < warmup else floor + (1 - floor) * factor(step)

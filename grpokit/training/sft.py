@@ -19,7 +19,7 @@ SFTTrainer: Any = stock_trainer("sft_trainer", "SFTTrainer")
 
 
 class SupervisedTrainer(RecipeTrainer, SFTTrainer):
-    """Takes a config and a plan, and then the arguments of TRL's trainer.
+    """The trainer of SFT. It takes a config and a plan, and then the arguments of TRL's `SFTTrainer`.
 
     `weigh` gives the weight of each character of a conversation. With `reward_funcs`, the data holds problems, and
     `choose` picks the completions to learn from each group.
@@ -37,7 +37,8 @@ class SupervisedTrainer(RecipeTrainer, SFTTrainer):
         return [example for taken in self.chosen(groups) for rollout in taken for example in rollout.examples()]
 
     def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
-        batch = padded(examples, codec := self.sampler.codec, self.args.device)
+        codec = self.sampler.codec
+        batch = padded(examples, codec, self.args.device)
         run = self.stand_in(model, batch.pop("image_batch", None))
 
         def weighted(**inputs: object) -> object:

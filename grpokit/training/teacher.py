@@ -13,6 +13,8 @@ from grpokit.types import Model
 
 
 class Teacher(NamedTuple):
+    """A frozen model, and whether its micro-batches are packed."""
+
     model: Model
     is_packed: bool
 
@@ -26,5 +28,5 @@ def load_teacher(config: SharedConfig, runner: MicroBatchRunner, name: str, key:
     model = load_frozen(config, name, key, plan.torch_device, plan.torch_dtype)
     add_fused_lm_head(model, config.temperature)
     probes = make_probes(model, runner.codec)
-    reason = plan.proofs.prove(f"packed pass of {name}", lambda: prove_packing(model, probes))
-    return Teacher(model, not reason and runner.is_packed)
+    why_not_packed = plan.proofs.prove(f"packed pass of {name}", lambda: prove_packing(model, probes))
+    return Teacher(model, not why_not_packed and runner.is_packed)
