@@ -36,11 +36,12 @@ vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_
 vllm_importance_sampling_cap vllm_model_impl vllm_enable_sleep_mode vllm_structured_outputs_regex
 vllm_server_timeout vllm_group_port vllm_tensor_parallel_size f_divergence_type f_alpha_divergence_coef
 use_weighting loss_type""".split()
-_GRPO_CHOICES = {  # TRL would refuse any other only at the first step
+_GRPO_CHOICES = {  # checked here, because TRL would refuse any other value only at the first step
     "multi_objective_aggregation": ["sum_then_normalize", "normalize_then_sum"],
     "vllm_importance_sampling_mode": ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"],
 }
-_READ_BY_US = ("chat_template_kwargs", "generation_kwargs", "repetition_penalty", "shuffle_dataset")  # in any recipe
+# The `trl_options` that grpokit reads itself, so that any recipe honours them.
+_READ_BY_US = ("chat_template_kwargs", "generation_kwargs", "repetition_penalty", "shuffle_dataset")
 
 
 def _check_choice(key: str, value: str, known: list[str], fix: str = "") -> None:
@@ -61,16 +62,28 @@ def _sharding_options(config: UpdateKeys, plan: Plan) -> dict[str, object]:
         return {"fsdp": True, "fsdp_config": {"version": 2, "cpu_offload": offload}}
     import_deepspeed()
     stage = int(plan.sharding.removeprefix("zero"))
-    offloaded = ["offload_optimizer", *(["offload_param"] if stage == 3 else [])] if config.offload else []
-    from_arguments = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps gradient_clipping"
-    zero: dict[str, object] = {"stage": stage} | {name: {"device": "cpu"} for name in offloaded}
-    zero |= dict.fromkeys(["reduce_bucket_size", "stage3_param_persistence_threshold"], "auto")
-    zero |= {"stage3_prefetch_bucket_size": "auto", "stage3_max_reuse_distance": 0}  # or it keeps a billion whole
+    zero: dict[str, object] = {"stage": stage}
+    if config.offload:
+        zero["offload_optimizer"] = {"device": "cpu"}
+        if stage == 3:
+            zero["offload_param"] = {"device": "cpu"}
+    zero |= {
+        "reduce_bucket_size": "auto",
+        "stage3_param_persistence_threshold": "auto",
+        "stage3_prefetch_bucket_size": "auto",
+        "stage3_max_reuse_distance": 0,  # or DeepSpeed keeps up to a billion parameters gathered
+    }
     return {
-        "deepspeed": dict.fromkeys(from_arguments.split(), "auto")
-        | {"bf16": {"enabled": "auto", "check_grad_overflow": True}, "fp16": {"enabled": "auto"}}
-        | {"zero_optimization": zero}
-        | {"zero_force_ds_cpu_optimizer": False}  # keep `optim`, and compile nothing
+        "deepspeed": {  # "auto" takes the value from the training arguments
+            "train_batch_size": "auto",
+            "train_micro_batch_size_per_gpu": "auto",
+            "gradient_accumulation_steps": "auto",
+            "gradient_clipping": "auto",
+            "bf16": {"enabled": "auto", "check_grad_overflow": True},
+            "fp16": {"enabled": "auto"},
+            "zero_optimization": zero,
+            "zero_force_ds_cpu_optimizer": False,  # keep `optim`, and compile nothing
+        }
     }
 
 
@@ -106,26 +119,28 @@ def training_arguments(cls: type, config: SharedConfig, plan: Plan, **recipe_opt
     fields = [field for field in dataclasses.fields(cls) if field.init]
     options = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
     names = [field.name for field in fields]
+    known = [*(name for name in HONOURED if name in names), *_READ_BY_US]
     for key in config.trl_options:
-        known = [*(name for name in HONOURED if name in names), *_READ_BY_US]
         if key not in known:
-            hint = f" {HINTS[key]}" if key in HINTS else suggest(key, known) or f" Choose among {', '.join(known)}."
+            hint = f" {HINTS[key]}" if key in HINTS else suggest(key, known)
+            hint = hint or f" Choose among {', '.join(known)}."
             raise InputError(f"trl_options: {key} is not an option that this recipe honours.{hint}")
     options |= {key: getattr(config, key) for key in _SAME_NAME}
     options |= {
         "optim": plan.optim,
         "learning_rate": config.stated_rate,
-        **({} if config.adam_beta1 is None else {"adam_beta1": config.adam_beta1}),
         "warmup_steps": config.warmup_ratio,  # below 1, transformers reads it as a share
         "gradient_checkpointing": plan.gradient_checkpointing,
         "bf16": plan.dtype == "bfloat16",
         # Unsloth's loader sets this for the families that overflow in float16, and then does the casting itself.
         "fp16": plan.dtype == "float16" and os.environ.get("UNSLOTH_FORCE_FLOAT32") != "1",
         "dataloader_pin_memory": False,  # the batches are text
-        "ddp_find_unused_parameters": bool(config.vision),  # a pass of text leaves the encoder out
+        "ddp_find_unused_parameters": bool(config.vision),  # a text-only micro-batch leaves the encoder unused
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,
     }
+    if config.adam_beta1 is not None:
+        options["adam_beta1"] = config.adam_beta1
     options |= _sharding_options(config, plan) | recipe_options
     options |= {key: value for key, value in config.trl_options.items() if key in names}
     try:
@@ -161,13 +176,13 @@ def sft_arguments(config: SharedConfig, plan: Plan, **recipe_options: object) ->
     """Build TRL's `SFTConfig`. Our own code tokenises and packs, so TRL's is left off."""
     from trl import SFTConfig
 
-    return training_arguments(SFTConfig, config, plan, **{"max_length": None, "padding_free": False} | recipe_options)
+    options = {"max_length": None, "padding_free": False} | recipe_options
+    return training_arguments(SFTConfig, config, plan, **options)
 
 
 def dpo_arguments(config: SharedConfig, plan: Plan, **recipe_options: object) -> TrlConfig:
     """Build TRL's `DPOConfig`. Long pairs are left out, so TRL cuts none."""
     from trl import DPOConfig
 
-    return training_arguments(
-        DPOConfig, config, plan, **{"max_length": None, "disable_dropout": False} | recipe_options
-    )
+    options = {"max_length": None, "disable_dropout": False} | recipe_options
+    return training_arguments(DPOConfig, config, plan, **options)

@@ -19,15 +19,15 @@ from grpokit.storage.migrations import CHECKPOINT_VERSION, current_loop_state
 from grpokit.types import Model, State, Tokenizer, TrlConfig
 from grpokit.upstream.workarounds import load_onto_numbered_cpus
 
-REFERENCE = "reference"  # the folder in a checkpoint
+REFERENCE = "reference"  # the reference model's folder inside a checkpoint
 
 
 @dataclass(frozen=True)
 class CheckpointContents:
-    """All that a run needs to go on from a step."""
+    """The contents of a checkpoint: all that a run needs to continue from a step."""
 
     policy: Model
-    reference: Model | None  # where it follows the policy
+    reference: Model | None  # only where `sync_ref_model` has it follow the policy
     tokenizer: Tokenizer | None  # for a whole model, so that the checkpoint can be a model_name
     progress: TrainerState
     loop_state: State  # this rank's
@@ -52,7 +52,8 @@ def read_checkpoint(folder: Path, args: TrlConfig, policy: Model, reference: Mod
 
 def write_checkpoint(contents: CheckpointContents, args: TrlConfig, checkpoints_kept: int | None) -> None:
     """Write a checkpoint, and remove older ones. Every rank calls this."""
-    step, ranks = contents.progress.global_step, PartialState()
+    step = contents.progress.global_step
+    ranks = PartialState()
     checkpoints = Checkpoints(Path(args.output_dir))
     partial = checkpoints.partial(step)
     weights = gather_trained(contents.policy)

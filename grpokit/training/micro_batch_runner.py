@@ -38,7 +38,7 @@ class MicroBatchRunner:
         return plan_examples(examples, self.plan.token_budget, most_rows)
 
     def forward(self, model: Model, examples: list[Example], packed: bool | None = None, **options: Any) -> ModelOutput:
-        """Return `log_probs`, `entropy` and their kin for the learnt tokens, one example after another."""
+        """Return the outputs, such as `log_probs` and `entropy`, for the learnt tokens, one example after another."""
         multiple = getattr(self.args, "pad_to_multiple_of", None) or 1
         inputs = padded(examples, self.codec, self.args.device, multiple)
         is_learnt = inputs["labels"][:, 1:] != IGNORED
@@ -58,11 +58,12 @@ class MicroBatchRunner:
         with self.log.timed("update"):
             for micro_batch in pad_to_longest_rank(self.split(numbered), []):
                 stop_together()
-                if not micro_batch:  # a rank with none left still has to meet the others
+                if not micro_batch:  # a rank with none left must still join the others' collective calls
                     columns_of([example_of([0], [0])])
                     continue
                 lengths = list(map(learnt_tokens, micro_batch))
                 for name, column in columns_of(micro_batch).items():
                     for example, values in zip(micro_batch, column.split(lengths), strict=True):
-                        results[example["row"]] = with_columns(results[example["row"]], {name: values.tolist()})
+                        row = example["row"]
+                        results[row] = with_columns(results[row], {name: values.tolist()})
         return results

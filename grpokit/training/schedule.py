@@ -1,4 +1,4 @@
-"""Set a GRPO run's rate, momentum and number of steps, where the config leaves them to auto_rules.py."""
+"""Set a GRPO run's learning rate, momentum and number of steps, where the config leaves them to auto_rules.py."""
 
 import math
 from typing import Any
@@ -9,9 +9,10 @@ from grpokit.user_code import auto_rules
 
 
 def first_rate(model: Model, groups: int = 8) -> float:
-    """Return what the rules give this model and its adapter, for steps of so many groups."""
+    """Return the learning rate that auto_rules.py gives this model and its adapter, for steps of `groups` groups."""
     adapter = getattr(model, "peft_config", {}).get("default")
-    return auto_rules().first_rate(model.config.get_text_config().hidden_size, adapter and adapter.lora_alpha, groups)
+    hidden_size = model.config.get_text_config().hidden_size
+    return auto_rules().first_rate(hidden_size, adapter and adapter.lora_alpha, groups)
 
 
 def planned_epochs(config: Any, steps_per_epoch: int) -> float:
@@ -22,9 +23,11 @@ def planned_epochs(config: Any, steps_per_epoch: int) -> float:
 
 def set_schedule(args: TrlConfig, config: Any, model: Model, batches_per_epoch: int) -> None:
     steps_per_epoch = math.ceil(batches_per_epoch / args.gradient_accumulation_steps)
-    if args.max_steps < 0 and (epochs := planned_epochs(config, steps_per_epoch)) > args.num_train_epochs:
-        args.num_train_epochs = epochs
-        note(f"auto_steps: an epoch has only {steps_per_epoch} steps, so the run takes up to {epochs} epochs.")
+    if args.max_steps < 0:
+        epochs = planned_epochs(config, steps_per_epoch)
+        if epochs > args.num_train_epochs:
+            args.num_train_epochs = epochs
+            note(f"auto_steps: an epoch has only {steps_per_epoch} steps, so the run takes up to {epochs} epochs.")
     if config.learning_rate == "auto":
         steps = args.max_steps if args.max_steps > 0 else math.ceil(steps_per_epoch * args.num_train_epochs)
         args.learning_rate = max(first_rate(model, config.rows_per_step), config.min_learning_rate)

@@ -17,7 +17,7 @@ def take_step(
 ) -> tuple[Tensor, State]:
     """Leave the step's gradient on the model. Return its loss, and the state that the next step starts from.
 
-    The state is the feed's place in its data, with any rollouts that later steps will use. A checkpoint saves it.
+    The state is the feed's position in its data, with any rollouts that later steps will use. A checkpoint saves it.
     """
     # Each step has a seed of its own, so no random state needs saving, and no two ranks sample alike.
     set_seed(zlib.crc32(f"{runner.args.seed} {step.number} {runner.args.process_index}".encode()))

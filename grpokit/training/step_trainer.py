@@ -1,4 +1,4 @@
-"""The adapter to transformers' training loop. It calls step.py for each step, and can stop and continue at any."""
+"""The link to transformers' training loop. It calls step.py for each step, and can stop and continue at any step."""
 
 from collections import defaultdict
 from contextlib import nullcontext
@@ -59,7 +59,7 @@ class StepTrainer(TrainerOverrides):
             self.model, self.accelerator, self.args, self.codec, self.plan, is_packed, self.step_log
         )
 
-    # What a subclass says
+    # Methods that a subclass may override
 
     def size(self, example: Example) -> int:
         """Return how many terms the example adds to the mean that is the loss."""
@@ -94,7 +94,7 @@ class StepTrainer(TrainerOverrides):
     def set_loop_state(self, state: State) -> None:
         self._feed_state = state["feed"]
 
-    # What the loop calls
+    # Methods that transformers' loop calls
 
     def train(self, resume_from_checkpoint: str | None = None, **kwargs: object) -> Any:
         if resume_from_checkpoint:
@@ -104,12 +104,15 @@ class StepTrainer(TrainerOverrides):
         try:
             return super().train(resume_from_checkpoint, **kwargs)
         except (Stopped, InputError, NoSignalError) as error:  # every rank raises these together
-            if (step := self.state.global_step) > self._saved_step:
+            step = self.state.global_step
+            if step > self._saved_step:
                 self.save_checkpoint()
             command = "the same command without --overwrite" if self.run_config.overwrite else "the same command"
             saved = f"The run is saved at step {step}; {command} continues it, and grpokit finish ends it."
             kind = type(error) if isinstance(error, Stopped | UserCodeError | NoSignalError) else InputError
-            raise kind(f"{str(error) or 'Stopped.'} {saved if step else 'No step was taken.'}") from error
+            cause = str(error) or "Stopped."
+            outcome = saved if step else "No step was taken."
+            raise kind(f"{cause} {outcome}") from error
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         """Return a loader that only counts, because a step finds its own data, from the seed and its number."""
@@ -120,20 +123,21 @@ class StepTrainer(TrainerOverrides):
         """Do the work of a whole step in its last batch, and nothing in the others."""
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        begun = self.loop_state()
+        state_before = self.loop_state()
         if hasattr(self.optimizer, "train"):  # schedule-free optimisers
             self.optimizer.train()
         try:
             loss = self.take_step(model)
         except (Stopped, InputError):
-            self.set_loop_state(begun)
+            self.set_loop_state(state_before)
             raise
         self.step_log.count_step()
         return loss
 
     def check_gradient(self, is_finite: bool) -> None:
         self._bad_steps = 0 if is_finite else self._bad_steps + 1
-        if self._bad_steps > (MAX_SCALER_SKIPS if self.args.fp16 else 0):
+        allowed = MAX_SCALER_SKIPS if self.args.fp16 else 0
+        if self._bad_steps > allowed:
             raise RunError(
                 f"The gradient of step {self.state.global_step + 1} is not finite, so it was not applied. The same "
                 "command with a lower --learning_rate continues the run. Or start a new one, with a wider dtype."

@@ -3,6 +3,7 @@
 However the examples fall into ranks and micro-batches, the gradient is the same.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from grpokit.upstream.workarounds import back_to_training, local_metrics
 
 @dataclass
 class Minibatch:
-    """Examples whose losses are averaged together. A step usually has one minibatch."""
+    """A set of examples whose losses are averaged together. A step usually has one minibatch."""
 
     local_examples: list[Example]  # those that this rank learns from
     global_examples: list[Example]  # those that the mean is taken over
@@ -39,7 +40,7 @@ class Objective:
 
     loss: Callable[[Model, list[Example], float, Minibatch], Tensor]  # a micro-batch's mean loss, times its weight
     size: Callable[[Example], int]  # the number of terms that an example adds to the mean
-    micro_batches: Callable[[Minibatch], list[list[Example]]]  # those that this rank runs
+    micro_batches: Callable[[Minibatch], list[list[Example]]]  # returns the micro-batches that this rank runs
     filler: Example  # stands in where a step has no example
     is_separable: bool  # whether a minibatch may be split into micro-batches in any way
 
@@ -47,7 +48,8 @@ class Objective:
 def local_share(examples: list[Example], args: TrlConfig) -> list[Example]:
     """Return this rank's share of the examples. Those that start alike stay together."""
     ordered = sorted(examples, key=lambda example: example["input_ids"])
-    start, end = (-(-rank * len(ordered) // args.world_size) for rank in (args.process_index, args.process_index + 1))
+    start = math.ceil(args.process_index * len(ordered) / args.world_size)
+    end = math.ceil((args.process_index + 1) * len(ordered) / args.world_size)
     return ordered[start:end]
 
 
@@ -69,7 +71,8 @@ def update(runner: MicroBatchRunner, model: Model, objective: Objective, minibat
     Every rank runs as many micro-batches, and one at least, so that the optimiser sees zeros and not missing gradients.
     A rank with fewer repeats a short example with a weight of 0.
     """
-    accelerator, device, last = runner.accelerator, runner.args.device, minibatches[-1]
+    accelerator, device = runner.accelerator, runner.args.device
+    last = minibatches[-1]
     work = [
         (examples, minibatch, sum(map(objective.size, examples)) / minibatch.normaliser)
         for minibatch in minibatches
@@ -77,7 +80,8 @@ def update(runner: MicroBatchRunner, model: Model, objective: Objective, minibat
     ]
     # A long prompt stretches its micro-batches over the budget, and then memory matters more than page faults.
     is_packed_on_cpu = runner.is_packed and device.type == "cpu"
-    is_stretched = is_packed_on_cpu and any(may_exceed_budget(each[0], runner.plan.token_budget) for each in work)
+    budget = runner.plan.token_budget
+    is_stretched = is_packed_on_cpu and any(may_exceed_budget(examples, budget) for examples, _, _ in work)
     shortest = min(
         last.global_examples,
         key=lambda example: (not learnt_tokens(example), len(example["input_ids"])),
@@ -92,7 +96,8 @@ def update(runner: MicroBatchRunner, model: Model, objective: Objective, minibat
     with runner.log.timed("update"), releasing_freed_memory() if is_stretched else nullcontext():
         for number, (examples, minibatch, weight) in enumerate(work, 1):
             stop_together()
-            is_logged = weight or (last.global_examples and number == 1)  # a filler is, only if nothing else is
+            # A filler's metrics are logged only if this rank has no other micro-batch.
+            is_logged = weight or (last.global_examples and number == 1)
             with (
                 _accumulating(accelerator, model) if number < len(work) else nullcontext(),
                 layout_attention(runner.policy) if runner.is_packed else nullcontext(),

@@ -1,4 +1,8 @@
-"""The proofs of the update, before its first step: the packed gradient, the faster layout, and the largest pass."""
+"""Try the update out before the first step.
+
+The proofs show whether the packed gradient equals the padded one, which of the two layouts is faster, and whether the
+largest micro-batch fits in memory.
+"""
 
 import gc
 import random
@@ -30,13 +34,14 @@ from grpokit.upstream.workarounds import back_to_training
 
 GRADIENT, SPEED, MEMORY = "packed gradient", "packed speed", "largest pass"
 MAX_GRADIENT_ERROR = {True: 0.01, False: 0.3}  # as a share of its norm, by whether all arithmetic is in float32
-MIN_GAIN = 1.25  # that the padded layout needs, so that noise does not choose it
+MIN_GAIN = 1.25  # the speed-up that the padded layout needs, so that noise does not choose it
 
 
 @contextmanager
 def _as_in_an_update(runner: MicroBatchRunner) -> Iterator[None]:
-    """Put the model in its mode of training, with checkpointing, but with no dropout. No gradient is left behind."""
-    model, args, was_training = runner.policy, runner.args, runner.policy.training
+    """Put the model in training mode, with gradient checkpointing but no dropout. No gradient is left behind."""
+    model, args = runner.policy, runner.args
+    was_training = model.training
     back_to_training(model, args.gradient_checkpointing)
     if args.gradient_checkpointing and not model.is_gradient_checkpointing:
         model.gradient_checkpointing_enable(args.gradient_checkpointing_kwargs)
@@ -54,48 +59,55 @@ def _as_in_an_update(runner: MicroBatchRunner) -> Iterator[None]:
 def _backward(runner: MicroBatchRunner, examples: list[Example], packed: bool) -> None:
     with layout_attention(runner.policy) if packed else nullcontext(), fused_layers(runner.policy):
         logprobs = runner.forward(runner.policy, examples, packed).log_probs
-        (logprobs * torch.linspace(-0.5, 1, len(logprobs), device=logprobs.device)).mean().backward()
+        weights = torch.linspace(-0.5, 1, len(logprobs), device=logprobs.device)
+        (logprobs * weights).mean().backward()
 
 
 def _gradient(runner: MicroBatchRunner, examples: list[Example], packed: bool) -> Tensor:
     """Return the gradient, or the first few values of it for each large weight."""
     with _as_in_an_update(runner):
         _backward(runner, examples, packed)
-        gradients = [each.grad for each in runner.policy.parameters() if each.grad is not None]
-        return torch.cat([each.flatten()[: 2**16].float() for each in gradients])
+        gradients = [parameter.grad for parameter in runner.policy.parameters() if parameter.grad is not None]
+        return torch.cat([gradient.flatten()[: 2**16].float() for gradient in gradients])
 
 
 def _prove_gradient(runner: MicroBatchRunner, config: SharedConfig) -> str:
     ids = runner.codec.tokenizer(f"{PROBE_TEXT} pieces of fruit, so that is the answer.")["input_ids"][:20]
     examples = [example_of(ids[:4], rest) for rest in (ids[4:], ids[4:7] + ids[1:6], ids[9:13])]
-    packed, padded = (_gradient(runner, examples, each) for each in (True, False))
+    packed = _gradient(runner, examples, True)
+    padded = _gradient(runner, examples, False)
     error = float((packed - padded).norm() / padded.norm().clamp(min=1e-20))
     is_exact = runner.plan.dtype == "float32" and not (runner.plan.halves_frozen_layers or runner.args.tf32)
-    if not error <= MAX_GRADIENT_ERROR[is_exact and not config.load_in_8bit]:
+    max_error = MAX_GRADIENT_ERROR[is_exact and not config.load_in_8bit]
+    if not error <= max_error:  # an error of NaN fails too
         raise ProofError(f"the packed gradient differs from the padded one by {error:.0%}")
     return f"within {error:.2%} of the padded one"
 
 
 def _made_up(runner: MicroBatchRunner, count: int, seed: int) -> list[int]:
     """Return tokens that stand in for text, where only their number matters."""
-    return random.Random(seed).choices(runner.codec.tokenizer(PROBE_TEXT, add_special_tokens=False).input_ids, k=count)
+    tokens = runner.codec.tokenizer(PROBE_TEXT, add_special_tokens=False).input_ids
+    return random.Random(seed).choices(tokens, k=count)
 
 
 def _prove_speed(runner: MicroBatchRunner, config: SharedConfig, rows: list[Problem]) -> str:
     """Time both layouts on the first prompts of the data, with replies of uneven lengths."""
     examples: list[Example] = []
     longest = min(config.max_completion_length, 256)
-    for row in rows[: max(1, min(config.rows_per_step, 16 // config.group_size))]:
+    prompt_count = max(1, min(config.rows_per_step, 16 // config.group_size))
+    for row in rows[:prompt_count]:
         (prompt,) = runner.codec.encode([row["prompt"]])
         for number in range(len(examples), len(examples) + config.group_size):
-            reply = _made_up(runner, random.Random(number).randint(1 + longest // 4, longest), number)
+            length = random.Random(number).randint(1 + longest // 4, longest)
+            reply = _made_up(runner, length, number)
             examples.append(with_images(example_of(prompt, reply), list(images_of(row["prompt"]))))
     seconds = {}
-    for packed in (True, False, True, False):  # the first of each compiles its kernels
+    for packed in (True, False, True, False):  # the first run of each layout compiles its kernels
         with _as_in_an_update(runner):
-            started, most_rows = time.perf_counter(), None if packed else config.per_device_train_batch_size
-            for part in plan_examples(examples, runner.plan.token_budget, most_rows):
-                _backward(runner, part, packed)
+            started = time.perf_counter()
+            most_rows = None if packed else config.per_device_train_batch_size
+            for micro_batch in plan_examples(examples, runner.plan.token_budget, most_rows):
+                _backward(runner, micro_batch, packed)
             torch.ones((), device=runner.args.device).item()  # it waits for the device
             seconds[packed] = time.perf_counter() - started
     finding = f"a batch takes {seconds[True]:.2f} s packed, and {seconds[False]:.2f} s padded"
@@ -104,8 +116,8 @@ def _prove_speed(runner: MicroBatchRunner, config: SharedConfig, rows: list[Prob
     return finding
 
 
-def _largest_pass(runner: MicroBatchRunner, config: SharedConfig, budget: int) -> list[Example]:
-    """Return sequences of the greatest length that fill one pass, as far as a step has so many."""
+def _largest_micro_batch(runner: MicroBatchRunner, config: SharedConfig, budget: int) -> list[Example]:
+    """Return sequences of the greatest length that fill one micro-batch, as far as a step has so many."""
     length = sequence_limit(config, runner.policy.config)
     rows = config.per_device_train_batch_size * (config.gradient_accumulation_steps if runner.is_packed else 1)
     count = max(1, min(rows, budget // length))
@@ -113,10 +125,10 @@ def _largest_pass(runner: MicroBatchRunner, config: SharedConfig, budget: int) -
 
 
 def _fit_memory(runner: MicroBatchRunner, config: SharedConfig) -> str:
-    """Take the largest pass, and halve the budget until it fits."""
+    """Run the largest micro-batch, and halve the token budget until it fits."""
     plan = runner.plan
     while True:
-        examples = _largest_pass(runner, config, plan.token_budget)
+        examples = _largest_micro_batch(runner, config, plan.token_budget)
         tokens = sum(len(example["input_ids"]) for example in examples)
         try:
             with _as_in_an_update(runner):
@@ -132,7 +144,7 @@ def _fit_memory(runner: MicroBatchRunner, config: SharedConfig) -> str:
 
 
 def runs_costly_proofs(device: str) -> bool:
-    """Say whether to time passes and fill the memory. On a CPU, packing always wins and passes are small."""
+    """Say whether to time the layouts and fill the memory. On a CPU, packing wins and micro-batches are small."""
     return device == "cuda"
 
 
@@ -155,9 +167,11 @@ def choose_layout(
     if config.packing and why_padded:
         note(f"The update takes the plain, padded path, because {why_padded}.")
     is_packed = config.packing and not why_padded
-    if is_costly and (reason := prove(MEMORY, partial(_fit_memory, replace(runner, is_packed=is_packed), config))):
-        raise InputError(
-            f"The largest pass of this run fails: {reason}. Lower max_tokens_per_pass, max_seq_length or "
-            "gpu_memory_utilization, or set gradient_checkpointing."
-        )
+    if is_costly:
+        why_failed = prove(MEMORY, partial(_fit_memory, replace(runner, is_packed=is_packed), config))
+        if why_failed:
+            raise InputError(
+                f"The largest pass of this run fails: {why_failed}. Lower max_tokens_per_pass, max_seq_length or "
+                "gpu_memory_utilization, or set gradient_checkpointing."
+            )
     return plan.token_budget if is_packed else None
