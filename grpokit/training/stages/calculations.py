@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
-from itertools import permutations
+from itertools import combinations
 from statistics import fmean
 
 from grpokit.answers.gold import gold_answer
@@ -26,28 +26,30 @@ def _steps(first: Decimal, second: Decimal) -> Iterator[tuple[Decimal, str]]:
     """Yield each result that one operation gives, with its line of working."""
     high, low = max(first, second), min(first, second)
     results = [(first, "+", second, first + second), (high, "-", low, high - low), (first, "*", second, first * second)]
-    results += [
-        (top, "/", under, top / under) for top, under in ((high, low), (low, high)) if under and top * 100 % under == 0
-    ]
+    for dividend, divisor in ((high, low), (low, high)):
+        if divisor and dividend * 100 % divisor == 0:  # the quotient has two decimal places at most
+            results.append((dividend, "/", divisor, dividend / divisor))
     for left, sign, right, result in results:
         yield result, f"{left.normalize():f} {sign} {right.normalize():f} = {result.normalize():f}."
 
 
 def calculation(row: Problem) -> str:
     """Return the shortest working, of one or two steps, that gives the answer. It is empty where there is none."""
-    numbers, answer = _numbers(row["question"]), gold_answer(row.get("answer"))
+    numbers = _numbers(row["question"])
+    answer = gold_answer(row.get("answer"))
     if len(numbers) > MAX_NUMBERS or not PLAIN.fullmatch(answer):
         return ""
-    pairs = [(one, other) for one, other in permutations(range(len(numbers)), 2) if one < other]
-    firsts = [(pair, *step) for pair in pairs for step in _steps(numbers[pair[0]], numbers[pair[1]])]
-    seconds = (
+    pairs = combinations(range(len(numbers)), 2)
+    first_steps = [(pair, *step) for pair in pairs for step in _steps(numbers[pair[0]], numbers[pair[1]])]
+    one_step = [(value, line) for _, value, line in first_steps]
+    two_steps = [
         (result, f"{line}\n{next_line}")
-        for pair, value, line in firsts
+        for pair, value, line in first_steps
         for index in range(len(numbers))
         if index not in pair
         for result, next_line in _steps(value, numbers[index])
-    )
-    candidates = (*((value, line) for _, value, line in firsts), *seconds)
+    ]
+    candidates = one_step + two_steps
     return next((working for result, working in candidates if result == Decimal(answer)), "")
 
 
@@ -55,5 +57,6 @@ def have_calculations(rows: Sequence[Problem]) -> bool:
     """Say whether nearly all rows have a calculation, where few would with another row's answer."""
     rows = rows[:ROWS_TRIED]
     swapped = [row | {"answer": other.get("answer")} for row, other in zip(rows, [*rows[1:], rows[0]], strict=True)]
-    own, by_chance = (fmean(bool(calculation(row)) for row in each) for each in (rows, swapped))
-    return own - by_chance >= MIN_SHARE
+    with_own_answer = fmean(bool(calculation(row)) for row in rows)
+    by_chance = fmean(bool(calculation(row)) for row in swapped)
+    return with_own_answer - by_chance >= MIN_SHARE

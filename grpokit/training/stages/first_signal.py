@@ -33,7 +33,7 @@ SAMPLING_SHARE = 0.25  # of the spare time, for the model's own right replies
 
 
 class _NoTimeError(NoWarmStartError):
-    """The run has no time for a warm start, so going without one is no error even where the config asks for it."""
+    """A lack of time for a warm start. The run then goes on without one, even where the config asks for it."""
 
 
 def first_signal(run: Run) -> None:
@@ -50,7 +50,8 @@ def first_signal(run: Run) -> None:
             RunFolder(run.folder.path / WARM_START).checkpoints.remove_all()
     if not outcome["steps"]:
         return
-    folder, trainer = run.folder.path / WARM_START, run.trainer
+    trainer = run.trainer
+    folder = run.folder.path / WARM_START
     if not folder.is_dir():
         raise InputError(f"{folder} is missing, and the run needs it to continue. Restore it, or pass --overwrite.")
     load_weights(trainer.model, folder)
@@ -59,14 +60,16 @@ def first_signal(run: Run) -> None:
         load_weights(trainer.accelerator.unwrap_model(reference), folder)
     if trainer.validation_rows and not run.validation.has(WARM_START):
         run.validation.take(WARM_START)
-    if run.budget.shared(run.budget.spare > 2 * run.budget.last_scores):  # or it would take the time of GRPO
+    if run.budget.shared(run.budget.spare > 2 * run.budget.last_scores):  # or scoring would use up GRPO's time
         run.score(WARM_START)
 
 
 def _replies(run: Run, folder: RunFolder) -> Replies:
     """Return the replies that the run had chosen before a stop, or choose them now."""
-    config, trainer, scores = run.config, run.trainer, run.validation.history
-    if stored := gather_object([folder.read(REPLIES) if is_main_rank() else None])[0]:
+    config, trainer = run.config, run.trainer
+    scores = run.validation.history
+    stored = gather_object([folder.read(REPLIES) if is_main_rank() else None])[0]
+    if stored:
         return Replies(**stored)
     if scores and auto_rules().is_already_solved(scores[0]) and not is_demanded(config):
         raise NoWarmStartError("the model is right on nearly every validation row")
@@ -100,7 +103,8 @@ def _warm_start(run: Run) -> State:
 
 def _example(run: Run, problem: Problem, text: str) -> Example | None:
     """Return the example of a reply, unless it is too long for the model."""
-    sampler, prompt = run.trainer.sampler, problem["prompt"]
+    sampler = run.trainer.sampler
+    prompt = problem["prompt"]
     if isinstance(prompt, str):  # the model continues it, with no template
         example = example_of(sampler.codec.encode([prompt])[0], reply_ids(sampler.codec.tokenizer, text))
     else:
@@ -111,7 +115,8 @@ def _example(run: Run, problem: Problem, text: str) -> Example | None:
 def _planned_steps(run: Run, replies: Replies, steps_per_epoch: int) -> int | None:
     """Return the number of steps, or None where validation decides it."""
     rules, config = auto_rules(), run.config
-    if steps := config.warm_start_steps:
+    steps = config.warm_start_steps
+    if steps:
         return steps
     if not (replies.validated and run.trainer.validation_rows):
         steps = rules.fixed_warm_steps(steps_per_epoch)
@@ -124,18 +129,21 @@ def _loss(run: Run, replies: Replies) -> float | None:
     """Return the loss of the validation rows' replies, which moves well before their accuracy does."""
     rows = run.trainer.validation_rows
     examples = list(filter(None, (_example(run, rows[index], text) for index, text in replies.validated)))
-    return (
-        -sum(log_likelihoods(run.trainer.sampler, examples)) / sum(map(learnt_tokens, examples)) if examples else None
-    )
+    if not examples:
+        return None
+    return -sum(log_likelihoods(run.trainer.sampler, examples)) / sum(map(learnt_tokens, examples))
 
 
 def _learn(run: Run, folder: RunFolder, replies: Replies) -> State:
     """Take the supervised steps, or the rest of them, and save the weights that validation chooses."""
-    rules, config, main, loss = auto_rules(), run.config, run.trainer, partial(_loss, run, replies)
+    rules, config = auto_rules(), run.config
+    main = run.trainer
+    loss = partial(_loss, run, replies)
     checkpoint = gather_object([folder.continue_from_checkpoint()[1] if is_main_rank() else None])[0]
     validation = Validation(folder, run.score_validation_rows)
     if run.validation.history and not validation.history:
-        validation.add(replace(run.validation.history[0], loss=loss(), working=None))  # the run's end judges that
+        # The working is left out here, because the end of the run judges whether it was kept.
+        validation.add(replace(run.validation.history[0], loss=loss(), working=None))
     steps_per_epoch = math.ceil(len(replies.taught) / rules.WARM_BATCH)
     deadline = Deadline(run.budget, WARM_START, rules.warm_start_share(replies.takes_working))
     planned = _planned_steps(run, replies, steps_per_epoch)
@@ -147,7 +155,8 @@ def _learn(run: Run, folder: RunFolder, replies: Replies) -> State:
 
     def show(metrics: dict[str, float]) -> None:
         run.remember()
-        note(f"Supervised step {validation.history[-1].step}: validation {validation.history[-1].shown}")
+        latest = validation.history[-1]
+        note(f"Supervised step {latest.step}: validation {latest.shown}")
 
     with captured_output(config.verbose):
         prompts = 0 if deadline.has_passed else rules.RETAINED_BATCH * schedule.most
@@ -159,7 +168,8 @@ def _learn(run: Run, folder: RunFolder, replies: Replies) -> State:
     trainer.add_callback(deadline)
     trainer.add_callback(validator)
     outcome: State = {"steps": train_or_continue(trainer, checkpoint, validator, deadline.has_passed)}
-    if earlier := validation.better_weights(run.folder.path, takes_best=False):
+    earlier = validation.better_weights(run.folder.path, takes_best=False)
+    if earlier:
         note(earlier.reason)
         load_weights(main.model, earlier.folder)
         outcome["went_back"] = {"step": earlier.score.step, "reason": earlier.reason}

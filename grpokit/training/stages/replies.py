@@ -31,7 +31,7 @@ Sides = tuple[list[Problem], list[Problem]]  # the rows to train on, and the val
 
 
 class NoWarmStartError(Exception):
-    """There is to be no warm start. The message says why."""
+    """The decision to take no warm start. Its message gives the reason."""
 
 
 @dataclass
@@ -60,32 +60,34 @@ def in_format(text: str, answer: str, layout: AnswerFormat) -> str:
     if closed and layout.reasoning_tag == "think":
         return layout.write(thought.replace("<think>", "").strip(), answer)
     working = re.sub(r"(?:\s*(?:####|The answer is:?) *\S+)+$", "", layout.working(rest))
-    return (f"{thought}{closed}\n\n" if closed else "") + layout.write(working, answer)
+    thinking = f"{thought}{closed}\n\n" if closed else ""
+    return thinking + layout.write(working, answer)
 
 
 class _Sampling:
-    """Samples for training rows, and says which rollouts earn as much for their answer as the gold reply does."""
+    """A sampler of first rollouts for the training rows, which compares their rewards with the gold reply's."""
 
     def __init__(self, sampler: Sampler, scorer: Scorer, gold: Gold, config: SharedConfig) -> None:
         self._sampler, self._scorer, self._gold, self._config = sampler, scorer, gold, config
 
     def groups(self, rows: list[Problem], size: int) -> list[tuple[Group, list[bool]]]:
+        """Return each row's group, and whether each rollout earns as much for its answer as the gold reply does."""
         gold, weights = self._gold, self._scorer.weights
         with captured_output(self._config.verbose):
             groups = collect_with_progress("Sampling", self._sampler, rows, size)
             groups = grade_groups(self._scorer.score(groups), self._config)
-        bars = scored_replies(self._sampler.codec.tokenizer, self._scorer, rows, [[gold.reply(row)] for row in rows])
-        return [
-            (
-                group,
-                [gold.earned(each, weights) >= gold.earned(bar.rollouts[0], weights) - 1e-9 for each in group.rollouts],
-            )
-            for group, bar in zip(groups, bars, strict=True)
-        ]
+        gold_replies = [[gold.reply(row)] for row in rows]
+        gold_groups = scored_replies(self._sampler.codec.tokenizer, self._scorer, rows, gold_replies)
+        results = []
+        for group, gold_group in zip(groups, gold_groups, strict=True):
+            threshold = gold.earned(gold_group.rollouts[0], weights) - 1e-9
+            results.append((group, [gold.earned(rollout, weights) >= threshold for rollout in group.rollouts]))
+        return results
 
     def own_reply(self, group: Group, are_paid: list[bool]) -> str | None:
         """Return the group's first right reply that shows working, in a form that the rewards pay for."""
-        layout, answer = self._config.answer_format, self._gold.text(group.problem)
+        layout = self._config.answer_format
+        answer = self._gold.text(group.problem)
         for rollout, is_paid in zip(group.rollouts, are_paid, strict=True):
             if rollout.cut_off or not shows_working(rollout.text, layout):
                 continue
@@ -111,13 +113,15 @@ def _from_data(
     labels = set() if config.has_sets or gold.column != "answer" else set(map(spelling, config.label_names))
 
     def replies(rows: list[Problem]) -> list[tuple[int, str]]:
-        usable = (
-            (n, row)
-            for n, row in enumerate(rows)
-            if gold.text(row) and (not labels or spelling(gold.text(row)) in labels)
-        )
-        shown = ((n, row, working(row) if working else "") for n, row in usable)
-        return [(n, gold.reply(row, steps)) for n, row, steps in shown if steps or not working]
+        written = []
+        for index, row in enumerate(rows):
+            text = gold.text(row)
+            if not text or (labels and spelling(text) not in labels):
+                continue
+            steps = working(row) if working else ""
+            if steps or not working:
+                written.append((index, gold.reply(row, steps)))
+        return written
 
     return Replies(source, replies(sides[0]), replies(sides[1]), gold.is_worked_out(sides[0]))
 
@@ -144,9 +148,11 @@ def _own_replies(
     sampling: _Sampling, rows: list[Problem], first: list[tuple[Group, list[bool]]], has_time: Callable[[], bool]
 ) -> Replies:
     """Go on sampling until there are enough right replies, or it has cost too much."""
-    rules, tried = auto_rules(), list(first)
+    rules = auto_rules()
+    tried = list(first)
     while True:
-        replies = [(index, reply) for index, each in enumerate(tried) if (reply := sampling.own_reply(*each))]
+        own_replies = [sampling.own_reply(group, are_paid) for group, are_paid in tried]
+        replies = [(index, reply) for index, reply in enumerate(own_replies) if reply]
         more = rows[len(tried) :][: rules.FIRST_GROUPS]
         if not (more and rules.should_sample_more(len(replies), len(tried)) and has_time()):
             break
@@ -164,7 +170,8 @@ def gold_for_warm_start(tokenizer: Tokenizer, scorer: Scorer, rows: list[Problem
         raise NoWarmStartError("it does not work with tools, an environment or an agent")
     if any(as_turns(row["prompt"])[-1]["role"] == "assistant" for row in rows):
         raise NoWarmStartError("the prompts begin the reply, and a gold answer may not follow on from that")
-    if not (gold := find_gold(tokenizer, scorer, rows, config)):
+    gold = find_gold(tokenizer, scorer, rows, config)
+    if not gold:
         raise NoWarmStartError("no column of the training rows holds a reply that the rewards pay for")
     return gold
 
@@ -173,20 +180,26 @@ def choose_replies(
     sampler: Sampler, scorer: Scorer, sides: Sides, config: SharedConfig, has_time: Callable[[], bool]
 ) -> Replies:
     """Return what the model should learn before GRPO, or raise NoWarmStartError. Every rank calls this."""
-    rules, rows = auto_rules(), sides[0]
+    rules = auto_rules()
+    rows = sides[0]
     gold = gold_for_warm_start(sampler.codec.tokenizer, scorer, rows, config)
-    if not (gold.is_worked_out(rows) or sampler.codec.thinks) and (replies := from_rows(gold, sides, config)):
-        return replies
+    if not (gold.is_worked_out(rows) or sampler.codec.thinks):
+        replies = from_rows(gold, sides, config)
+        if replies:
+            return replies
     note("Sampling some first rollouts, to see whether the model needs a warm start...")
     sampling = _Sampling(sampler, scorer, gold, config)
     first = sampling.groups(rows[: rules.FIRST_GROUPS], rules.FIRST_GROUP_SIZE)
-    right, rollouts = [are_paid for _, are_paid in first], [each for group, _ in first for each in group.rollouts]
+    right = [are_paid for _, are_paid in first]
+    rollouts = [rollout for group, _ in first for rollout in group.rollouts]
     if not (is_demanded(config) or rules.needs_warm_start(right)):
         raise NoWarmStartError(f"{fmean(map(fmean, right)):.0%} of the first rollouts are right")
     keeps_thinking = _thinks(rollouts, config.answer_format) and not config.reasoning_column
     replies = from_rows(gold, sides, config, takes_solutions=not keeps_thinking)
-    if not (replies or keeps_thinking) and rules.prefers_calculations(fmean(each.lenient_correct for each in rollouts)):
-        replies = from_calculations(gold, sides, config)
+    if not (replies or keeps_thinking):
+        accuracy = fmean(rollout.lenient_correct for rollout in rollouts)
+        if rules.prefers_calculations(accuracy):
+            replies = from_calculations(gold, sides, config)
     return replies or _own_replies(sampling, rows, first, has_time)
 
 

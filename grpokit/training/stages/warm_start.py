@@ -1,4 +1,7 @@
-"""The trainer of the supervised warm start. It learns replies, and holds the model to itself on ordinary prompts."""
+"""The trainer of the supervised warm start.
+
+It learns the chosen replies, while a KL term keeps the model close to its untouched self on ordinary prompts.
+"""
 
 import math
 import random
@@ -44,46 +47,50 @@ LIKELIEST = 32  # the tokens whose probabilities are kept at each position; all 
 def retained_examples(sampler: Sampler, config: SharedConfig, most: int) -> list[Example]:
     """Return the untouched model's replies to ordinary prompts, each with its likeliest tokens at every position.
 
-    So the KL to that model needs no copy of it.
+    With those, the KL to the untouched model can be computed without a copy of it.
     """
     rows = retain_rows(config)[0]
-    groups = ordinary_replies(
-        sampler, random.Random(config.seed).sample(rows, min(most, len(rows))), RETAINED_TOKENS, config
-    )
+    chosen_rows = random.Random(config.seed).sample(rows, min(most, len(rows)))
+    groups = ordinary_replies(sampler, chosen_rows, RETAINED_TOKENS, config)
     examples = [rollout.examples()[0] for rollout in rollouts_of(groups)]
 
     def likeliest(logits: Tensor, _: Tensor) -> dict[str, list[Any]]:
         top = logits.float().log_softmax(-1).topk(min(LIKELIEST, logits.shape[1] - 1))
         return {"top_ids": top.indices.tolist(), "top_logprobs": top.values.tolist()}
 
-    columns = map_over_ranks(lambda own: label_logits_of(sampler, own, likeliest), examples)
+    columns = map_over_ranks(lambda local: label_logits_of(sampler, local, likeliest), examples)
     return [example | {"columns": found} for example, found in zip(examples, columns, strict=True)]
 
 
 def kl_from_untouched(logits: Tensor, top_ids: Tensor, top_logprobs: Tensor) -> Tensor:
     """Return the KL at each position, over the untouched model's likeliest tokens and all the others as one."""
-    own, theirs = logits.float().log_softmax(-1).gather(1, top_ids), top_logprobs
-    own_rest, their_rest = ((1 - each.exp().sum(1)).clamp(min=1e-6) for each in (own, theirs))
-    return (theirs.exp() * (theirs - own)).sum(1) + their_rest * (their_rest.log() - own_rest.log())
+    logprobs = logits.float().log_softmax(-1).gather(1, top_ids)
+    rest = (1 - logprobs.exp().sum(1)).clamp(min=1e-6)
+    untouched_rest = (1 - top_logprobs.exp().sum(1)).clamp(min=1e-6)
+    over_likeliest = (top_logprobs.exp() * (top_logprobs - logprobs)).sum(1)
+    return over_likeliest + untouched_rest * (untouched_rest.log() - rest.log())
 
 
 @dataclass
 class Batches:
-    """What each supervised step takes."""
+    """The data of the supervised steps, and how much of it each step takes."""
 
-    size: int
+    size: int  # the number of replies in a step
     example: Callable[[int], Example | None]  # makes the example of a reply, unless it is too long
-    replies: int
-    retained: list[Example]
-    retained_size: int
+    replies: int  # the number of replies in all
+    retained: list[Example]  # the untouched model's replies to ordinary prompts
+    retained_size: int  # the number of those in a step
 
 
 @dataclass
 class WarmSchedule:
-    """The rate of each supervised step, and when they are validated and end. It follows from the scores so far."""
+    """The schedule of the supervised steps: their learning rates, when they are validated, and when they end.
+
+    It follows from the validation scores so far.
+    """
 
     steps_per_epoch: int
-    planned: int | None  # None: validation decides
+    planned: int | None  # the number of steps, or None where validation decides it
     takes_working: bool
     scores: list[Score]
     deadline: Deadline
@@ -93,9 +100,9 @@ class WarmSchedule:
         self.most: int = self.planned or self._rules.most_warm_steps(self.steps_per_epoch)
 
     def _cooldown(self) -> tuple[int, int]:
-        return self._rules.cooldown(
-            None if self.planned else self._rules.plateau(self.scores, self.takes_working), self.most
-        )
+        """Return the steps at which the learning rate starts to fall, and at which it reaches 0."""
+        plateau = None if self.planned else self._rules.plateau(self.scores, self.takes_working)
+        return self._rules.cooldown(plateau, self.most)
 
     def share(self, step: int) -> float:
         """Return a step's share of the peak rate. It falls towards the last step, or the deadline if that is nearer."""
@@ -104,7 +111,9 @@ class WarmSchedule:
             return max(0, end - step) / max(1, end - start)
 
         by_clock = falling(self.deadline.used * self.most, *self._rules.cooldown(None, self.most))
-        return min((step + 1) / self._rules.WARM_UP_STEPS, 1, falling(step, *self._cooldown()), by_clock)
+        warm_up = (step + 1) / self._rules.WARM_UP_STEPS
+        by_steps = falling(step, *self._cooldown())
+        return min(warm_up, 1, by_steps, by_clock)
 
     def most_seconds(self, step: int, step_seconds: float) -> float:
         """Return how long the remaining steps take at most."""
@@ -134,14 +143,17 @@ class _WarmFeed(Feed):
 
     def minibatches(self, step: StepInfo, state: State) -> tuple[list[Minibatch], State]:
         batches, args = self._batches, self._args
-        taught = list(filter(None, map(batches.example, self._indices(batches.replies, batches.size, step.number))))
-        kept = self._indices(len(batches.retained), batches.retained_size, step.number) if batches.retained else []
-        return [
-            Minibatch(
-                local_share(examples, args), examples, max(1, sum(map(learnt_tokens, examples))) / args.world_size
-            )
-            for examples in ([batches.retained[index] for index in kept], taught)
-        ], state
+        reply_indices = self._indices(batches.replies, batches.size, step.number)
+        taught = list(filter(None, map(batches.example, reply_indices)))
+        retained = []
+        if batches.retained:
+            indices = self._indices(len(batches.retained), batches.retained_size, step.number)
+            retained = [batches.retained[index] for index in indices]
+        minibatches = []
+        for examples in (retained, taught):
+            normaliser = max(1, sum(map(learnt_tokens, examples))) / args.world_size
+            minibatches.append(Minibatch(local_share(examples, args), examples, normaliser))
+        return minibatches, state
 
 
 class WarmStartTrainer(StepTrainer, Trainer):
@@ -153,16 +165,20 @@ class WarmStartTrainer(StepTrainer, Trainer):
         self.run_config, self.plan, self.codec = config, main.plan, main.codec
         self.token_budget = main.plan.token_budget if main.is_packed else None
         args = copy(main.args)
-        args.output_dir, args.report_to, args.logging_steps, args.sync_ref_model = str(folder), [], math.inf, False
-        args.learning_rate, args.adam_beta1, args.max_steps = (
-            auto_rules().warm_rate(first_rate(main.policy)),
-            0.9,
-            schedule.most,
-        )
-        args.lr_scheduler_type, args.lr_scheduler_kwargs = "constant", {}  # `schedule` takes its place
+        args.output_dir = str(folder)
+        args.report_to = []
+        args.logging_steps = math.inf
+        args.sync_ref_model = False
+        args.learning_rate = auto_rules().warm_rate(first_rate(main.policy))
+        args.adam_beta1 = 0.9
+        args.max_steps = schedule.most
+        args.lr_scheduler_type = "constant"  # `schedule` takes its place
+        args.lr_scheduler_kwargs = {}
         args.deepspeed_plugin = None  # accelerate hands on the first trainer's, and refuses a second
         super().__init__(model=main.policy, args=args, processing_class=main.codec.processor or main.codec.tokenizer)
-        self.feed, self._schedule, self._losses = _WarmFeed(args, batches), schedule, list[float]()
+        self.feed = _WarmFeed(args, batches)
+        self._schedule = schedule
+        self._losses: list[float] = []  # since the last line of progress
         self._shown_at = time.monotonic()
 
     def create_scheduler(self, num_training_steps: int, optimizer: object = None) -> Any:
@@ -175,20 +191,23 @@ class WarmStartTrainer(StepTrainer, Trainer):
         self.refresh_rates()  # the latest validation score may have changed the schedule
         loss = super().take_step(model)
         self._losses.append(loss.item())
-        step, seconds = self.state.global_step + 1, time.monotonic() - self._shown_at
+        step = self.state.global_step + 1
+        seconds = time.monotonic() - self._shown_at
         if seconds >= SECONDS_BETWEEN_LINES:
             left = clock(self._schedule.most_seconds(step, seconds / len(self._losses)))
             note(f"Supervised step {step}: loss {fmean(self._losses):.3f}, at most {left} left")
-            self._losses, self._shown_at = [], time.monotonic()
+            self._losses = []
+            self._shown_at = time.monotonic()
         return loss
 
     def micro_batch_loss(self, model: Model, examples: list[Example], weight: float, minibatch: Minibatch) -> Tensor:
+        """Return the likelihood loss of replies to learn, or the KL to the untouched model on ordinary prompts."""
         if "top_ids" not in examples[0].get("columns", {}):
             return -self.runner.forward(model, examples).log_probs.mean() * weight
         with self.accelerator.autocast():
             logits, _ = label_logits(model, bool(self.token_budget), **padded(examples, self.codec, self.args.device))
         top_ids, top_logprobs = (
-            torch.tensor([each for example in examples for each in example["columns"][name]], device=logits.device)
+            torch.tensor([value for example in examples for value in example["columns"][name]], device=logits.device)
             for name in ("top_ids", "top_logprobs")
         )
         return kl_from_untouched(logits, top_ids, top_logprobs).mean() * weight
