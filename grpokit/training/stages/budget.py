@@ -14,7 +14,7 @@ from grpokit.data.subsets import sample_rows
 from grpokit.timing import Stopwatch
 from grpokit.user_code import auto_rules
 
-MARGIN = 1.25  # on the estimate of the last scores
+MARGIN = 1.25  # a safety factor on the estimated time of the last scores
 SAVING_SECONDS = 5  # for the last checkpoint, the report and the adapter
 FIRST_PROBE_ROWS = 16
 PROBE_SHARE = 0.01  # of the budget; a probe that took less is repeated with more rows
@@ -31,7 +31,7 @@ class Budget:
     def __init__(self, config: SharedConfig, stopwatch: Stopwatch) -> None:
         self.seconds = -math.inf if config.is_finishing else 60 * (config.max_minutes or math.inf)
         self.stopwatch = stopwatch
-        self.last_completions = 0  # that the last scores will sample
+        self.last_completions = 0  # the number of completions that the last scores will sample
         # run.json keeps the latest seconds for one completion and for the ordinary prompts, and each stage's start.
         self.pace: dict[str, Any] = {"completion": 0.0, "ordinary": 0.0, "began": {}}
 
@@ -64,7 +64,7 @@ class Budget:
 class Deadline(TrainerCallback):
     """A trainer's callback that ends a stage when its share of the spare time is used. Add it before the others.
 
-    With `sets_rate`, the schedule of the rate follows the clock wherever that is ahead of the steps.
+    With `sets_rate`, the schedule of the learning rate follows the clock wherever that is ahead of the steps.
     """
 
     def __init__(self, budget: Budget, stage: str, share: float = 1.0, sets_rate: bool = False) -> None:
@@ -77,7 +77,8 @@ class Deadline(TrainerCallback):
         spent = self._budget.stopwatch.total - self._began
         allowed = self._share * (spent + self._budget.spare)
         self.seconds_left: float = allowed - spent
-        self.used: float = self._budget.shared(min(1.0, (spent + next_step) / allowed) if allowed > 0 else 1.0)
+        used = min(1.0, (spent + next_step) / allowed) if allowed > 0 else 1.0
+        self.used: float = self._budget.shared(used)
         return self.used
 
     @property

@@ -19,7 +19,7 @@ from grpokit.storage.folder import RunFolder
 from grpokit.training.stages.budget import Deadline
 from grpokit.types import Progress
 
-REPORT_EVERY = 60  # seconds, at the most often
+REPORT_EVERY = 60  # the fewest seconds between two writes of the HTML report
 
 
 def _stop(control: TrainerControl, reason: str) -> None:
@@ -28,7 +28,10 @@ def _stop(control: TrainerControl, reason: str) -> None:
 
 
 class Recorder(TrainerCallback):
-    """Only the main rank writes and prints. The others learn from it when to stop."""
+    """A trainer's callback that writes the run's logs, shows its progress and sounds its alarms.
+
+    Only the main rank writes and prints. The others learn from it when to stop.
+    """
 
     def __init__(
         self,
@@ -42,9 +45,14 @@ class Recorder(TrainerCallback):
         record_time: Callable[[], None],
     ) -> None:
         """`has_learnt` says whether a run with no signal has none because there is nothing left to learn."""
-        self._has_learnt, self._deadline, self._record_time = has_learnt, deadline, record_time
-        self._config, self._folder, self._progress = config, folder, progress
-        self._log, self._has_rewards = log, has_rewards
+        self._config = config
+        self._folder = folder
+        self._log = log
+        self._has_rewards = has_rewards
+        self._deadline = deadline
+        self._progress = progress
+        self._has_learnt = has_learnt
+        self._record_time = record_time
         self._step_times: list[float] = []
         self._view: ProgressView | None = None
         self._next_report = 0.0
@@ -90,11 +98,14 @@ class Recorder(TrainerCallback):
             raise NoSignalError(cause)
 
     def _record(self, view: ProgressView, metrics: dict[str, object]) -> bool:
+        """Write and show a step's metrics, and say whether they set off an alarm."""
         self._folder.append("metrics.jsonl", [metrics])
         view.show(metrics, self._deadline.seconds_left)
-        for alarm in (alarms := self._alarms.update(metrics)):
+        alarms = self._alarms.update(metrics)
+        for alarm in alarms:
             warn(alarm.message)
-        if (started := time.monotonic()) > self._next_report:
+        started = time.monotonic()
+        if started > self._next_report:
             self._record_time()
             write_report([self._folder])
             self._next_report = started + max(REPORT_EVERY, 100 * (time.monotonic() - started))

@@ -80,26 +80,28 @@ class Run:
                 stack.enter_context(locked(self.folder))
             self._checkpoint, start_id = gather_object([self._open() if is_main_rank() else None])[0]
             list(self.folder.path.glob("*"))  # refreshes a network file system's view of the folder
-            if not all(gather_object([(self.folder.read("run.json") or {}).get("start_id") == start_id])):
+            sees_this_start = (self.folder.read("run.json") or {}).get("start_id") == start_id
+            if not all(gather_object([sees_this_start])):
                 raise InputError("output_dir: the machines do not see one folder. Put it on a shared file system.")
             stack.enter_context(deferred_signals())
             self._held = stack.pop_all()
         with ExitStack() as stack:
-            stack.push(self)  # a fault from here on is recorded as one in a stage is
+            stack.push(self)  # from here on, `__exit__` records a fault as it does for any stage
             self.validation = Validation(self.folder, self.score_validation_rows)
-            self._fit_scores(is_new=not (self.validation.history or (self.folder.path / "eval_before.json").exists()))
+            has_scores = self.validation.history or (self.folder.path / "eval_before.json").exists()
+            self._fit_scores(is_new=not has_scores)
             stack.pop_all()
         return self
 
     def _open(self) -> tuple[Path | None, str]:
-        """Make the folder ready. Return the checkpoint to go on from, and the mark of this start."""
+        """Make the folder ready. Return the checkpoint to continue from, and the random id of this start."""
         checkpoint = open_folder(self.folder, self.config, self._record, self._split)
         self.stopwatch.add(self._record.get("seconds", {}))
         self.budget.pace |= self._record.get("pace", {})
         return checkpoint, self._record["start_id"]
 
     def remember(self, **choices: object) -> None:
-        """Add to what run.json says that the run has chosen by itself, and bring its account of the time up to date."""
+        """Record in run.json some choices that the run has made by itself, and the time that it has spent so far."""
         if is_main_rank():
             record = self.folder.record()
             times = {"seconds": self.stopwatch.seconds, "pace": self.budget.pace}
@@ -112,7 +114,8 @@ class Run:
     def _fit_scores(self, is_new: bool) -> None:
         """Score only as many rows as `max_minutes` or a trial calls for. A run keeps the numbers that it began with."""
         config, trainer = self.config, self.trainer
-        rows, counts = self._held_out or trainer.validation_rows, self.recall("scored_rows")
+        rows = self._held_out or trainer.validation_rows
+        counts = self.recall("scored_rows")
         if config.max_minutes and rows and not counts and self.budget.shared(is_new):
             seconds = self.budget.seconds_per_row(rows, self._plain_scores, config.seed)
             held_out, validation = auto_rules().rows_in_budget(self.budget.seconds, seconds)
@@ -127,9 +130,9 @@ class Run:
             self._held_out = sample_rows(self._held_out, counts["held_out"], config.seed)
             trainer.validation_rows = sample_rows(trainer.validation_rows, counts["validation"], config.seed)
         # A stage may take one validation score as its time runs out, and another for its last weights.
-        self.budget.last_completions = len(self._held_out) * (1 + config.eval_samples) + 2 * len(
-            trainer.validation_rows
-        )
+        validation_completions = 2 * len(trainer.validation_rows)
+        held_out_completions = len(self._held_out) * (1 + config.eval_samples)
+        self.budget.last_completions = held_out_completions + validation_completions
 
     def _scores(self, rows: list[Problem], config: SharedConfig, tries_constant: bool) -> Scores:
         self.trainer.wait_for_rewards()
@@ -147,12 +150,13 @@ class Run:
 
     def score_validation_rows(self) -> Scores:
         scores = self._plain_scores(self.trainer.validation_rows)
-        is_required = self.config.require_working
-        # A reward of the user's own may be meant to shorten the replies.
-        return scores | {"guards_working": relies_on_gold(self.config) if is_required is None else is_required}
+        guards_working = self.config.require_working
+        if guards_working is None:  # a reward of the user's own may be meant to shorten the replies
+            guards_working = relies_on_gold(self.config)
+        return scores | {"guards_working": guards_working}
 
     def _untouched(self) -> AbstractContextManager[None]:
-        """Reuse the completions of an earlier try, unless a budget needs to know how long they take."""
+        """Reuse the untouched model's cached completions, unless `max_minutes` needs to know how long they take."""
         return nullcontext() if self.config.max_minutes else self.trainer.sampler.cached()
 
     def score(self, when: str) -> None:
@@ -187,45 +191,48 @@ class Run:
             save_trained(self.trainer.model, self.folder.path / UNTOUCHED)
             with self._untouched():
                 self.validation.take(UNTOUCHED)
-            count, score = len(self.trainer.validation_rows), self.validation.history[-1]
+            count = len(self.trainer.validation_rows)
+            score = self.validation.history[-1]
             note(f"{count:,} of the training rows decide when to stop and what to keep. On them it has {score.shown}.")
 
     def _has_learnt(self, state: TrainerState) -> bool:
         """Say whether groups have no signal because the task is learnt, and not because it is out of reach."""
-        history, accuracy = self.validation.history, [e["accuracy"] for e in state.log_history if "accuracy" in e]
+        history = self.validation.history
+        accuracy = [record["accuracy"] for record in state.log_history if "accuracy" in record]
         if any(score.clearly_beats(history[0]) for score in history):
             return True
         if accuracy and is_needed(self.config, "gold"):
             return fmean(accuracy) > 0.5
-        reward = [entry["reward"] for entry in state.log_history if "reward" in entry]
+        reward = [record["reward"] for record in state.log_history if "reward" in record]
         if not reward or self.config.has_episodes:
             return bool(reward) and min(reward) > 0
+        # The task counts as learnt where the rollouts earn more than an empty reply does.
         rows = self.trainer.train_rows[:8]
         empty = scored_replies(self.trainer.sampler.codec.tokenizer, self.trainer.scorer, rows, [[""]] * len(rows))
         return fmean(reward) > fmean(group.rollouts[0].reward for group in empty) + 1e-6
 
     def _why_finished(self, state: TrainerState) -> str | None:
-        history, patience = self.validation.history, self.config.early_stopping_patience
+        history = self.validation.history
+        patience = self.config.early_stopping_patience
         is_new = self.validation.has(TRAINING, state.global_step)
-        since_best = (
-            min(self.validation.since_best, sum(score.stage == TRAINING for score in history)) if history else 0
-        )
+        training_scores = sum(score.stage == TRAINING for score in history)
+        since_best = min(self.validation.since_best, training_scores) if history else 0
         if is_new and patience and since_best >= patience:
             return f"Stopping early: the last {since_best} validation scores brought no new best."
         if not self.config.auto_steps:
             return None
-        steps = [entry for entry in state.log_history if "signal_rate" in entry]
+        steps = [record for record in state.log_history if "signal_rate" in record]
         if auto_rules().is_solved(steps) and self._has_learnt(state):
             return "auto_steps: the rollouts no longer differ, so there is nothing left to learn from these rows."
-        scores = sum(score.stage == TRAINING for score in history)
-        if is_new and not patience and auto_rules().has_stopped_gaining(since_best, scores, steps):
+        if is_new and not patience and auto_rules().has_stopped_gaining(since_best, training_scores, steps):
             return f"auto_steps: the last {since_best} validation scores brought no new best, so training ends here."
         return None
 
     def train(self) -> None:
         """Take the recipe's own steps, from the start or from the newest whole checkpoint."""
         self.validate_start()
-        trainer, args, rows = self.trainer, self.trainer.args, len(self.trainer.validation_rows)
+        trainer, args = self.trainer, self.trainer.args
+        rows = len(trainer.validation_rows)
         batch = self.config.rows_per_step * self.config.group_size
         every = self.config.eval_steps or auto_rules().steps_between_scores(rows, batch)
         validator = Validator(
@@ -245,11 +252,8 @@ class Run:
             self._has_learnt,
             self.remember,
         )
-        for callback in (
-            deadline,
-            validator,
-            recorder,
-        ):  # each needs to know whether those before it have called a stop
+        # The order matters, because each callback needs to know whether those before it have called a stop.
+        for callback in (deadline, validator, recorder):
             trainer.add_callback(callback)
         try:
             with self.stopwatch.phase(STEPS):
@@ -261,13 +265,13 @@ class Run:
 
     def keep_best(self) -> None:
         """End with earlier weights, the untouched ones included, if validation shows the last ones to be worse."""
-        found = self.validation.better_weights(self.folder.path, self.config.load_best_model_at_end)
-        if found:
-            note(found.reason)
-            load_weights(self.trainer.model, found.folder)
-        self.remember(
-            went_back=found and {"stage": found.score.stage, "step": found.score.step, "reason": found.reason}
-        )
+        earlier = self.validation.better_weights(self.folder.path, self.config.load_best_model_at_end)
+        went_back = None
+        if earlier:
+            note(earlier.reason)
+            load_weights(self.trainer.model, earlier.folder)
+            went_back = {"stage": earlier.score.stage, "step": earlier.score.step, "reason": earlier.reason}
+        self.remember(went_back=went_back)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: object) -> None:
         close_environments(LAST_CLOSE_SECONDS)
@@ -276,7 +280,8 @@ class Run:
         if fault:
             state = "interrupted" if isinstance(fault, KeyboardInterrupt) else "failed"
             ending = {"state": state, "cause": stored_cause(fault), "reward_fault": isinstance(fault, UserCodeError)}
-        with self._held, suppress(*([RunError] if fault else [])):  # a full disk must not hide the first cause
+        # A full disk must not hide the first cause.
+        with self._held, suppress(RunError) if fault else nullcontext():
             if is_main_rank():
                 self.remember()
                 self.folder.write("run.json", self.folder.record() | ending)

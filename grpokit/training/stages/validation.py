@@ -27,7 +27,7 @@ _STATES = {UNTOUCHED: "the untouched model", WARM_START: "the weights after the 
 
 @dataclass(frozen=True)
 class Score:
-    """One state of the weights, as the validation rows show it. It is a line of validation.jsonl."""
+    """The validation score of one state of the weights. It is a line of validation.jsonl."""
 
     stage: str  # UNTOUCHED, WARM_START or TRAINING
     step: int
@@ -42,13 +42,11 @@ class Score:
     @classmethod
     def of(cls, scores: Scores, stage: str, step: int) -> "Score":
         measure, results = scores["measure"], scores["problems"]
-        values = [each["lenient_correct" if measure == "accuracy" else "value"] for each in results]
-        floor, working = (
-            lowest_score(values),
-            [each["working"] for each in results if scores["guards_working"] and "working" in each],
-        )
+        values = [result["lenient_correct" if measure == "accuracy" else "value"] for result in results]
+        floor = lowest_score(values)
+        working = [result["working"] for result in results if scores["guards_working"] and "working" in result]
         value = scores["lenient_accuracy" if measure == "accuracy" else measure]
-        values = [floor if each is None else float(each) for each in values]
+        values = [floor if row_value is None else float(row_value) for row_value in values]
         return cls(stage, step, measure, value, values, scores.get("accuracy"), fmean(working) if working else None)
 
     @property
@@ -57,7 +55,8 @@ class Score:
 
     @property
     def shown(self) -> str:
-        return f"{self.measure} {self.value:{'.1%' if self.measure == 'accuracy' else '.3g'}}"
+        number_format = ".1%" if self.measure == "accuracy" else ".3g"
+        return f"{self.measure} {self.value:{number_format}}"
 
     @property
     def name(self) -> str:
@@ -67,13 +66,13 @@ class Score:
         return self.working is not None and self.working < MIN_WORKING * (other.working or 0)
 
     def clearly_beats(self, other: "Score") -> bool:
-        """Apply the verdict's own paired test, on one side."""
+        """Say whether this score is significantly higher, by a one-sided form of the paired test of a run's verdict."""
         changes = [own - theirs for own, theirs in zip(self.values, other.values, strict=True)]
         return sum(changes) > 0 and paired_test(self.measure)(changes, [1.0] * len(changes))[1] < 2 * SIGNIFICANCE
 
 
 class EarlierWeights(NamedTuple):
-    """Earlier weights that a stage goes back to."""
+    """The earlier weights that a stage rolls back to, with the reason for it."""
 
     folder: Path
     score: Score
@@ -88,10 +87,11 @@ class Validation:
         self.history = [Score(**line) for line in folder.read_lines(VALIDATION_LOG)]
 
     def has(self, stage: str, step: int = 0) -> bool:
-        return any((each.stage, each.step) == (stage, step) for each in self.history)
+        return any((score.stage, score.step) == (stage, step) for score in self.history)
 
     def add(self, score: Score) -> None:
-        is_best = not self._lost_working(score) and all(score.rank > each.rank for each in self.history if each.is_best)
+        earlier_bests = [earlier for earlier in self.history if earlier.is_best]
+        is_best = not self._lost_working(score) and all(score.rank > best.rank for best in earlier_bests)
         self.history.append(replace(score, is_best=is_best))
         if is_main_rank():
             self.folder.append(VALIDATION_LOG, [asdict(self.history[-1])])
@@ -105,17 +105,18 @@ class Validation:
     @property
     def since_best(self) -> int:
         """The number of scores that have followed the best one."""
-        return [each.is_best for each in reversed(self.history)].index(True)
+        return [score.is_best for score in reversed(self.history)].index(True)
 
     def _lost_working(self, score: Score) -> bool:
         """Say whether replies have lost most of their working, without a gain that would justify it.
 
-        A warm start may teach shorter working on purpose. That needs only some gain, and is then what must be kept.
+        A warm start may teach shorter working on purpose. It then needs only some gain over the first score, and later
+        scores are held to the length of its working.
         """
         first, *later = [*self.history, score]
         if not score.is_much_shorter(first):
             return False
-        taught = next((each for each in later if each.stage == WARM_START and each.is_much_shorter(first)), None)
+        taught = next((other for other in later if other.stage == WARM_START and other.is_much_shorter(first)), None)
         if not taught:
             return not score.clearly_beats(first)
         return score.rank <= first.rank or (score.is_much_shorter(taught) and not score.clearly_beats(taught))
@@ -132,24 +133,22 @@ class Validation:
         if len(self.history) < 2:
             return None
         *earlier, last = self.history
-        best = [each for each in earlier if each.is_best][-1:]
-        saved = [each for each in earlier if each.stage != TRAINING and not self._lost_working(each)]
-        candidates = sorted([*saved, *best], key=lambda each: (each.rank, each.stage != UNTOUCHED), reverse=True)
+        best = [score for score in earlier if score.is_best][-1:]
+        saved = [score for score in earlier if score.stage != TRAINING and not self._lost_working(score)]
+        candidates = sorted([*saved, *best], key=lambda score: (score.rank, score.stage != UNTOUCHED), reverse=True)
         if self._lost_working(last):
             reason = (
                 f"had cut their working from {earlier[0].working:.0f} words to {last.working:.0f}, for no clear gain"
             )
-        elif any(each.clearly_beats(last) or (takes_best and each.rank > last.rank) for each in candidates):
+        elif any(score.clearly_beats(last) or (takes_best and score.rank > last.rank) for score in candidates):
             reason = f"had {last.shown} on the validation rows"
         else:
             return None
         for score in candidates:
-            if path := self._weights_of(score, run_folder):
-                return EarlierWeights(
-                    path,
-                    score,
-                    f"{last.name.capitalize()} {reason}, so the run went back to {score.name}, with {score.shown}.",
-                )
+            path = self._weights_of(score, run_folder)
+            if path:
+                message = f"{last.name.capitalize()} {reason}, so the run went back to {score.name}"
+                return EarlierWeights(path, score, f"{message}, with {score.shown}.")
             warn(f"The checkpoint of step {score.step} scored best, but it is missing or damaged.")
         return None
 
@@ -166,8 +165,12 @@ class Validator(TrainerCallback):
         record: Callable[[dict[str, float]], None] = lambda _: None,
         loss: Callable[[], float | None] = lambda: None,
     ) -> None:
-        self._validation, self._is_due, self._why_finished = validation, is_due, why_finished
-        self._has_rows, self._record, self._loss = rows > 0, record, loss
+        self._validation = validation
+        self._has_rows = rows > 0
+        self._is_due = is_due
+        self._why_finished = why_finished
+        self._record = record
+        self._loss = loss
 
     def is_missing(self, step: int, is_last: bool) -> bool:
         return self._has_rows and (is_last or self._is_due(step)) and not self._validation.has(TRAINING, step)
@@ -178,7 +181,8 @@ class Validator(TrainerCallback):
         return bool(self._why_finished(state))
 
     def _take(self, step: int, control: TrainerControl) -> None:
-        started, scores = time.perf_counter(), self._validation.take(TRAINING, step, self._loss)
+        started = time.perf_counter()
+        scores = self._validation.take(TRAINING, step, self._loss)
         metrics = {f"eval_{name}": scores[name] for name in scores["intervals"]}
         self._record(metrics | {"time/eval": time.perf_counter() - started})
         control.should_log = True
@@ -188,9 +192,11 @@ class Validator(TrainerCallback):
         with suppress(Stopped):  # the step must be logged first; the next one stops at once
             if self.is_missing(state.global_step, control.should_training_stop):
                 self._take(state.global_step, control)
-            if not control.should_training_stop and (reason := self._why_finished(state)):
+            reason = None if control.should_training_stop else self._why_finished(state)
+            if reason:
                 note(reason)
                 control.should_training_stop = control.should_save = control.should_log = True
+            # If the stage has just been ended, this step is its last, and so needs a score.
             if self.is_missing(state.global_step, control.should_training_stop):
                 self._take(state.global_step, control)
 
