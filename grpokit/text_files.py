@@ -64,7 +64,7 @@ def open_text(
             file.seek(max_bytes or 0)  # this finds a file that is too large before it fills memory
             if max_bytes and file.read(1):
                 raise InputError(f"{path} is larger than the limit of {max_bytes >> 10:,} KiB. Use a smaller file.")
-        name = detected
+        name: str = detected
         if encoding and detected == "utf-8" and _first_bad_line(path, detected):
             name = encoding
         with explained_decoding(path, name, fix), io.TextIOWrapper(_open_bytes(path), name) as text:

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.cli.main import main
+from grpokit.config.named_code import check_options
 from tests import toy_rewards
 from tests.tiny import TRUST
 
@@ -112,3 +113,9 @@ def test_finding_a_name_runs_no_file_that_does_not_define_it(train, tmp_path, mo
     Path("rewards/own.py").write_text("def own_reward_func(completions): return [0.0] * len(completions)")
     train(**{key: [name]}, max_steps=1, max_turns=1)
     assert not list(tmp_path.rglob("*.ran"))
+
+
+@pytest.mark.parametrize("variable", ["no_such", "NO_SUCH"])
+def test_an_unset_variable_in_a_stored_option_never_reaches_a_reward(variable):
+    with pytest.raises(InputError, match=f"needs the environment variable {variable}"):
+        check_options(load_config(model_name="m", train_data_path="d"), "paid", {"keys": [f"${{{variable}}}"]})

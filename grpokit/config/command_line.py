@@ -13,7 +13,6 @@ from grpokit.config.value_types import Keys
 from grpokit.config.yaml_file import parse_yaml
 from grpokit.errors import InputError
 
-
 # The keys that most users need, which the help shows first.
 COMMON_KEYS = """model_name train_data_path eval_data_path eval_fraction output_dir overwrite question_column
 answer_column system_prompt reward_funcs max_minutes max_steps learning_rate num_generations

@@ -10,7 +10,7 @@ from typing import Literal, TypeVar, get_args
 from grpokit.config.base_keys import BaseKeys
 from grpokit.config.key_groups import DataKeys
 from grpokit.errors import InputError
-from grpokit.secrets import REFERENCE
+from grpokit.secrets import REFERENCE, Place, map_texts
 from grpokit.user_code import function_named
 
 Need = Literal["gold", "format", "tests", "gym", "sandbox"]
@@ -69,8 +69,11 @@ def check_options(config: BaseKeys, name: str, options: dict[str, object]) -> No
             "Read its config.yaml, and pass --trust_remote_code."
         )
 
-    if unset := REFERENCE.search(str(options)):
-        raise InputError(f"reward_options: {name} needs the environment variable {unset[2]}. Set it.")
+    def refuse_variable(place: Place, text: str) -> None:
+        if unset := REFERENCE.search(text):
+            raise InputError(f"reward_options: {name} needs the environment variable {unset[1] or unset[2]}. Set it.")
+
+    map_texts(options, refuse_variable)
 
 
 def named_rewards(config: DataKeys) -> list[Function | None]:

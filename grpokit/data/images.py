@@ -306,8 +306,8 @@ def _at_numbered_placeholders(turns: Messages, images: list[Any]) -> list[Any]:
     numbers = [int(number) for turn in asked for number in _NUMBERED_PLACEHOLDER.findall(turn["content"])]
     if not numbers:
         return images
-    if not all(1 <= number <= len(images) for number in numbers):
-        raise ImageError(f"the question has a mark for image {max(numbers)}, and the row has {len(images)}. Mend it")
+    if unknown := [number for number in numbers if not 1 <= number <= len(images)]:
+        raise ImageError(f"the question has a mark for image {unknown[0]}, and the row has {len(images)}. Mend it")
     unnamed = [image for number, image in enumerate(images, 1) if number not in numbers]
     for turn in asked:
         turn["content"] = _NUMBERED_PLACEHOLDER.sub(IMAGE, turn["content"])

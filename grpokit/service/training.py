@@ -112,7 +112,7 @@ class TrainingRuns:
             return {"grad_norm": 0.0, "step": run.moments.steps}
         adapter, moments, norm = adam_step(run.adapter, run.moments, run.gradients, params)
         metrics = {"grad_norm": norm, "step": moments.steps}
-        record = metrics | {"loss": run.loss, "learning_rate": params.learning_rate}
+        record: dict[str, object] = {**metrics, "loss": run.loss, "learning_rate": params.learning_rate}
         self._store.log(run_id).append("metrics.jsonl", [record])
         run.adapter = adapter
         run.moments = moments

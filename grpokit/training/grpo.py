@@ -28,7 +28,7 @@ from grpokit.training.feeds import Feed
 from grpokit.training.group_feed import GroupFeed
 from grpokit.training.grpo_feed import AdvantageFeed, Advantages, Keep
 from grpokit.training.loss_inputs import Batch, Rows
-from grpokit.training.metrics import pass_metrics
+from grpokit.training.metrics import micro_batch_metrics
 from grpokit.training.recipe_trainer import RecipeTrainer
 from grpokit.training.schedule import set_schedule
 from grpokit.training.selection import Selector, shuffled_as_trl
@@ -156,7 +156,7 @@ class GroupTrainer(RecipeTrainer, GRPOTrainer):
         rows = self._rows(batch, minibatch, logprobs, batch.by_row(output.entropy), output.aux_loss)
         is_reported = SAMPLER in batch.columns and bool(batch.columns[SAMPLER].isfinite().any())
         has_sampler = is_reported and not self.has_dropout
-        self.step_log.record(pass_metrics(logprobs, rows, self.args, has_sampler))
+        self.step_log.record(micro_batch_metrics(logprobs, rows, self.args, has_sampler))
         return self.mean_loss(logprobs, rows) * weight
 
     def _rows(

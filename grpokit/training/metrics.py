@@ -111,7 +111,7 @@ def rollout_metrics(rollouts: list[Rollout], reward_names: list[str]) -> dict[st
 
 
 @torch.no_grad()
-def pass_metrics(logprobs: Tensor, rows: Rows, args: TrlConfig, has_sampler: bool) -> dict[str, float]:
+def micro_batch_metrics(logprobs: Tensor, rows: Rows, args: TrlConfig, has_sampler: bool) -> dict[str, float]:
     """Return the metrics of one micro-batch, as means over the tokens that are learnt from."""
     mask = rows.mask.bool()
     advantages = rows.advantages[:, None]

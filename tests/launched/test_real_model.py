@@ -48,6 +48,7 @@ def test_the_python_example_saves_an_adapter_that_plain_peft_loads(tmp_path, mon
     config = load_config(
         "configs/demo.yaml",
         output_dir=tmp_path,
+        dtype="float32",
         eval_data_path=None,
         max_steps=1,
         validation_rows=0,

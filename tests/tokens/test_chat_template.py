@@ -4,7 +4,7 @@ from tokenizers.processors import TemplateProcessing
 from conf_train import load_config
 from grpokit.checks.data_checks import check_format
 from grpokit.tokens.chat_template import PromptCodec
-from tests.tiny import CHAT_TEMPLATE, make_tokenizer
+from tests.tiny import CHAT_TEMPLATE, make_tokenizer, write_lines
 
 CONFIG = load_config(model_name="m", train_data_path="d")
 MESSAGES = [{"role": "system", "content": "Count."}, {"role": "user", "content": "Two?"}]
@@ -39,8 +39,6 @@ def test_a_template_that_opens_think_is_taken_into_account():
 
 
 def test_a_run_tokenises_each_row_once_before_its_first_step(train, monkeypatch, tmp_path):
-    from tests.tiny import write_lines
-
     rendered, render = [], PromptCodec.render
     monkeypatch.setattr(PromptCodec, "render", lambda *args: rendered.append(render(*args)) or rendered[-1])
     train(

@@ -12,11 +12,20 @@ from importlib import import_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
-    from .rpc import RpcConnection
+    from typing import Any, Protocol
 
     Record = list[Any]  # the kind of a value, and then its parts
+
+    class Side(Protocol):
+        """The end of the pipe that says which objects are copied, and stands in for the others. See rpc.py."""
+
+        def is_copied(self, value: object) -> bool: ...
+
+        def class_for(self, name: str) -> type: ...
+
+        def describe(self, value: object) -> Record: ...
+
+        def build(self, kind: str, parts: list[Any]) -> object: ...
 
 
 ATOMS = {type(None), bool, int, float, str}
@@ -73,7 +82,7 @@ def _is_same(first: object, second: object) -> bool:
 class Table:
     """A numbered table of the values that one call sends, followed by those that its answer sends back."""
 
-    def __init__(self, side: RpcConnection, values: Iterable[object] = ()) -> None:
+    def __init__(self, side: Side, values: Iterable[object] = ()) -> None:
         """Start the table with `values`, which were sent before. The other side starts with its own copies of them."""
         self._side = side
         self.values: list[Any] = list(values)
