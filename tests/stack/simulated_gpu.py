@@ -1,7 +1,7 @@
 """Run recipes on Unsloth's GPU code, with a CPU standing in for the GPU. It takes a JSON list of configs.
 
 A config may hold `simulate`: "fixed" for fixed completions, or the context of a stand-in for vLLM. With `padded`, the
-update is not packed.
+update is not packed. With SIMULATE_COMPILING set, Unsloth compiles its layers, and their graphs run without Inductor.
 
 The loader, the patches of TRL and transformers, the model's forward pass and `generate` are Unsloth's own, and Triton
 interprets its kernels. This covers no 16-bit or 4-bit weights, and so no fused LoRA kernel, and no vLLM.
@@ -20,7 +20,10 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-os.environ.update(UNSLOTH_ALLOW_CPU="1", UNSLOTH_COMPILE_DISABLE="1", TORCHDYNAMO_DISABLE="1", TRITON_INTERPRET="1")
+COMPILES = "SIMULATE_COMPILING" in os.environ
+os.environ.update(UNSLOTH_ALLOW_CPU="1", TRITON_INTERPRET="1")
+if not COMPILES:
+    os.environ.update(UNSLOTH_COMPILE_DISABLE="1", TORCHDYNAMO_DISABLE="1")
 os.environ.update(UNSLOTH_DISABLE_STATISTICS="1", UNSLOTH_MIXED_PRECISION="bfloat16")  # as `set_up` does for float32
 os.environ.update(UNSLOTH_ENABLE_FLEX_ATTENTION="0")  # it has no backward pass on a CPU
 CUDA_ANSWERS = {
@@ -80,8 +83,26 @@ def simulated_gpu():
         yield unknown
 
 
+@contextmanager
+def compiling():
+    """Have Unsloth compile each layer, which it does only where torch finds a GPU."""
+    from unsloth.models import _block_compile
+
+    real = _block_compile.patch_block_compile
+
+    def on_a_gpu(model):
+        with mock.patch.object(torch.cuda, "is_available", return_value=True):
+            return real(model)
+
+    with (
+        mock.patch.object(_block_compile, "patch_block_compile", on_a_gpu),
+        torch.compiler.set_stance(force_backend="aot_eager"),
+    ):
+        yield
+
+
 def main(configs):
-    with simulated_gpu() as unknown:
+    with simulated_gpu() as unknown, compiling() if COMPILES else nullcontext():
         import trl
 
         from conf_train import load_config
@@ -109,6 +130,7 @@ def main(configs):
                 except InputError as error:
                     seen["refusal"] = str(error)
             seen |= {"unknown_loader_arguments": sorted(unknown), "standby": os.environ.get("UNSLOTH_VLLM_STANDBY")}
+            seen["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
             Path(f"{config.output_dir}.json").write_text(json.dumps(seen, default=str))
 
 
