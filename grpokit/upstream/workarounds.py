@@ -224,7 +224,7 @@ def start_on_this_rank(start: Callable[[], Any]) -> Any:
     """Start vLLM 0.31 in this process. It reads its rank from the environment, where accelerate must not find it later.
 
     When a vLLM instance is garbage collected, it destroys every process group. So it is kept for good where other
-    ranks, or a later instance, need those groups.
+    ranks, or another instance, need those groups.
     """
     from trl.trainer.utils import ensure_master_addr_port
 
@@ -241,7 +241,7 @@ def start_on_this_rank(start: Callable[[], Any]) -> Any:
         for name in added:
             del os.environ[name]
     _started.add(llm)
-    if state.num_processes > 1:
+    if state.num_processes > 1 or _kept:
         _kept.append(llm)
     return llm
 

@@ -14,7 +14,7 @@ import torch
 from grpokit.cli.main import main
 from grpokit.engines.native import NativeEngine
 from grpokit.models import plan
-from grpokit.training import recipe_trainer as base
+from grpokit.training import recipe_trainer
 from tests.recipes.keys import recipe_keys, run
 from tests.tiny import ROOT, read_lines, save_model
 
@@ -34,12 +34,12 @@ def samplers(monkeypatch):
     def keep_plain_weights(layer, remove_weight):  # the CPU build would pack them once, and never see an update
         layer.cpu_linear = torch.nn.functional.linear
 
-    made, make_sampler = [], base.make_sampler
+    made, make_sampler = [], recipe_trainer.make_sampler
     monkeypatch.setattr(utils, "dispatch_cpu_unquantized_gemm", keep_plain_weights)
     monkeypatch.setattr(vllm, "LLM", partial(vllm.LLM, enforce_eager=True))
     monkeypatch.setattr(plan, "_why_no_vllm", lambda *arguments: None)
     monkeypatch.setattr(
-        base, "make_sampler", lambda *args, **kwargs: made.append(make_sampler(*args, **kwargs)) or made[-1]
+        recipe_trainer, "make_sampler", lambda *args, **kwargs: made.append(make_sampler(*args, **kwargs)) or made[-1]
     )
     return made
 
