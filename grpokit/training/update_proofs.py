@@ -77,7 +77,9 @@ def _prove_gradient(runner: MicroBatchRunner, config: SharedConfig) -> str:
     packed = _gradient(runner, examples, True)
     padded = _gradient(runner, examples, False)
     error = float((packed - padded).norm() / padded.norm().clamp(min=1e-20))
-    is_exact = runner.plan.dtype == "float32" and not (runner.plan.halves_frozen_layers or runner.args.tf32)
+    # Frozen layers may be in 16 bits although the plan says float32: on a CPU, and for some families under Unsloth.
+    is_head_exact = runner.policy.get_output_embeddings().weight.dtype == torch.float32
+    is_exact = runner.plan.dtype == "float32" and is_head_exact and not runner.args.tf32
     max_error = MAX_GRADIENT_ERROR[is_exact and not config.load_in_8bit]
     if not error <= max_error:  # an error of NaN fails too
         raise ProofError(f"the packed gradient differs from the padded one by {error:.0%}")

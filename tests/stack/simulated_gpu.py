@@ -89,6 +89,8 @@ def compiling():
     from unsloth.models import _block_compile
 
     real = _block_compile.patch_block_compile
+    # Compiled by itself, this frame would mistake one of a tensor's properties for another.
+    torch._dynamo.eval_frame.skip_code(CudaToCpu.__torch_function__.__code__)
 
     def on_a_gpu(model):
         with mock.patch.object(torch.cuda, "is_available", return_value=True):
