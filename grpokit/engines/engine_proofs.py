@@ -26,7 +26,8 @@ NEW_TOKENS = 3
 # These two are in log-probability for each token. TOLERANCE is the largest mean gap that is accepted, and MOVE is
 # the effect that a trial change of the trained weights should have.
 TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
-MOVE = {torch.float32: 0.02, torch.float16: 0.3, torch.bfloat16: 0.3}
+# A forward pass in 16 bits itself rounds away half of a move of 0.3, and no two engines do so alike.
+MOVE = {torch.float32: 0.02, torch.float16: 2.0, torch.bfloat16: 2.0}
 MAX_LAG = 0.4  # the share of that effect by which a sampler may miss it
 
 
@@ -146,10 +147,10 @@ def _sample(engine: Engine, model: Model, probe: Probe, sampling: Sampling) -> t
 
 @contextmanager
 def _nudged(model: Model, logprobs: Callable[[], Tensor], wanted: float) -> Iterator[float]:
-    """Change the trained weights so that these log-probabilities rise by about `wanted`, and provide how far they do.
+    """Change the trained weights so that these log-probabilities fall by about `wanted`, and provide how far they do.
 
     The change follows the gradient's sign, as Adam's first step does. So it is far smaller in each weight than a random
-    one of the same effect, and a merge into 16 bits would round it away, as it would a training step.
+    one of the same effect.
     """
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not hasattr(model, "peft_config"):
@@ -163,9 +164,9 @@ def _nudged(model: Model, logprobs: Callable[[], Tensor], wanted: float) -> Iter
         l1_norm = float(sum(gradient.abs().sum(dtype=torch.float32) for _, gradient in moved))
         step = wanted / max(1e-9, l1_norm)
         with inference(model):
-            for _ in range(3):  # the gradient overrates a step, as a probability nears 1
+            for _ in range(3):  # rounding may swallow much of a step
                 for parameter, gradient in moved:
-                    parameter.add_(gradient.sign(), alpha=step)
+                    parameter.add_(gradient.sign(), alpha=-step)
                 move = abs(float(logprobs().mean() - before))
                 if move > 0.7 * wanted:
                     break
@@ -190,7 +191,7 @@ def _prove_following(engine: Engine, model: Model, probe: Probe, sequences: list
         lags = {"a change of the weights": change_in_gap()}
     lags["the weights back"] = change_in_gap()
     for what, lag in lags.items():
-        if not abs(lag) <= MAX_LAG * max(move, wanted):
+        if not abs(lag) <= MAX_LAG * max(move, TOLERANCE[_dtype(model)]):
             raise ProofError(f"it does not follow {what}: of a move of {move:.2g} a token, it misses {abs(lag):.2g}")
     return f"it follows a move of {move:.2g} to within {max(map(abs, lags.values())):.2g}"
 

@@ -3,11 +3,18 @@
 import subprocess
 import sys
 
+import pytest
 import torch
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from conf_train import load_config
+from grpokit.cpu.bfloat16 import cast_frozen_layers_to_bfloat16
+from grpokit.engines.engine_proofs import make_probes, prove_engine
+from grpokit.engines.interface import Sampling
+from grpokit.engines.native import NativeEngine
+from grpokit.models.proofs import ProofError
+from grpokit.tokens.chat_template import PromptCodec
 from tests.tiny import ROOT, read_lines
 from train_grpo import ModelTrainer
 
@@ -68,3 +75,25 @@ def test_the_python_example_saves_an_adapter_that_plain_peft_loads(tmp_path, mon
     loaded = PeftModel.from_pretrained(base, config.save_path)(ids).logits
     torch.testing.assert_close(loaded, model(ids.to(model.device)).logits.cpu(), atol=1e-3, rtol=0)
     assert not torch.allclose(loaded, untrained, atol=1e-2)
+
+
+@pytest.mark.slow  # on a CPU without bfloat16
+def test_a_sampler_that_rounds_otherwise_passes_its_proof_and_a_stale_one_fails(tmp_path):
+    """vLLM runs wholly in bfloat16, where the trainer may add up in float32."""
+
+    def loaded(dtype):
+        recipe = ModelTrainer(load_config(model_name=SMOL, train_data_path="-", dtype=dtype, output_dir=tmp_path))
+        model, tokenizer = recipe.load_model()
+        return model, make_probes(model, PromptCodec(tokenizer, recipe.config))
+
+    (model, probes), (other, _) = loaded("float32"), loaded("bfloat16")
+    cast_frozen_layers_to_bfloat16(model)
+
+    class Following(NativeEngine):
+        def generate(self, prompts, sampling):
+            set_peft_model_state_dict(other, get_peft_model_state_dict(model))
+            return super().generate(prompts, sampling)
+
+    with pytest.raises(ProofError, match="does not follow a change"):
+        prove_engine(NativeEngine(other), model, probes, Sampling(3, ()), None, follows=True)
+    assert "it follows" in prove_engine(Following(other), model, probes, Sampling(3, ()), None, follows=True)
