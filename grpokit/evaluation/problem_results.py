@@ -31,6 +31,11 @@ def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
+def _shortened(value: object) -> object:
+    """Return a short value as it is, and the start of a long one. If that were left out, it would count as null."""
+    return value if len(_text(value)) <= MAX_CHARS else _text(value)[:MAX_CHARS]
+
+
 def described(problems: list[Problem], config: DataKeys, prompts: Sequence[object] = ()) -> list[Result]:
     """Return what each problem's result says of the problem. `prompts` are those that environments completed."""
     find_context = context_finder(config)
@@ -51,7 +56,7 @@ def described(problems: list[Problem], config: DataKeys, prompts: Sequence[objec
             "variant": _digest(*context) if context else "",
             "source": problem.get(SOURCE),
             "weight": weights.get(problem.get(SOURCE), 1),
-            "columns": {name: value for name, value in columns.items() if len(_text(value)) <= MAX_CHARS},
+            "columns": {name: _shortened(value) for name, value in columns.items()},
         }
         if images := images_of(problem["prompt"]):
             result["images"] = list(map(thumbnail, images))

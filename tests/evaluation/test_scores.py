@@ -7,9 +7,11 @@ import re
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from conf_train import load_config
 from grpokit import AnswerFormat
 from grpokit.cli.main import main
 from grpokit.evaluation.accuracy import majority_is_correct, summarise_answers
+from grpokit.evaluation.problem_results import column_text, described
 from tests import processes
 from tests.tiny import ROOT, assert_same_weights, read_lines
 
@@ -103,3 +105,9 @@ def test_tensorboard_and_weights_and_biases_get_the_metrics(keys, tmp_path):
     assert [event.step for event in events.Scalars("eval/accuracy")] == [2]
     assert f"summary: {rewards[-1]}" in output
     assert b"train/signal_rate" in next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+
+
+def test_long_values_of_a_column_are_not_taken_for_one_missing_value():
+    rows = [{"question": f"Q{n}", "prompt": f"Q{n}", "notes": str(n) * 300 if n else None} for n in range(3)]
+    results = described(rows, load_config(model_name="m", train_data_path="d"))
+    assert [column_text(result, "notes") for result in results] == ["null", "1" * 200, "2" * 200]
