@@ -74,12 +74,12 @@ def table_row(name: str, result: dict[str, Any], ours: dict[str, Any]) -> str:
 
 
 def fastest_mode(peer: str, options: dict[str, Any]) -> str:
-    """Try each way to sample on a quarter of a rollout. Where there is vLLM, that is the one."""
+    """Try each way to sample on one rollout. Where there is vLLM, that is the one."""
     if torch.cuda.is_available() and find_spec("vllm"):
         return "vllm"
-    short = options | {"trial": True, "tokens": options["tokens"] // 4}
-    trials = {mode: run_worker(peer, short | {"mode": mode}, timeout=options["patience"]) for mode in MODES}
-    seconds = {mode: trial["seconds"] for mode, trial in trials.items() if trial}
+    trial = options | {"trial": True}  # at the full length, because a static cache is fast only while it is short
+    trials = {mode: run_worker(peer, trial | {"mode": mode}, timeout=options["patience"]) for mode in MODES}
+    seconds = {mode: result["seconds"] for mode, result in trials.items() if result}
     print(f"\nms a token in a trial of {peer}:", ", ".join(f"{mode} {1000 * s:.0f}" for mode, s in seconds.items()))
     return min(seconds, key=seconds.__getitem__, default=MODES[0])
 
