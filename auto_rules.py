@@ -1,6 +1,6 @@
 """The rules by which a GRPO run sets what you left unset. Edit them here: a run prefers the working directory's file.
 
-The library measures, and these functions decide. docs/auto.md says when each is called. Every rank calls them with the
+The library measures, and these functions decide. docs/auto.md explains the main ones. Every rank calls them with the
 same values, so they must not draw random numbers.
 """
 

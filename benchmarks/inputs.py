@@ -1,7 +1,6 @@
-"""Measure the judge and the data reader on large and hostile input."""
+"""Measure the judge and the data reader on hostile input."""
 
 import gzip
-import json
 import resource
 import subprocess
 import sys
@@ -14,10 +13,6 @@ from grpokit import AnswerFormat
 
 MEGABYTE = 1 << 20
 MEMORY_CAP = 1 << 30
-LOAD = """import resource, sys, time, datasets, conf_train, grpokit
-started = time.perf_counter()
-grpokit.load_dataset(sys.argv[1], conf_train.load_config(model_name="-", train_data_path="-"))
-print(f"{time.perf_counter() - started:.1f} s, peak {resource.getrusage(0).ru_maxrss / 1e6:.2f} GB")"""
 
 
 def pay(texts: list[str], golds: list[str]) -> float:
@@ -62,16 +57,6 @@ def measure_rewards() -> None:
 
 
 def measure_files(folder: Path) -> None:
-    for count in (100_000, 1_000_000):
-        rows = (
-            {"question": f"Ava has {n} apples and gets 7 more. How many now?", "answer": n + 7} for n in range(count)
-        )
-        (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        print(
-            f"{count:,} rows:",
-            subprocess.check_output([sys.executable, "-c", LOAD, folder / "rows.jsonl"], text=True).strip(),
-        )
-
     aliases = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1},' * 9}]\n" for n in range(1, 30))
     hostile = {
         "bomb.jsonl.gz": gzip.compress(b"\n" * (64 * MEGABYTE)) * 64,
