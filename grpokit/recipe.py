@@ -14,9 +14,9 @@ from grpokit.data.dataset import load_dataset, with_keys_of
 from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError
 from grpokit.scoring.loading import load_rewards
-from grpokit.settings import resolve
 from grpokit.timing import Stopwatch
 from grpokit.types import Dataset, Model, Progress, Tokenizer, TrlConfig
+from grpokit.unset_keys import resolve
 
 if TYPE_CHECKING:
     from grpokit.data.conversion import Source

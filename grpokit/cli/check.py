@@ -9,7 +9,7 @@ from grpokit.config.reading import read_config
 from grpokit.config.shared_config import SharedConfig
 from grpokit.console import print_json, printable
 from grpokit.data.dataset import to_problems
-from grpokit.settings import resolve
+from grpokit.unset_keys import resolve
 from grpokit.user_code import import_script
 
 
