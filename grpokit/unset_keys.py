@@ -3,6 +3,7 @@
 A key gets its value from the first of these that has one: the command line, the YAML file, the run that this one
 continues (`config/earlier_runs.py`), the data (here), and its default. The rate and the number of epochs also need
 the model, so `training/schedule.py` gives them to TRL's config. auto_rules.py has the rules for all of these.
+A default that follows from other keys alone, such as `save_path`, is filled in by `config/shared_config.py`.
 """
 
 import math

@@ -229,7 +229,7 @@ def _server_root(address: str) -> str:
 
 
 class SamplingKeys(LengthKeys):
-    """The keys that say how completions are drawn."""
+    """The keys that say which engine draws completions, and how."""
 
     rollout_engine: Literal["auto", "vllm", "native", "hf"] = "auto"
     """auto: vLLM on a GPU that has it, else our own engine, else the model's generate."""

@@ -93,7 +93,7 @@ def _warm_start(run: Run) -> State:
     except NoWarmStartError as reason:
         if is_demanded(run.config) and not isinstance(reason, _NoTimeError):
             raise InputError(f"warm_start: there can be none, because {reason}. Or remove its keys.") from None
-        note(f"warm_start: auto takes none, because {reason}.")
+        note(f"warm_start: {'the run' if is_demanded(run.config) else 'auto'} takes none, because {reason}.")
         return {"steps": 0, "reason": str(reason)}
     note(f"warm_start: the model first learns {replies.description}")
     outcome = _learn(run, folder, replies)
