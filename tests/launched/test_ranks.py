@@ -214,7 +214,8 @@ def large_model(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("sharding", [pytest.param("fsdp2", marks=pytest.mark.slow), "zero3"])
+@pytest.mark.slow
+@pytest.mark.parametrize("sharding", ["fsdp2", "zero3"])
 def test_no_rank_ever_holds_the_whole_model(keys, large_model, tmp_path, sharding):
     """From loading, through a held-out score and a step, to saving."""
     short = {"max_steps": 1, "max_completion_length": 2, "gradient_accumulation_steps": 1, "num_generations": 2}

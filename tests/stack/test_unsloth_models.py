@@ -15,6 +15,7 @@ from tests.stack.shared_vllm import BROKEN
 from tests.stack.test_unsloth_gpu import launch
 from tests.tiny import WRAPPERS, make_tokenizer, read_lines, save_model, saved_weights, settings
 
+pytestmark = pytest.mark.slow  # over three minutes, in Triton's interpreter
 ENGINES = {"qwen2": "native", "qwen3": "native", "qwen3_moe": "native"}
 ENGINES |= {"gemma3_with_vision": "hf", "qwen3_5": "hf", "gpt_oss": "hf"}
 
