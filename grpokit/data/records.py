@@ -26,3 +26,15 @@ def bounded_lines(file: IO[str], path: Path, limit: int = MAX_ROW_CHARS) -> Iter
         if len(line) > limit:
             raise InputError(f"{path}, line {number}: longer than the limit of {limit:,} characters. Shorten it.")
         yield line
+
+
+def texts_in(value: object) -> Iterator[str]:
+    """Yield each text in a field, however deep it lies."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from texts_in(item)
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_in(item)

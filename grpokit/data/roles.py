@@ -16,7 +16,7 @@ from grpokit.config.shared_config import SharedConfig
 from grpokit.data.columns import Columns, plain_name
 from grpokit.data.derived import TEMPLATED
 from grpokit.data.images import is_picture
-from grpokit.data.records import Fields
+from grpokit.data.records import Fields, texts_in
 from grpokit.errors import InputError
 from grpokit.sandbox.code_tests import ROW_COLUMNS
 
@@ -36,15 +36,8 @@ _MEDIA = ("video", "videos", "audio", "audios", "speech", "sound")
 
 
 def _texts(value: object) -> Iterator[str]:
-    """Yield each text in a field, however deep it lies."""
-    if isinstance(value, str) and value.strip():
-        yield value.strip()
-    elif isinstance(value, dict):
-        for item in value.values():
-            yield from _texts(item)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
+    """Yield each text in a field that is not blank, without the white space around it."""
+    return filter(None, map(str.strip, texts_in(value)))
 
 
 def _words(value: object) -> int:

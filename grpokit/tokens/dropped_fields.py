@@ -7,25 +7,15 @@ from grpokit.config.key_groups import DataKeys
 from grpokit.console import warn
 from grpokit.data.problems import Problem
 from grpokit.data.prompts import Message, Messages
+from grpokit.data.records import texts_in
 from grpokit.data.turns import IMAGE, as_functions
 from grpokit.errors import InputError
 from grpokit.tokens.chat_template import PromptCodec
 
 
-def _texts(value: object) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        for item in value.values():
-            yield from _texts(item)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-
-
 def _parts(turn: Message, is_last: bool) -> Iterator[tuple[str, object]]:
     """Yield each field that the model must see. A template may drop earlier thinking, as it does when sampling."""
-    content = "".join(_texts(turn["content"])).replace(IMAGE, " ")
+    content = "".join(texts_in(turn["content"])).replace(IMAGE, " ")
     yield "content", re.sub("</?think>", " ", content if is_last else content.rpartition("</think>")[2])
     yield "reasoning_content", is_last and turn.get("reasoning_content")
     for field, keys in (("tool_calls", ("name", "arguments")), ("tools", ("name", "description"))):
@@ -57,7 +47,7 @@ def lost_part(codec: PromptCodec, row: Problem) -> str | None:
             text = codec.render(turns[:end], whole=bool(sides))
             for index, turn in enumerate(turns[:end]):
                 for field, value in _parts(turn, index == end - 1):
-                    if not all(word in text for piece in _texts(value) for word in re.findall(r"\w+", piece)):
+                    if not all(word in text for piece in texts_in(value) for word in re.findall(r"\w+", piece)):
                         return f"{field} of a message with the role {turn['role']}"
     return None
 
