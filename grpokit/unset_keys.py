@@ -6,13 +6,11 @@ the model, so `training/schedule.py` gives them to TRL's config. auto_rules.py h
 A default that follows from other keys alone, such as `save_path`, is filled in by `config/shared_config.py`.
 """
 
-import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
 from grpokit.config.recipe_keys import AutoKeys
 from grpokit.config.shared_config import C
-from grpokit.console import world_size
 from grpokit.data.dataset import split_and_settle, to_problems
 from grpokit.data.problems import Problem
 from grpokit.types import Dataset
@@ -29,11 +27,8 @@ _BATCH_KEYS = {
 def _with_step_size(config: C, rows: int) -> C:
     """Return a copy whose accumulation gives a step as many groups as the rules ask for."""
     if isinstance(config, AutoKeys) and not _BATCH_KEYS & {*config.model_fields_set, *config.trl_options}:
-        micro_batch_size = config.per_device_train_batch_size * world_size()
-        # The fewest micro-batches that make whole groups.
-        unit = config.group_size // math.gcd(config.group_size, micro_batch_size)
         completions = auto_rules().groups_per_step(rows) * config.group_size
-        micro_batches = math.ceil(completions / micro_batch_size / unit) * unit
+        micro_batches = config.accumulation_for(completions, config.group_size)
         return config.with_keys(gradient_accumulation_steps=max(micro_batches, config.gradient_accumulation_steps))
     return config
 

@@ -95,11 +95,16 @@ class SharedConfig(SharedKeys):
             raise InputError(f"{message}.")
         return config
 
+    def accumulation_for(self, completions: int, group_size: int) -> int:
+        """Return the fewest micro-batches on each rank that hold so many completions, in whole groups."""
+        micro_batch_size = self.per_device_train_batch_size * world_size()
+        unit = group_size // math.gcd(group_size, micro_batch_size)
+        return math.ceil(completions / micro_batch_size / unit) * unit
+
     def with_whole_groups(self, group_size: int) -> Self:
         """Return a copy whose accumulation is raised, if need be, so that every step holds whole groups."""
         micro_batch_size = self.per_device_train_batch_size * world_size()
-        unit = group_size // math.gcd(group_size, micro_batch_size)  # the fewest micro-batches that make whole groups
-        steps = math.ceil(self.gradient_accumulation_steps / unit) * unit
+        steps = self.accumulation_for(micro_batch_size * self.gradient_accumulation_steps, group_size)
         has_generation_size = {"generation_batch_size", "steps_per_generation"} & set(self.trl_options)
         if steps == self.gradient_accumulation_steps or has_generation_size:
             return self
