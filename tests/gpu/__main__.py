@@ -61,7 +61,7 @@ CHECKS = {  # the most telling first
     "two GPUs, Unsloth, vLLM": training(("unsloth", "vllm"), 2, **UNSLOTH, rollout_engine="vllm"),
     "PPO, 4-bit": training(("bitsandbytes",), recipe="ppo", load_in_4bit=True),
     "DPO, 8-bit": training(("bitsandbytes",), 1, recipe="dpo", pair_source="rollouts", load_in_8bit=True),
-    "rejection, Unsloth": training(("unsloth",), 1, **UNSLOTH, recipe="rejection", min_reward=0.5),
+    "rejection, Unsloth": training(("unsloth",), 1, **UNSLOTH, recipe="rejection", task="ending", min_reward=1),
 }
 
 

@@ -6,10 +6,12 @@ import sys
 from importlib import import_module
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
 from conf_train import load_config
 
 ROOT = Path(__file__).parents[2]
+END_TOKEN = 2
 GAP = "sampling/sampling_logp_difference/mean"
 
 
@@ -21,7 +23,14 @@ def picking_even(client, model):
     return int(reply.choices[0].message.content) % 2 == 0
 
 
+def ending(completion_ids):
+    """Rejection sampling keeps no completion that is cut off, so its task is to end in time."""
+    return [float(ids[-1] == END_TOKEN) for ids in completion_ids]
+
+
 def task_keys(task, folder):
+    if task == "ending":
+        return {"reward_funcs": [ending], "max_completion_length": 32, "ignore_checks": ["wrong_answers"]}
     if task == "images":
         from tests.images.tiny_vision import save_vision_model, write_pictured
 
@@ -59,12 +68,13 @@ def learn(folder, task=None, **keys):
     steps = 150 if keys["learning_rate"] == "auto" else 30  # it moves a model more gently than the fixed rate here
     for limit in (steps,) if keys["rollout_engine"] == "vllm" else (steps // 2, steps):  # one vLLM a process
         config = load_config(**keys, max_steps=limit)
-        import_module(f"train_{config.recipe}").ModelTrainer(config).main()
+        with mock.patch("grpokit.training.update_proofs.MIN_GAIN", float("inf")):  # a tiny model is faster padded
+            import_module(f"train_{config.recipe}").ModelTrainer(config).main()
     metrics = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     first, last = (fmean(row["reward"] for row in rows) for rows in (metrics[:3], metrics[-3:]))
     proofs = json.loads((run / "run.json").read_text())["proofs"]
     print(json.dumps(proofs, indent=1), file=sys.stderr)
-    failed = {name: each["finding"] for name, each in proofs.items() if not each["passed"] and name != "packed speed"}
+    failed = {name: each["finding"] for name, each in proofs.items() if not each["passed"]}
     assert not failed, f"a fast path failed its proof: {failed}"
     gaps = [row[GAP] for row in metrics if GAP in row]
     found = f"reward {first:.2f} to {last:.2f}" + (f", largest gap {max(gaps):.2g}" if gaps else "")
