@@ -16,6 +16,7 @@ from grpokit.engines.prefix_cache import PrefixCache
 if TYPE_CHECKING:  # an engine needs no config, so that it runs on a bare PyTorch image
     from grpokit.tokens.image_processor import ImageBatch
 
+BLOCK_TOKENS = 128  # of the vocabulary, when a token is drawn
 STOP_WINDOW = 96  # the latest tokens that are searched for a stop string
 
 
@@ -78,6 +79,29 @@ class Completion:
         return Completion(self.token_ids[:count], self.logprobs and self.logprobs[:count])
 
 
+def _in_blocks(x: Tensor, filler: float) -> Tensor:
+    """Cut the vocabulary into blocks. To search the blocks and then one block is quicker than to search every token."""
+    missing = -x.shape[1] % BLOCK_TOKENS
+    return (torch.nn.functional.pad(x, (0, missing), value=filler) if missing else x).unflatten(1, (-1, BLOCK_TOKENS))
+
+
+def _likeliest(scores: Tensor, rows: Tensor) -> Tensor:
+    blocks = _in_blocks(scores, -torch.inf)
+    chosen = blocks.amax(-1).argmax(-1)[rows]
+    return chosen * BLOCK_TOKENS + blocks[rows, chosen].argmax(-1)
+
+
+def _sampled(weights: Tensor, rows: Tensor) -> Tensor:
+    """Invert the CDF, which needs one random number for each row. `multinomial` draws one for each token."""
+    blocks = _in_blocks(weights, 0)
+    ends = blocks.sum(-1).cumsum(-1)[rows]
+    target = (1 - torch.rand_like(ends[:, -1:])) * ends[:, -1:]  # in (0, total]
+    chosen = torch.searchsorted(ends, target).clamp_(max=ends.shape[1] - 1)
+    target -= torch.nn.functional.pad(ends, (1, 0)).gather(1, chosen)
+    within = blocks[rows, chosen[:, 0]].cumsum(-1)
+    return (chosen * BLOCK_TOKENS + torch.searchsorted(within, target.minimum(within[:, -1:])))[:, 0]
+
+
 def draw(
     logits: Tensor, rows: Tensor, sampling: Sampling, suppressed: Tensor, forbidden: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -90,7 +114,7 @@ def draw(
     if forbidden is not None:
         scores = scores.masked_fill(forbidden, -torch.inf)
     if sampling.temperature == 0:
-        tokens = scores.max(-1, keepdim=True).indices[rows]
+        tokens = _likeliest(scores, rows)
     else:
         if sampling.top_k > 0:
             scores = TopKLogitsWarper(sampling.top_k)(None, scores)
@@ -99,13 +123,10 @@ def draw(
         weights = probs if scores is unfiltered else scores.softmax(-1)
         if sampling.min_p > 0:
             weights = weights.where(weights >= sampling.min_p * weights.amax(-1, keepdim=True), 0)
-        # Inverting the CDF needs one random number for each row. `multinomial` draws one for each token.
-        cumulative = weights.cumsum(-1).index_select(0, rows)
-        total = cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, (1 - torch.rand_like(total)) * total)  # in (0, total]
+        tokens = _sampled(weights, rows)
     # NaN logits give an index past the vocabulary. The gradient check will name the cause.
     tokens.clamp_(max=logits.shape[1] - 1)
-    return tokens[:, 0], probs[rows, tokens[:, 0]].clamp_(min=1e-37).log_()
+    return tokens, probs[rows, tokens].clamp_(min=1e-37).log_()
 
 
 class Engine(Protocol):
