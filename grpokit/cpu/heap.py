@@ -4,9 +4,11 @@ Without glibc, these functions do nothing.
 """
 
 import ctypes
+import mmap
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from threading import Event, Thread
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
@@ -22,6 +24,15 @@ def keep_freed_memory(keep: bool = True) -> None:
         m_trim_threshold, m_mmap_threshold = -1, -3
         mallopt(m_trim_threshold, 2**31 - 1 if keep else 2**24)
         mallopt(m_mmap_threshold, 2**30 if keep else 2**20)
+
+
+def use_huge_pages() -> None:
+    """Ask for huge pages for the heap as it now is. Decoding reads all the weights for each token, and gains most."""
+    with suppress(OSError):
+        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            if _LIBC and line.endswith("[heap]"):
+                start, end = (int(address, 16) for address in line.split()[0].split("-"))
+                _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
 
 
 def release_freed_memory() -> None:

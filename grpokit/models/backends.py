@@ -14,7 +14,7 @@ from transformers import BitsAndBytesConfig, set_seed
 from grpokit.config.key_groups import ModelKeys
 from grpokit.config.shared_config import SharedConfig
 from grpokit.cpu.bfloat16 import cast_frozen_layers_to_bfloat16
-from grpokit.cpu.heap import release_freed_memory
+from grpokit.cpu.heap import release_freed_memory, use_huge_pages
 from grpokit.errors import InputError
 from grpokit.models.adalora import adalora_config
 from grpokit.models.adapters import frozen_parts, load_adapter_weights, lora_options, vllm_rank
@@ -180,4 +180,5 @@ def load_model(config: SharedConfig, plan: Plan) -> tuple[Model, Tokenizer]:
     if plan.halves_frozen_layers:
         cast_frozen_layers_to_bfloat16(model)
         release_freed_memory()
+        use_huge_pages()
     return model, tokenizer
