@@ -27,7 +27,7 @@ class Context(Protocol):
     """The context in which an autograd function keeps values for its backward pass."""
 
     saved_tensors: tuple["torch.Tensor", ...]
-    scale: float
+    state: Any  # what it keeps beside tensors
 
     def save_for_backward(self, *tensors: "torch.Tensor | None") -> None: ...
 

@@ -277,7 +277,7 @@ class UpdateKeys(BaseKeys):
     gradient_accumulation_steps: Count = 2
     """Forward passes per optimiser step. In GRPO, with no batch size set, as many as make 8 groups."""
     max_tokens_per_pass: Count | None = None
-    """The token budget of a packed pass. Unset: what per_device_train_batch_size allows, at most 1024 on a CPU."""
+    """The token budget of a packed pass. Unset: what per_device_train_batch_size allows, at most 768 on a CPU."""
     num_train_epochs: Positive = 1.0
     """Passes over the data, where max_steps is not set."""
     max_steps: int = Field(-1, ge=-1)

@@ -9,6 +9,7 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from grpokit.cpu.kernels import Kernels, load_kernels
 from grpokit.cpu.plain_layers import LLAMA_LIKE
 from grpokit.types import Context, Model
 from grpokit.upstream.model_parts import base_of
@@ -17,13 +18,23 @@ DECODED_ROWS = 16  # the number of rows for which oneDNN lays a weight out
 
 
 @cache
-def has_amx() -> bool:
-    """Say whether this CPU has Intel's matrix unit, and the system grants it. oneDNN uses it, and our kernel cannot."""
-    return bool(torch.cpu.get_capabilities().get("amx_bf16") and torch.cpu._init_amx())
+def bfloat16_kernels() -> Kernels | None:
+    """Return our kernels where they multiply in bfloat16, unless oneDNN has Intel's matrix unit, which is faster."""
+    has_amx = torch.cpu.get_capabilities().get("amx_bf16") and torch.cpu._init_amx()
+    kernels = None if has_amx else load_kernels()
+    return kernels if kernels and kernels.has_bfloat16 else None
+
+
+def kernels_for(weight: Tensor) -> Kernels | None:
+    """Return our kernels if they multiply many rows by this weight faster than torch does."""
+    return bfloat16_kernels() if weight.is_cpu and weight.dtype == torch.bfloat16 else None
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
     """Multiply by an (outputs, inputs) matrix in that matrix's type, and return float32."""
+    needs_grad = torch.is_grad_enabled() and (rows.requires_grad or weight.requires_grad)
+    if rows.dtype == torch.float32 and not needs_grad and (kernels := kernels_for(weight)):
+        return kernels.linear(rows, kernels.pack(weight, weight[:, :0], weight[:0]))[0]
     return nn.functional.linear(rows.to(weight.dtype), weight).float()
 
 

@@ -1,16 +1,26 @@
-"""Find the linear layers that a faster form may stand in for."""
+"""Find the layers that a faster form may stand in for."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 
 from grpokit.types import Model
 from grpokit.upstream.model_parts import base_of, is_sharded
 
 LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")  # they have the same MLP and the same norm
+
+
+def heads_of(attention: Any, x: Tensor) -> list[Tensor]:
+    """Return a Llama-like layer's queries, keys and values before they rotate, shaped (batch, tokens, heads, dim)."""
+    projected = {name: getattr(attention, f"{name}_proj")(x).unflatten(2, (-1, attention.head_dim)) for name in "qkv"}
+    return [getattr(attention, f"{name}_norm", lambda x: x)(heads) for name, heads in projected.items()]
+
+
+def window_of(attention: Any) -> int | None:
+    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
 
 
 def is_plain(layer: object) -> bool:

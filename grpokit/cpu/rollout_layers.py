@@ -9,7 +9,7 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from grpokit.cpu.bfloat16 import has_amx, packed_product
+from grpokit.cpu.bfloat16 import bfloat16_kernels, packed_product
 from grpokit.cpu.kernels import load_kernels
 from grpokit.cpu.plain_layers import is_plain, swappable_layers
 from grpokit.types import Model
@@ -26,10 +26,6 @@ class Factors(NamedTuple):
     up: Tensor  # (outputs, rank)
     down: Tensor  # (rank, inputs)
     bias: Tensor | None
-
-    def reordered(self, order: Callable[[Tensor], Tensor]) -> "Factors":
-        """Return the layer with its outputs in another order."""
-        return Factors(order(self.weight), order(self.up), self.down, None if self.bias is None else order(self.bias))
 
 
 def factors(layer: Any) -> Factors:
@@ -85,20 +81,12 @@ def _onednn_product(layer: Factors) -> Callable[[Tensor], Tensor]:
 def _quickest_product(layer: Factors) -> Callable[[Tensor], Tensor]:
     """Choose the quickest product. Our kernel keeps the adapter apart, because a merged weight needs 32 bits."""
     kernels = load_kernels()
-    if layer.weight.dtype == torch.bfloat16 and (has_amx() or not (kernels and kernels.has_bfloat16)):
+    if layer.weight.dtype == torch.bfloat16 and not bfloat16_kernels():
         return _onednn_product(layer)
     if not kernels:
         return _merged_product(layer)
-    base = kernels.pack(layer.weight)
-    down = layer.down.float().contiguous()
-    up = kernels.pack(layer.up)
-    outputs = len(layer.weight)
-
-    def product(x: Tensor) -> Tensor:
-        output = kernels.linear(x, base, down, up)
-        return output if output.shape[-1] == outputs else output[..., :outputs].contiguous()
-
-    return product
+    packed = kernels.pack(layer.weight, layer.up, layer.down)
+    return lambda x: kernels.linear(x, packed)[0]
 
 
 class RolloutLinear(nn.Module):

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaRMSNorm, rotate_half
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRMSNorm, rotate_half
 
-from grpokit.cpu.plain_layers import LLAMA_LIKE, is_plain
+from grpokit.cpu.kernels import Kernels, load_kernels
+from grpokit.cpu.plain_layers import LLAMA_LIKE, heads_of, is_plain, window_of
 from grpokit.cpu.rollout_layers import RolloutLinear, can_copy, factors, joined, rollout_layers
 from grpokit.engines.prefix_cache import PrefixCache
 from grpokit.forward.packing import Layout, layout_attention
@@ -21,21 +21,16 @@ from grpokit.types import Model
 from grpokit.upstream.workarounds import has_unsloths_forward
 
 # A long prefill goes through the MLP this many tokens at a time, so that the wide tensors stay in the CPU's cache.
-MLP_ROWS = 192
+MLP_ROWS = 256
 
 # A decoder takes ids and positions shaped (batch, tokens), a layout, and the indices of the tokens to score.
 # It returns the logits of those tokens, or of all tokens if the indices are None.
 Decoder = Callable[[Tensor, Tensor, Layout, Tensor | None], Tensor]
 
 
-def _rms_norm(
-    norm: LlamaRMSNorm, order: Callable[[Tensor], Tensor] = lambda weight: weight
-) -> Callable[[Tensor], Tensor]:
-    """Return a function that applies the norm in few operations. `order` rearranges the norm's weight."""
-    root = len(norm.weight) ** 0.5
-    weight = order(norm.weight) * root
-    floor = torch.tensor(root * norm.variance_epsilon**0.5)
-    return lambda x: x.div(torch.linalg.vector_norm(x, dim=-1, keepdim=True).hypot_(floor)).mul_(weight)
+def _rms_norm(kernels: Kernels, norm: LlamaRMSNorm) -> Callable[[Tensor], Tensor]:
+    weight, epsilon = norm.weight.detach(), norm.variance_epsilon
+    return lambda x: kernels.norm(x, weight, epsilon)[0]
 
 
 def _projections(block: LlamaDecoderLayer) -> list[object]:
@@ -43,46 +38,36 @@ def _projections(block: LlamaDecoderLayer) -> list[object]:
     return attention + [getattr(block.mlp, f"{name}_proj") for name in ("gate", "up", "down")]
 
 
-def _window(attention: LlamaAttention) -> int | None:
-    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
-
-
 class _Block:
-    """A decoder layer in which the projections that share an input are joined into one matrix product."""
+    """A decoder layer that calls our kernels, with one matrix product for its queries, keys and values."""
 
-    def __init__(self, block: LlamaDecoderLayer) -> None:
+    def __init__(self, kernels: Kernels, block: LlamaDecoderLayer) -> None:
         attention = block.self_attn
-        q, k, v, o, gate, up, down = map(factors, _projections(block))
-        dim = attention.head_dim
-
-        def paired(rows: Tensor) -> Tensor:
-            """Put each dimension beside the one that it rotates with, so that a rotation is a complex product."""
-            return rows.unflatten(0, (len(rows) // dim, 2, dim // 2)).transpose(1, 2).flatten(0, 2)
-
-        self._qkv = RolloutLinear(joined(q.reordered(paired), k.reordered(paired), v))
-        self._o, self._gate_up, self._down = map(RolloutLinear, (o, joined(gate, up), down))
-        self._attention_norm = _rms_norm(block.input_layernorm)
-        self._mlp_norm = _rms_norm(block.post_attention_layernorm)
+        q, k, v, *others = map(factors, _projections(block))
+        self._kernels = kernels
+        self._qkv = RolloutLinear(joined(q, k, v))
+        self._o, self._gate, self._up, self._down = map(RolloutLinear, others)
+        self._attention_norm = _rms_norm(kernels, block.input_layernorm)
+        self._mlp_norm = _rms_norm(kernels, block.post_attention_layernorm)
         head_norms = (getattr(attention, name, None) for name in ("q_norm", "k_norm"))
-        self._head_norms = [_rms_norm(norm, paired) for norm in head_norms if norm is not None]
-        self._heads = [len(layer.weight) // dim for layer in (q, k, v)]
+        self._head_norms = [_rms_norm(kernels, norm) for norm in head_norms if norm is not None]
+        self._heads = [len(layer.weight) // attention.head_dim for layer in (q, k, v)]
         self._scale = attention.scaling
-        self._window = _window(attention)
+        self._window = window_of(attention)
 
-    def __call__(self, hidden: Tensor, rotation: Tensor, layout: Layout) -> None:
-        """Update `hidden`, shaped (batch * tokens, width). `rotation` is (batch, 1, tokens, dim / 2)."""
-        batch, _, tokens, half = rotation.shape
-        heads = self._qkv(self._attention_norm(hidden)).view(batch, tokens, -1, 2 * half).transpose(1, 2)
-        query, key, value = heads.split_with_sizes(self._heads, 1)
+    def __call__(self, hidden: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> None:
+        """Update `hidden`, shaped (batch * tokens, width). `cos` and `sin` are (batch, tokens, dim)."""
+        batch, tokens, dim = cos.shape
+        heads = self._qkv(self._attention_norm(hidden)).view(batch, tokens, -1, dim)
+        query, key, value = heads.transpose(1, 2).split_with_sizes(self._heads, 1)
         for part, norm in zip((query, key), self._head_norms, strict=False):
             part.copy_(norm(part))
-        # This rotates the queries and the keys in place, since both are views of `heads`.
-        heads.narrow(1, 0, sum(self._heads[:2])).view(torch.complex64).mul_(rotation)
+        self._kernels.rotate(heads, cos, sin, first=sum(self._heads[:2]))  # the queries and the keys are views of it
         attended = layout.attend(self, query, key, value, self._scale, self._window)
         hidden += self._o(attended.reshape(batch * tokens, -1))
-        for rows in hidden.split(MLP_ROWS):
-            gate, up = self._gate_up(self._mlp_norm(rows)).chunk(2, 1)
-            rows.add_(self._down(silu(gate).mul_(up)))
+        for rows in hidden.split(MLP_ROWS) if len(hidden) > MLP_ROWS else (hidden,):
+            normed = self._mlp_norm(rows)
+            rows.add_(self._down(self._kernels.gate(self._gate(normed), self._up(normed))[0]))
 
 
 def _can_fuse(model: Model) -> bool:
@@ -95,19 +80,19 @@ def _can_fuse(model: Model) -> bool:
 
 
 def _fused_decoder(model: Model) -> Decoder | None:
-    if not _can_fuse(model):
+    kernels = load_kernels() if _can_fuse(model) else None
+    if not kernels:
         return None
     backbone = model.get_decoder()
-    blocks = [_Block(layer) for layer in backbone.layers]
-    norm = _rms_norm(backbone.norm)
+    blocks = [_Block(kernels, layer) for layer in backbone.layers]
+    norm = _rms_norm(kernels, backbone.norm)
     head = RolloutLinear(factors(model.lm_head))
 
     def decode(input_ids: Tensor, position_ids: Tensor, layout: Layout, keep: Tensor | None) -> Tensor:
         hidden = backbone.embed_tokens(input_ids).flatten(0, 1)
-        cos, sin = (values.chunk(2, -1)[0] for values in backbone.rotary_emb(hidden, position_ids))
-        rotation = torch.complex(cos, sin)[:, None]
+        cos, sin = (values.contiguous() for values in backbone.rotary_emb(hidden, position_ids))
         for block in blocks:
-            block(hidden, rotation, layout)
+            block(hidden, cos, sin, layout)
         return head(norm(hidden if keep is None else hidden[keep]))
 
     return decode
@@ -130,14 +115,9 @@ def _layerwise_decoder(model: Model) -> Decoder:
         sin = (scaling * angles.sin()).to(hidden.dtype)
         for block in backbone.layers:
             attention = block.self_attn
-            normed = block.input_layernorm(hidden)
-            heads = []
-            for name in "qkv":
-                part = getattr(attention, f"{name}_proj")(normed).unflatten(2, (-1, attention.head_dim))
-                part = getattr(attention, f"{name}_norm", lambda x: x)(part).transpose(1, 2)
-                heads.append(part if name == "v" else part * cos + rotate_half(part) * sin)
-            query, key, value = heads
-            attended = layout.attend(attention, query, key, value, attention.scaling, _window(attention))
+            query, key, value = (heads.transpose(1, 2) for heads in heads_of(attention, block.input_layernorm(hidden)))
+            query, key = (heads * cos + rotate_half(heads) * sin for heads in (query, key))
+            attended = layout.attend(attention, query, key, value, attention.scaling, window_of(attention))
             hidden = hidden + attention.o_proj(attended.flatten(2))
             hidden = hidden + block.mlp(block.post_attention_layernorm(hidden))
         hidden = backbone.norm(hidden if keep is None else hidden[:, keep]).flatten(0, 1)

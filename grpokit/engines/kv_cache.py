@@ -125,21 +125,20 @@ class KeyValueCache:
     def _decode(
         self, cached: _Layer, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None
     ) -> Tensor:
-        length = self._length
         rows, kv_heads, _, dim = key.shape
-        own_keys = cached.own_keys[: rows * kv_heads, :length]
-        own_values = cached.own_values[: rows * kv_heads, :length]
-        own_keys.select(1, -1).view_as(key).copy_(key)
-        own_values.select(1, -1).view_as(value).copy_(value)
         shared_mask, own_mask = self._row_masks(window, kv_heads)
         sources, to_grid, from_grid = self._grid(kv_heads)
-        query = query.reshape(rows * kv_heads, -1, dim)  # the query heads of one kv head lie together
         kernels = load_kernels() if value.shape[-1] == dim else None
         if kernels:
             shared = cached.shared_keys, cached.shared_values, shared_mask
             own = cached.own_keys, cached.own_values, own_mask
-            output = kernels.attend(query, shared, own, sources, scale)
-            return output.view(rows, 1, -1, dim)
+            return kernels.attend((query, key, value), shared, own, sources, scale)
+        length = self._length
+        own_keys = cached.own_keys[: rows * kv_heads, :length]
+        own_values = cached.own_values[: rows * kv_heads, :length]
+        own_keys.select(1, -1).view_as(key).copy_(key)
+        own_values.select(1, -1).view_as(value).copy_(value)
+        query = query.reshape(rows * kv_heads, -1, dim)  # the query heads of one kv head lie together
 
         def times_shared(per_row: Tensor, shared: Tensor) -> Tensor:
             """Multiply each row by its group's matrix, reading that matrix once."""

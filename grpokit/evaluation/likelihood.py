@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from grpokit.config.key_groups import LengthKeys
+from grpokit.cpu.fused_layers import fused_layers
 from grpokit.data.problems import Problem
 from grpokit.engines.interface import inference
 from grpokit.evaluation.estimates import ratio_estimate, share_interval
@@ -53,7 +54,13 @@ def label_logits_of(sampler: Sampler, examples: list[Example], read: Callable[[T
     packed = not sampler.why_not_packed
     numbered = [example | {"row": row} for row, example in enumerate(examples)]
     progress = ProgressLines("Reading replies", len(examples))
-    with progress, sharded_inference(sampler.model), inference(sampler.model), suppress(Stopped):
+    with (
+        progress,
+        sharded_inference(sampler.model),
+        inference(sampler.model),
+        fused_layers(sampler.model),
+        suppress(Stopped),
+    ):
         for micro_batch in plan_examples(numbered, TOKENS_PER_PASS, None if packed else PADDED_ROWS):
             stop_if_asked()
             inputs = padded(micro_batch, sampler.codec, sampler.model.device)

@@ -46,7 +46,7 @@ class _FrozenHead(torch.autograd.Function):
             mass = mass * decay + odds.sum(-1, keepdim=True)
             expected.mul_(decay).add_(product(odds, tile.T))
         ctx.save_for_backward(hidden, weight, bias, (weight[labels] - expected / mass) * scale)
-        ctx.scale = scale
+        ctx.state = scale
         ctx.set_materialize_grads(False)
 
         logprobs = chosen - top - mass.log()
@@ -65,7 +65,7 @@ class _FrozenHead(torch.autograd.Function):
             for total, part, part_grad in chunks:
                 with torch.enable_grad():
                     part = part.detach().requires_grad_()
-                    entropy = _entropy(_logits(part, weight, bias, ctx.scale, None, 1.0).log_softmax(-1))
+                    entropy = _entropy(_logits(part, weight, bias, ctx.state, None, 1.0).log_softmax(-1))
                 total += torch.autograd.grad(entropy, part, part_grad)[0]
         return grad.to(hidden.dtype), None, None, None, None
 

@@ -14,7 +14,15 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.utils import ModelOutput
 
-from grpokit.forward.tree_attention import BlockAttention, Branch, FlashAttention, suits_flash_attention
+from grpokit.cpu.kernels import load_kernels
+from grpokit.forward.tree_attention import (
+    BlockAttention,
+    Branch,
+    CpuAttention,
+    FlashAttention,
+    suits_cpu_attention,
+    suits_flash_attention,
+)
 from grpokit.forward.vision_features import VisionFeatures
 from grpokit.models.proofs import ProofError
 from grpokit.tokens.token_ids import common_length, is_image
@@ -105,7 +113,7 @@ class PackedRow:
         self.input_ids, self.labels = torch.tensor([nodes], device=device).permute(2, 0, 1).contiguous()
         self.position_ids = torch.tensor([positions], device=device)
         self.fresh = torch.arange(len(nodes), device=device)  # the slots of the tokens that the model runs
-        self._attention: BlockAttention | FlashAttention | None = None
+        self._attention: Callable[..., Tensor] | None = None
 
         self._vision_features = vision_features
         self.rotary_positions = self.position_ids
@@ -134,10 +142,12 @@ class PackedRow:
             inputs = {"input_ids": input_ids, "position_ids": self.rotary_positions} | layout_arguments(model, self)
             return (call or model)(**inputs, **options)
 
-    def _choose_attention(self, query: Tensor, value: Tensor) -> BlockAttention | FlashAttention:
+    def _choose_attention(self, query: Tensor, value: Tensor) -> Callable[..., Tensor]:
         image_runs = self._image_runs()
         if image_runs is None and suits_flash_attention(self._branches, query, value):
             return FlashAttention(self._branches, self.fresh)
+        if image_runs is None and suits_cpu_attention(query, value) and (kernels := load_kernels()):
+            return CpuAttention(kernels, self.position_ids[0], self.fresh)
         return BlockAttention(self._branches, self.fresh, self.input_ids[0], image_runs)
 
     @torch.compiler.disable  # Unsloth compiles each layer, and every row has another shape

@@ -1,7 +1,8 @@
-"""Two ways to attend within a prefix tree, in which each token sees itself and its ancestors."""
+"""Three ways to attend within a prefix tree, in which each token sees itself and its ancestors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -10,7 +11,9 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
 
+from grpokit.cpu.kernels import Kernels, Tree
 from grpokit.tokens.token_ids import is_image
+from grpokit.types import Context
 
 # The fewest queries in one masked call. Below this, another call costs more than the masked work does.
 MIN_BLOCK = {"cpu": 96, "cuda": 1024}
@@ -27,6 +30,11 @@ class Branch:
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def suits_cpu_attention(query: Tensor, value: Tensor) -> bool:
+    is_float32 = query.dtype == value.dtype == torch.float32
+    return query.is_cpu and is_float32 and query.shape[-1] == value.shape[-1]
 
 
 def suits_flash_attention(branches: Sequence[Branch], query: Tensor, value: Tensor) -> bool:
@@ -73,6 +81,33 @@ class FlashAttention:
             enable_gqa=True,
         )
         return output[None]
+
+
+class _InTree(torch.autograd.Function):
+    """Our kernel's attention. It keeps only its inputs, and the backward pass finds the weights again."""
+
+    @staticmethod
+    def forward(ctx: Context, attend: Callable[..., tuple[Tensor, ...]], *inputs: Tensor) -> Tensor:
+        ctx.state = attend
+        ctx.save_for_backward(*inputs)
+        return attend(inputs)[0]
+
+    @staticmethod
+    def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.state(ctx.saved_tensors, grad=grads[0])
+
+
+class CpuAttention:
+    """Tree attention by our kernel, in float32 on a CPU. It needs no mask, and no copies of the keys."""
+
+    def __init__(self, kernels: Kernels, positions: Tensor, queries: Tensor) -> None:
+        """`queries` are the slots of the tokens that the model runs."""
+        query_of = torch.full_like(positions, -1).index_copy_(0, queries, torch.arange(len(queries)))
+        self._attend = partial(kernels.attend_in_tree, Tree(positions, query_of, int(positions.max()) + 1))
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
+        inputs = (x.squeeze(0).transpose(0, 1).contiguous() for x in (query, key, value))
+        return _InTree.apply(partial(self._attend, scale=scale, window=window), *inputs)[None]
 
 
 class BlockAttention:

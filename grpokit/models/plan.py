@@ -21,7 +21,7 @@ WITHOUT_VLLM = "To train without vLLM, pass --use_vllm false --rollout_engine au
 MAX_VLLM_RANK = 512
 BFLOAT16_SPEED = "bfloat16 speed"
 MIN_BFLOAT16_SPEEDUP = 1.4  # so that noise does not choose it
-CPU_TOKEN_BUDGET = 1024  # a larger micro-batch is hardly faster on a CPU, and takes more memory
+CPU_TOKEN_BUDGET = 768  # a larger micro-batch is hardly faster on a CPU, and takes more memory
 
 
 @dataclass

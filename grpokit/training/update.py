@@ -93,7 +93,11 @@ def update(runner: MicroBatchRunner, model: Model, objective: Objective, minibat
     total = torch.zeros((), device=device)
     back_to_training(runner.policy, runner.args.gradient_checkpointing)
     model.train()
-    with runner.log.timed("update"), releasing_freed_memory() if is_stretched else nullcontext():
+    with (
+        runner.log.timed("update"),
+        fused_layers(runner.policy),
+        releasing_freed_memory() if is_stretched else nullcontext(),
+    ):
         for number, (examples, minibatch, weight) in enumerate(work, 1):
             stop_together()
             # A filler's metrics are logged only if this rank has no other micro-batch.
@@ -101,7 +105,6 @@ def update(runner: MicroBatchRunner, model: Model, objective: Objective, minibat
             with (
                 _accumulating(accelerator, model) if number < len(work) else nullcontext(),
                 layout_attention(runner.policy) if runner.is_packed else nullcontext(),
-                fused_layers(runner.policy),
                 local_metrics(accelerator) if objective.is_separable else nullcontext(),
                 nullcontext() if is_logged else runner.log.muted(),
             ):
