@@ -4,7 +4,9 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from grpokit.cpu.bfloat16 import cast_frozen_layers_to_bfloat16
 from grpokit.cpu.fused_layers import fused_layers
+from grpokit.forward.packing import PackedRow
 from tests.tiny import make_model
 
 
@@ -17,7 +19,7 @@ def adapted(architecture, **options):
     return get_peft_model(model, LoraConfig(**options)).train()
 
 
-def gradient_and_kept_bytes(model, context):
+def gradient_and_kept_bytes(model, context, packed=False):
     torch.manual_seed(0)
     ids, kept = torch.randint(384, (4, 50)), {}
 
@@ -26,7 +28,11 @@ def gradient_and_kept_bytes(model, context):
         return tensor
 
     with context, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        loss = model(ids, labels=ids).loss
+        if packed:
+            logits = PackedRow(ids.tolist(), model.device).run(model, use_cache=False).logits
+            loss = logits.logsumexp(-1).mean()
+        else:
+            loss = model(ids, labels=ids).loss
     grads = torch.autograd.grad(loss, [parameter for parameter in model.parameters() if parameter.requires_grad])
     return torch.cat([grad.flatten() for grad in grads]), sum(kept.values())
 
@@ -40,13 +46,23 @@ def gradient_and_kept_bytes(model, context):
         ("llama", {"modules_to_save": ["input_layernorm"]}),
     ],
 )
-def test_gradients_equal_the_models_own(architecture, options):
+@pytest.mark.parametrize("packed", [False, True])
+def test_gradients_equal_the_models_own(architecture, options, packed):
     model = adapted(architecture, **options)
     model.get_base_model().model.norm.weight.data[0] = 0
-    expected, _ = gradient_and_kept_bytes(model, nullcontext())
-    gradient, _ = gradient_and_kept_bytes(model, fused_layers(model))
+    expected, _ = gradient_and_kept_bytes(model, nullcontext(), packed)
+    gradient, _ = gradient_and_kept_bytes(model, fused_layers(model), packed)
     assert (gradient - expected).norm() <= 1e-5 * expected.norm()
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+def test_in_bfloat16_they_are_as_near_to_float32_as_the_models_own_layers(architecture):
+    model = adapted(architecture).bfloat16().float()
+    exact, _ = gradient_and_kept_bytes(model, nullcontext(), packed=True)
+    cast_frozen_layers_to_bfloat16(model)
+    plain, fused = (gradient_and_kept_bytes(model, each, True)[0] for each in (nullcontext(), fused_layers(model)))
+    assert (fused - exact).norm() <= min(1.5 * (plain - exact).norm(), 0.03 * exact.norm())
 
 
 def test_less_is_kept_for_the_backward_pass():

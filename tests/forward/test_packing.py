@@ -28,10 +28,11 @@ def flash_attention(query, key, value, query_starts, key_starts, most_queries, m
     return torch.cat(outputs)
 
 
-@pytest.fixture(scope="module", params=["blocks", "flash"])
+@pytest.fixture(scope="module", params=["blocks", "flash", "kernel"])
 def attention(request):
     with (
         mock.patch.object(packing, "suits_flash_attention", return_value=request.param == "flash"),
+        mock.patch.object(packing, "suits_cpu_attention", return_value=request.param == "kernel"),
         mock.patch.object(tree_attention, "varlen_attn", flash_attention),
     ):
         yield

@@ -175,7 +175,7 @@ def test_passes_shrink_until_they_fit_unless_the_user_has_sized_them(as_on_a_gpu
 
     as_on_a_gpu(run_out)
     monkeypatch.setattr(pass_proofs, "_prove_speed", lambda *_: "")
-    assert record(train(max_seq_length=200, max_steps=1))["chosen"]["token_budget"] == 200
+    assert record(train(max_seq_length=190, max_steps=1))["chosen"]["token_budget"] == 190
     assert "800 tokens does not fit" in refusal(train, max_seq_length=200, max_tokens_per_pass=800)
 
 
