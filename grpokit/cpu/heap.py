@@ -1,9 +1,10 @@
-"""Control how glibc treats freed memory, which decides a CPU run's page faults and much of its peak memory.
+"""Control how freed memory is treated, which decides a CPU run's page faults and much of its peak memory.
 
-Without glibc, these functions do nothing.
+Without glibc, the functions that call it do nothing.
 """
 
 import ctypes
+import gc
 import mmap
 import sys
 from collections.abc import Iterator
@@ -60,3 +61,14 @@ def releasing_freed_memory() -> Iterator[None]:
     finally:
         done.set()
         thread.join()
+
+
+@contextmanager
+def sparing_live_objects() -> Iterator[None]:
+    """Keep the garbage collector from walking the libraries' objects again, which takes 0.4 s each time."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
