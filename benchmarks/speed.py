@@ -2,7 +2,7 @@
 
 The standard workload: GSM8K, the format instruction as system prompt, 2 prompts x 8 completions a step,
 at most 200 new tokens, LoRA rank 16 and beta 0. The long-prompt one has 1,000-token prompts and 64 new tokens.
-Then the peer with the fastest step does each whole job of benchmarks/job.py.
+Then it times the start of a run, and the peer with the fastest step does each whole job of benchmarks/job.py.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.job import TARGETS, job_rows
 from benchmarks.limits import limit_line
 from benchmarks.speed_worker import GROUP, PROMPTS, WORKLOADS, fastest_dtype, peer_command
+from benchmarks.start import start_lines
 from grpokit.export.gguf_file import write_gguf
 
 ROOT = Path(__file__).parents[1]
@@ -144,8 +145,9 @@ def main() -> None:
             print(f"\n{limit_line(options['model'], fastest_dtype(), ours)}")
         print(f"\n{llama_cpp_line(options, ours)}", flush=True)
     if rival and given["jobs"]:
-        rows = [row for task in given["jobs"] for row in job_rows(task, *rival)]
-        print("\n" + tabulate(rows, "keys", "github", disable_numparse=True))
+        print("", *start_lines(Path(given["data"])), sep="\n", flush=True)
+        for task in given["jobs"]:
+            print("\n" + tabulate(job_rows(task, *rival), "keys", "github", disable_numparse=True), flush=True)
 
 
 if __name__ == "__main__":

@@ -31,10 +31,9 @@ def start_line(data: Path, count: int) -> str:
     return f"Two steps on {count:,} rows: {time.perf_counter() - started:.1f} s, {usage.ru_maxrss * 1024 / 1e9:.1f} GB"
 
 
-def main() -> None:
-    data = Path(sys.argv[1] if sys.argv[1:] else "../shared/data/gsm8k/train.jsonl")
-    print(*[start_line(data, count) for count in (16, 1_000_000)], sep="\n")
+def start_lines(data: Path) -> list[str]:
+    return [start_line(data, count) for count in (16, 1_000_000)]
 
 
 if __name__ == "__main__":
-    main()
+    print(*start_lines(Path(sys.argv[1] if sys.argv[1:] else "../shared/data/gsm8k/train.jsonl")), sep="\n")

@@ -8,12 +8,13 @@ from scipy.stats import chisquare
 from conf_train import load_config
 from grpokit import InputError
 from grpokit.cpu import rollout_layers as linear
+from grpokit.engines import decoder, native
 from grpokit.engines import kv_cache as cache
-from grpokit.engines import native
 from grpokit.engines.engine_proofs import Probe, prove_packing
 from grpokit.engines.generate import GenerateEngine
 from grpokit.engines.interface import Sampling
 from grpokit.engines.native import NativeEngine
+from grpokit.forward import packing
 from grpokit.models.plan import make_plan
 from grpokit.models.proofs import ProofError
 from grpokit.rollout.sampler import make_sampler
@@ -62,7 +63,7 @@ def with_adapter(model, **options):
 @pytest.fixture(params=["our kernels", "torch alone"])
 def either_path(request, monkeypatch):
     if request.param == "torch alone":
-        for module in (cache, linear):
+        for module in (cache, linear, decoder, packing):
             monkeypatch.setattr(module, "load_kernels", lambda: None)
 
 
