@@ -70,9 +70,8 @@ def _no_signal(series: Series) -> str | None:
     if groups < MANY_GROUPS and not never_formats:
         return None
     cure = _cure_for_no_signal(series)
-    return (
-        f"No group has had a learning signal for {flat_steps} logged steps: its completions all earn the same. {cure}"
-    )
+    cause = "none of its completions was kept" if series["kept"] else "its completions all earn the same"
+    return f"No group has had a learning signal for {flat_steps} logged steps: {cause}. {cure}"
 
 
 def _cure_for_no_signal(series: Series) -> str:

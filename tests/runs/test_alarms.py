@@ -37,6 +37,7 @@ def test_a_healthy_run_sounds_none(seed):
     ("name", "cure", "spoil"),
     [
         ("no_signal", "worked example", lambda step: {"signal_rate": 0, "format_rate": 0}),
+        ("no_signal", "none of its completions was kept", lambda step: {"signal_rate": 0, "format_rate": 0, "kept": 0}),
         ("no_signal", "harder ones", lambda step: {"signal_rate": int(step < 9), "accuracy": 1, "reward": 2}),
         ("cut_off", "max_completion_length", lambda step: {"completions/clipped_ratio": 0.7}),
         (
