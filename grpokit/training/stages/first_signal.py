@@ -138,15 +138,15 @@ def _learn(run: Run, folder: RunFolder, replies: Replies) -> State:
     """Take the supervised steps, or the rest of them, and save the weights that validation chooses."""
     rules, config = auto_rules(), run.config
     main = run.trainer
-    loss = partial(_loss, run, replies)
+    steps_per_epoch = math.ceil(len(replies.taught) / rules.WARM_BATCH)
+    planned = _planned_steps(run, replies, steps_per_epoch)
+    loss = (lambda: None) if planned else partial(_loss, run, replies)  # it only helps to decide when to end
     checkpoint = gather_object([folder.continue_from_checkpoint()[1] if is_main_rank() else None])[0]
     validation = Validation(folder, run.score_validation_rows)
     if run.validation.history and not validation.history:
         # The working is left out here, because the end of the run judges whether it was kept.
         validation.add(replace(run.validation.history[0], loss=loss(), working=None))
-    steps_per_epoch = math.ceil(len(replies.taught) / rules.WARM_BATCH)
     deadline = Deadline(run.budget, WARM_START, rules.warm_start_share(replies.takes_working))
-    planned = _planned_steps(run, replies, steps_per_epoch)
     schedule = WarmSchedule(steps_per_epoch, planned, replies.takes_working, validation.history, deadline)
 
     def example(number: int) -> Example | None:
