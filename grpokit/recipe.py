@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 from grpokit.config.shared_config import SharedConfig
-from grpokit.cpu.heap import sparing_live_objects
+from grpokit.cpu.heap import frozen_collector
 from grpokit.data.dataset import load_dataset, with_keys_of
 from grpokit.data.mixing import ADDED
 from grpokit.errors import InputError
@@ -174,6 +174,6 @@ class Recipe:
         dataset = self.load_data(self.config.train_data_path)
         self.check(dataset)
         model, tokenizer = self.load_model()
-        with sparing_live_objects():
+        with frozen_collector():
             model = self.train(model, tokenizer, dataset)
         self.save_model(model, tokenizer, self.config.save_path)

@@ -64,8 +64,11 @@ def releasing_freed_memory() -> Iterator[None]:
 
 
 @contextmanager
-def sparing_live_objects() -> Iterator[None]:
+def frozen_collector() -> Iterator[None]:
     """Keep the garbage collector from walking the libraries' objects again, which takes 0.4 s each time."""
+    if gc.get_freeze_count():  # the program has done so itself, and that must outlast this
+        yield
+        return
     gc.collect()
     gc.freeze()
     try:

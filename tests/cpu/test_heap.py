@@ -1,6 +1,7 @@
 import threading
 from contextlib import suppress
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -25,3 +26,11 @@ def test_another_c_library_is_left_alone(monkeypatch):
     with heap.releasing_freed_memory():
         heap.keep_freed_memory()
     assert not faults
+
+
+@pytest.mark.parametrize(("frozen_before", "calls"), [(0, ["collect", "freeze", "unfreeze"]), (5, [])])
+def test_the_garbage_collector_is_left_as_it_was_found(monkeypatch, frozen_before, calls):
+    monkeypatch.setattr(heap, "gc", collector := mock.Mock(get_freeze_count=lambda: frozen_before))
+    with suppress(MemoryError), heap.frozen_collector():
+        raise MemoryError
+    assert [call[0] for call in collector.method_calls] == calls
