@@ -14,6 +14,7 @@ from grpokit.cpu.plain_layers import LLAMA_LIKE
 from grpokit.types import Context, Model
 from grpokit.upstream.model_parts import base_of
 
+MANY_ROWS = 32  # from here on, it pays to lay a weight out for our kernel in each call
 DECODED_ROWS = 16  # the number of rows for which oneDNN lays a weight out
 
 
@@ -33,7 +34,8 @@ def kernels_for(weight: Tensor) -> Kernels | None:
 def product(rows: Tensor, weight: Tensor) -> Tensor:
     """Multiply by an (outputs, inputs) matrix in that matrix's type, and return float32."""
     needs_grad = torch.is_grad_enabled() and (rows.requires_grad or weight.requires_grad)
-    if rows.dtype == torch.float32 and not needs_grad and (kernels := kernels_for(weight)):
+    has_many_rows = rows.numel() >= MANY_ROWS * rows.shape[-1]
+    if has_many_rows and rows.dtype == torch.float32 and not needs_grad and (kernels := kernels_for(weight)):
         return kernels.linear(rows, kernels.pack(weight, weight[:, :0], weight[:0]))[0]
     return nn.functional.linear(rows.to(weight.dtype), weight).float()
 

@@ -16,7 +16,7 @@ from grpokit.cpu.plain_layers import LLAMA_LIKE, heads_of, swappable_layers, win
 from grpokit.types import Context, Model
 
 
-class _Factors(NamedTuple):
+class _Adapted(NamedTuple):
     """A frozen layer under an adapter. Its matrix is `weight + scale * up @ down`."""
 
     weight: Tensor
@@ -34,7 +34,7 @@ class _Factors(NamedTuple):
 
     def backward(self, grad: Tensor, total: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the gradient of the input, added to any `total` in place, and that of the output of `down`."""
-        return _Factors(self.weight.T, self.down.T, self.up.T, self.scale).times(grad, total)
+        return _Adapted(self.weight.T, self.down.T, self.up.T, self.scale).times(grad, total)
 
     def grads(self, x: Tensor, low_rank: Tensor, low_rank_grad: Tensor, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Return a gradient for each field."""
@@ -77,11 +77,11 @@ class _Rotation(torch.autograd.Function):
 
 
 class _Linear(torch.autograd.Function):
-    """A frozen layer under an adapter. It takes the input, and then the fields of `_Factors`."""
+    """A frozen layer under an adapter. It takes the input, and then the fields of `_Adapted`."""
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, *fields: Any) -> Tensor:
-        ctx.state = _Factors(*fields)
+        ctx.state = _Adapted(*fields)
         output, low_rank = ctx.state.times(x)
         ctx.save_for_backward(x, low_rank)
         return output
@@ -94,17 +94,17 @@ class _Linear(torch.autograd.Function):
 
 
 class _Mlp(torch.autograd.Function):
-    """A gated MLP. It takes the input, and then the fields of its three layers' `_Factors`.
+    """A gated MLP. It takes the input, and then the fields of its three layers' `_Adapted`.
 
     Of its four wide tensors it keeps two, in the type of its weights, and computes the input of its last layer again.
     """
 
     @staticmethod
     def forward(ctx: Context, x: Tensor, *fields: Any) -> Tensor:
-        ctx.state = gate_layer, up_layer, down_layer = [_Factors(*fields[start : start + 4]) for start in (0, 4, 8)]
+        ctx.state = gate_layer, up_layer, down_layer = [_Adapted(*fields[start : start + 4]) for start in (0, 4, 8)]
         gate, gate_low_rank = gate_layer.times(x)
         up, up_low_rank = up_layer.times(x)
-        gated, *kept = _kernels().gate(gate, up, halves=gate_layer.weight.dtype == torch.bfloat16)
+        gated, *kept = _kernels().gate(gate, up, in_bfloat16=gate_layer.weight.dtype == torch.bfloat16)
         output, down_low_rank = down_layer.times(gated)
         ctx.save_for_backward(x, *kept, gate_low_rank, up_low_rank, down_low_rank)
         return output
@@ -123,8 +123,8 @@ class _Mlp(torch.autograd.Function):
         return x_grad, *gate_grads, *up_layer.grads(x, up_low_rank, up_low_rank_grad, up_grad), *down_grads
 
 
-def _factors(layer: LoraLinear) -> _Factors | None:
-    """Return the layer's factors if it has one active adapter, with no dropout.
+def _adapted(layer: LoraLinear) -> _Adapted | None:
+    """Return the layer's matrices if it has one active adapter, with no dropout.
 
     It is asked at each call, as a loss may switch adapters.
     """
@@ -132,19 +132,19 @@ def _factors(layer: LoraLinear) -> _Factors | None:
     name = names[0] if len(names) == 1 and names[0] in layer.lora_A else None
     if not (name and isinstance(layer.lora_dropout[name], nn.Identity)):
         return None
-    return _Factors(layer.base_layer.weight, layer.lora_B[name].weight, layer.lora_A[name].weight, layer.scaling[name])
+    return _Adapted(layer.base_layer.weight, layer.lora_B[name].weight, layer.lora_A[name].weight, layer.scaling[name])
 
 
 def _linear_forward(layer: LoraLinear, x: Tensor) -> Tensor:
-    factors = _factors(layer)
-    if not factors:
+    adapted = _adapted(layer)
+    if not adapted:
         return type(layer).forward(layer, x)
-    output = _Linear.apply(x.flatten(0, -2), *factors).view(*x.shape[:-1], -1)
+    output = _Linear.apply(x.flatten(0, -2), *adapted).view(*x.shape[:-1], -1)
     return output if layer.base_layer.bias is None else output + layer.base_layer.bias
 
 
 def _mlp_forward(mlp: LlamaMLP, x: Tensor) -> Tensor:
-    gate, up, down = map(_factors, _mlp_layers(mlp))
+    gate, up, down = map(_adapted, _mlp_layers(mlp))
     if not (gate and up and down):
         return type(mlp).forward(mlp, x)
     return _Mlp.apply(x.flatten(0, -2), *gate, *up, *down).view_as(x)

@@ -1,4 +1,4 @@
-"""Compile the kernels in c/ for this CPU, once, and call it on tensors."""
+"""Compile the kernels in c/ for this CPU, once, and call them on tensors."""
 
 import ctypes
 import hashlib
@@ -33,7 +33,7 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 class _Matrix(ctypes.Structure):
     """A tensor with two dimensions. See linear.c."""
 
-    _fields_ = [("data", c_void_p), *_fields(c_int64, "rows columns row_step column_step halved")]
+    _fields_ = [("data", c_void_p), *_fields(c_int64, "rows columns row_step column_step is_bfloat16")]
 
 
 class Layer(ctypes.Structure):
@@ -57,6 +57,7 @@ class Tree(NamedTuple):
 
     positions: Tensor
     query_of: Tensor  # each token's index among the queries, or -1 if it is not run
+    queries: int  # the number of tokens that are run
     longest: int  # the most tokens on one path
 
 
@@ -73,6 +74,12 @@ _SIGNATURES = {
     "norm": "ppppiif",
     "norm_backward": "pppppii",
 }
+
+
+def _address(x: Tensor) -> int:
+    if x.dtype not in (torch.float32, torch.int64):
+        raise TypeError(f"A kernel was given a tensor of type {x.dtype}.")
+    return x.data_ptr()
 
 
 def _matrix(x: Tensor) -> object:
@@ -118,7 +125,7 @@ class Kernels:
     def _call(self, name: str, *arguments: object) -> None:
         """Call a function of the library. It reads a contiguous copy of any tensor that is not contiguous."""
         kept = [x.contiguous() if isinstance(x, Tensor) else x for x in arguments]
-        self._functions[name](*[x.data_ptr() if isinstance(x, Tensor) else x for x in kept], torch.get_num_threads())
+        self._functions[name](*[_address(x) if isinstance(x, Tensor) else x for x in kept], torch.get_num_threads())
 
     def pack(self, weight: Tensor, up: Tensor, down: Tensor) -> Layer:
         """Lay out a layer whose matrix is `weight + up @ down`. A weight of type bfloat16 is multiplied in that type.
@@ -158,9 +165,12 @@ class Kernels:
         self._call("transposed_product", a, b, output, a.shape[1], *b.shape)
         return output
 
-    def gate(self, gate: Tensor, up: Tensor, halves: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Return `silu(gate) * up`, and the two arguments for `gate_backward`. `halves` rounds those to bfloat16."""
-        output, pairs = _empty(*gate.shape), _empty(*gate.shape) if halves else None
+    def gate(self, gate: Tensor, up: Tensor, in_bfloat16: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return `silu(gate) * up`, and the two arguments for `gate_backward`.
+
+        Those are `gate` and `up`, or with `in_bfloat16` one tensor that holds both, and None.
+        """
+        output, pairs = _empty(*gate.shape), _empty(*gate.shape) if in_bfloat16 else None
         self._call("gate", gate, up, output, pairs, gate.numel())
         return (output, gate, up) if pairs is None else (output, pairs, None)
 
@@ -170,17 +180,26 @@ class Kernels:
         self._call("gate_backward", gate, up, gate_grad, up_grad, output, gate.numel())
         return gate_grad, up_grad, output
 
-    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor, sign: int = 1, first: int | None = None) -> Tensor:
+    def rotate(self, heads: Tensor, cos: Tensor, sin: Tensor, sign: int = 1, in_place: int | None = None) -> Tensor:
         """Return heads shaped (..., heads, dim) rotated by their positions, or back if `sign` is -1.
 
-        With `first`, only so many heads of each token are rotated, and in place.
+        With `in_place`, only so many of each token's first heads are rotated, and they are overwritten.
         """
         *_, count, dim = heads.shape
         if cos.numel() * count != heads.numel():
             raise ValueError(f"Heads of the shape {tuple(heads.shape)} were given angles of {tuple(cos.shape)}.")
-        output = heads.contiguous() if first else _empty(*heads.shape)
+        output = heads.contiguous() if in_place else _empty(*heads.shape)
         self._call(
-            "rotate", output if first else heads, cos, sin, output, cos.numel() // dim, count, dim, first or count, sign
+            "rotate",
+            output if in_place else heads,
+            cos,
+            sin,
+            output,
+            cos.numel() // dim,
+            count,
+            dim,
+            in_place or count,
+            sign,
         )
         return output
 
@@ -204,8 +223,12 @@ class Kernels:
         """
         query, key, value = (x.contiguous() for x in inputs)
         tokens, kv_heads, dim = key.shape
-        shares = math.lcm(torch.get_num_threads(), kv_heads) // kv_heads
-        pointers = [x.data_ptr() for x in (tree.positions, tree.query_of, query, key, value)]
+        if (tokens, len(query), value.shape) != (len(tree.positions), tree.queries, key.shape):
+            raise ValueError(f"A row of {len(tree.positions)} tokens was given {len(query)} queries and {tokens} keys.")
+        # Each share has gradients of its own, so their number is limited even where that leaves a thread less work.
+        threads = torch.get_num_threads()
+        shares = min(math.lcm(threads, kv_heads) // kv_heads, math.ceil(2 * threads / kv_heads))
+        pointers = map(_address, (tree.positions, tree.query_of, query, key, value))
         row = _Tree(*pointers, tokens, tree.longest, query.shape[1], kv_heads, dim, window or tokens, shares, scale)
         output = _empty(*query.shape)
         kv_grads = None if grad is None else _empty(shares, 2, *key.shape)
@@ -268,5 +291,7 @@ def load_kernels() -> Kernels | None:
         with tempfile.TemporaryDirectory() as folder:  # the home folder may be read-only
             return build(Path(folder))
     except OSError as error:
-        note(f"The run takes a slower path, because its kernels did not build ({first_line(error)}). Install gcc.")
+        note(
+            f"The run takes a slower path, as its kernels did not build ({first_line(error)}). Install gcc 9 or newer."
+        )
         return None

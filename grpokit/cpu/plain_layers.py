@@ -20,7 +20,8 @@ def heads_of(attention: Any, x: Tensor) -> list[Tensor]:
 
 
 def window_of(attention: Any) -> int | None:
-    return getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
+    """Return a layer's sliding window. Only Mistral reads the config's, and a Llama's config may hold a stray one."""
+    return getattr(attention.config if attention.config.model_type == "mistral" else attention, "sliding_window", None)
 
 
 def is_plain(layer: object) -> bool:

@@ -62,7 +62,7 @@ class _Block:
         query, key, value = heads.transpose(1, 2).split_with_sizes(self._heads, 1)
         for part, norm in zip((query, key), self._head_norms, strict=False):
             part.copy_(norm(part))
-        self._kernels.rotate(heads, cos, sin, first=sum(self._heads[:2]))  # the queries and the keys are views of it
+        self._kernels.rotate(heads, cos, sin, in_place=sum(self._heads[:2]))  # the queries and the keys are views of it
         attended = layout.attend(self, query, key, value, self._scale, self._window)
         hidden += self._o(attended.reshape(batch * tokens, -1))
         for rows in hidden.split(MLP_ROWS) if len(hidden) > MLP_ROWS else (hidden,):

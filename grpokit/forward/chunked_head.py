@@ -25,7 +25,7 @@ class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, scale: float) -> Any:
         tile_logits = CPU_TILE_LOGITS if hidden.is_cpu else CHUNK_LOGITS
-        size = max(1, tile_logits // max(1, len(hidden)))
+        size = 2 * max(1, tile_logits // max(1, 2 * len(hidden)))  # bfloat16s are multiplied in pairs
         # `top` is the highest logit so far, and `odds` is exp(logit - top). Over the vocabulary, `mass` sums the odds,
         # `moment` sums odds * (logit - top), and `expected` sums the head's rows weighted by their odds.
         chosen, logit_sum, mass, moment = hidden.new_zeros(4, len(hidden), 1, dtype=torch.float32)

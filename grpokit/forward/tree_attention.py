@@ -103,11 +103,14 @@ class CpuAttention:
     def __init__(self, kernels: Kernels, positions: Tensor, queries: Tensor) -> None:
         """`queries` are the slots of the tokens that the model runs."""
         query_of = torch.full_like(positions, -1).index_copy_(0, queries, torch.arange(len(queries)))
-        self._attend = partial(kernels.attend_in_tree, Tree(positions, query_of, int(positions.max()) + 1))
+        self._attend = partial(
+            kernels.attend_in_tree, Tree(positions, query_of, len(queries), int(positions.max()) + 1)
+        )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-        inputs = (x.squeeze(0).transpose(0, 1).contiguous() for x in (query, key, value))
-        return _InTree.apply(partial(self._attend, scale=scale, window=window), *inputs)[None]
+        # Under autocast, a layer with no rotary embedding has 16 bits where the others have 32.
+        inputs = (x.squeeze(0).transpose(0, 1).float().contiguous() for x in (query, key, value))
+        return _InTree.apply(partial(self._attend, scale=scale, window=window), *inputs)[None].to(query.dtype)
 
 
 class BlockAttention:

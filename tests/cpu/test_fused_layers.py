@@ -77,3 +77,10 @@ def test_autocast_gets_the_models_own_layers():
     with torch.autocast("cpu", cache_enabled=False):
         plain, fused = (gradient_and_kept_bytes(model, context)[0] for context in (nullcontext(), fused_layers(model)))
     assert torch.equal(plain, fused)
+
+
+def test_a_llama_ignores_a_stray_window_in_its_config_as_transformers_does():
+    model = adapted("llama")
+    model.config.sliding_window = 4
+    plain, fused = (gradient_and_kept_bytes(model, each, True)[0] for each in (nullcontext(), fused_layers(model)))
+    assert (fused - plain).norm() <= 1e-5 * plain.norm()

@@ -100,7 +100,7 @@ def test_a_rotation_equals_that_of_transformers_and_can_be_undone(built, dim):
     torch.testing.assert_close(built.rotate(heads, cos, sin), expected)
     torch.testing.assert_close(built.rotate(expected, cos, sin, -1), heads)
     expected[:, :, 3:] = heads[:, :, 3:]
-    built.rotate(heads, cos, sin, first=3)
+    built.rotate(heads, cos, sin, in_place=3)
     torch.testing.assert_close(heads, expected)
 
 
@@ -168,3 +168,12 @@ def test_a_damaged_or_unwritable_cache_costs_only_a_build(program, monkeypatch, 
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / name))
     assert kernels.load_kernels.__wrapped__()
+
+
+def test_no_kernel_reads_a_tensor_of_another_type_or_size(built):
+    attend, heads = CpuAttention(built, torch.arange(5), torch.arange(5)), torch.randn(1, 2, 5, 8).bfloat16()
+    assert torch.equal(attend(*[heads] * 3, 1, None), attend(*[heads.float()] * 3, 1, None).bfloat16())
+    with pytest.raises(ValueError, match="5 tokens was given 4"):
+        attend(*[heads[:, :, :4]] * 3, 1, None)
+    with pytest.raises(TypeError, match="bfloat16"):
+        built.norm(heads, torch.ones(8), 0.1)

@@ -176,7 +176,7 @@ def test_passes_shrink_until_they_fit_unless_the_user_has_sized_them(as_on_a_gpu
     as_on_a_gpu(run_out)
     monkeypatch.setattr(pass_proofs, "_prove_speed", lambda *_: "")
     assert record(train(max_seq_length=190, max_steps=1))["chosen"]["token_budget"] == 190
-    assert "800 tokens does not fit" in refusal(train, max_seq_length=200, max_tokens_per_pass=800)
+    assert "760 tokens does not fit" in refusal(train, max_seq_length=190, max_tokens_per_pass=760)
 
 
 @pytest.mark.parametrize("changes", [{"lora_dropout": 0.1, "top_k": 5}, {"full_finetuning": True}])

@@ -159,13 +159,16 @@ static void shorten(const Tree *t, Path *path, int64_t length, int64_t kv_head, 
 // Set `out` to the attention's output. With `grads` of that, set it to the gradient of the queries instead, and
 // `kv_grads`, shaped (shares, 2, tokens, kv heads, dim), to each share's gradients of the keys and of the values.
 void attend_in_tree(const Tree *t, const float *grads, float *out, float *kv_grads, int threads) {
-    int64_t group = t->heads / t->kv_heads, most = parts_of(BLOCK_ROWS, group), dim = t->dim;
+    int64_t group = t->heads / t->kv_heads, block_tokens = parts_of(BLOCK_ROWS, group), dim = t->dim;
 #pragma omp parallel num_threads(threads)
     {
-        int64_t rows = most * group, longest = t->longest, needed = grads ? longest : 0;
-        Path path = {malloc(8 * longest), 0, matrix(needed, dim), matrix(longest - needed, dim), matrix(dim, longest),
-                     matrix(dim, needed), matrix(needed, dim), matrix(needed, dim)};
-        Block b = {0, 0, 0, 0, matrix(rows, dim), matrix(rows, dim), matrix(rows, longest), matrix(rows, needed)};
+        // A matrix that only the other direction uses is empty.
+        int64_t rows = block_tokens * group, longest = t->longest, back = grads ? longest : 0, forth = longest - back;
+        Path path = {.tokens = malloc(8 * longest), .keys = matrix(back, dim), .values = matrix(forth, dim),
+                     .key_columns = matrix(dim, longest), .value_columns = matrix(dim, back),
+                     .key_grads = matrix(back, dim), .value_grads = matrix(back, dim)};
+        Block b = {.queries = matrix(rows, dim), .outputs = matrix(rows, dim), .weights = matrix(rows, longest),
+                   .weight_grads = matrix(rows, back)};
 #pragma omp for nowait
         for (int64_t task = 0; task < t->shares * t->kv_heads; task++) {
             int64_t share = task / t->kv_heads, kv_head = task % t->kv_heads, number = 0;
@@ -175,7 +178,7 @@ void attend_in_tree(const Tree *t, const float *grads, float *out, float *kv_gra
                 shorten(t, &path, t->positions[b.first], kv_head, own_grads);
                 int64_t next = b.first;
                 do extend(t, &path, next++, kv_head, !!grads);
-                while (next < least(t->tokens, b.first + most) && t->positions[next] == path.length
+                while (next < least(t->tokens, b.first + block_tokens) && t->positions[next] == path.length
                        && (t->query_of[next] >= 0) == is_run);
                 b.tokens = next - b.first;
                 if (!is_run || (number++ + kv_head) % t->shares != share) continue;

@@ -9,10 +9,10 @@ enum { BLOCK_ROWS = 128 };  // of the input, which stay in the cache while the w
 enum { PART_ROWS = 24 };  // of the input, which are rounded and then multiplied by `down` from the cache
 const int panel_width = PANEL, lanes = LANES;
 
-// A matrix as torch holds it. Its values are float32, or bfloat16 if `halved`.
+// A matrix as torch holds it. Its values are float32, or bfloat16 if `is_bfloat16`.
 typedef struct {
     const void *data;
-    int64_t rows, columns, row_step, column_step, halved;
+    int64_t rows, columns, row_step, column_step, is_bfloat16;
 } Matrix;
 
 // A layer whose matrix is weight + up times down.
@@ -67,23 +67,23 @@ INLINE void transpose(Words *square) {
     }
 }
 
-INLINE Words widened(const void *halves) {
-    typedef uint16_t Halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
-    return __builtin_convertvector(*(const Halves *)halves, Words);
+INLINE Words widened(const void *values) {
+    typedef uint16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    return __builtin_convertvector(*(const Shorts *)values, Words);
 }
 
 // Return a value's bits as a float32 has them, or 0 outside the matrix.
 INLINE uint32_t bits_at(const Matrix *m, int64_t row, int64_t column) {
     int64_t at = row * m->row_step + column * m->column_step;
     if (row >= m->rows) return 0;
-    return m->halved ? (uint32_t)((const uint16_t *)m->data)[at] << 16 : ((const uint32_t *)m->data)[at];
+    return m->is_bfloat16 ? (uint32_t)((const uint16_t *)m->data)[at] << 16 : ((const uint32_t *)m->data)[at];
 }
 
 // Write a square of LANES words from each of LANES rows into `out`, with each row as a column.
 INLINE void pack_square(const Matrix *m, int64_t paired, int64_t row, int64_t word, uint32_t *out, int64_t out_step) {
-    int64_t size = m->halved ? 2 : 4, words = least(LANES, (m->columns >> paired) - word);
+    int64_t size = m->is_bfloat16 ? 2 : 4, words = least(LANES, (m->columns >> paired) - word);
     const char *data = (const char *)m->data + size * (row * m->row_step + (word << paired) * m->column_step);
-    int is_whole = row + LANES <= m->rows && words == LANES && paired == m->halved;
+    int is_whole = row + LANES <= m->rows && words == LANES && paired == m->is_bfloat16;
     Words square[LANES];
     if (is_whole && m->column_step == 1) {
         for (int n = 0; n < LANES; n++) square[n] = *(const Words *)(data + size * n * m->row_step);
@@ -106,7 +106,7 @@ static void pack_matrix(const Matrix *m, int64_t paired, uint32_t *out, int64_t 
     int64_t depth = m->columns >> paired, rows = m->rows ? width * parts_of(m->rows, width) : 0;
     int is_transposed = m->row_step < m->column_step;
     int64_t strips = is_transposed ? depth : rows, length = is_transposed ? rows : depth;
-    int64_t strip_step = is_transposed ? 4 * m->column_step : (m->halved ? 2 : 4) * m->row_step;  // in bytes
+    int64_t strip_step = is_transposed ? 4 * m->column_step : (m->is_bfloat16 ? 2 : 4) * m->row_step;  // in bytes
 #pragma omp for nowait
     for (int64_t strip = 0; strip < strips; strip += LANES)
         for (int64_t along = 0; along < length; along += LANES) {
@@ -127,13 +127,13 @@ void pack(const Layer *layer, const Matrix *weight, const Matrix *up, const Matr
 }
 
 // Add some rows of x times a panel to the sums, and meanwhile fetch `step` bytes of `next` for each word.
-// Inlining makes `paired`, `rounds` and `rows` constants, which keeps the sums in registers.
+// Inlining makes the last four arguments constants, which keeps the sums in registers.
 INLINE void add_panel(Floats sums[][VECTORS], const uint32_t *panel, int64_t depth, View input, const char *next,
-                      int step, int paired, int rounds, int rows) {
+                      int step, int fetches, int paired, int rounds, int rows) {
     const float *x = input.data;
     Floats weights[VECTORS];
     for (const Words *w = (const Words *)panel, *end = w + VECTORS * depth; w < end; w += VECTORS, next += step) {
-        if (step) prefetch(next, 4 * PANEL);
+        if (fetches) prefetch(next, 4 * PANEL);
 #pragma GCC unroll 2
         for (int half = 0; half <= paired; half++, x++) {
             for (int v = 0; v < VECTORS; v++)
@@ -160,10 +160,10 @@ INLINE void add_tile(const Layer *layer, const Tile *t, int rows) {
     int64_t depth = depth_of(layer);
     for (int r = 0; r < rows; r++)
         for (int v = 0; v < VECTORS; v++) sums[r][v] = (Floats){0};
-    if (has_bfloat16 && layer->rounds) add_panel(sums, t->weight, depth, t->x, t->next, t->step | 1, 0, 1, rows);
-    else if (layer->paired) add_panel(sums, t->weight, depth, t->x, t->next, t->step | 1, 1, 0, rows);
-    else add_panel(sums, t->weight, depth, t->x, t->next, t->step | 1, 0, 0, rows);
-    add_panel(sums, t->up, layer->rank, t->low, 0, 0, 0, 0, rows);
+    if (has_bfloat16 && layer->rounds) add_panel(sums, t->weight, depth, t->x, t->next, t->step, 1, 0, 1, rows);
+    else if (layer->paired) add_panel(sums, t->weight, depth, t->x, t->next, t->step, 1, 1, 0, rows);
+    else add_panel(sums, t->weight, depth, t->x, t->next, t->step, 1, 0, 0, rows);
+    add_panel(sums, t->up, layer->rank, t->low, 0, 0, 0, 0, 0, rows);
     for (int r = 0; r < rows; r++)
         for (int v = 0; v < VECTORS; v++) ((Floats *)(t->out.data + r * t->out.row_step))[v] = sums[r][v];
 }
@@ -196,28 +196,28 @@ static void multiply(const Layer *layer, int64_t panel, View x, View low, View o
 // Set `low` to `scale` times x times `down`. Set `out` to x times the weight plus `low` times `up`, or add that to it.
 void linear(const Layer *layer, float scale, const float *x, int64_t rows, float *low, float *out, int64_t adds,
             int threads) {
-    int64_t inputs = layer->inputs, rank = low_width(layer), depth = depth_of(layer);
-    int64_t size = least(PART_ROWS, parts_of(rows, threads));
+    int64_t inputs = layer->inputs, width = low_width(layer), depth = depth_of(layer);
+    int64_t size = least(PART_ROWS, rows / threads + 1);
     int64_t blocks = parts_of(rows, BLOCK_ROWS), panels = parts_of(layer->outputs, PANEL);
     float *pairs = allocate(layer->rounds ? rows * depth : 0);
     View input = layer->rounds ? rows_of(pairs, depth) : rows_of(x, inputs);
-#pragma omp parallel num_threads(threads) if (rows)
+#pragma omp parallel num_threads(threads)
     {
 #pragma omp for
-        for (int64_t first = 0; first < rows; first += size + !size) {
+        for (int64_t first = 0; first < rows; first += size) {
             int64_t count = least(size, rows - first);
-            float *to = memset(low + first * rank, 0, 4 * count * rank);
+            float *to = memset(low + first * width, 0, 4 * count * width);
             if (layer->rounds) round_pairs(x + first * inputs, count * inputs, pairs + first * depth);
-            add_product(rows_of(x + first * inputs, inputs), rows_of(layer->down, rank), rows_of(to, rank), count,
-                        inputs, rank);
-            for (int64_t n = 0; n < count * rank; n++) to[n] *= scale;
+            add_product(rows_of(x + first * inputs, inputs), rows_of(layer->down, width), rows_of(to, width), count,
+                        inputs, width);
+            for (int64_t n = 0; n < count * width; n++) to[n] *= scale;
         }
 #pragma omp for collapse(2) nowait
         for (int64_t block = 0; block < blocks; block++)
             for (int64_t panel = 0; panel < panels; panel++) {
                 int64_t first = rows * block / blocks, count = rows * (block + 1) / blocks - first;
                 View result = rows_of(out + first * layer->outputs, layer->outputs);
-                multiply(layer, panel, from(input, first, 0), rows_of(low + first * rank, rank), result, count, adds);
+                multiply(layer, panel, from(input, first, 0), rows_of(low + first * width, width), result, count, adds);
             }
     }
     release(pairs);
