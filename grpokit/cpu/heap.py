@@ -13,6 +13,7 @@ from pathlib import Path
 from threading import Event, Thread
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+BUILT_IN_FROZEN = 1000  # Python 3.12 freezes a few hundred objects of its own
 RELEASE_EVERY = 1.0  # seconds
 
 
@@ -66,7 +67,7 @@ def releasing_freed_memory() -> Iterator[None]:
 @contextmanager
 def frozen_collector() -> Iterator[None]:
     """Keep the garbage collector from walking the libraries' objects again, which takes 0.4 s each time."""
-    if gc.get_freeze_count():  # the program has done so itself, and that must outlast this
+    if gc.get_freeze_count() > BUILT_IN_FROZEN:  # the program has done so itself, and that must outlast this
         yield
         return
     gc.collect()

@@ -28,7 +28,7 @@ def test_another_c_library_is_left_alone(monkeypatch):
     assert not faults
 
 
-@pytest.mark.parametrize(("frozen_before", "calls"), [(0, ["collect", "freeze", "unfreeze"]), (5, [])])
+@pytest.mark.parametrize(("frozen_before", "calls"), [(375, ["collect", "freeze", "unfreeze"]), (50_000, [])])
 def test_the_garbage_collector_is_left_as_it_was_found(monkeypatch, frozen_before, calls):
     monkeypatch.setattr(heap, "gc", collector := mock.Mock(get_freeze_count=lambda: frozen_before))
     with suppress(MemoryError), heap.frozen_collector():
