@@ -193,7 +193,7 @@ def _fused_forwards(model: Model) -> dict[Any, Any]:
 
 
 def _in_float32(forward: Callable[..., Any], module: Any, *arguments: Tensor, **options: Any) -> Any:
-    """Use a fused forward pass only outside autocast, whose 16-bit products cannot be added in place to float32."""
+    """Use a fused forward pass only outside autocast, because the kernels take no 16-bit tensors."""
     if torch.is_autocast_enabled("cpu"):
         return type(module).forward(module, *arguments, **options)
     return forward(module, *arguments, **options)

@@ -22,7 +22,7 @@ from grpokit.errors import first_line
 from grpokit.files import cache_folder, flush
 
 SOURCES = sorted(Path(__file__).with_name("c").glob("*.[ch]"))
-SMALL_BYTES = 1 << 17
+SMALL_BYTES = 1 << 17  # a smaller tensor leaves no gap that matters
 FLAGS = ("-O3", "-march=native", "-fopenmp", "-fPIC", "-shared", "-fno-math-errno")
 
 
@@ -189,18 +189,7 @@ class Kernels:
         if cos.numel() * count != heads.numel():
             raise ValueError(f"Heads of the shape {tuple(heads.shape)} were given angles of {tuple(cos.shape)}.")
         output = heads.contiguous() if in_place else _empty(*heads.shape)
-        self._call(
-            "rotate",
-            output if in_place else heads,
-            cos,
-            sin,
-            output,
-            cos.numel() // dim,
-            count,
-            dim,
-            in_place or count,
-            sign,
-        )
+        self._call("rotate", heads, cos, sin, output, cos.numel() // dim, count, dim, in_place or count, sign)
         return output
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
